@@ -1,0 +1,46 @@
+"""The start of the worker program. The pool appends a call of `boot` that carries the package's other modules.
+
+They are imported from that copy and never from disk, so an upgrade cannot change the program under a running pool.
+"""
+
+import marshal
+import sys
+
+# The same classes as in importlib.machinery, without the milliseconds that importlib takes to import.
+from _frozen_importlib import ModuleSpec
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+
+class _Importer:
+    def __init__(self, modules: dict[str, tuple[bytes, bytes]], bytecode_fits: bool) -> None:
+        self._modules, self._bytecode_fits = modules, bytecode_fits
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name not in self._modules:
+            return None
+        return ModuleSpec(name, self, is_package="." not in name)  # type: ignore[arg-type]
+
+    def create_module(self, _: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: "ModuleType") -> None:
+        source, bytecode = self._modules[module.__name__]
+        code = marshal.loads(bytecode) if self._bytecode_fits else compile(source, module.__name__, "exec")
+        exec(code, vars(module))
+
+
+def boot(modules: dict[str, tuple[bytes, bytes]], compiled_by: str, msgpack_folder: str) -> None:
+    sys.meta_path.insert(0, _Importer(modules, compiled_by == sys.version))
+    sys.path.append(msgpack_folder)
+    try:
+        import msgpack  # noqa: F401
+    except ImportError:  # a frozen host has no folder to lend, so the interpreter must have its own
+        import site
+
+        site.main()
+    from nvrtcpool_worker.serve import main
+
+    main(*sys.argv[1:])

@@ -1,0 +1,72 @@
+"""What is at a path now, and whether that is what a compile saw. The pool's cache uses this too."""
+
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Iterable
+
+from .wire import Dependency
+
+# Digests for what is not a file's contents.
+ABSENT, FOLDER, UNREADABLE = b"", b"folder", b"unreadable"
+
+# The coarsest clock of any file system. Within it, a file can change again and keep its times.
+COARSEST_TICK_NS = 2_000_000_000
+
+_MAX_REMEMBERED = 50_000
+_digests: dict[tuple[int, ...], bytes] = {}
+
+
+def look(path: str) -> tuple[bytes, tuple[int, ...] | None]:
+    """The digest of what is at `path`, and a signature that vouches for it while it stays the same."""
+    try:
+        info = os.stat(path)
+    except (OSError, ValueError):
+        return ABSENT, None
+    if not stat.S_ISREG(info.st_mode):
+        return FOLDER if stat.S_ISDIR(info.st_mode) else UNREADABLE, None
+    signature = _signature(info)
+    if digest := _digests.get(signature):
+        return digest, signature
+    settled = time.time_ns() - info.st_ctime_ns > COARSEST_TICK_NS
+    try:
+        with open(path, "rb", buffering=0) as file:
+            digest = digest_of(file.read())
+            settled &= _signature(os.fstat(file.fileno())) == signature
+    except OSError:
+        return UNREADABLE, None
+    if not settled:
+        return digest, None
+    if len(_digests) >= _MAX_REMEMBERED:
+        _digests.clear()
+    _digests[signature] = digest
+    return digest, signature
+
+
+def digest_of(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:20]
+
+
+def unchanged(dependencies: Iterable[Dependency], directory: str) -> bool:
+    for path, digest, signature in dependencies:
+        if path[0] != "/":
+            path = f"{directory}/{path}"
+        if digest == ABSENT:
+            if os.access(path, os.F_OK):
+                return False
+        elif not (signature and _has_signature(path, signature)) and look(path)[0] != digest:
+            return False
+    return True
+
+
+def _has_signature(path: str, signature: tuple[int, ...]) -> bool:
+    try:
+        return _signature(os.stat(path)) == signature
+    except OSError:
+        return False
+
+
+def _signature(info: os.stat_result) -> tuple[int, ...]:
+    # A program can restore a file's size and mtime, but not its ctime.
+    return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns

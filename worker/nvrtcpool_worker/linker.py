@@ -1,0 +1,73 @@
+"""nvJitLink through ctypes."""
+
+import ctypes
+import time
+from ctypes import byref, c_size_t, c_uint, c_void_p
+from functools import cache
+
+from . import printed
+from .nvrtc import fetch, string_array, to_c
+from .wire import LINKER_UNAVAILABLE, OUT_OF_MEMORY, Link, Result
+
+_INPUT_KINDS = {"cubin": 1, "ptx": 2, "ltoir": 3}
+_STATUSES = (
+    *("SUCCESS", "UNRECOGNIZED_OPTION", "MISSING_ARCH", "INVALID_INPUT", "PTX_COMPILE", "NVVM_COMPILE", "INTERNAL"),
+    *("THREADPOOL", "UNRECOGNIZED_INPUT", "FINALIZE", "NULL_INPUT", "INCOMPATIBLE_OPTIONS", "INCORRECT_INPUT_TYPE"),
+    *("ARCH_MISMATCH", "OUTDATED_LIBRARY", "MISSING_FATBIN", "UNRECOGNIZED_ARCH", "UNSUPPORTED_ARCH"),
+    "LTO_NOT_ENABLED",
+)
+
+
+class _Linker:
+    def __init__(self, path: str) -> None:
+        self.library = ctypes.CDLL(path)
+        version = (12, 0)
+        if hasattr(self.library, "nvJitLinkVersion"):
+            major, minor = c_uint(), c_uint()
+            self.library.nvJitLinkVersion(byref(major), byref(minor))
+            version = (major.value, minor.value)
+        # Early releases export only versioned names.
+        self.prefix, self.suffix = ("", "") if hasattr(self.library, "nvJitLinkCreate") else ("__", "_12_0")
+        self.flags = ("-no-cache",) if version >= (12, 3) else ()
+        getattr(self.library, f"{self.prefix}nvJitLinkCreate{self.suffix}")
+
+    def call(self, name: str, *arguments: object) -> int:
+        return int(getattr(self.library, f"{self.prefix}nvJitLink{name}{self.suffix}")(*arguments))
+
+    def get(self, name: str, handle: c_void_p) -> bytes:
+        return fetch(self.library, f"{self.prefix}nvJitLinkGet{name}", handle, self.suffix)
+
+
+_load = cache(_Linker)
+
+
+def link(request: Link) -> Result:
+    try:
+        linker = _load(request.library)
+    except (OSError, AttributeError) as error:
+        return Result(LINKER_UNAVAILABLE, str(error), {}, {}, 0.0)
+
+    began = time.perf_counter()
+    handle, log, outputs = c_void_p(), b"", {}
+    flags = string_array(map(to_c, (*request.flags, *linker.flags)))
+    code = linker.call("Create", byref(handle), len(flags), flags)
+    try:
+        for index, (kind, data) in enumerate(request.inputs):
+            size = c_size_t(len(data) + (kind == "ptx"))  # with the NUL that ends every bytes object
+            code = code or linker.call("AddData", handle, _INPUT_KINDS[kind], data, size, b"input%d" % index)
+        code = code or linker.call("Complete", handle)
+        if handle:
+            log = linker.get("ErrorLog", handle) + linker.get("InfoLog", handle)
+        if not code and "-ptx" in request.flags:
+            outputs["ptx"] = linker.get("LinkedPtx", handle).removesuffix(b"\0")
+        elif not code:
+            outputs["cubin"] = linker.get("LinkedCubin", handle)
+    finally:
+        if handle:
+            linker.call("Destroy", byref(handle))
+
+    text = printed.readable(log) + printed.readable(printed.take(2))
+    status = f"NVJITLINK_ERROR_{_STATUSES[code] if code < len(_STATUSES) else code}" if code else None
+    if status and printed.reports_no_memory(text):
+        status = OUT_OF_MEMORY
+    return Result(status, text, outputs, {}, time.perf_counter() - began, ())

@@ -1,0 +1,123 @@
+"""libnvrtc through ctypes. NVIDIA's own bindings cost 110 ms and 9 MB a process, and load only one major version."""
+
+import ctypes
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+
+from .wire import Compile
+
+_OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR", "optixir": "OptiXIR", "tileir": "TileIR"}
+_PCH_HEAP_EXHAUSTED = 14
+
+
+class LibraryError(Exception):
+    """A call failed. The argument is the library's name for the status."""
+
+
+def builtins_beside(library: str) -> list[str]:
+    """The builtins libraries in the folder where `library` really is."""
+    folder = os.path.dirname(os.path.realpath(library))
+    return sorted(os.path.join(folder, name) for name in os.listdir(folder) if name.startswith("libnvrtc-builtins.so."))
+
+
+def identity(*paths: str) -> tuple[int, ...]:
+    """Figures that change whenever one of the files does. `nvrtcVersion` cannot tell patch releases apart."""
+    return tuple(n for s in map(os.stat, paths) for n in (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))
+
+
+def to_c(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def string_array(strings: Iterable[bytes]) -> "ctypes.Array[c_char_p]":
+    items = list(strings)
+    return (c_char_p * len(items))(*items)
+
+
+def fetch(library: ctypes.CDLL, getter: str, handle: c_void_p, suffix: str = "") -> bytes:
+    """Asks for a size and then for the bytes. Empty where the library has no such getter, or nothing to give."""
+    size = c_size_t()
+    measure = getattr(library, f"{getter}Size{suffix}", None)
+    if measure is None or measure(handle, byref(size)) or not size.value:
+        return b""
+    buffer = ctypes.create_string_buffer(size.value)
+    if status := getattr(library, getter + suffix)(handle, buffer):
+        raise LibraryError(f"{getter} returned {status}")
+    return buffer.raw
+
+
+class Nvrtc:
+    def __init__(self, path: str) -> None:
+        builtins = builtins_beside(path)
+        self.identity = identity(path, *builtins)
+        self._library = ctypes.CDLL(path)
+        self._library.nvrtcGetErrorString.restype = c_char_p
+        major, minor = c_int(), c_int()
+        self.call("nvrtcVersion", byref(major), byref(minor))
+        self.version = (major.value, minor.value)
+        # Some releases have no RPATH, and fail every compile unless their builtins are loaded already.
+        self.builtins = next((name for name in builtins if name.endswith(f".so.{major.value}.{minor.value}")), None)
+        if self.builtins:
+            ctypes.CDLL(self.builtins)
+
+    def call(self, function: str, *arguments: object) -> None:
+        if status := getattr(self._library, function)(*arguments):
+            raise LibraryError(self._library.nvrtcGetErrorString(status).decode())
+
+    def architectures(self) -> tuple[int, ...]:
+        count = c_int()
+        self.call("nvrtcGetNumSupportedArchs", byref(count))
+        numbers = (c_int * count.value)()
+        self.call("nvrtcGetSupportedArchs", numbers)
+        return tuple(numbers)
+
+    def set_pch_heap(self, size: int) -> None:
+        self.call("nvrtcSetPCHHeapSize", c_size_t(size))
+
+    @contextmanager
+    def program(self, request: Compile) -> Iterator["Program"]:
+        handle = c_void_p()
+        texts, names = string_array(request.headers.values()), string_array(map(to_c, request.headers))
+        self.call("nvrtcCreateProgram", byref(handle), request.source, to_c(request.name), len(names), texts, names)
+        try:
+            for expression in request.name_expressions:
+                self.call("nvrtcAddNameExpression", handle, to_c(expression))
+            yield Program(self, self._library, handle)
+        finally:
+            self._library.nvrtcDestroyProgram(byref(handle))
+
+
+class Program:
+    def __init__(self, nvrtc: Nvrtc, library: ctypes.CDLL, handle: c_void_p) -> None:
+        self._nvrtc, self._library, self._handle = nvrtc, library, handle
+
+    def compile(self, flags: Iterable[str]) -> str | None:
+        """Returns the name of the failure, or None."""
+        words = string_array(map(to_c, flags))
+        try:
+            self._nvrtc.call("nvrtcCompileProgram", self._handle, len(words), words)
+        except LibraryError as error:
+            return str(error)
+        return None
+
+    def log(self) -> bytes:
+        return fetch(self._library, "nvrtcGetProgramLog", self._handle)
+
+    def outputs(self) -> dict[str, bytes]:
+        outputs = {kind: fetch(self._library, f"nvrtcGet{name}", self._handle) for kind, name in _OUTPUTS.items()}
+        outputs["ptx"] = outputs["ptx"].removesuffix(b"\0")
+        return {kind: data for kind, data in outputs.items() if data}
+
+    def lowered_name(self, expression: str) -> str:
+        name = c_char_p()
+        self._nvrtc.call("nvrtcGetLoweredName", self._handle, to_c(expression), byref(name))
+        return (name.value or b"").decode("utf-8", "surrogateescape")
+
+    def pch_heap_wanted(self) -> int:
+        """The heap that NVRTC asks for, if it could not make a precompiled header for want of one; else 0."""
+        size = c_size_t()
+        if self._library.nvrtcGetPCHCreateStatus(self._handle) == _PCH_HEAP_EXHAUSTED:
+            self._nvrtc.call("nvrtcGetPCHHeapSizeRequired", self._handle, byref(size))
+        return size.value

@@ -1,0 +1,75 @@
+"""What a worker prints: its capture, its decoding, and the include trace within it.
+
+Descriptors 1 and 2 are one file that the pool holds too. So printing never blocks, and the text outlives a crash.
+"""
+
+import os
+from collections.abc import Container
+
+from .wire import MAX_PRINTED
+
+# Undocumented, so a trace counts only if it has the expected shape. It leaves the outputs unchanged.
+TRACE_FLAGS = ("-Xcudafe", "--trace_includes")
+BUILTIN_HEADER = "__nv_nvrtc_builtin_header.h"
+_TRACE_END = "__nv_name_map"
+
+# Each included file, with its depth, in the order of reading.
+Trace = tuple[tuple[int, str], ...]
+
+_ALLOCATION_FAILURES = (
+    "catastrophic error: out of memory",
+    "Memory allocation failure",
+    "LLVM ERROR: out of memory",
+    "std::bad_alloc",
+    "cannot allocate memory for thread-local data",
+    "MemoryError",
+)
+
+
+def take(descriptor: int) -> bytes:
+    """All that was printed since the last call."""
+    size = os.lseek(descriptor, 0, os.SEEK_CUR)
+    if not size:
+        return b""
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    return os.pread(descriptor, min(size, MAX_PRINTED), 0)
+
+
+def readable(log: bytes) -> str:
+    """Text from a log that may quote Latin-1 source among UTF-8, and in which ptxas leaves NULs."""
+    log = log[:MAX_PRINTED].replace(b"\0", b"")
+    try:
+        return log.decode()
+    except UnicodeDecodeError:
+        return log.decode("utf-8", "surrogateescape").translate({0xDC00 + byte: byte for byte in range(128, 256)})
+
+
+def reports_no_memory(log: str) -> bool:
+    """NVRTC gives a failed allocation the status of a syntax error, so only the words tell."""
+    if not any(failure in log for failure in _ALLOCATION_FAILURES):
+        return False
+    for line in log.splitlines():
+        quotes_the_source = (line.startswith(" ") and "what():" not in line) or '"' in line or "#error" in line
+        if not quotes_the_source and line.rstrip(" .").endswith(_ALLOCATION_FAILURES):
+            return True
+    return False
+
+
+def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tuple[Trace, bool, bytes]:
+    """The include trace in `output`, whether it is complete, and the rest of the output."""
+    lines = output.decode("utf-8", "surrogateescape").split("\n")
+    complete = _TRACE_END in lines
+    if complete:
+        end = lines.index(_TRACE_END)
+        traced, rest = lines[:end], lines[end + 1 :]
+    else:
+        files = {
+            line
+            for line in set(lines)
+            if (path := line.lstrip(" ")) == BUILTIN_HEADER
+            or path in in_memory
+            or os.path.isfile(os.path.join(directory, path))
+        }
+        traced, rest = [line for line in lines if line in files], [line for line in lines if line not in files]
+    trace = tuple((len(line) - len(path), path) for line in traced if (path := line.lstrip(" ")) != BUILTIN_HEADER)
+    return trace, complete, "\n".join(rest).encode("utf-8", "surrogateescape")

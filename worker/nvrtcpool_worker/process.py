@@ -1,0 +1,60 @@
+"""The worker as a Linux process: when it dies, and how it holds memory."""
+
+import ctypes
+import os
+import resource
+from contextlib import suppress
+
+from .wire import REPLY_FD
+
+_libc = ctypes.CDLL(None)
+_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_MIB = 1 << 20
+
+
+def prepare(allocation_cap: int) -> None:
+    # The kernel sends this when the *thread* that started us ends. That is the pool's own, which outlives its workers.
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
+    close_descriptors(REPLY_FD + 1)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    _write_setting("coredump_filter", "0")  # the limit above does not bind a handler that cores are piped to
+    _write_setting("oom_score_adj", "1000")  # under pressure, the kernel should choose us before the host
+    if allocation_cap:
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY or allocation_cap < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (allocation_cap, hard))
+    # By default glibc returns memory after each compile and faults it in again for the next: 1,300 faults a job.
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_TRIM_THRESHOLD, 512 * _MIB)
+        _libc.mallopt(_M_TOP_PAD, 16 * _MIB)
+        _libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
+
+
+def close_descriptors(first: int) -> None:
+    """Closes whatever the host let us inherit."""
+    try:
+        last = max(map(int, os.listdir("/proc/self/fd")))
+    except OSError:
+        last = 1023
+    os.closerange(first, last + 1)
+
+
+def trim() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
+def memory_of(pid: int) -> tuple[int, int]:
+    """A process's resident bytes, and those among them that no file backs. Zeros for one that is gone."""
+    try:
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+            resident, shared = (int(pages) * resource.getpagesize() for pages in file.read(256).split()[1:3])
+    except (OSError, ValueError):
+        return 0, 0
+    return resident, resident - shared
+
+
+def _write_setting(name: str, value: str) -> None:
+    with suppress(OSError), open(f"/proc/self/{name}", "wb", buffering=0) as file:
+        file.write(value.encode())
