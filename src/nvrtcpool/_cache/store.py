@@ -1,0 +1,166 @@
+"""A size-limited folder of checksummed files, shared by many processes without locks.
+
+Reading and writing never fail: whatever goes wrong with the disk makes a miss.
+"""
+
+import logging
+import os
+import re
+import struct
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._files import PROGRAMS, private_folder, write_atomically
+
+_log = logging.getLogger("nvrtcpool")
+
+_ENTRIES = "entries-v1"
+_MAGIC = b"nvrtcp\x00\x01"
+_HEADER = struct.Struct("<8sQI")  # the magic, the payload's length, and its CRC-32
+
+_TEMPORARY = r"(?P<temporary>\.[0-9a-f]{12}\.tmp)?"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}(?:-[0-9a-f]{16})?" + _TEMPORARY)
+_PROGRAM_NAME = re.compile(r"[0-9a-f]{64}\.py" + _TEMPORARY)
+_ABANDONED_SECONDS = 3600
+
+# The tally is a file that grows by one byte for each unit stored, so any process learns the total from its size.
+_TALLY, _UNIT = "tally", 1024
+_PRUNE_TO = 0.9  # of the limit; the slack spreads the cost of a scan over many stores
+
+_warned: set[Path] = set()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    entries: int
+    size: int
+
+
+class Store:
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.folder, self.limit = folder, limit
+        self._root = str(folder / _ENTRIES)
+        self._trusted = False
+
+    def read(self, name: str) -> memoryview | None:
+        """Reading an entry counts as using it."""
+        if not (self._trusted or self._open()):
+            return None
+        try:
+            descriptor = os.open(f"{self._root}/{name[:2]}/{name}", os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            return None
+        try:
+            data = os.read(descriptor, os.fstat(descriptor).st_size)
+            with suppress(OSError):  # a read-only cache still serves
+                os.utime(descriptor)
+        except OSError:
+            return None
+        finally:
+            os.close(descriptor)
+        payload = memoryview(data)[_HEADER.size :]
+        return payload if data.startswith(_header(payload)) else None
+
+    def write(self, name: str, payload: bytes | memoryview) -> None:
+        data = _header(payload) + payload
+        if len(data) > self.limit or not (self._trusted or self._open()):
+            return
+        path = Path(self._root, name[:2], name)
+        try:
+            try:
+                write_atomically(path, data)
+            except FileNotFoundError:  # the first of its folder, or the cache has been cleared
+                private_folder(self.folder / _ENTRIES)
+                path.parent.mkdir(0o700, exist_ok=True)
+                write_atomically(path, data)
+            self._count(len(data))
+        except OSError as error:
+            self._warn(error)
+
+    def usage(self) -> Usage:
+        sizes = [info.st_size for _, info, temporary in self._entries() if not temporary]
+        return Usage(entries=len(sizes), size=sum(sizes))
+
+    def prune(self, limit: int) -> Usage:
+        """Removes the least recently used entries beyond `limit` bytes, and what killed writers left. Returns the former."""
+        entries = []
+        for path, info, temporary in self._entries():
+            if not temporary:
+                entries.append((info.st_mtime_ns, info.st_size, path))
+            elif not limit or time.time() - info.st_mtime > _ABANDONED_SECONDS:
+                _remove(path)
+        entries.sort(reverse=True)
+        units = sum(_units(size) for _, size, _ in entries)
+        removed = []
+        while entries and units * _UNIT > limit:
+            _, size, path = entries.pop()
+            _remove(path)
+            units -= _units(size)
+            removed.append(size)
+        with suppress(FileNotFoundError):
+            os.truncate(f"{self._root}/{_TALLY}", units)
+        return Usage(entries=len(removed), size=sum(removed))
+
+    def clear(self) -> Usage:
+        for path, _, _ in _files(self.folder / PROGRAMS, _PROGRAM_NAME):
+            _remove(path)
+        return self.prune(0)
+
+    def _count(self, size: int) -> None:
+        """Appends can be lost on NFS, and a replaced entry is counted twice. Each prune sets the tally right."""
+        descriptor = os.open(f"{self._root}/{_TALLY}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(descriptor, bytes(_units(size)))
+            units = os.fstat(descriptor).st_size
+        finally:
+            os.close(descriptor)
+        if units * _UNIT > self.limit:
+            self.prune(max(int(self.limit * _PRUNE_TO), _units(size) * _UNIT))
+        elif units == _units(size):  # the tally is new, but the entries may not be
+            self.prune(self.limit)
+
+    def _entries(self) -> Iterator[tuple[str, os.stat_result, bool]]:
+        for prefix in range(256):
+            yield from _files(Path(self._root, f"{prefix:02x}"), _ENTRY_NAME)
+
+    def _open(self) -> bool:
+        try:
+            private_folder(self.folder / _ENTRIES)
+        except OSError as error:
+            self._warn(error)
+        else:
+            self._trusted = True
+        return self._trusted
+
+    def _warn(self, error: OSError) -> None:
+        if self.folder not in _warned:
+            _warned.add(self.folder)
+            _log.warning("nvrtcpool cannot use its cache in %s, so it will compile again: %s", self.folder, error)
+
+
+def _header(payload: bytes | memoryview) -> bytes:
+    return _HEADER.pack(_MAGIC, len(payload), zlib.crc32(payload))
+
+
+def _units(size: int) -> int:
+    return -(-size // _UNIT)
+
+
+def _files(folder: Path, ours: re.Pattern[str]) -> Iterator[tuple[str, os.stat_result, bool]]:
+    """The path of each file that we wrote, its status, and whether it is a temporary one. Links are not followed."""
+    if os.path.islink(folder):
+        return
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as listing:
+        for entry in listing:
+            if (match := ours.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
+                with suppress(FileNotFoundError):
+                    yield entry.path, entry.stat(follow_symlinks=False), bool(match["temporary"])
+
+
+def _remove(path: str) -> None:
+    with suppress(FileNotFoundError):  # another process may be pruning too
+        os.unlink(path)

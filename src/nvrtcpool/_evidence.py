@@ -1,0 +1,13 @@
+"""What an error remembers so that it can be saved as a bundle."""
+
+from dataclasses import dataclass
+
+from nvrtcpool_worker.wire import Compile, Link
+
+
+@dataclass(frozen=True)
+class Evidence:
+    request: Compile | Link
+    timeout: float
+    version: tuple[int, int] | None
+    traced: tuple[str, ...]  # files that the compile is known to have read

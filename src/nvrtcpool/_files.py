@@ -1,0 +1,36 @@
+"""Writing files that other processes may read at any moment."""
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+# The cache's folder for the worker program, on systems where it cannot run from memory.
+PROGRAMS = "programs-v1"
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o600) -> None:
+    """A reader sees the old file or the new one. A killed writer leaves only a file named PATH.<random>.tmp."""
+    temporary = f"{path}.{os.urandom(6).hex()}.tmp"
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def private_folder(folder: Path) -> Path:
+    """Makes `folder` if need be. Whoever can write there chooses the code that we run, so nobody else may."""
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    check_private(folder)
+    return folder
+
+
+def check_private(folder: Path) -> None:
+    info = folder.stat()
+    if info.st_uid not in (os.geteuid(), 0) or info.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(f"{folder} can be written by another user")

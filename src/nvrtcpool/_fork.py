@@ -1,0 +1,85 @@
+"""What keeps a forked child out of its parent's pools.
+
+A child inherits our descriptors and any locks that other threads held, but not those threads. So it closes the former
+and never looks at the latter: all state is reached through `PerProcess`, which makes it anew after a fork.
+"""
+
+import fcntl
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+epoch = 0  # goes up in the child at each fork
+
+# Held across a fork, and from the opening of a descriptor until it is in `_owned`.
+lock = threading.RLock()
+_owned: set[int] = set()
+
+# Above the standard streams, which the host may have closed, and above the numbers that a worker's descriptors get.
+_LOWEST = 8
+
+
+def own(descriptor: int) -> int:
+    """Takes a new descriptor into our care, perhaps under another number. The caller holds `lock`."""
+    if descriptor < _LOWEST:
+        low = descriptor
+        try:
+            descriptor = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _LOWEST)
+        finally:
+            os.close(low)
+    _owned.add(descriptor)
+    return descriptor
+
+
+def pipe() -> tuple[int, int]:
+    with lock:
+        reader, writer = os.pipe()
+        try:
+            reader = own(reader)
+        except OSError:
+            os.close(writer)
+            raise
+        try:
+            return reader, own(writer)
+        except OSError:
+            close(reader)
+            raise
+
+
+def close(descriptor: int) -> None:
+    with lock:
+        _owned.remove(descriptor)
+        os.close(descriptor)
+
+
+class PerProcess(Generic[T]):
+    """A value made on first use in each process. Threads that race may each make one, so making must have no effect."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._values: dict[int, T] = {}
+
+    def get(self) -> T:
+        try:
+            return self._values[epoch]
+        except KeyError:
+            return self._values.setdefault(epoch, self._make())
+
+    def peek(self) -> T | None:
+        return self._values.get(epoch)
+
+
+def _in_child() -> None:
+    global epoch, lock
+    epoch += 1
+    lock = threading.RLock()
+    while _owned:
+        with suppress(OSError):
+            os.close(_owned.pop())
+
+
+os.register_at_fork(before=lambda: lock.acquire(), after_in_parent=lambda: lock.release(), after_in_child=_in_child)

@@ -1,0 +1,81 @@
+"""Streams jobs through a pool with bounded look-ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass
+from itertools import islice
+from queue import SimpleQueue
+
+from . import _fork
+from ._binary import Binary
+from ._errors import CompileError, ConfigError, PoolClosed
+from ._futures import JobFuture, Pending
+from ._job import Job, as_job
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What came of one job: a `binary`, or an `error` that is the job's own."""
+
+    job: Job
+    binary: Binary | None = None
+    error: CompileError | ConfigError | None = None
+    seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+
+def outcomes(
+    jobs: Iterator[str | bytes | Job],
+    launch: Callable[[JobFuture], None],
+    pending: Pending,
+    *,
+    ordered: bool,
+    look_ahead: Callable[[], int],
+    epoch: int,
+) -> Generator[Outcome, None, None]:
+    window: dict[Future[Binary], Job] = {}  # in the order of submission
+    finished: SimpleQueue[Future[Binary]] = SimpleQueue()
+
+    def fill(batch: Iterable[str | bytes | Job]) -> None:
+        for item in batch:
+            job = as_job(item, {})
+            future = JobFuture(job, pending)
+            window[future] = job
+            if not ordered:
+                future.watch(finished.put)
+            try:
+                launch(future)
+            except ConfigError as error:
+                future.settle(error)
+
+    try:
+        while True:
+            if epoch != _fork.epoch:
+                raise PoolClosed("this map belongs to the process that this one was forked from")
+            fill(islice(jobs, max(look_ahead() - len(window), 0)))
+            if not window:
+                return
+            if not ordered and finished.empty():
+                pending.check_can_wait()
+            future = next(iter(window)) if ordered else finished.get()
+            outcome = _outcome(window[future], future)
+            del window[future]
+            yield outcome
+    finally:
+        for future in reversed(window):  # the waiting ones first, or each would be started only to be killed
+            future.cancel()
+
+
+def _outcome(job: Job, future: Future[Binary]) -> Outcome:
+    try:
+        binary = future.result()
+    except (CompileError, ConfigError) as error:
+        return Outcome(job=job, error=error.with_traceback(None), seconds=getattr(error, "_seconds", 0.0))
+    except CancelledError:
+        raise PoolClosed("the pool was closed while this map had jobs in it") from None
+    return Outcome(job=job, binary=binary, seconds=binary.seconds)

@@ -1,0 +1,47 @@
+"""How much memory workers may use, and which of them is over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from .._machine import format_size, parse_size, usable_memory
+
+W = TypeVar("W")
+
+# The manager samples resident memory, which one allocation can outrun. The kernel refuses what goes this far beyond.
+_ALLOCATION_MARGIN = 160 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryLimit:
+    each: int | None = None
+    together: int | None = None
+
+    @classmethod
+    def parse(cls, limit: object) -> MemoryLimit:
+        if limit is None:
+            return cls()
+        if limit == "auto":
+            return cls(together=usable_memory() // 2)
+        return cls(each=parse_size(limit, "memory_limit"))
+
+    @property
+    def allocation_cap(self) -> int:
+        """A worker's RLIMIT_DATA, or 0 for none."""
+        limit = self.each or self.together
+        return limit + _ALLOCATION_MARGIN if limit else 0
+
+    def offenders(self, usage: Mapping[W, tuple[int, int]]) -> Iterator[tuple[W, str]]:
+        """The workers to kill, and why, given each one's resident and unshared bytes."""
+        for worker, (resident, _) in usage.items():
+            if self.each and resident > self.each:
+                yield worker, f"it used {format_size(resident)}, over the memory_limit of {format_size(self.each)}"
+        if self.together and sum(unshared for _, unshared in usage.values()) > self.together:
+            largest = max(usage, key=lambda worker: usage[worker][1])
+            yield (
+                largest,
+                f"it was the largest, at {format_size(usage[largest][0])}, when the workers together passed "
+                f"{format_size(self.together)}, half of the machine's memory (see memory_limit)",
+            )

@@ -1,0 +1,65 @@
+"""The worker program, as one script. It is read at import, so it always matches the wire format that we imported."""
+
+import hashlib
+import marshal
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+import msgpack
+
+import nvrtcpool_worker
+from nvrtcpool_worker.wire import PROGRAM_FD
+
+from .. import _fork
+from .._files import PROGRAMS, private_folder, write_atomically
+from .._machine import cache_folder
+
+
+def _read_modules() -> dict[str, tuple[bytes, bytes]]:
+    """Each module's source, and its bytecode, which spares a worker of the same Python 20 ms of compiling."""
+    modules = {}
+    for path in sorted(Path(nvrtcpool_worker.__file__).parent.glob("*.py")):
+        name = f"nvrtcpool_worker.{path.stem}".removesuffix(".__init__")
+        modules[name] = path.read_bytes(), marshal.dumps(SourceFileLoader(name, str(path)).get_code(name))
+    return modules
+
+
+_MODULES = _read_modules()
+PROGRAM_DIGEST = hashlib.sha256(b"\0".join(source for source, _ in _MODULES.values())).digest()
+
+
+@cache
+def _script() -> bytes:
+    modules = dict(_MODULES)
+    boot, _ = modules.pop("nvrtcpool_worker.boot")
+    arguments = modules, sys.version, str(Path(msgpack.__file__).parent.parent)
+    return boot + f"\nboot{arguments!a}\n".encode()
+
+
+class Program:
+    def __init__(self, fallback: Path | None) -> None:
+        self._fallback = fallback
+
+    def open(self) -> tuple[str, int | None]:
+        """The path for a worker to run, and the descriptor, if any, that must become its `PROGRAM_FD`."""
+        with suppress(AttributeError, OSError), _fork.lock:
+            descriptor = _fork.own(os.memfd_create("nvrtcpool-worker"))
+            with suppress(OSError):
+                written = os.write(descriptor, _script()) == len(_script())
+                if written and os.access(f"/proc/self/fd/{descriptor}", os.R_OK):
+                    return f"/proc/self/fd/{PROGRAM_FD}", descriptor
+            _fork.close(descriptor)
+        return str(self._write_file()), None
+
+    def _write_file(self) -> Path:
+        folder = private_folder((self._fallback or cache_folder()) / PROGRAMS)
+        path = folder / f"{hashlib.sha256(_script()).hexdigest()}.py"
+        with suppress(OSError):
+            if path.read_bytes() == _script():
+                return path
+        write_atomically(path, _script())
+        return path
