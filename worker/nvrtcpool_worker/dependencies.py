@@ -60,13 +60,13 @@ def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: 
     read = {path for _, path in trace}
 
     seen = {path: files.look(path) for path in read}
-    if any(len(digest) < 20 and path not in request.headers for path, (digest, _) in seen.items()):
+    if any(not files.is_contents(digest) and path not in request.headers for path, (digest, _) in seen.items()):
         return None
     try:
-        scans = {path: _scan_file(path, digest) for path, (digest, _) in seen.items() if len(digest) == 20}
+        scans = {path: _scan_file(path, digest) for path, (digest, _) in seen.items() if files.is_contents(digest)}
     except OSError:
         return None
-    own_files = [path for path in read if not in_toolkit(path, request)]
+    own_files = [path for path in read if not _in_toolkit(path, request)]
     own_scans = [_scan(given), *(scans[path] for path in own_files if path in scans)]
     if any(scan.volatile for scan in scans.values()) or any(s.volatile or s.computed_probe for s in own_scans):
         return None
@@ -83,12 +83,18 @@ def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: 
         seen[path] = files.look(path)
     if any(digest == files.UNREADABLE for digest, _ in seen.values()):
         return None
-    if _changed_since([path for path, (digest, _) in seen.items() if len(digest) == 20], began):
+    if _changed_since([path for path, (digest, _) in seen.items() if files.is_contents(digest)], began):
         return None
     return tuple((path, *seen[path]) for path in sorted(seen))
 
 
-def in_toolkit(path: str, request: Compile) -> bool:
+def is_unknowable(text: bytes) -> bool:
+    """Whether this text of the user's makes a result depend on something that no list of paths can show."""
+    scan = _scan(text)
+    return scan.volatile or scan.computed_probe
+
+
+def _in_toolkit(path: str, request: Compile) -> bool:
     return any(path.startswith(f"{folder}/") for folder in request.toolkit_dirs) and "/../" not in path
 
 

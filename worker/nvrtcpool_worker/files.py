@@ -48,6 +48,10 @@ def digest_of(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()[:20]
 
 
+def is_contents(digest: bytes) -> bool:
+    return digest not in (ABSENT, FOLDER, UNREADABLE)
+
+
 def unchanged(dependencies: Iterable[Dependency], directory: str) -> bool:
     for path, digest, signature in dependencies:
         if path[0] != "/":

@@ -204,8 +204,8 @@ def _same(made: Attempt, plain: Attempt) -> bool:
 
 def _only_about_the_body(log: str, request: Compile, start: prologue.Prologue) -> bool:
     """Whether the log would read the same with the prologue rearranged and precompiled."""
-    places = _LOCATION.findall(log)
-    return "macro" not in log and all(name == request.name and int(line) >= start.body_line for name, line in places)
+    places, body = _LOCATION.findall(log), os.fsdecode(start.body_file or request.name)
+    return "macro" not in log and all(name == body and int(line) >= start.body_line for name, line in places)
 
 
 @contextmanager

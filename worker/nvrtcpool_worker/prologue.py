@@ -18,7 +18,7 @@ _LINE = re.compile(
     rb"""[ \t]*(?:
         (?P<include>\#[ \t]*include[ \t]*(?:<[^>\n]+>|"[^"\n]+"))
       | (?P<define>\#[ \t]*define[ \t]+(?P<macro>[A-Za-z_]\w*)(?:[ \t(](?:[^\n\\/]|/(?![/*]))*)?)
-      | \#[ \t]*line[ \t]+(?P<number>[1-9]\d*)
+      | \#[ \t]*line[ \t]+(?P<number>[1-9]\d*)(?:[ \t]+"(?P<file>[^"\\\n]+)")?
       | /\*[^*\\]*\*+(?:[^/*\\][^*\\]*\*+)*/
     )?[ \t]*(?:(?:%s)[ \t]*)?\n"""
     % _COMMENT,
@@ -32,21 +32,23 @@ class Prologue(NamedTuple):
     directives: tuple[tuple[str | None, bytes], ...]  # each with the macro that it defines
     body: bytes
     body_line: int
+    body_file: bytes | None  # where a #line has named one
 
 
 def split(source: bytes) -> Prologue | None:
     """None unless the source opens with includes, among nothing but comments and simple macros."""
     directives: list[tuple[str | None, bytes]] = []
-    position, line, last = 0, 1, None
+    position, line, file, last = 0, 1, None, None
     while match := _LINE.match(source, position, _LONGEST):
         position = match.end()
         line = int(match["number"]) if match["number"] else line + match[0].count(b"\n")
+        file = match["file"] or file
         if match["define"]:
             directives.append((match["macro"].decode(), match["define"]))
         elif match["include"]:
             directives.append((None, match["include"]))
-            last = len(directives), position, line
-    return last and Prologue(tuple(directives[: last[0]]), source[last[1] :], last[2])
+            last = len(directives), position, line, file
+    return last and Prologue(tuple(directives[: last[0]]), source[last[1] :], *last[2:])
 
 
 def allows(flags: Sequence[Flag]) -> bool:
@@ -83,7 +85,8 @@ def rewrite(request: Compile, flags: Sequence[Flag], prologue: Prologue, kept: C
     before = [text for macro, text in prologue.directives if macro is None or macro in kept]
     after = [_as_directive(flag) for flag in flags if flag not in stay]
     after += [text for macro, text in prologue.directives if macro and macro not in kept]
-    source = b"\n".join([*before, b"#pragma nv_hdrstop", *after, b"#line %d" % prologue.body_line, prologue.body])
+    line = b"#line %d" % prologue.body_line + (b' "%s"' % prologue.body_file if prologue.body_file else b"")
+    source = b"\n".join([*before, b"#pragma nv_hdrstop", *after, line, prologue.body])
     return request._replace(source=source, flags=spell(stay)), pack((before, [f.words for f in stay if f.macro]))
 
 
