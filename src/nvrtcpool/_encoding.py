@@ -1,6 +1,9 @@
 """Text as editors and spreadsheets save it. NVRTC reads UTF-8 alone, and takes a byte-order mark for a syntax error."""
 
 import codecs
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
 
 from ._errors import ConfigError
 
@@ -28,6 +31,18 @@ def decode(data: bytes, what: str) -> str:
         except UnicodeDecodeError:
             continue
     return _clean(data.decode("latin-1"))
+
+
+def open_text(path: Path) -> TextIO:
+    """As `decode`, for a file that may be too large to hold."""
+    with path.open("rb") as file:
+        encoding = _wide_encoding(file.read(512))
+    for candidate in () if encoding else ("utf-8-sig", "cp1252"):
+        with suppress(UnicodeDecodeError), path.open(encoding=candidate) as text:
+            while text.read(1 << 16):
+                pass
+            return path.open(encoding=candidate)
+    return path.open(encoding=encoding or "latin-1")
 
 
 def for_nvrtc(text: str | bytes, what: str) -> bytes:

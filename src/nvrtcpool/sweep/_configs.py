@@ -1,0 +1,156 @@
+"""Reads configurations from CSV, JSON or JSON Lines, a piece at a time. Values stay as they were typed."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from .. import ConfigError
+from .._encoding import open_text
+
+NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+_DELIMITERS = ",;\t|"
+_HEAD_ROWS = 50  # in which the header must be
+_CHUNK = 1 << 16
+_LONGEST_OBJECT = 1 << 20
+# What a spreadsheet makes of 1.5 or 1024 in many languages. A compiler would see two expressions, and take the last.
+_LOCAL_NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)*(?:[,\s\u2019]\d+)+(?:[.,]\d+)*(?:[eE][-+]?\d+)?f?|\d+(?:\.\d{3}){2,}")
+
+Numbered = Iterator[tuple[int, dict[str, str]]]
+
+
+def read_configs(path: Path) -> Iterator[dict[str, str]]:
+    """Every configuration has the same names. A fault is a `ConfigError` that names its line."""
+    names = None
+    try:
+        with open_text(path) as file:
+            start = file.read(_CHUNK).lstrip()[:1]
+            file.seek(0)
+            is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or start in ("[", "{")
+            for line, config in _json(file) if is_json else _csv(file):
+                names = names or list(config)
+                if config.keys() != set(names):
+                    raise _Fault(
+                        line, f"it has {', '.join(config)}, but the first configuration has {', '.join(names)}"
+                    )
+                yield {name: config[name] for name in names}
+    except _Fault as fault:
+        raise ConfigError(f"{path}, line {fault.args[0]}: {fault.args[1]}") from None
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if names is None:
+        raise ConfigError(f"{path} holds no configurations")
+
+
+class _Fault(Exception):
+    """A line's number, and what is wrong with it."""
+
+
+def _rows(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    file.seek(0)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
+            if any(cells) and not re.match(r"#(\s|$)|sep=", cells[0]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise _Fault(reader.line_num, f"this is not CSV ({error}): save it as CSV, JSON or JSON Lines") from None
+
+
+def _csv(file: TextIO) -> Numbered:
+    heads = {delimiter: list(islice(_rows(file, delimiter), _HEAD_ROWS)) for delimiter in _DELIMITERS}
+    if not heads[","]:
+        return
+    headers = {delimiter: _header(head) for delimiter, head in heads.items()}
+    # The right delimiter gives the widest row of names; failing that, the widest row, for the sake of the message.
+    delimiter = max(headers, key=lambda each: (_are_names(headers[each][1]), _width(headers[each][1])))
+    first, names = headers[delimiter]
+    for name in filter(None, names):
+        if not NAME.fullmatch(name):
+            raise _Fault(first, f"{name!r:.60} cannot be a macro's name: the first row must name the parameters")
+        if names.count(name) > 1:
+            raise _Fault(first, f"two columns are named {name}")
+
+    for line, cells in _rows(file, delimiter):
+        if line <= first or cells == names:  # the header is repeated where files have been joined
+            continue
+        if any(cell for index, cell in enumerate(cells) if index >= len(names) or not names[index]):
+            raise _Fault(line, f"it has a value in a column that line {first} gives no name")
+        config = {name: cells[index] if index < len(cells) else "" for index, name in enumerate(names) if name}
+        for name, value in config.items():
+            if not value:
+                raise _Fault(line, f"it has no value for {name}")
+            if _LOCAL_NUMBER.fullmatch(value):
+                raise _Fault(line, f"{name} is {value!r}: write numbers as C does, such as 1.5 or 1024")
+            if "\n" in value or "\0" in value:
+                raise _Fault(line, f"the value of {name} spans lines or holds a NUL: is a quote left open?")
+        yield line, config
+
+
+def _header(head: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
+    """The first row that fills the table's width. Those above it are titles."""
+    if not head:
+        return 1, []
+    widths = [_width(cells) for _, cells in head]
+    full = [row for row, width in zip(head, widths, strict=True) if width >= max(widths[-1], min(max(widths), 2))]
+    chosen = next((row for row in full if _are_names(row[1])), full[0])
+    if chosen is not full[0] and any(re.fullmatch(r"[-+.\d]+", cell) for cell in full[0][1]):
+        return full[0]  # values, not a title
+    # In a single column, a title of one word looks just like a header, and the header like a value.
+    below = full[full.index(chosen) + 1 :]
+    if max(widths) == 1 and [_are_names(cells) for _, cells in below[:3]] in ([True, False], [True, False, False]):
+        raise _Fault(chosen[0], f"either this line or line {below[0][0]} could name the parameter: remove the title")
+    return chosen
+
+
+def _width(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _are_names(cells: list[str]) -> bool:
+    return any(cells) and all(NAME.fullmatch(cell) for cell in cells if cell)
+
+
+def _json(file: TextIO) -> Numbered:
+    """Objects one after another, whether in an array or on lines of their own."""
+    decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=list)
+    gap = re.compile(r"[\s,\[\]\ufeff]*")
+    text, position, line, depth = "", 0, 1, 0
+    while True:
+        if len(text) - position < _LONGEST_OBJECT:
+            more = file.read(2 * _LONGEST_OBJECT)
+            text, position = (text[position:] + more, 0) if more else (text, position)
+        between = gap.match(text, position)[0]  # type: ignore[index]
+        line, depth = line + between.count("\n"), depth + between.count("[") - between.count("]")
+        if (position := position + len(between)) == len(text):
+            if more:
+                continue
+            if depth:
+                raise _Fault(line, "the array is not closed: is the file cut short?")
+            return
+        if text[position] != "{":
+            raise _Fault(line, 'each configuration must be an object, such as {"TILE": 16}')
+        try:
+            pairs, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise _Fault(line + text.count("\n", position, error.pos), f"this is not JSON ({error.msg})") from None
+        yield line, _config(line, pairs)
+        line, position = line + text.count("\n", position, end), end
+
+
+def _config(line: int, pairs: list[tuple[str, Any]]) -> dict[str, str]:
+    config = {}
+    for name, value in pairs:
+        if not NAME.fullmatch(name) or name in config:
+            raise _Fault(line, f"{name!r} is there twice, or cannot be a macro's name")
+        if not isinstance(value, (str, bool)):
+            raise _Fault(line, f"the value of {name} must be a number, a string, true or false")
+        config[name] = str(int(value)) if isinstance(value, bool) else value
+    if not config:
+        raise _Fault(line, "the configuration is empty")
+    return config

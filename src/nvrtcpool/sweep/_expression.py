@@ -1,0 +1,128 @@
+"""Arithmetic and comparisons over a configuration. The text is parsed and walked, never run."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from .. import ConfigError
+
+Config = Mapping[str, str]
+_Value = Callable[[Config], Any]
+
+_MAX_BITS = 4096
+_C_OPERATORS = {"&&": " and ", "||": " or ", "!": " not "}
+_C_INTEGER = re.compile(r"([-+]?)(0[xX][0-9a-fA-F]+|0[bB][01]+|0[0-7]*|[1-9]\d*)[uUlL]{0,3}")
+_C_FLOAT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[fFlL]?")
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and base.bit_length() * abs(exponent) > _MAX_BITS:
+        raise OverflowError("the power is too large")
+    return base**exponent
+
+
+_ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: _power,
+    ast.LShift: lambda a, b: a * _power(2, b),
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: lambda a, b: a in b,
+    ast.NotIn: lambda a, b: a not in b,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
+
+
+def value_of(text: str) -> int | float | str:
+    """The number that the compiler would read (so 010 is 8), or else the text."""
+    if match := _C_INTEGER.fullmatch(text):
+        sign, digits = match.groups()
+        return int(sign + digits, 8 if digits[0] == "0" and digits.isdigit() else 0)
+    if match := _C_FLOAT.fullmatch(text):
+        return float(match[1])
+    return {"true": 1, "false": 0}.get(text, text)
+
+
+class Expression:
+    def __init__(self, text: str, names: Collection[str], what: str) -> None:
+        self._what, self._names = f"{what} {text!r}", names
+        # C's logical operators, outside strings; and {NAME}, as a name expression has it.
+        python = re.sub(r"""('[^']*'|"[^"]*")|&&|\|\||!(?!=)""", lambda m: m[1] or _C_OPERATORS[m[0]], text)
+        python = re.sub(r"\{([A-Za-z_]\w*)\}", r"\1", python)
+        try:
+            self._value = self._build(ast.parse(python.strip(), mode="eval").body)
+        except ConfigError:
+            raise
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise ConfigError(f"{self._what} is not an expression: {getattr(error, 'msg', error)}") from None
+
+    def __call__(self, config: Config) -> Any:
+        try:
+            return self._value(config)
+        except (ArithmeticError, TypeError, ValueError) as error:
+            at = ", ".join(f"{name}={value}" for name, value in config.items())
+            raise ConfigError(f"{self._what} fails at {at}: {error}") from None
+
+    def _build(self, node: ast.expr) -> _Value:
+        match node:
+            case ast.Constant(value=int() | float() | str() as constant):
+                return lambda _: constant
+            case ast.Name(id=name) if name in self._names:
+                return lambda config: value_of(config[name])
+            case ast.Name(id="true" | "false" as word):
+                return lambda _: value_of(word)
+            case ast.Name(id=name):
+                known = ", ".join(self._names) or "none"
+                raise ConfigError(f"{self._what} uses {name}, which is not a parameter ({known}); text needs quotes")
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                parts = list(map(self._build, items))
+                return lambda config: tuple(part(config) for part in parts)
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                inner = self._build(operand)
+                return lambda config: not inner(config)
+            case ast.UnaryOp(op=sign, operand=operand) if type(sign) in _ARITHMETIC:
+                return self._arithmetic(_ARITHMETIC[type(sign)], [operand])
+            case ast.BinOp(op=operation, left=left, right=right) if type(operation) in _ARITHMETIC:
+                return self._arithmetic(_ARITHMETIC[type(operation)], [left, right])
+            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
+                return self._arithmetic(_FUNCTIONS[name], arguments)
+            case ast.BoolOp(op=logic, values=terms):
+                combine, parts = all if isinstance(logic, ast.And) else any, list(map(self._build, terms))
+                return lambda config: combine(part(config) for part in parts)
+            case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _COMPARISONS for op in ops):
+                tests, parts = [_COMPARISONS[type(op)] for op in ops], list(map(self._build, [left, *rest]))
+                return lambda config: all(test(parts[i](config), parts[i + 1](config)) for i, test in enumerate(tests))
+        raise ConfigError(
+            f"{self._what} may hold only arithmetic, comparisons, min, max and abs, not {ast.unparse(node)}"
+        )
+
+    def _arithmetic(self, function: Callable[..., Any], operands: list[ast.expr]) -> _Value:
+        parts = list(map(self._build, operands))
+
+        def compute(config: Config) -> Any:
+            numbers = [part(config) for part in parts]
+            for number in numbers:
+                if not isinstance(number, (int, float)):
+                    raise TypeError(f"{number!r} is not a number")
+            return function(*numbers)
+
+        return compute

@@ -1,0 +1,85 @@
+"""Reports, written a row at a time and read back for resuming."""
+
+import csv
+import html
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from .. import ConfigError
+from .._encoding import open_text
+
+Record = dict[str, Any]
+
+_FORMATS = (".csv", ".jsonl", ".html")
+_ROWS_BEGIN = '<script id="rows" type="application/x-ndjson">\n'
+# A spreadsheet takes these for the start of a formula, unless an apostrophe comes first.
+_FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def format_of(path: Path) -> str:
+    if path.suffix.lower() not in _FORMATS:
+        raise ConfigError(f"the report's name must end in {', '.join(_FORMATS)}, and {path} does not")
+    return path.suffix.lower()
+
+
+@contextmanager
+def writing(
+    path: Path, form: str, title: str, params: Sequence[str], columns: Sequence[str]
+) -> Iterator[Callable[[Record], None]]:
+    """The file is valid however the block is left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", errors="replace", newline="", buffering=1) as file:
+        if form == ".csv":
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow([*params, *columns])
+            yield lambda record: writer.writerow(map(_cell, record.values()))
+        elif form == ".jsonl":
+            yield lambda record: _write_line(file, record)
+        else:
+            # The rows come last, so that even a page whose writer was killed has all its code.
+            page = Path(__file__).with_name("report.html").read_text("utf-8")
+            file.write(page.replace("{title}", html.escape(title)) + _ROWS_BEGIN)
+            _write_line(file, {"params": params, "columns": columns})
+            try:
+                yield lambda record: _write_line(file, list(record.values()))
+            finally:
+                file.write("</script>\n")
+
+
+def read(path: Path) -> Iterator[Record]:
+    """A line that was cut short is passed over."""
+    form = format_of(path)
+    with open_text(path) as file:
+        if form == ".csv":
+            for row in csv.DictReader(file):
+                if None not in row and None not in row.values():
+                    yield {name: cell.removeprefix("'") for name, cell in row.items()}
+        elif form == ".jsonl":
+            yield from (value for value in _json_lines(file) if isinstance(value, dict))
+        elif _ROWS_BEGIN in file:  # which leaves the file just after that line
+            values = _json_lines(file)
+            head: Record = next(values, {"params": [], "columns": []})
+            yield from (dict(zip(head["params"] + head["columns"], cells, strict=False)) for cells in values)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+
+
+def _write_line(file: TextIO, value: object) -> None:
+    file.write(json.dumps(value).replace("<", "\\u003c") + "\n")  # so that no text can end the page's script
+
+
+def _json_lines(file: TextIO) -> Iterator[Any]:
+    for line in file:
+        try:
+            yield json.loads(line)
+        except ValueError:
+            continue

@@ -1,0 +1,46 @@
+"""One configuration's line in a report."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .. import Binary
+
+Status = Literal["ok", "error", "crash", "timeout", "memory"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """The resources are those of one kernel, and None where there is no cubin."""
+
+    params: Mapping[str, str]
+    arch: str
+    status: Status
+    registers: int | None = None
+    shared_bytes: int | None = None
+    stack_bytes: int | None = None
+    spill_bytes: int | None = None
+    block_threads: int | None = None
+    blocks_per_sm: int | None = None
+    occupancy: float | None = None
+    limited_by: str | None = None
+    seconds: float = 0.0
+    cached: bool = False
+    kernel: str | None = None
+    code_digest: str | None = None
+    file: str | None = None  # the binary or bundle, within the sweep's `out`
+    message: str | None = None  # the cause of a failure, or why the launch would fail
+    binary: Binary | None = field(default=None, repr=False, compare=False)
+
+
+COLUMNS = tuple(each.name for each in dataclasses.fields(Row) if each.name not in ("params", "binary"))
+
+
+def column_of(parameter: str) -> str:
+    return f"param.{parameter}" if parameter in COLUMNS else parameter
+
+
+def as_record(row: Row) -> dict[str, object]:
+    params = {column_of(name): value for name, value in row.params.items()}
+    return {**params, **{column: getattr(row, column) for column in COLUMNS}}
