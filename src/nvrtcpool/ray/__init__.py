@@ -1,0 +1,72 @@
+"""A pool whose workers are the CPUs of a Ray cluster."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+try:
+    import ray
+except ImportError as error:
+    raise ImportError("compiling on Ray needs the extra: pip install 'nvrtcpool[ray]'") from error
+
+from .._cache import open_table
+from .._errors import WorkerStartError
+from .._frontend import Frontend, checked_count
+from .._job import AnyOptions, Job, StrPath
+from .._resolve import Resolver
+from .._toolkit import find_toolkit
+from .._workers import MemoryLimit
+from ._cluster import Cluster
+
+__all__ = ["RayPool"]
+
+
+class RayPool(Frontend[Cluster]):
+    """Has `Pool`'s compile, submit, acompile, map, stats and close, and takes its arguments.
+
+    Args:
+        address: As for `ray.init`. By default, the instance that is already connected, or else a new local one.
+        workers: The most CPUs to reserve on each node. By default, all.
+        nvrtc: The library here, which every node must match. A node uses the same path if it has it.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        workers: int | None = None,
+        arch: str | int | None = None,
+        options: AnyOptions = (),
+        include_dirs: Sequence[StrPath] = (),
+        headers: Mapping[str, str | bytes] | None = None,
+        timeout: float | None = 300,
+        memory_limit: int | str | None = "auto",
+        cache: bool | StrPath = True,
+        cache_key: str = "cuda",
+        accelerate: bool = True,
+        nvrtc: StrPath | None = None,
+    ) -> None:
+        most = None if workers is None else checked_count(workers, "workers")
+        MemoryLimit.parse(memory_limit)
+        toolkit = find_toolkit(nvrtc)
+        table = open_table(cache, cache_key, toolkit.identity)
+        defaults = Job(
+            "", arch=arch, options=options, include_dirs=include_dirs, headers=headers or {}, timeout=timeout
+        )
+        resolver = Resolver(defaults, toolkit, accelerate=accelerate, track=table is not None)
+        _connect(address)
+        super().__init__(resolver, table, partial(Cluster, toolkit, most, memory_limit, accelerate))
+
+
+def _connect(address: str | None) -> None:
+    if ray.is_initialized():
+        connected = ray.get_runtime_context().gcs_address
+        if address not in (None, "auto", "local") and address.rpartition(":")[2] != connected.rpartition(":")[2]:
+            raise WorkerStartError(f"this process is connected to Ray at {connected}, so it cannot use {address}")
+        return
+    try:
+        if address in (None, "local"):
+            ray.init(address="local", include_dashboard=False, log_to_driver=False)
+        else:
+            ray.init(address=address, log_to_driver=False)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise WorkerStartError(f"cannot connect to Ray at {address or 'a local instance'}: {error}") from error
