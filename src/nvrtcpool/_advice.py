@@ -65,7 +65,7 @@ def misconfiguration(request: Compile, arch: str, log: str, hello: Hello) -> str
             if blamed and version[0] != hello.version[0]:
                 return (
                     f"the headers in {folder} are from CUDA {version[0]}.{version[1]}, but the library is {release}: "
-                    f"use those of CUDA {hello.version[0]} (pip install 'nvrtcpool[cu{hello.version[0]}]' brings both), "
+                    f"use those of CUDA {hello.version[0]} (pip install 'nvrtcpool[cu{hello.version[0]}]'), "
                     f"or set NVRTC_PATH to the library that they belong to\n{log}"
                 )
     return None
@@ -77,9 +77,9 @@ def hint(request: Compile, log: str) -> str:
         header = missing[1]
         twin = f"c{header[:-2]}" if header.removesuffix(".h") in _C_HEADERS and header.endswith(".h") else header
         if twin in _IN_LIBCUDACXX:
-            return f". <{header}> is a host header, and NVRTC has none: include <cuda/std/{twin}> in its place"
+            return f". <{header}> is a host header, and NVRTC has none: include <cuda/std/{twin}>"
         if header in _HOST_ONLY or twin != header:
-            return f". <{header}> is a host header, and NVRTC has none: printf needs no header, and <cuda/std/...> has the rest"
+            return f". <{header}> is a host header, and NVRTC has none: use <cuda/std/...>; printf needs no header"
         if not request.toolkit_dirs and header.startswith(("cuda", "cub/", "mma.h", "cooperative_groups", "thrust/")):
             return f". No CUDA headers were found: {INSTALL_NVRTC}, or set CUDA_PATH"
     if marked := re.search(r"^(.+)\(1\): .*error.*\n\s*(?:\ufeff|\xff\xfe|\xfe\xff)", log, re.MULTILINE):

@@ -13,7 +13,7 @@ from ._frozen import FrozenMap
 
 @dataclass(frozen=True, kw_only=True)
 class Binary:
-    """Each output is as NVRTC made it (PTX without its final NUL), or None. `seconds` is that of the compile, cached or not."""
+    """Each output is as NVRTC made it (PTX without its final NUL), or None. A hit keeps the compile's `seconds`."""
 
     arch: str
     cubin: bytes | None = field(default=None, repr=False)

@@ -75,7 +75,7 @@ def _failure(plan: Plan, result: wire.Result, hello: wire.Hello | None) -> Error
     request, kind = plan.request, CompileError
     if result.status == "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE":
         return NvrtcUnavailable(
-            f"{plan.toolkit.library} cannot load its libnvrtc-builtins, which should lie beside it: set NVRTC_PATH to a "
+            f"{plan.toolkit.library} cannot load the libnvrtc-builtins that belongs beside it: set NVRTC_PATH to a "
             f"complete library, or {INSTALL_NVRTC}\n{result.log}"
         )
     if isinstance(request, wire.Link) and result.status == wire.LINKER_UNAVAILABLE:

@@ -136,7 +136,7 @@ class Frontend(Generic[B]):
         self.close(cancel=error is not None)
 
     def __reduce__(self) -> Any:
-        raise TypeError("a pool cannot be pickled or copied: make one in each process")
+        raise TypeError("a pool cannot be pickled or copied: make one in each process, from its `arguments`")
 
     def _engine(self) -> Engine[B]:
         if self._closed:

@@ -204,7 +204,7 @@ class Options:
 
     @classmethod
     def parse(cls, text: str, arch: str | int | None = None) -> Options:
-        """Reads the form "capability=sm_90,maxnreg=32,warn-on-spills". The architecture is required, in it or beside it."""
+        """Reads the form "capability=sm_90,maxnreg=32,warn-on-spills". It, or `arch`, must name the architecture."""
         from ._options_text import read_fields
 
         fields = read_fields(text)

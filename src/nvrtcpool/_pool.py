@@ -83,8 +83,21 @@ class Pool(Frontend[Manager]):
             "", arch=arch, options=options, include_dirs=include_dirs, headers=headers or {}, timeout=timeout
         )
         resolver = Resolver(defaults, toolkit, accelerate=accelerate, track=table is not None)
+        self._arguments = {
+            **{name: getattr(defaults, name) for name in ("arch", "options", "include_dirs", "headers", "timeout")},
+            "memory_limit": memory_limit,
+            "cache": table.store.folder if table else False,
+            "cache_key": cache_key,
+            "accelerate": accelerate,
+            "nvrtc": toolkit.library,
+        }
         program = Program(table.store.folder if table else None)
         super().__init__(resolver, table, partial(Manager, width, toolkit.library, limit, program))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments, all but `workers`, for a pool like this one in another process."""
+        return dict(self._arguments)
 
     def link(
         self, inputs: Iterable[Binary | bytes], *, arch: str | int | None = None, options: AnyOptions = ()

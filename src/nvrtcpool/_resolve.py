@@ -88,7 +88,7 @@ class Resolver:
 def check_words(words: tuple[str, ...]) -> None:
     if len(words) > MAX_WORDS or sum(map(len, words)) > MAX_WORD_BYTES:
         raise ConfigError(
-            f"a job's options, defines and names are over the limit of {MAX_WORDS:,} items or {MAX_WORD_BYTES >> 20} MiB"
+            f"the options, defines and names are over the limit of {MAX_WORDS:,} items or {MAX_WORD_BYTES >> 20} MiB"
         )
     text = "".join(words)
     if "\0" in text:

@@ -70,7 +70,8 @@ class Target:
     def of(cls, arch: str | int | Options, sm_count: int | None = None, allow_tf32: bool = True) -> Target:
         """`Options` give their `arch` and `sm_count`."""
         if isinstance(arch, Options):
-            arch, sm_count = arch.arch or _arch.NATIVE, arch.sm_count if sm_count is None else sm_count
+            sm_count = arch.sm_count if sm_count is None else sm_count
+            arch = arch.arch or _arch.NATIVE
         name = _arch.normalise(arch)
         if name == _arch.NATIVE:
             gpu = _devices.gpu(0)

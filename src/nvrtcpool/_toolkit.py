@@ -90,7 +90,7 @@ def _find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
                     f"/usr/local/cuda/lib64/libnvrtc.so, or leave both nvrtc= and NVRTC_PATH unset to have it found"
                 )
             return path, reason
-    tried = {}
+    tried: dict[str, None] = {}
     for folder, reason in _library_folders():
         if found := _newest(folder, "libnvrtc.so"):
             return found, reason

@@ -46,5 +46,5 @@ def run(tool: str, *arguments: str, folder: str | None = None) -> str:
             return done.stdout
         problem, said = describe_exit(done.returncode), done.stderr[-4000:]
     raise ToolUnavailable(
-        f"{path} {problem}. A {tool} that matches the binary's CUDA release comes with {PACKAGES[tool]}.\n{said}".rstrip()
+        f"{path} {problem}. One for the binary's CUDA release comes with {PACKAGES[tool]}.\n{said}".rstrip()
     )

@@ -43,7 +43,8 @@ class Usage:
 class Store:
     def __init__(self, folder: Path, limit: int) -> None:
         self.folder, self.limit = folder, limit
-        self._root = str(folder / _ENTRIES)
+        self.entries = folder / _ENTRIES
+        self._root = str(self.entries)
         self._trusted = False
 
     def read(self, name: str) -> memoryview | None:
@@ -74,7 +75,7 @@ class Store:
             try:
                 write_atomically(path, data)
             except FileNotFoundError:  # the first of its folder, or the cache has been cleared
-                private_folder(self.folder / _ENTRIES)
+                private_folder(self.entries)
                 path.parent.mkdir(0o700, exist_ok=True)
                 write_atomically(path, data)
             self._count(len(data))
@@ -86,7 +87,7 @@ class Store:
         return Usage(entries=len(sizes), size=sum(sizes))
 
     def prune(self, limit: int) -> Usage:
-        """Removes the least recently used entries beyond `limit` bytes, and what killed writers left. Returns the former."""
+        """Removes what killed writers left, and the least recently used entries beyond `limit`, which it returns."""
         entries = []
         for path, info, temporary in self._entries():
             if not temporary:
@@ -129,7 +130,7 @@ class Store:
 
     def _open(self) -> bool:
         try:
-            private_folder(self.folder / _ENTRIES)
+            private_folder(self.entries)
         except OSError as error:
             self._warn(error)
         else:

@@ -1,0 +1,38 @@
+"""`nvrtcpool replay`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from .. import CompileError, Pool
+from .._bundle import Bundle
+from . import common
+from .terminal import JOB_FAILED, complain, say
+
+
+def replay(
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A file from error.save(), or from a sweep.")],
+    nvrtc: common.Nvrtc = None,
+    unpack: Annotated[Path | None, Option(metavar="DIR", help="Write its files here, and compile nothing.")] = None,
+    timeout: Annotated[float | None, Option(metavar="SECONDS", help="Default: the job's own.")] = None,
+    memory_limit: common.MemoryLimit = "auto",
+) -> None:
+    """Compile a saved failure again, perhaps with another NVRTC. Exits with 1 if it still fails."""
+    saved = Bundle.load(bundle)
+    say(f"Saved with NVRTC {saved.nvrtc}: {saved.message}")
+    if unpack:
+        saved.unpack(unpack)
+        say(f"Unpacked into {unpack}; see {unpack / 'README.txt'}")
+        return
+    timeout = saved.timeout if timeout is None else timeout
+    with common.open_pool(1, timeout, memory_limit, False, nvrtc) as pool:
+        assert isinstance(pool, Pool)
+        say("Replaying with NVRTC {}.{} ({})".format(*pool.nvrtc.version, pool.nvrtc.path))
+        try:
+            binary = saved.replay(pool, timeout)
+        except CompileError as error:
+            complain(str(error))
+            raise typer.Exit(JOB_FAILED) from None
+    say(f"It compiled in {binary.seconds:.2f} s\n{binary.log}".rstrip())

@@ -1,0 +1,79 @@
+"""Output. Compiler messages and parameter values may hold anything, so they are never read as markup or escapes."""
+
+import re
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+JOB_FAILED, BROKEN, INTERRUPTED = 1, 2, 130
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LINE_SECONDS = 5
+
+
+def plain(text: object) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(text: str = "") -> None:
+    print(plain(text).encode(sys.stdout.encoding or "utf-8", "backslashreplace").decode(sys.stdout.encoding or "utf-8"))
+
+
+def note(text: str) -> None:
+    print(plain(text), file=sys.stderr)
+
+
+def complain(text: str) -> None:
+    note(f"nvrtcpool: {text}")
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for column in columns:
+        table.add_column(Text(plain(column)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain("-" if cell is None else cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 1000, highlight=False).print(table)
+
+
+def tally(counts: Counter[str]) -> str:
+    return ", ".join(
+        f"{count:,} {status}" for status, count in sorted(counts.items(), key=lambda item: item[0] != "ok")
+    )
+
+
+@contextmanager
+def progress(total: int | None) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call with each job's status. It draws a bar on a terminal, or else prints lines."""
+    counts: Counter[str] = Counter()
+    if sys.stderr.isatty():
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()) as bar:
+            task = bar.add_task("", total=total)
+
+            def draw(status: str) -> None:
+                counts[status] += 1
+                bar.update(task, advance=1, description=tally(counts))
+
+            yield draw
+        return
+
+    began = printed = time.monotonic()
+
+    def print_line(status: str) -> None:
+        nonlocal printed
+        counts[status] += 1
+        if (now := time.monotonic()) - printed >= _LINE_SECONDS:
+            printed, done = now, counts.total()
+            left = f", {timedelta(seconds=round((now - began) * (total - done) / done))} left" if total else ""
+            note(f"{done:,} of {f'{total:,}' if total else 'many'}: {tally(counts)}{left}")
+
+    yield print_line
