@@ -82,7 +82,7 @@ def hint(request: Compile, log: str) -> str:
             return f". <{header}> is a host header, and NVRTC has none: use <cuda/std/...>; printf needs no header"
         if not request.toolkit_dirs and header.startswith(("cuda", "cub/", "mma.h", "cooperative_groups", "thrust/")):
             return f". No CUDA headers were found: {INSTALL_NVRTC}, or set CUDA_PATH"
-    if marked := re.search(r"^(.+)\(1\): .*error.*\n\s*(?:\ufeff|\xff\xfe|\xfe\xff)", log, re.MULTILINE):
+    if marked := re.search(r"^(.+)\(1\): error: unrecognized token\n *(?:\ufeff|\xff\xfe|\xfe\xff)", log, re.MULTILINE):
         return f". {marked[1]} begins with a byte-order mark, which NVRTC cannot read: save it as plain UTF-8"
     if "unrecognized option" in log and (joined := next((f for f in request.flags if " -" in f and f in log), None)):
         return f". NVRTC takes {joined!r} for one flag: give each as an item of its own"
@@ -93,8 +93,8 @@ def ptx_too_new(isa: int, newest: int) -> str:
     fitting = [release for each, release in _RELEASE_OF_ISA.items() if each <= newest]
     release = f"13.{newest - 90}" if 90 <= newest < 100 else fitting[-1] if fitting else "older than 11.8"
     return (
-        f"this NVRTC writes PTX ISA {isa / 10}, newer than ptx_version={newest}, and cannot choose another: compile for "
-        f"an sm_ architecture to get a cubin, or use NVRTC {release}"
+        f"this NVRTC writes PTX ISA {isa / 10}, newer than ptx_version={newest}, and cannot choose another: "
+        f"compile for an sm_ architecture to get a cubin, or use NVRTC {release}"
     )
 
 

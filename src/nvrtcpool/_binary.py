@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ._cubin import Kernel, read_kernels
 from ._errors import ConfigError
 from ._frozen import FrozenMap
+
+if TYPE_CHECKING:
+    from ._cubin import Kernel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,8 @@ class Binary:
     @property
     def kernels(self) -> Mapping[str, Kernel]:
         """Each kernel's resources, by symbol and by name expression, read from the cubin. Empty without one."""
+        from ._cubin import read_kernels
+
         # Not cached_property, whose lock (before Python 3.12) a fork could leave held.
         kernels: Mapping[str, Kernel] | None = vars(self).get("_kernels")
         if kernels is None:

@@ -1,10 +1,8 @@
 """Asks the driver about the GPUs, from a short-lived process: once CUDA starts in the host, the host cannot fork."""
 
-import json
 import os
-import subprocess
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from . import _fork
 from ._errors import ConfigError, WorkerStartError
@@ -37,15 +35,13 @@ print(json.dumps(found))
 _TIMEOUT_SECONDS = 120
 
 
-@dataclass(frozen=True, kw_only=True)
-class Gpu:
+class Gpu(NamedTuple):
     name: str
     arch: str
     sm_count: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class Driver:
+class Driver(NamedTuple):
     version: tuple[int, int] | None
     gpus: tuple[Gpu, ...]
     problem: str  # why there are no GPUs, if there are none
@@ -69,6 +65,9 @@ def gpu(index: int) -> Gpu:
 
 @cache
 def _ask(_visible: str | None, _order: str | None) -> Driver:
+    import json
+    import subprocess
+
     command = [worker_python(), "-I", "-S", "-c", _PROBE]
     try:
         with _fork.lock:  # a child forked now would hold the pipe open, and we would wait for it

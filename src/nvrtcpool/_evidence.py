@@ -1,12 +1,11 @@
 """What an error remembers so that it can be saved as a bundle."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from nvrtcpool_worker.wire import Compile, Link
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(NamedTuple):
     request: Compile | Link
     timeout: float
     version: tuple[int, int] | None

@@ -16,7 +16,7 @@ from . import _fork
 from ._binary import Binary
 from ._cache import CachedRunner, Table
 from ._conclude import conclude
-from ._errors import ConfigError, PoolClosed
+from ._errors import ConfigError, Error, PoolClosed
 from ._futures import JobFuture, Pending
 from ._job import Job, as_job
 from ._map import Outcome, outcomes
@@ -41,6 +41,19 @@ class Engine(Generic[B]):
     @property
     def runner(self) -> Runner:
         return self.cache or self.backend
+
+    def look_up(self, job: Job | None, plan: Plan) -> Binary | Error | None:
+        hit = self.cache.look_up(plan) if self.cache else None
+        return conclude(job, plan, hit, None) if hit else None
+
+    def launch(self, future: JobFuture, plan: Plan, priority: int) -> None:
+        task = Task(plan, priority, partial(_deliver, future, plan, self.backend))
+        try:
+            future.start(partial(self.runner.cancel, task))
+            self.runner.submit(task)
+        except BaseException:
+            future.cancel()
+            raise
 
 
 class Frontend(Generic[B]):
@@ -144,9 +157,14 @@ class Frontend(Generic[B]):
         return self._engines.get()
 
     def _wait_for(self, job: Job | None, plan: Plan) -> Binary:
-        future = JobFuture(job, self._engine().pending)
+        engine = self._engine()
+        if outcome := engine.look_up(job, plan):
+            if isinstance(outcome, Error):
+                raise outcome
+            return outcome
+        future = JobFuture(job, engine.pending)
         try:
-            self._launch(future, plan, 0)
+            engine.launch(future, plan, 0)
             return future.result()
         except BaseException:
             future.cancel()
@@ -156,18 +174,11 @@ class Frontend(Generic[B]):
 
     def _launch_job(self, future: JobFuture, priority: int) -> None:
         assert future.job is not None
-        self._launch(future, self._resolver.resolve(future.job), priority)
-
-    def _launch(self, future: JobFuture, plan: Plan, priority: int) -> None:
-        engine = self._engine()
-        task = Task(plan, priority, partial(_deliver, future, plan, engine.backend))
-        try:
-            future.start(partial(engine.runner.cancel, task))
-            engine.runner.submit(task)
-        except BaseException as error:
-            if not isinstance(error, ConfigError):  # which `map` makes this future's outcome
-                future.cancel()
-            raise
+        engine, plan = self._engine(), self._resolver.resolve(future.job)
+        if outcome := engine.look_up(future.job, plan):
+            future.settle(outcome)
+        else:
+            engine.launch(future, plan, priority)
 
 
 def checked_count(count: Any, what: str) -> int:

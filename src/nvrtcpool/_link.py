@@ -1,6 +1,5 @@
 """Resolves a link: tells the inputs apart, and puts compile options into nvJitLink's words."""
 
-import dataclasses
 import re
 import struct
 from collections.abc import Iterable
@@ -19,7 +18,7 @@ from ._settings import agreed_arch
 
 _ELF, _RELOCATABLE = b"\x7fELF", struct.pack("<H", 1)
 _LTO_IR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
-_PTX = re.compile(rb"^\s*\.version\s+\d", re.MULTILINE)
+_PTX = re.compile(rb"^[ \t]*\.version\s+\d", re.MULTILINE)
 
 _SWITCHES = {"device-debug": "-g", "generate-line-info": "-lineinfo", "dlink-time-opt": "-lto"}
 _ON_OFF = {"ftz": "-ftz", "prec-div": "-prec-div", "prec-sqrt": "-prec-sqrt", "fmad": "-fma"}
@@ -33,9 +32,13 @@ _FRONT_END = {
 }
 
 
-def resolve_link(resolver: Resolver, inputs: Iterable[Binary | bytes], arch: object, options: AnyOptions) -> Plan:
+def checked_inputs(inputs: Iterable[Binary | bytes]) -> list[Binary | bytes]:
     if isinstance(inputs, (Binary, bytes, str)) or not isinstance(inputs, Iterable) or not (items := list(inputs)):
         raise ConfigError("link takes a sequence of one or more inputs, each a Binary or bytes")
+    return items
+
+
+def resolve_link(resolver: Resolver, items: list[Binary | bytes], arch: object, options: AnyOptions) -> Plan:
     parts = tuple(_part(item, index) for index, item in enumerate(items))
     if sum(len(data) for _, data in parts) > MAX_TEXT_BYTES:
         raise ConfigError(f"the inputs of the link are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
@@ -54,7 +57,7 @@ def resolve_link(resolver: Resolver, inputs: Iterable[Binary | bytes], arch: obj
         flags.remove("-lto")
     check_words(tuple(flags))
     if {"-g", "-O0", "-Ofc=max"}.intersection(flags):
-        settings = dataclasses.replace(settings, lane="unoptimised link")
+        settings = settings._replace(lane="unoptimised link")
     request = Link(resolver.toolkit.linker(), parts, tuple(flags))
     return Plan(request, target, resolver.timeout, settings, resolver.toolkit)
 

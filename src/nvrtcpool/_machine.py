@@ -34,6 +34,11 @@ def worker_python() -> str:
     return os.environ.get("NVRTCPOOL_PYTHON") or sys.executable or ""
 
 
+def temporary_folder() -> str:
+    folder = os.environ.get("TMPDIR", "")
+    return folder if os.path.isabs(folder) else "/tmp"
+
+
 def cache_folder() -> Path:
     if folder := os.environ.get("NVRTCPOOL_CACHE_DIR"):
         return absolute(folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,8 +15,9 @@ from nvrtcpool_worker.wire import Hello
 from ._binary import Binary
 from ._cache import open_table
 from ._frontend import Frontend, checked_count
+from ._frozen import FrozenMap
 from ._job import AnyOptions, Job, StrPath
-from ._link import resolve_link
+from ._link import checked_inputs, resolve_link
 from ._machine import usable_cpus
 from ._resolve import Resolver
 from ._toolkit import find_toolkit
@@ -103,7 +105,10 @@ class Pool(Frontend[Manager]):
         self, inputs: Iterable[Binary | bytes], *, arch: str | int | None = None, options: AnyOptions = ()
     ) -> Binary:
         """Links PTX, relocatable cubins or LTO IR into one cubin, in a worker. One PTX input is just assembled."""
-        return self._wait_for(None, resolve_link(self._resolver, inputs, arch, options))
+        items = checked_inputs(inputs)
+        linked = self._wait_for(None, resolve_link(self._resolver, items, arch, options))
+        names = (name for item in items if isinstance(item, Binary) for name in item.lowered_names.items())
+        return dataclasses.replace(linked, lowered_names=FrozenMap(names))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

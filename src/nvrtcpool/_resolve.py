@@ -33,6 +33,7 @@ class Plan:
     timeout: float
     settings: Settings
     toolkit: Toolkit
+    cache_key: str | None = None  # set by the cache, if it may keep the result
 
     @property
     def directory(self) -> str:

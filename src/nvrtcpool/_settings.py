@@ -1,7 +1,7 @@
 """Merges a job's options with its pool's and the environment's, and says what the resulting flags mean for the pool."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from nvrtcpool_worker.flags import Flag, parse, spell, values
 
@@ -31,8 +31,7 @@ _READS_UNTRACED_FILES = {"ptxas:options-file", "ptxas:apply-controls", "apply-co
 _RECORDS_PATHS = {"device-debug", "generate-line-info", "dlink-time-opt", "gen-opt-lto", "enable-tile", "tile-only"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(NamedTuple):
     arch: str | None  # still "native", or None, if it is to come from the GPU
     flags: tuple[str, ...]  # without the architecture
     lane: str

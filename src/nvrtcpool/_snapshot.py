@@ -20,7 +20,7 @@ from nvrtcpool_worker.wire import Compile, Dependency
 from ._errors import ConfigError
 from ._job import MAX_TEXT_BYTES
 
-_NAMED = re.compile(rb'(?i)include\w*\s*(?:/\*.*?\*/\s*)?\(?\s*(<[^>\n]+>|"[^"\n]+")')
+_NAMED = re.compile(rb'(?i)include\w*\s*(?:/\*.*?\*/\s*)?(?:\(\s*)?(<[^>\n]+>|"[^"\n]+")')
 _COMPUTED = re.compile(rb"(?m)^[ \t]*#[ \t]*include(?:_next)?[ \t]+[A-Za-z_]")
 _LIKE_A_NAME = re.compile(rb'<[\w./+-]+>|"[^"\n]{1,255}"')
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".def", ".cu")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from signal import Signals
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from nvrtcpool_worker.wire import Hello, Result
 
@@ -22,8 +22,7 @@ class Cause(Enum):
     MEMORY = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Death:
+class Death(NamedTuple):
     """The worker died, or was killed, while it had the task."""
 
     cause: Cause
@@ -46,8 +45,7 @@ def describe_exit(exit_status: int | None) -> str:
     return f"was killed by {signal.name if signal else f'signal {-exit_status}'}"
 
 
-@dataclass(frozen=True)
-class Hit:
+class Hit(NamedTuple):
     result: Result
 
 

@@ -4,8 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from nvrtcpool_worker.nvrtc import builtins_beside, identity
 
@@ -25,8 +25,7 @@ _SYSTEM_HEADERS = ("/usr/local/cuda/include", "/usr/include", "/opt/cuda/include
 _CUDA_12_HEADER_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "cuda_nvrtc")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Toolkit:
+class Toolkit(NamedTuple):
     library: str
     library_reason: str
     identity: tuple[int, ...]

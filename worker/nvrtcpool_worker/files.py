@@ -1,9 +1,9 @@
 """What is at a path now, and whether that is what a compile saw. The pool's cache uses this too."""
 
-import hashlib
 import os
 import stat
 import time
+from _blake2 import blake2b  # hashlib's own, without the time and memory that loading OpenSSL takes
 from collections.abc import Iterable
 
 from .wire import Dependency
@@ -45,7 +45,7 @@ def look(path: str) -> tuple[bytes, tuple[int, ...] | None]:
 
 
 def digest_of(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()[:20]
+    return blake2b(data, digest_size=20).digest()
 
 
 def is_contents(digest: bytes) -> bool:

@@ -17,7 +17,7 @@ from .wire import Compile
 _REMOVED = (
     *(b"tex1d", b"tex2d", b"tex3d", b"texcubemap", b"surf1d", b"surf2d", b"surf3d", b"surfcubemap"),
     *(b"__nv_itex", b"__nv_isurf", b"__nv_tex", b"__cdprt", b"_h__", b"resource_abi_bytes", b"__deprecated__"),
-    *(b"librarypropertytype", b"major_version", b"minor_version", b"patch_level", b"cuuuid"),
+    *(b"librarypropertytype", b"major_version", b"minor_version", b"patch_level", b"cu_uuid"),
     *(b"##", b"%:", b"??="),  # pasting can spell any name, and the other two can spell a directive
 )
 _HARMLESS = re.compile(rb'#[ \t]*include[ \t]*[<"]cuda_(?:fp16|bf16)\.h[>"]|\b__CUDA_ARCH__\b')

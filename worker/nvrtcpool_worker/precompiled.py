@@ -130,17 +130,17 @@ class PrecompiledHeaders:
             return None
         if not _only_about_the_body(plain.result.log, request, start):
             return None  # warnings from headers vanish on reuse
+        family = prologue.family(request, flags, start)
+        if not self._count((family, b"")) and not request.more_waiting:
+            return None  # a one-off job should not pay for reading its headers again
         listed = dependencies.record(request._replace(source=b""), flags, plain.trace, began)
         if listed is None:
             return None
         includes = _Includes(request, plain.trace, self._nvrtc.builtins)
         kept = includes.kept_macros(flags, start)
         rewritten, seen = prologue.rewrite(request, flags, start, kept)
-        key = prologue.family(request, flags, start), seen
-        repeats = self._repeats.pop(key, 0)
-        self._repeats[key] = repeats if repeats < 0 else repeats + 1
-        if len(self._repeats) > _MAX_REMEMBERED:
-            del self._repeats[next(iter(self._repeats))]
+        key = family, seen
+        repeats = self._count(key)
         if repeats < 0 or key in self._held:
             return None
         self._candidate = _Candidate(key, rewritten, plain, includes, listed)
@@ -165,6 +165,14 @@ class PrecompiledHeaders:
             elif _same(made, candidate.plain):
                 self._held[candidate.key] = _Held(candidate, os.open(path, os.O_RDONLY))
                 self._repeats[candidate.key] = 0
+
+    def _count(self, key: tuple[bytes, bytes]) -> int:
+        """Notes one more job, and returns how many came before it."""
+        repeats = self._repeats.pop(key, 0)
+        self._repeats[key] = repeats if repeats < 0 else repeats + 1
+        if len(self._repeats) > _MAX_REMEMBERED:
+            del self._repeats[next(iter(self._repeats))]
+        return repeats
 
     def _create(self, request: Compile, path: str, heap: int) -> Attempt:
         if heap != self._heap:

@@ -12,6 +12,7 @@ from .wire import MAX_PRINTED
 TRACE_FLAGS = ("-Xcudafe", "--trace_includes")
 BUILTIN_HEADER = "__nv_nvrtc_builtin_header.h"
 _TRACE_END = "__nv_name_map"
+_MAX_EXAMINED = 20_000  # lines of a trace that was cut short, each of which costs a look at the disk
 
 # Each included file, with its depth, in the order of reading.
 Trace = tuple[tuple[int, str], ...]
@@ -65,7 +66,7 @@ def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tup
     else:
         files = {
             line
-            for line in set(lines)
+            for line in set(lines[:_MAX_EXAMINED])
             if (path := line.lstrip(" ")) == BUILTIN_HEADER
             or path in in_memory
             or os.path.isfile(os.path.join(directory, path))

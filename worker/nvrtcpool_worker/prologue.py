@@ -8,23 +8,23 @@ import re
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from .files import digest_of
 from .flags import Flag, spell
 from .nvrtc import to_c
 from .wire import Compile, pack
 
-_COMMENT = rb"//[^\n\\]*|/\*[^*\n\\]*\*+(?:[^/*\n\\][^*\n\\]*\*+)*/"
-# One line of a prologue, or one block comment. Whatever is less plain than this ends the prologue.
-_LINE = re.compile(
-    rb"""[ \t]*(?:
-        (?P<include>\#[ \t]*include[ \t]*(?:<[^>\n]+>|"[^"\n]+"))
-      | (?P<define>\#[ \t]*define[ \t]+(?P<macro>[A-Za-z_]\w*)(?:[ \t(](?:[^\n\\/]|/(?![/*]))*)?)
-      | \#[ \t]*line[ \t]+(?P<number>[1-9]\d*)(?:[ \t]+"(?P<file>[^"\\\n]+)")?
-      | /\*[^*\\]*\*+(?:[^/*\\][^*\\]*\*+)*/
-    )?[ \t]*(?:(?:%s)[ \t]*)?\n"""
-    % _COMMENT,
-    re.VERBOSE,
-)
-_PLAIN_DEFINITION = re.compile(r"([A-Za-z_]\w*)(?:=((?:[^\n\r\\/\"']|/(?![/*])|\"[^\n\r\\\"]*\")*))?", re.ASCII)
+# One line of a prologue, or one block comment. Whatever is less plain than this ends the prologue. The look-aheads
+# keep a long run of spaces from being tried in every way that it can be divided.
+_LINE = rb"""(?x)
+    [ \t]* (?![ \t])
+    (?: (?P<include> \#[ \t]*include[ \t]* (?: <[^>\n]+> | "[^"\n]+" ) )
+      | (?P<define> \#[ \t]*define[ \t]+ (?P<macro>[A-Za-z_]\w*) (?: [ \t(] (?:[^\n\\/]|/(?![/*]))* )? (?=[\n/]) )
+      | \#[ \t]*line[ \t]+ (?P<number>[1-9]\d{0,8}) (?: [ \t]+ "(?P<file>[^"\\\n]+)" )?
+      | /\* [^*\\]* \*+ (?: [^/*\\] [^*\\]* \*+ )* /
+    )?
+    [ \t]* (?: //[^\n\\]* )? \n
+"""
+_PLAIN_DEFINITION = r"""(?a)[A-Za-z_]\w*(?:=(?:[^\n\r\\/"']|/(?![/*])|"[^\n\r\\"]*")*)?"""
 _LONGEST = 1 << 16
 
 
@@ -37,9 +37,12 @@ class Prologue(NamedTuple):
 
 def split(source: bytes) -> Prologue | None:
     """None unless the source opens with includes, among nothing but comments and simple macros."""
+    if source.find(b"include", 0, _LONGEST) < 0:
+        return None
+    pattern = re.compile(_LINE)
     directives: list[tuple[str | None, bytes]] = []
     position, line, file, last = 0, 1, None, None
-    while match := _LINE.match(source, position, _LONGEST):
+    while match := pattern.match(source, position, _LONGEST):
         position = match.end()
         line = int(match["number"]) if match["number"] else line + match[0].count(b"\n")
         file = match["file"] or file
@@ -58,8 +61,6 @@ def allows(flags: Sequence[Flag]) -> bool:
 
 def family(request: Compile, flags: Sequence[Flag], prologue: Prologue) -> bytes:
     """Equal for jobs that can share a precompiled header if it sees none of their macros."""
-    from .files import digest_of  # a job without includes should not pay for hashlib
-
     includes = [text for macro, text in prologue.directives if macro is None]
     front_end = [flag.words for flag in flags if not (flag.macro or flag.name.startswith(("ptxas:", "maxrregcount")))]
     return digest_of(pack((includes, front_end, request.name, request.headers, request.directory)))
@@ -74,7 +75,9 @@ def definitions(flags: Sequence[Flag], prologue: Prologue) -> list[tuple[str, by
 def immovable(flags: Sequence[Flag], prologue: Prologue) -> set[str]:
     """The macros that must stay where they are, whatever the headers hold."""
     names = [macro for macro, _ in definitions(flags, prologue)]
-    odd = {f.macro for f in flags if f.macro and (f.name != "define-macro" or not _PLAIN_DEFINITION.fullmatch(f.value))}
+    odd = {
+        f.macro for f in flags if f.macro and (f.name != "define-macro" or not re.fullmatch(_PLAIN_DEFINITION, f.value))
+    }
     # Reserved names may be the compiler's own, which no header shows.
     return odd | {name for name in names if name.startswith("_") or names.count(name) > 1}
 

@@ -34,6 +34,7 @@ class Compile(NamedTuple):
     accelerate: bool
     track: bool  # whether the result should list its dependencies
     submitted_ns: int
+    more_waiting: bool = False  # whether other jobs with the same includes are queued
 
 
 class Link(NamedTuple):

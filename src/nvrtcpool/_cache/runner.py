@@ -39,23 +39,29 @@ class CachedRunner:
         self._to_store: SimpleQueue[tuple[_Flight, wire.Result] | None] = SimpleQueue()
         self._storer: threading.Thread | None = None
 
-    def submit(self, task: Task) -> None:
-        plan = task.plan
+    def look_up(self, plan: Plan) -> Hit | None:
         if not plan.settings.cacheable:
+            return None
+        key = plan.cache_key = self._table.key(plan)
+        identity = key, plan.timeout, plan.directory
+        in_flight = identity in self._flights
+        result = self._table.get(key, plan.directory)
+        if result is None and in_flight and identity not in self._flights:  # it has landed, and was stored first
+            result = self._table.get(key, plan.directory)
+        if result is None:
+            return None
+        with self._lock:
+            self._hits += 1
+        return Hit(result)
+
+    def submit(self, task: Task) -> None:
+        """For a task whose plan `look_up` did not find."""
+        plan = task.plan
+        if plan.cache_key is None:
             self._backend.submit(task)
             return
-        key = self._table.key(plan)
-        identity = key, plan.timeout, plan.directory
-        in_flight = identity in self._flights  # asked first, because a flight ends only after its store
-        result = self._table.get(key, plan.directory)
-        if result is None and in_flight and identity not in self._flights:
-            result = self._table.get(key, plan.directory)
         with self._lock:
-            if result is None:
-                self._board(task, identity)
-                return
-            self._hits += 1
-        task.deliver(Hit(result))
+            self._board(task, (plan.cache_key, plan.timeout, plan.directory))
 
     def cancel(self, task: Task) -> None:
         with self._lock:

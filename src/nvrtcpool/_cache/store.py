@@ -11,8 +11,8 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .._files import PROGRAMS, private_folder, write_atomically
 
@@ -34,8 +34,7 @@ _PRUNE_TO = 0.9  # of the limit; the slack spreads the cost of a scan over many 
 _warned: set[Path] = set()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Usage:
+class Usage(NamedTuple):
     entries: int
     size: int
 

@@ -1,6 +1,5 @@
 """`nvrtcpool doctor`."""
 
-import dataclasses
 import json
 import os
 import re
@@ -161,8 +160,7 @@ class _Examination:
             return
         self.facts["driver"] = {
             "cuda_version": _dotted(driver.version),
-            "gpus": ["{name} ({arch}, {sm_count} SMs)".format(**dataclasses.asdict(gpu)) for gpu in driver.gpus]
-            or None,
+            "gpus": ["{name} ({arch}, {sm_count} SMs)".format(**gpu._asdict()) for gpu in driver.gpus] or None,
         }
         if not driver.gpus:
             self.facts["driver"]["note"] = f"compiling needs no GPU, only an architecture ({driver.problem})"

@@ -265,6 +265,9 @@ class Manager:
         return worker
 
     def _assign(self, worker: Worker, assignment: Assignment) -> None:
+        if assignment.family and isinstance(assignment.request, wire.Compile):
+            more = assignment.family in self._scheduler.waiting_by_family
+            assignment.request = assignment.request._replace(more_waiting=more)
         self._scheduler.occupy(worker, assignment.lane)
         worker.assign(assignment, self._roster.now())
         self._roster.watch_output(worker)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .._machine import format_size, parse_size, usable_memory
 
@@ -14,8 +13,7 @@ W = TypeVar("W")
 _ALLOCATION_MARGIN = 160 << 20
 
 
-@dataclass(frozen=True, kw_only=True)
-class MemoryLimit:
+class MemoryLimit(NamedTuple):
     each: int | None = None
     together: int | None = None
 

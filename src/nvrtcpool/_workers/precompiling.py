@@ -1,13 +1,11 @@
 """Decides whether a worker should precompile the includes of the job that it has just finished."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Sequence
 
 from nvrtcpool_worker import wire
 
-from .._machine import usable_memory
+from .._machine import temporary_folder, usable_memory
 from .memory import MemoryLimit
 from .worker import Assignment, Worker
 
@@ -42,8 +40,8 @@ class Precompiling:
         held = sum(size for worker in workers for size in worker.holds.values())
         wanted = (making + 1) * _TYPICAL_BYTES
         try:
-            folder = os.path.abspath(tempfile.gettempdir())
-            free = shutil.disk_usage(folder).free
+            disk = os.statvfs(folder := temporary_folder())
         except OSError:
             return None
+        free = disk.f_bavail * disk.f_frsize
         return folder if held + wanted <= min(self._budget, (held + free) // 2) else None

@@ -4,7 +4,6 @@ import fcntl
 import os
 import resource
 import signal
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
@@ -12,6 +11,7 @@ from nvrtcpool_worker import printed
 from nvrtcpool_worker.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 
 from .. import _fork
+from .._machine import temporary_folder
 from . import syscalls
 from .program import Program
 
@@ -108,7 +108,8 @@ def _open_capture() -> int:
     try:
         capture = _fork.own(os.memfd_create("nvrtcpool-output", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
     except (AttributeError, OSError):
-        descriptor, path = tempfile.mkstemp(prefix="nvrtcpool-")
+        path = f"{temporary_folder()}/nvrtcpool-{os.urandom(8).hex()}"
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         os.unlink(path)
         return _fork.own(descriptor)
     with suppress(AttributeError, OSError):

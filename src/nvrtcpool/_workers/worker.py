@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nvrtcpool_worker import flags, prologue, wire
 
@@ -38,8 +39,7 @@ class Assignment:
         return cls(task, request, task.plan.timeout, task.plan.settings.lane, family, task.priority)
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(NamedTuple):
     """Why a worker must go. Without a `detail`, it has died by itself."""
 
     cause: Cause = Cause.CRASH

@@ -1,0 +1,71 @@
+"""The cache, beside cuda.core's file cache."""
+
+import os
+import tempfile
+from pathlib import Path
+from statistics import mean, median
+
+import workloads
+from direct import locate
+from harness import ARCH, new_pool, timed
+from nvrtcpool._cache import Store
+
+
+def hits(figures, corpus):
+    from cuda.core import Program, ProgramOptions
+    from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
+
+    with tempfile.TemporaryDirectory() as folder, new_pool(cache=folder) as pool:
+        peer, include_path = FileStreamProgramCache(Path(folder, "peer")), list(locate()[1])
+
+        def peer_hit(source):
+            """It refuses include paths in `compile(cache=...)`, so this is the manual way that its manual gives."""
+            options = ProgramOptions(arch=ARCH, include_path=include_path)
+            key = make_program_cache_key(
+                code=source, code_type="c++", options=options, target_type="cubin", extra_digest=b"1"
+            )
+            if (code := peer.get(key)) is None:
+                peer[key] = Program(source, "c++", options).compile("cubin")
+            return code
+
+        rows = []
+        for source in corpus:
+            compile_seconds, _ = timed(pool.compile, source), peer_hit(source)
+            runs = [(timed(pool.compile, source), timed(peer_hit, source)) for _ in range(40)]
+            assert all(binary.cached and code for (_, binary), (_, code) in runs)
+            rows.append((compile_seconds[0], median(a[0] for a, _ in runs), median(b[0] for _, b in runs)))
+        ours, theirs = (median(row[index] for row in rows) * 1e6 for index in (1, 2))
+        figures.add("a hit on the corpus / the compile", median(c / a for c, a, _ in rows), "times", f"{ours:.0f} us")
+        figures.add(
+            "a hit on the corpus / cuda.core's hit",
+            median(b / a for _, a, b in rows),
+            "x",
+            f"{theirs:.0f} us against {ours:.0f} us",
+        )
+
+        job = {"source_or_job": workloads.HEADER_HEAVY["CUB"], "defines": {"REDUCE_WARPS": 4}}
+        compile_seconds, _ = timed(pool.compile, **job)
+        hit = median(timed(pool.compile, **job)[0] for _ in range(40))
+        figures.add("a hit for CUB, as a share of the compile", 100 * hit / compile_seconds, "%", f"{hit * 1e3:.1f} ms")
+
+
+def scale(figures, _):
+    """Both stores are full, so the mean time of a store includes its share of the evictions."""
+    payload, names = os.urandom(4000), {}
+    with tempfile.TemporaryDirectory() as folder:
+        stores = {count: Store(Path(folder, str(count)), count * 4096) for count in (10_000, 100_000)}
+        for count, store in stores.items():
+            names[count] = [os.urandom(32).hex() for _ in range(count)]
+            for name in names[count]:
+                store.write(name, payload)
+        reads, writes = ({count: [] for count in stores} for _ in range(2))
+        for index in range(30_000):
+            for count, store in stores.items():
+                if index < 5000:
+                    seconds, found = timed(store.read, names[count][-1 - index * 7 % (count // 2)])
+                    reads[count] += [seconds] * (found is not None)
+                writes[count].append(timed(store.write, os.urandom(32).hex(), payload)[0])
+    for what, times, middle in (("read", reads, median), ("store", writes, mean)):
+        small, large = middle(times[10_000]), middle(times[100_000])
+        detail = f"{large * 1e6:.0f} us against {small * 1e6:.0f} us"
+        figures.add(f"time to {what} an entry, among 100,000 / among 10,000", large / small, "times", detail)

@@ -1,0 +1,69 @@
+"""Every core: the pool against its peers, and what its manager costs."""
+
+import multiprocessing
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+
+import nvrtcpool
+import workloads
+from harness import core_compile, in_process, new_pool, timed
+from nvrtcpool._machine import usable_cpus
+
+ROUNDS = 4  # the jobs are dealt over these, and in each every contestant has its turn
+
+
+def throughput(figures, corpus):
+    cores = usable_cpus()
+    count = min(125 * cores, 2000)
+    tiny = [workloads.tiny(n) for n in range(count)]
+    in_process()  # which turns NVRTC's cache off for the processes to come
+    with ExitStack() as stack:
+        pool = stack.enter_context(new_pool(cores))
+        threads = stack.enter_context(ThreadPoolExecutor(cores))
+        processes = stack.enter_context(ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")))
+        contestants = {
+            "serial": lambda sources: [in_process().compile(source).cubin for source in sources],
+            "threads": lambda sources: list(threads.map(core_compile, sources)),
+            "ProcessPoolExecutor": lambda sources: list(processes.map(core_compile, sources)),
+            "pool": lambda sources: [outcome.binary.cubin for outcome in pool.map(sources)],
+        }
+        for name, run in contestants.items():
+            run(tiny[: 2 if name == "serial" else 16 * cores])
+        for work, sources in (("corpus", workloads.distinct(corpus, count)), ("tiny kernels", tiny)):
+            seconds, differing = dict.fromkeys(contestants, 0.0), 0
+            for turn in range(ROUNDS):
+                batch, cubins = sources[turn * count // ROUNDS : (turn + 1) * count // ROUNDS], {}
+                for name in list(contestants)[:: -1 if turn % 2 else 1]:
+                    spent, cubins[name] = timed(contestants[name], batch)
+                    seconds[name] += spent
+                differing += sum(a != b for a, b in zip(cubins["serial"], cubins["pool"], strict=True))
+            ours = seconds.pop("pool")
+            for name, theirs in seconds.items():
+                detail = f"{theirs:.1f} s against {ours:.1f} s"
+                figures.add(f"{work}, {count:,} jobs on {cores} cores / {name}", theirs / ours, "x", detail)
+            figures.add(f"{work}, jobs a second", count / ours, "jobs/s", f"{differing} cubins differ from serial")
+
+
+def manager(figures, _):
+    """NVRTC refuses a bad option at once, so such jobs leave nothing to measure but the pool."""
+    with new_pool() as pool:
+        pool.warm()
+        thread = next(each for each in threading.enumerate() if each.name == "nvrtcpool-manager")
+        clock = time.pthread_getcpuclockid(thread.ident)
+        refused, trivial = nvrtcpool.Job("", options=["--no-such-option"]), workloads.tiny(0)
+        for queued in (1_000, 100_000):
+            with pool.paused():
+                seconds, futures = timed(lambda: [pool.submit(trivial) for _ in range(queued)])  # noqa: B023
+                pool.stats()
+                began = time.clock_gettime(clock)
+            wait(futures[:500])
+            cost = (time.clock_gettime(clock) - began) / sum(future.done() for future in futures[:1000])
+            for future in reversed(futures):
+                future.cancel()
+            detail = f"submit takes {seconds / queued * 1e6:.0f} us more"
+            figures.add(f"the manager's CPU time for a job, {queued:,} queued", cost * 1e6, "us", detail)
+        pool.warm()
+        seconds, _ = timed(lambda: sum(1 for _ in pool.map([refused] * 20_000, ordered=False)))
+        figures.add("jobs a second that NVRTC refuses at once", 20_000 / seconds, "jobs/s")

@@ -1,0 +1,105 @@
+"""One worker against NVRTC in process."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+import nvrtcpool
+import workloads
+from direct import locate
+from harness import ARCH, in_process, new_pool, race, timed
+
+
+def single(figures, corpus):
+    with new_pool(1) as pool:
+        race(pool, workloads.tiny(0))
+        for name, sources in (("corpus", corpus), ("tiny kernels", [workloads.tiny(n) for n in range(60)])):
+            times = [[race(pool, source, turn=turn) for turn in range(4)] for source in sources]
+            pairs = [(median(a for a, _ in runs), median(b for _, b in runs)) for runs in times]
+            detail = f"{median(a for a, _ in pairs) * 1e3:.1f} ms against {median(b for _, b in pairs) * 1e3:.1f} ms"
+            figures.add(f"{name}, one worker / in process", median(a / b for a, b in pairs), "x", detail)
+
+        runs = [timed(pool.compile, workloads.tiny(n)) for n in range(200)]
+        figures.add("the pool's own cost for a tiny job", median(s - binary.seconds for s, binary in runs) * 1e3, "ms")
+        time.sleep(1)
+        private = sum(region.private_dirty for region in psutil.Process(pool.stats().workers[0].pid).memory_maps())
+        figures.add("an idle worker's private memory", private / 1e6, "MB")
+
+
+def headers(figures, _):
+    for name, source in workloads.HEADER_HEAVY.items():
+        jobs = [(source, [f"-DREDUCE_WARPS={n % 32 + 1}", f"-DSWEEP_ROUND={n // 32}"]) for n in range(64)]
+        _cold_sweep(figures, name, jobs)
+        with new_pool(1) as pool:
+            for text, flags in jobs[:5]:
+                pool.compile(text, options=flags)
+            pool.compile(workloads.tiny(0))  # waits for the making of the precompiled header to end
+            warm = [race(pool, *job, turn=turn) for turn, job in enumerate(jobs[8:18])]
+            bodies = [
+                source.replace("REDUCE_WARPS", str(n)).replace("void reduce", f"void body{n}") for n in range(1, 11)
+            ]
+            other = [race(pool, body, turn=turn) for turn, body in enumerate(bodies)]
+        for what, pairs in (("-D sweep, warm", warm), ("different bodies", other)):
+            detail = f"{median(a for a, _ in pairs):.2f} s against {median(b for _, b in pairs):.2f} s"
+            figures.add(f"{name}, {what} / in process", median(a / b for a, b in pairs), "x", detail)
+
+
+def _cold_sweep(figures, name, jobs):
+    def sweep():
+        with new_pool(1) as pool:
+            return [outcome.binary.cubin for outcome in pool.map(nvrtcpool.Job(s, options=f) for s, f in jobs)]
+
+    def directly(some):
+        return [in_process().compile(source, flags, ARCH).cubin for source, flags in some]
+
+    (first, before), (pooled, cubins), (last, after) = (
+        timed(directly, jobs[:32]),
+        timed(sweep),
+        timed(directly, jobs[32:]),
+    )
+    assert cubins == before + after
+    detail = f"{first + last:.1f} s against {pooled:.1f} s"
+    figures.add(f"{name}, 64 configurations from cold / in process", (first + last) / pooled, "x", detail)
+
+
+_FRESH = {
+    "direct": "from direct import Direct\nT\nDirect(*{toolkit!r}).compile(source)",
+    "pool": "import nvrtcpool\nT\nnvrtcpool.Pool(arch='sm_90', cache=False).compile(source)",
+    "cuda.core": "from cuda.core import Program, ProgramOptions\nT\n"
+    "Program(source, 'c++', ProgramOptions(arch='sm_90', no_cache=True)).compile('cubin')",
+}
+
+
+def _fresh(contestant, source):
+    """In a new interpreter: seconds from its launch, and from the end of its imports, to the first result."""
+    body = _FRESH[contestant].format(toolkit=locate()).replace("\nT\n", "\nimported = time.time()\n")
+    script = f"import time\nsource = {source!r}\n{body}\nprint(imported, time.time())"
+    launched = time.time()
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent)
+    imported, done = map(float, output.split())
+    return done - launched, done - imported
+
+
+def cold(figures, _):
+    runs = [{name: _fresh(name, workloads.tiny(n)) for name in _FRESH} for n in range(15)]
+    launch, imports = ({name: median(run[name][index] for run in runs) for name in _FRESH} for index in (0, 1))
+    detail = f"{launch['cuda.core'] * 1e3:.0f} ms against {launch['pool'] * 1e3:.0f} ms"
+    figures.add("first result from a cold interpreter / cuda.core", launch["cuda.core"] / launch["pool"], "x", detail)
+    detail = f"{imports['direct'] * 1e3:.0f} ms in process, {imports['pool'] * 1e3:.0f} ms with a new pool"
+    figures.add("one tiny job, extra over in process", (imports["pool"] - imports["direct"]) * 1e3, "ms", detail)
+
+    source = workloads.HEADER_HEAVY["CUB"].replace("REDUCE_WARPS", "4")
+    ratios = [_fresh("direct", source)[1] / _fresh("pool", source)[1] for _ in range(7)]
+    figures.add("one CUB job, process start included / in process", median(ratios), "x")
+
+    includes = "cuda/std/array cuda/std/tuple cuda/std/complex cuda/atomic cooperative_groups.h mma.h cuda_fp8.h"
+    includes += " cub/warp/warp_scan.cuh cuda/std/chrono cuda/std/span cuda/std/limits cuda/barrier"
+    with new_pool(1) as pool:
+        pairs = [
+            race(pool, f"#include <{name}>\n{workloads.tiny(n)}", turn=n) for n, name in enumerate(includes.split())
+        ]
+    figures.add("jobs that share no headers / in process", sum(a for a, _ in pairs) / sum(b for _, b in pairs), "x")

@@ -1,0 +1,54 @@
+"""NVRTC called in this process, as plainly as can be: the reference for both bytes and speed.
+
+It shares no code with the worker. It only asks nvrtcpool where the library and its headers are.
+"""
+
+import ctypes
+import glob
+import os
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from typing import NamedTuple
+
+
+class Result(NamedTuple):
+    status: int
+    cubin: bytes | None
+    ptx: bytes | None
+    ltoir: bytes | None
+    log: str
+
+
+def locate():
+    from nvrtcpool._toolkit import find_toolkit
+
+    toolkit = find_toolkit()
+    return toolkit.library, toolkit.include_dirs
+
+
+class Direct:
+    def __init__(self, path, include_dirs):
+        os.environ["CUDA_CACHE_DISABLE"] = "1"
+        for builtins in glob.glob(os.path.join(os.path.dirname(os.path.realpath(path)), "libnvrtc-builtins.so.*")):
+            ctypes.CDLL(builtins)
+        self.library = ctypes.CDLL(path)
+        major, minor = c_int(), c_int()
+        self.library.nvrtcVersion(byref(major), byref(minor))
+        self.version = major.value, minor.value
+        self.last_flags = [f"-I{folder}" for folder in include_dirs] + ["--no-cache"] * (self.version >= (12, 9))
+
+    def compile(self, source, flags=(), arch="sm_90", name="kernel.cu"):
+        words = [os.fsencode(word) for word in (f"--gpu-architecture={arch}", *flags, *self.last_flags)]
+        program = c_void_p()
+        self.library.nvrtcCreateProgram(byref(program), source.encode(), os.fsencode(name), 0, None, None)
+        status = self.library.nvrtcCompileProgram(program, len(words), (c_char_p * len(words))(*words))
+        cubin, ptx, ltoir, log = (self._get(program, what) for what in ("CUBIN", "PTX", "LTOIR", "ProgramLog"))
+        self.library.nvrtcDestroyProgram(byref(program))
+        return Result(status, cubin or None, ptx[:-1] or None, ltoir or None, log.replace(b"\0", b"").decode("latin-1"))
+
+    def _get(self, program, what):
+        size = c_size_t()
+        getattr(self.library, f"nvrtcGet{what}Size")(program, byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        if size.value:
+            getattr(self.library, f"nvrtcGet{what}")(program, buffer)
+        return buffer.raw

@@ -1,0 +1,50 @@
+"""Measures the pool beside its peers. Caches are off unless they are what is measured."""
+
+import argparse
+import json
+import platform
+import re
+from pathlib import Path
+
+import bench_cache
+import bench_cores
+import bench_ray
+import bench_worker
+import workloads
+from harness import Figures, in_process
+from nvrtcpool._machine import usable_cpus
+
+SECTIONS = {
+    "single": bench_worker.single,
+    "headers": bench_worker.headers,
+    "cold": bench_worker.cold,
+    "throughput": bench_cores.throughput,
+    "manager": bench_cores.manager,
+    "hits": bench_cache.hits,
+    "scale": bench_cache.scale,
+    "ray": bench_ray.cluster,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all but ray")
+    parser.add_argument("--corpus", metavar="DIR", help="a folder of .cu files; by default, generated kernels")
+    parser.add_argument("--json", metavar="FILE", type=Path, help="write the figures here, for chart.py")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"there is no section {min(unknown)}")
+
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    machine = f"{model[1] if model else platform.machine()}, {usable_cpus()} cores, Python {platform.python_version()}"
+    machine += ", NVRTC {}.{}".format(*in_process().version)
+    print(machine)
+    figures, corpus = Figures(), workloads.corpus(arguments.corpus)
+    for name in arguments.sections or [name for name in SECTIONS if name != "ray"]:
+        SECTIONS[name](figures, corpus)
+        if arguments.json:
+            arguments.json.write_text(json.dumps({"machine": machine, "figures": figures.rows}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

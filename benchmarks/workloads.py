@@ -1,0 +1,78 @@
+"""Kernels to compile. Every function is deterministic."""
+
+import itertools
+import random
+from pathlib import Path
+
+CASES = Path(__file__).parent.parent / "tests" / "cases"
+CRASH = (CASES / "crash_inline_ptx.cu").read_text()
+HANG = (CASES / "hang.cu").read_text()
+
+# Each takes -DREDUCE_WARPS=1..32, and most of its time goes to its includes.
+HEADER_HEAVY = {
+    "CUB": (CASES / "cub_reduce.cu").read_text(),
+    "libcu++": """#include <cuda/std/array>
+#include <cuda/std/complex>
+#include <cuda/atomic>
+
+extern "C" __global__ void reduce(float *out, const cuda::std::complex<float> *in) {
+  cuda::std::array<cuda::std::complex<float>, REDUCE_WARPS> values;
+  float sum = 0;
+  for (int i = 0; i < REDUCE_WARPS; i++) values[i] = in[threadIdx.x + 32 * i];
+  for (auto value : values) sum += cuda::std::norm(value);
+  cuda::atomic_ref<float, cuda::thread_scope_device>(*out).fetch_add(sum);
+}
+""",
+    "cooperative groups": """#include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+
+extern "C" __global__ void reduce(float *out, const float *in) {
+  namespace cg = cooperative_groups;
+  auto warp = cg::tiled_partition<32>(cg::this_thread_block());
+  float sum = cg::reduce(warp, in[threadIdx.x] * REDUCE_WARPS, cg::plus<float>());
+  if (warp.thread_rank() == 0) out[threadIdx.x / 32] = sum;
+}
+""",
+}
+
+
+def tiny(number):
+    return f'extern "C" __global__ void k{number}(float *x) {{ x[threadIdx.x] += {number}; }}\n'
+
+
+def generated(seed):
+    """An unrolled tile of multiply-adds, as a tensor compiler renders one."""
+    choose = random.Random(seed).choice
+    rows, columns, depth = choose((1, 2, 4, 8)), choose((1, 2, 4, 8)), choose((2, 4, 8))
+    half, shared = choose((False, True)), choose((False, True))
+    element, cells = "half" if half else "float", list(itertools.product(range(rows), range(columns)))
+    lines = ["#include <cuda_fp16.h>"] * half
+    lines += [
+        f'extern "C" __global__ void __launch_bounds__(128) k{seed}(float *c, {element} *a, {element} *b, int n) {{',
+        "  int t = threadIdx.x, g = blockIdx.x * 128 + t;",
+        *(f"  float c{i}_{j} = 0;" for i, j in cells),
+        f"  for (int k = 0; k < n; k += {depth}) {{",
+    ]
+    for step in range(depth):
+        lines += [f"    float a{i}_{step} = a[(g * {rows} + {i}) * n + k + {step}];" for i in range(rows)]
+        lines += [f"    float b{j}_{step} = b[(k + {step}) * {columns} + {j}];" for j in range(columns)]
+        lines += [f"    c{i}_{j} += a{i}_{step} * b{j}_{step};" for i, j in cells]
+    lines.append("  }")
+    if shared:
+        lines.append("  __shared__ float s[128]; s[t] = c0_0; __syncthreads(); c0_0 = expf(c0_0 - s[127 - t]);")
+    lines += [f"  c[g * {len(cells)} + {index}] = c{i}_{j};" for index, (i, j) in enumerate(cells)]
+    return "\n".join([*lines, "}\n"])
+
+
+def corpus(folder):
+    if folder is None:
+        return [generated(seed) for seed in range(60)]
+    sources = [path.read_text() for path in sorted(Path(folder).glob("*.cu"))]
+    if not sources:
+        raise SystemExit(f"{folder} holds no .cu files")
+    return sources
+
+
+def distinct(sources, count, start=0):
+    """`sources` repeated, each copy with a comment of its own."""
+    return [f"{source}\n// {n}\n" for n, source in zip(range(start, start + count), itertools.cycle(sources))]

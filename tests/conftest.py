@@ -1,0 +1,70 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+
+import nvrtcpool
+from nvrtcpool import _devices
+from support import ARCH, HERE
+
+for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE"):
+    os.environ.pop(f"NVRTCPOOL_{setting}", None)
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("NVRTCPOOL_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def make_pool():
+    """Pools for one test, by default with one worker and no cache."""
+    pools = []
+
+    def make(workers=1, **arguments):
+        pools.append(nvrtcpool.Pool(workers, **{"arch": ARCH, "cache": False, "memory_limit": "3GiB", **arguments}))
+        return pools[-1]
+
+    yield make
+    for each in pools:
+        each.close(cancel=True)
+
+
+@pytest.fixture(scope="module")
+def pool():
+    """For tests that only compile."""
+    with nvrtcpool.Pool(2, arch=ARCH, cache=False, memory_limit="3GiB") as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def needs():
+    """Skips the test on an NVRTC older than the given release."""
+    with nvrtcpool.Pool(1, cache=False) as asked:
+        version = asked.nvrtc.version
+
+    def check(*release):
+        if version < release:
+            pytest.skip(f"needs NVRTC {release}, and this is {version}")
+
+    check.version = version
+    return check
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if not _devices.driver().gpus:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """A library with the faults that the real NVRTC cannot be made to show."""
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    path = tmp_path_factory.mktemp("stand-in") / "libnvrtc.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", path, HERE / "cases" / "stand_in.c"], check=True)
+    return path

@@ -1,0 +1,162 @@
+"""What every kind of pool promises. A subclass supplies `make_pool`."""
+
+import asyncio
+import itertools
+import pickle
+import signal
+import threading
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed, wait
+
+import pytest
+
+import nvrtcpool
+from nvrtcpool import CompileError, CompilerCrash, CompileTimeout, ConfigError, Job, PoolClosed
+from support import CRASH, HANG, PATIENCE, busy_worker, direct, is_gone, outputs, tiny, wait_until
+
+
+class PoolContract:
+    def test_it_gives_the_bytes_that_nvrtc_gives(self, make_pool):
+        source = 'extern "C" __global__ void k(float *x) { int unused; assert(x); x[0] = x[1] / SCALE; }'
+        binary = make_pool().compile(source, defines={"SCALE": 3}, options=["--use_fast_math"])
+        reference = direct(source, ["--use_fast_math", "-DSCALE=3"])
+        assert outputs(binary) == outputs(reference)
+        assert binary.log == reference.log and "unused" in binary.log
+        assert (binary.arch, binary.cached) == ("sm_90", False)
+        assert pickle.loads(pickle.dumps(binary)) == binary
+
+    def test_name_expressions_and_headers_in_memory(self, make_pool):
+        pool = make_pool(headers={"a.h": "#define A 1", "b.h": "#error the job's should win"})
+        source = '#include "a.h"\n#include "b.h"\ntemplate <int N> __global__ void k(int *o) { *o = N; }'
+        binary = pool.compile(source, headers={"b.h": "#define B 2"}, name_expressions=["k<A + B>", "k<3>"])
+        assert binary.lowered_names == {"k<A + B>": "_Z1kILi3EEvPi", "k<3>": "_Z1kILi3EEvPi"}
+
+    def test_a_compile_error_has_its_log_status_and_job(self, make_pool):
+        job = Job("\n__global__ void k() { nonsense; }", name="bad.cu", tag=7)
+        with pytest.raises(CompileError, match=r"^bad\.cu did not compile") as caught:
+            make_pool().compile(job)
+        for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+            assert type(error) is CompileError and error.status == "NVRTC_ERROR_COMPILATION"
+            assert error.log == direct(job.source, name="bad.cu").log
+            assert error.job == job and error.job.tag == 7
+
+    def test_a_crash_costs_one_job(self, make_pool, needs):
+        needs(12, 4)
+        pool = make_pool(2)
+        outcomes = list(pool.map([tiny(0), tiny(1), CRASH, tiny(3), tiny(4)]))
+        assert [outcome.ok for outcome in outcomes] == [True, True, False, True, True]
+        error = pickle.loads(pickle.dumps(outcomes[2].error))
+        assert isinstance(error, CompilerCrash)
+        assert (error.signal, error.exit_code, error.log) == (signal.SIGSEGV, None, "")
+        assert str(error).startswith("NVRTC was killed by SIGSEGV")
+        assert (pool.stats().crashes, pool.stats().compiled) == (1, 4)
+
+    def test_a_hang_times_out(self, make_pool):
+        pool = make_pool(timeout=0.3)
+        with pytest.raises(CompileTimeout, match=r"0\.3 s"):
+            pool.compile(HANG)
+        assert pool.stats().timeouts == 1
+        assert pool.compile(tiny(0), timeout=float("inf")).cubin
+
+    def test_cancel_stops_a_running_compile_and_wakes_the_waiters(self, make_pool):
+        pool = make_pool()
+        future = pool.submit(HANG)
+        pid = busy_worker(pool)
+        assert isinstance(future, Future) and future.job.source == HANG and not future.running()
+        with ThreadPoolExecutor() as threads:
+            waiters = threads.submit(wait, [future]), threads.submit(list, as_completed([future]))
+            assert future.cancel() and future.cancel()
+            assert waiters[0].result(PATIENCE).done == {future} and waiters[1].result(PATIENCE) == [future]
+        with pytest.raises(CancelledError):
+            future.result()
+        wait_until(lambda: is_gone(pid))
+        assert list(pool.compile(tiny(1)).kernels) == ["k1"]
+
+    def test_acompile_works_and_cancelling_its_task_stops_the_compile(self, make_pool):
+        pool = make_pool()
+
+        async def main():
+            task = asyncio.create_task(pool.acompile(HANG))
+            pid = await asyncio.to_thread(busy_worker, pool)
+            task.cancel()
+            binaries = await asyncio.gather(*(pool.acompile(tiny(n)) for n in range(3)))
+            assert task.cancelled()
+            with pytest.raises(CompileError):
+                await pool.acompile("nonsense")
+            return pid, [list(binary.kernels) for binary in binaries]
+
+        pid, kernels = asyncio.run(main())
+        assert kernels == [["k0"], ["k1"], ["k2"]]
+        wait_until(lambda: is_gone(pid))
+
+    def test_map_reads_endless_jobs_lazily_on_the_consuming_thread(self, make_pool):
+        readers = []
+
+        def jobs():
+            for number in itertools.count():
+                readers.append(threading.current_thread())
+                yield Job(tiny(number), tag=number)
+
+        outcomes = make_pool(2).map(jobs(), prefetch=3)
+        assert not readers
+        assert [outcome.job.tag for outcome in itertools.islice(outcomes, 5)] == [0, 1, 2, 3, 4]
+        assert readers == [threading.current_thread()] * 7
+
+    def test_an_unordered_map_passes_a_hang_and_closing_it_cancels_the_rest(self, make_pool):
+        pool = make_pool(2)
+        outcomes = pool.map([HANG, tiny(1)], ordered=False)
+        first = next(outcomes)
+        assert first.job.source == tiny(1) and first.seconds > 0
+        pid = busy_worker(pool)
+        outcomes.close()
+        wait_until(lambda: is_gone(pid))
+
+    def test_map_gives_a_jobs_own_errors_as_values(self, make_pool):
+        jobs = ["nonsense", "a\0b", Job(tiny(0), arch="sm_20"), tiny(0)]
+        errors = [type(outcome.error) for outcome in make_pool().map(jobs)]
+        assert errors == [CompileError, ConfigError, ConfigError, type(None)]
+
+    def test_an_error_from_the_jobs_cancels_the_rest(self, make_pool):
+        pool, pids = make_pool(), []
+
+        def jobs():
+            yield HANG
+            pids.append(busy_worker(pool))
+            raise KeyError
+
+        with pytest.raises(KeyError):
+            next(pool.map(jobs()))
+        wait_until(lambda: is_gone(pids[0]))
+
+    def test_close_waits_and_then_refuses(self, make_pool):
+        pool = make_pool()
+        futures = [pool.submit(tiny(n)) for n in range(3)]
+        pool.close()
+        pool.close()
+        assert all(future.result(0).cubin for future in futures)
+        assert (pool.stats().workers, pool.stats().compiled) == ((), 3)
+        with pytest.raises(PoolClosed):
+            pool.submit(tiny(0))
+
+    def test_leaving_by_an_exception_cancels(self, make_pool):
+        with pytest.raises(KeyError), make_pool() as pool:
+            futures = [pool.submit(HANG) for _ in range(3)]
+            pid = busy_worker(pool)
+            raise KeyError
+        assert all(future.cancelled() for future in futures) and is_gone(pid)
+
+    def test_many_threads_each_get_their_own_binary(self, make_pool):
+        pool = make_pool(2)
+        with ThreadPoolExecutor(8) as threads:
+            kernels = list(threads.map(lambda n: list(pool.compile(tiny(n)).kernels), range(40)))
+        assert kernels == [[f"k{n}"] for n in range(40)]
+
+    def test_a_hit_needs_no_worker_and_an_edit_misses(self, make_pool, tmp_path):
+        (tmp_path / "value.h").write_text("#define VALUE 1\n")
+        job = Job("#include <value.h>\n__global__ void k(int *o) { *o = VALUE; }", include_dirs=[tmp_path])
+        first = make_pool(cache=True).compile(job)
+        with nvrtcpool.Pool(arch="sm_90") as local:
+            assert local.compile(job) == first and local.stats().spawned == 0
+        pool = make_pool(cache=True)
+        assert pool.compile(job).cached and (pool.stats().spawned, pool.stats().cache_hits) == (0, 1)
+        (tmp_path / "value.h").write_text("#define VALUE 2\n")
+        assert pool.compile(job).cubin != first.cubin

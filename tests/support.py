@@ -1,0 +1,115 @@
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from direct import locate
+from workloads import CRASH, HANG, tiny
+
+__all__ = ["CRASH", "HANG", "tiny"]
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent
+ARCH = "sm_90"
+PATIENCE = 60  # only a test that is failing waits this long
+
+_REFERENCE = """
+import os, pickle, sys
+from direct import Direct
+toolkit, jobs = pickle.load(sys.stdin.buffer)
+library = Direct(*toolkit)
+for job in jobs:
+    if os.fork() == 0:
+        os.write(1, pickle.dumps(library.compile(**job)))
+        os._exit(0)
+    if os.wait()[1]:
+        os.write(1, pickle.dumps(None))
+"""
+
+
+def case(name):
+    return (HERE / "cases" / name).read_text()
+
+
+def direct_all(jobs):
+    """What NVRTC itself gives for each job in a process that has compiled nothing else; None where it crashes."""
+    with subprocess.Popen(
+        ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", sys.executable, "-c", _REFERENCE],
+        env=environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as process:
+        process.stdin.write(pickle.dumps((locate(), jobs)))
+        process.stdin.close()
+        return [pickle.load(process.stdout) for _ in jobs]
+
+
+def direct(source, flags=(), **fields):
+    return direct_all([{"source": source, "flags": list(flags), **fields}])[0]
+
+
+def outputs(result):
+    return result.cubin, result.ptx, result.ltoir
+
+
+def environment(**changes):
+    path = [str(HERE), str(ROOT / "benchmarks"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path), **{name: str(value) for name, value in changes.items()}}
+
+
+def host_command(script):
+    prelude = "import os, signal, sys, threading, time\nimport nvrtcpool\nfrom support import *\n"
+    prelude += "from support import ARCH, busy_worker, is_gone, wait_until\n"
+    prelude += "def new_pool(n=1, **more): return nvrtcpool.Pool(n, **{'arch': ARCH, 'cache': False, **more})\n"
+    return [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", prelude + textwrap.dedent(script)]
+
+
+def run_host(script, timeout=2 * PATIENCE, **variables):
+    """Runs a program that embeds the pool. It must succeed in silence; its output is returned."""
+    done = subprocess.run(
+        host_command(script), env=environment(**variables), capture_output=True, text=True, timeout=timeout
+    )
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout.strip()
+
+
+def cli(*arguments, **variables):
+    command = [sys.executable, "-m", "nvrtcpool", *map(str, arguments)]
+    done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def wait_until(condition, patience=PATIENCE):
+    """For what another process does, which no event can announce."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return value
+
+
+def cpu_seconds(pid):
+    return sum(psutil.Process(pid).cpu_times()[:2])
+
+
+def busy_worker(pool):
+    """The id of a worker that is well inside a long compile."""
+    pid = wait_until(lambda: [worker.pid for worker in pool.stats().workers if worker.busy])[0]
+    before = cpu_seconds(pid)
+    wait_until(lambda: cpu_seconds(pid) > before + 0.25)
+    return pid
+
+
+def is_gone(pid):
+    """An orphan stays a zombie where nothing reaps, as in some containers."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.ppid() != os.getpid()
+    except psutil.NoSuchProcess:
+        return True

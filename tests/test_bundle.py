@@ -1,0 +1,111 @@
+import json
+import os
+import pickle
+import shutil
+import zipfile
+
+import pytest
+
+from direct import locate
+from nvrtcpool import CompileError, Job
+from support import CRASH, HANG, HERE, case, cli
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A job that reaches its crash only if every kind of header is there."""
+    files = {
+        "src/k.cu": f'#include <cuda_fp16.h>\n#include "near.h"\n#include "memory.h"\n#include "{tmp_path}/p/far/absolute.h"\n'
+        "#define TEXT(x) #x\n#include TEXT(NAME.txt)\nstatic_assert(NEAR + DEEP + MEMORY + FAR + BUILT + PRE == 6);\n"
+        + CRASH,
+        "src/near.h": "#define NEAR 1\n#include <lib.h>",
+        "src/built.txt": "#define BUILT 1",
+        "inc/lib.h": '#include "../far/deep.h"',
+        "inc/pre.h": "#define PRE 1",
+        "far/deep.h": "#define DEEP 1",
+        "far/absolute.h": "#define FAR 1",
+    }
+    for name, text in files.items():
+        (tmp_path / "p" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "p" / name).write_text(text)
+    monkeypatch.chdir(tmp_path / "p")
+    fields = {
+        "options": ["-Iinc", "--pre-include=pre.h"],
+        "defines": {"NAME": "built"},
+        "headers": {"memory.h": "#define MEMORY 1"},
+    }
+    return Job.from_file("src/k.cu", **fields)
+
+
+def test_a_crash_replays_and_unpacks_after_its_files_are_gone(pool, project, tmp_path, needs):
+    needs(12, 4)
+    pickle.loads(pickle.dumps(pool.submit(project).exception())).save(tmp_path / "crash.zip")
+    os.chdir(tmp_path)
+    shutil.rmtree("p")
+    done = cli("replay", "crash.zip", "--nvrtc", locate()[0])
+    assert (
+        done.returncode == 1
+        and "SIGSEGV" in done.stderr
+        and "Saved with NVRTC {}.{}".format(*needs.version) in done.stdout
+    )
+
+    assert cli("replay", "crash.zip", "--unpack", "out").returncode == 0
+    unpacked = {path.name: path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file()}
+    assert unpacked["k.cu"] == project.source and "-DNAME=built" in unpacked["README.txt"]
+    assert {"deep.h", "memory.h", "built.txt"} < unpacked.keys() and "cuda_fp16.h" not in unpacked
+    assert "not empty" in cli("replay", "crash.zip", "--unpack", "out").stderr
+
+
+def test_time_outs_memory_errors_and_links_replay(make_pool, tmp_path, needs):
+    needs(12, 4)
+    pool = make_pool(memory_limit="400MiB")
+    calls = {
+        "timeout of 0.2 s": lambda: pool.compile(HANG, timeout=0.2),
+        "out of memory": lambda: pool.compile(case("assembler_allocation.cu")),
+        "nvJitLink was killed": lambda: pool.link([pool.compile(CRASH, arch="compute_90")]),
+    }
+    for message, call in calls.items():
+        with pytest.raises(CompileError) as caught:
+            call()
+        caught.value.save(tmp_path / "saved")
+        done = cli("replay", tmp_path / "saved", "--memory-limit", "400MiB")
+        assert done.returncode == 1 and message in done.stderr
+
+
+def test_a_bundle_of_format_1_opens_whole(tmp_path):
+    assert "It compiled" in cli("replay", HERE / "formats/bundle-v1.zip", "--timeout", 60).stdout
+    cli("replay", HERE / "formats/bundle-v1.zip", "--unpack", tmp_path)
+    assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {
+        "README.txt",
+        "kernel.cu",
+        "disk.h",
+        "memory.h",
+    }
+
+
+def rewritten(tmp_path, **changes):
+    with zipfile.ZipFile(HERE / "formats/bundle-v1.zip") as old, zipfile.ZipFile(tmp_path / "bundle.zip", "w") as new:
+        for name in old.namelist():
+            data = old.read(name)
+            new.writestr(name, json.dumps(json.loads(data) | changes) if name == "bundle.json" else data)
+    return tmp_path / "bundle.zip"
+
+
+def test_nothing_is_written_outside_the_target_folder(tmp_path):
+    paths = dict.fromkeys((f"{tmp_path}/absolute", "../" * 20 + f"{tmp_path}/climbing", "../../up"), "source.cu")
+    flags = ["-arch=sm_90", f"--time={tmp_path}/times", f"-Xptxas=--output-file={tmp_path}/cubin"]
+    bundle = rewritten(
+        tmp_path, files=paths, headers=paths, directory="../..", name="../../../name.cu", flags=flags, timeout=60
+    )
+    (tmp_path / "a").mkdir()
+    assert cli("replay", bundle, "--unpack", tmp_path / "a/out").returncode == 0
+    assert cli("replay", bundle).returncode == 1
+    assert sorted(os.listdir(tmp_path)) == ["a", "bundle.zip"] and os.listdir(tmp_path / "a") == ["out"]
+
+
+@pytest.mark.parametrize(
+    "changes", [{"format": 2}, {"flags": [1]}, {"source": "missing"}, {"files": []}, {"timeout": "x"}]
+)
+def test_a_damaged_or_newer_bundle_gets_a_message(tmp_path, changes):
+    done = cli("replay", rewritten(tmp_path, **changes))
+    assert done.returncode == 2 and "is not a bundle that can be replayed" in done.stderr

@@ -1,0 +1,76 @@
+"""Each of these skips where there is no GPU. CUDA starts only in child processes, so that other tests can fork."""
+
+import pytest
+
+from support import run_host
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+PRELUDE = """
+        import numpy as np
+        from cuda.bindings import driver
+        from cuda.core import Device, LaunchConfig, launch
+        pool = nvrtcpool.Pool(cache=False)
+        device = Device()
+        device.set_current()
+        def ask(function, *arguments):
+            status, *values = function(*arguments)
+            assert status == 0, status
+            return values and values[0]
+        def run(binary, name):
+            stream, result, memory = device.create_stream(), np.zeros(32, np.int32), ask(driver.cuMemAlloc, 128)
+            launch(stream, LaunchConfig(grid=1, block=32), binary.to_object_code().get_kernel(name), int(memory))
+            stream.sync()
+            ask(driver.cuMemcpyDtoH, result, memory, 128)
+            return list(result)
+"""
+
+
+def test_a_cubin_runs_and_is_found_by_its_name_expression():
+    run_host(f"""{PRELUDE}
+        source = "template <int N> __global__ void k(int *o) {{ o[threadIdx.x] = N * threadIdx.x; }}"
+        assert run(pool.compile(source, name_expressions=["k<3>"]), "k<3>") == list(range(0, 96, 3))
+    """)
+
+
+def test_a_linked_lto_kernel_runs():
+    run_host(f"""{PRELUDE}
+        from test_binary import CALLEE, CALLER
+        linked = pool.link([pool.compile(source, options=nvrtcpool.Options(lto=True)) for source in (CALLER, CALLEE)])
+        assert run(linked, "k") == list(range(0, 64, 2))
+    """)
+
+
+def test_native_starts_cuda_neither_in_the_host_nor_in_a_worker():
+    run_host("""
+        pool = nvrtcpool.Pool(cache=False)
+        target = nvrtcpool.Target.native()
+        assert pool.compile(tiny(0)).arch == target.arch and target.sm_count > 0
+        for pid in (os.getpid(), pool.stats().workers[0].pid):
+            assert "libcuda.so" not in open(f"/proc/{pid}/maps").read()
+    """)
+
+
+def test_resources_and_occupancy_are_the_drivers():
+    run_host(f"""{PRELUDE}
+        import workloads
+        from test_binary import RESOURCES
+        target, attribute = nvrtcpool.Target.native(), driver.CUfunction_attribute
+        assert target.shared_max_optin == device.properties.max_shared_memory_per_block_optin
+        sources = workloads.corpus(os.environ.get("NVRTCPOOL_TEST_CORPUS"))
+        jobs = [nvrtcpool.Job(RESOURCES, name_expressions=["bounded<100>"]), *sources]
+        jobs += [source.replace("__launch_bounds__", "UNBOUNDED") for source in sources]
+        for outcome in pool.map(job if isinstance(job, nvrtcpool.Job) else "#define UNBOUNDED(n)\\n" + job for job in jobs):
+            module = ask(driver.cuModuleLoadData, outcome.binary.cubin)
+            for k in outcome.binary.kernels.values():
+                function = ask(driver.cuModuleGetFunction, module, k.symbol.encode())
+                names = "NUM_REGS SHARED_SIZE_BYTES LOCAL_SIZE_BYTES CONST_SIZE_BYTES MAX_THREADS_PER_BLOCK".split()
+                theirs = [ask(driver.cuFuncGetAttribute, getattr(attribute, "CU_FUNC_ATTRIBUTE_" + n), function) for n in names]
+                assert theirs == [k.registers, k.shared_bytes, k.stack_bytes, k.constant_bytes, k.max_threads], (theirs, k)
+                most = target.shared_max_optin - k.shared_bytes
+                ask(driver.cuFuncSetAttribute, function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+                for threads in (1, 32, 96, 128, 250, 512, 1024):
+                    for dynamic in (0, 5000, 70_000, most):
+                        blocks = ask(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, dynamic)
+                        assert blocks == target.occupancy(k, threads, dynamic).blocks_per_sm, (k, threads, dynamic, blocks)
+    """)

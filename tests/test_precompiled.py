@@ -1,0 +1,249 @@
+import os
+import random
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from nvrtcpool import CompileError, Job
+from nvrtcpool_worker import flags, prologue, wire
+from nvrtcpool_worker.precompiled import IDLE_SECONDS
+from support import HANG, PATIENCE, busy_worker, environment, host_command, run_host, tiny, wait_until
+
+COSTLY = "#include <cuda/std/utility>\n"
+BODY = 'extern "C" __global__ void k(int *o) { o[0] = SWEPT; o[1] = __LINE__; o[2] = __COUNTER__; }\n'
+
+
+@pytest.fixture(autouse=True)
+def _release(needs):
+    needs(12, 8)
+
+
+def held(pool):
+    """The sizes of the precompiled headers that the pool's workers hold, once none is making one."""
+    wait_until(lambda: not any(worker.busy for worker in pool.stats().workers))
+    links = [f"/proc/{w.pid}/fd/{name}" for w in pool.stats().workers for name in os.listdir(f"/proc/{w.pid}/fd")]
+    return [os.stat(link).st_size for link in links if ".pch" in os.readlink(link)]
+
+
+def run(pool, jobs):
+    """Queues them all at once."""
+    with pool.paused():
+        futures = [pool.submit(job) for job in jobs]
+    return [(type(f.exception()), f.exception().log) if f.exception() else f.result() for f in futures]
+
+
+def sweep(source, count=6, **fields):
+    return [Job(source, defines={"SWEPT": value}, **fields) for value in range(count)]
+
+
+def test_one_is_made_only_when_it_will_pay(make_pool):
+    pool = make_pool()
+    run(pool, sweep(BODY, 10) + sweep("#include <cuda_fp16.h>\n" + BODY, 10) + sweep(COSTLY + BODY, 2))
+    assert not held(pool)
+    for job in sweep(COSTLY + BODY):  # they keep coming
+        pool.compile(job)
+    assert len(held(pool)) == 1
+    for other in (make_pool(accelerate=False), make_pool(memory_limit="1GiB")):
+        run(other, sweep(COSTLY + BODY))
+        assert not held(other)
+
+
+@pytest.mark.parametrize("how", ["defines", "flags", "source", "bodies"])
+def test_a_sweep_shares_one_and_nothing_changes(make_pool, how):
+    def job(value):
+        if how == "bodies":
+            return Job(COSTLY + BODY.replace("SWEPT", str(value)).replace("void k", f"void k{value}"))
+        if how == "source":
+            return Job(f"#define SWEPT {value}\n#define kernel_tuner 1\n#line 1\n/* a\n b */\n{COSTLY}{BODY}")
+        return Job(
+            COSTLY + BODY,
+            **{"defines": {"SWEPT": value}} if how == "defines" else {"options": ["-D", f"SWEPT={value}"]},
+        )
+
+    pool, jobs = make_pool(), [job(value) for value in range(6)]
+    assert run(pool, jobs) == run(make_pool(2, accelerate=False), jobs)
+    assert len(held(pool)) == 1
+
+
+def test_it_is_really_used(make_pool, tmp_path):
+    pool = make_pool()
+    run(pool, sweep(COSTLY + BODY))
+    worker = psutil.Process(pool.stats().workers[0].pid)
+    reads = []
+    for source in (COSTLY + BODY, f"int first;\n{COSTLY}{BODY}"):
+        before = worker.io_counters().read_count
+        pool.compile(source, defines={"SWEPT": 9})
+        reads.append(worker.io_counters().read_count - before)
+    assert reads[0] < reads[1]
+
+
+OWN_HEADER = """#pragma once
+#pragma nv_diag_suppress 550
+#ifndef SEEN
+#define SEEN 7
+#endif
+enum { counted = __COUNTER__ };
+namespace { __device__ int hidden; }
+static __device__ __noinline__ int helper(int x) { assert(x); return x * SEEN + hidden + __LINE__; }
+template <int N> __device__ int checked() { static_assert(N != 4, "four"); int unused_in_header; return N; }
+"""
+STATEMENTS = [
+    *(
+        "o[0] = helper(SWEPT);",
+        "o[1] = __LINE__ + __COUNTER__;",
+        "int unused;",
+        "int only_set; only_set = 1;",
+        "o[2] = SEEN;",
+    ),
+    *("o[3] = checked<SWEPT>();", "static_assert(SWEPT != 3);", 'printf("%s", __FILE__);', "\n#define SWEPT 9\n", ""),
+]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_sweeps_are_the_same_with_and_without_acceleration(make_pool, tmp_path, seed):
+    chance = random.Random(seed)
+    (tmp_path / "own.h").write_text(OWN_HEADER + ("#warning from a header\n" if seed == 7 else ""))
+    lines = [
+        COSTLY,
+        '#include "own.h"\n',
+        *chance.sample(["#include <cuda_fp16.h>\n", "// note\n", "\n", "#define FIXED 2 // two\n", "#line 40\n"], 2),
+    ]
+    chance.shuffle(lines)
+    options = (
+        [],
+        ["-G"],
+        ["-lineinfo"],
+        ["-rdc=true"],
+        ["-dlto"],
+        ["--use_fast_math", "-std=c++20"],
+        ["-DSEEN=3"],
+        [],
+    )[seed]
+    jobs = []
+    for index in range(14):
+        body = "\n".join(STATEMENTS[:2] + (chance.sample(STATEMENTS, 2) if index > 2 else []))
+        defines = {"SWEPT": chance.randrange(6)} | ({"SEEN": chance.choice((1, 2))} if index in (9, 12) else {})
+        source = "".join(lines) + f'extern "C" __global__ void k{chance.randrange(3)}(int *o) {{\n{body}\n}}\n'
+        jobs.append(Job(source, options=options, defines=defines, include_dirs=[tmp_path]))
+    pool = make_pool()
+    assert run(pool, jobs) == run(make_pool(2, accelerate=False), jobs)
+    assert bool(held(pool)) == (seed != 7)
+
+
+def test_a_macro_that_breaks_a_header_still_does(make_pool):
+    pool = make_pool()
+    run(pool, sweep(COSTLY + BODY))
+    for name in ("_Tp", "pair", "height"):
+        with pytest.raises(CompileError):
+            pool.compile(COSTLY + BODY, defines={"SWEPT": 1, name: 1})
+
+
+def test_a_macro_that_a_header_sees_by_pasting_or_through_another_stays_in_place(make_pool):
+    headers = {
+        "paste.h": "#define JOIN(a, b) a##b\n#if JOIN(SW, EPT)\nenum { X = 1 };\n#else\nenum { X = 2 };\n#endif",
+        "through.h": "#if OUTER\nenum { X = 1 };\n#else\nenum { X = 2 };\n#endif",
+    }
+    for name in headers:
+        source = f'#define OUTER SWEPT\n{COSTLY}#include "{name}"\n' + BODY.replace("SWEPT", "X")
+        jobs = sweep(source, headers={name: headers[name]})[::-1]
+        assert run(make_pool(), jobs) == run(make_pool(2, accelerate=False), jobs)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_an_edited_or_shadowed_header_drops_it(make_pool, tmp_path, cache):
+    for folder in ("first", "second"):
+        (tmp_path / folder).mkdir()
+    pool, plain = make_pool(cache=cache), make_pool(accelerate=False)
+    source = f"{COSTLY}#include <own.h>\n" + BODY.replace("SWEPT", "SWEPT + OWN")
+    jobs = sweep(source, include_dirs=[tmp_path / "first", tmp_path / "second"])
+    for value, folder in enumerate(("second", "second", "first")):
+        (tmp_path / folder / "own.h").write_text(f"#define OWN {value}00\n")
+        assert run(pool, jobs)[::5] == run(plain, jobs[::5])
+        assert len(held(pool)) == 1 and pool.compile(jobs[-1]).cached == cache
+
+
+def test_a_crash_beside_one_is_confirmed_by_a_plain_compile(make_pool):
+    pool = make_pool()
+    run(pool, sweep(COSTLY + BODY))
+    assert held(pool)
+    future = pool.submit(COSTLY + HANG)
+    os.kill(first := busy_worker(pool), signal.SIGSEGV)
+    wait_until(lambda: [worker for worker in pool.stats().workers if worker.pid != first])
+    os.kill(busy_worker(pool), signal.SIGSEGV)
+    assert future.exception().signal == signal.SIGSEGV and pool.stats().crashes == 1
+
+
+def test_they_are_released_after_an_idle_spell(make_pool):
+    pool = make_pool()
+    run(pool, sweep(COSTLY + BODY))
+    (pid,) = [worker.pid for worker in pool.stats().workers]
+    assert held(pool)
+    wait_until(lambda: psutil.Process(pid).num_fds() == 5, IDLE_SECONDS + PATIENCE)
+    assert pool.compile(tiny(0)).cubin and pool.stats().spawned == 1
+
+
+def test_their_size_is_bounded_over_the_pool(make_pool, monkeypatch):
+    monkeypatch.setattr("nvrtcpool._workers.precompiling._MAX_BYTES", 321 << 20)
+    pool = make_pool(2)
+    run(pool, sweep(COSTLY + BODY, 16))
+    assert len(held(pool)) == 1
+
+
+@pytest.mark.parametrize("victim", ["worker", "host"])
+def test_a_kill_during_the_making_leaves_no_file(tmp_path, victim):
+    script = f"""
+        pool = new_pool()
+        pool.warm()
+        print(pool.stats().workers[0].pid, flush=True)
+        assert all(o.ok for o in pool.map(nvrtcpool.Job({COSTLY + BODY!r}, defines={{"SWEPT": n}}) for n in range(8)))
+    """
+    with subprocess.Popen(host_command(script), env=environment(TMPDIR=tmp_path), stdout=subprocess.PIPE) as host:
+        worker = int(host.stdout.readline())
+        wait_until(lambda: list(tmp_path.glob("nvrtcpool-*")))
+        os.kill(worker if victim == "worker" else host.pid, signal.SIGKILL)
+    wait_until(lambda: not list(tmp_path.iterdir()))
+
+
+def test_a_disk_that_fills_falls_back_to_the_plain_path(tmp_path):
+    script = f"""
+        import resource
+        pool = new_pool()
+        pool.warm()
+        resource.prlimit(pool.stats().workers[0].pid, resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        assert all(o.ok for o in pool.map(nvrtcpool.Job({COSTLY + BODY!r}, defines={{"SWEPT": n}}) for n in range(8)))
+    """
+    run_host(script, TMPDIR=tmp_path)
+    wait_until(lambda: not list(tmp_path.iterdir()))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "int a;\n#include <a>\n",
+        "#if 1\n#include <a>\n#endif\n",
+        "#define A \\\n#include <a>\n",
+        "// \\\n#include <a>\n",
+        "/*\n#include <a>\n*/\n",
+    ],
+)
+def test_an_unclear_prologue_is_none(source):
+    assert prologue.split(source.encode()) is None
+
+
+@pytest.mark.parametrize("start", ["", "#define A", "#include <a>", "/**/"])
+def test_a_long_run_of_spaces_does_not_make_the_pattern_backtrack(start):
+    for _ in range(20):  # minutes each, if it does
+        assert prologue.split(start.encode() + b" " * 60_000 + b"\\ include") is None
+
+
+def test_rewriting_keeps_every_line_number():
+    source = b"#define A 1\n#line 10\n#include <a>\n#define B 2\n#include <b> // why\n#define C 3\nbody"
+    request = wire.Compile(source, "k.cu", {}, (), ("-DD", "-DE=5", "-w"), (), "/", True, False, 0)
+    rewritten, _ = prologue.rewrite(request, flags.parse(request.flags), prologue.split(source), {"B", "E"})
+    assert rewritten.flags == ("-DE=5", "-w")
+    assert rewritten.source.split(b"\n") == [
+        *(b"#include <a>", b"#define B 2", b"#include <b>", b"#pragma nv_hdrstop", b"#define D 1", b"#define A 1"),
+        *(b"#line 13", b"#define C 3", b"body"),
+    ]
