@@ -8,6 +8,7 @@ from pathlib import Path
 
 import bench_cache
 import bench_cores
+import bench_hosts
 import bench_ray
 import bench_worker
 import workloads
@@ -22,17 +23,17 @@ SECTIONS = {
     "manager": bench_cores.manager,
     "hits": bench_cache.hits,
     "scale": bench_cache.scale,
-    "ray": bench_ray.cluster,
 }
+ON_REQUEST = {"ray": bench_ray.cluster, "kernel-tuner": bench_hosts.kernel_tuner, "cupy": bench_hosts.cupy}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all but ray")
+    parser.add_argument("sections", nargs="*", help=f"by default {', '.join(SECTIONS)}; also {', '.join(ON_REQUEST)}")
     parser.add_argument("--corpus", metavar="DIR", help="a folder of .cu files; by default, generated kernels")
     parser.add_argument("--json", metavar="FILE", type=Path, help="write the figures here, for chart.py")
     arguments = parser.parse_args()
-    if unknown := set(arguments.sections) - SECTIONS.keys():
+    if unknown := set(arguments.sections) - SECTIONS.keys() - ON_REQUEST.keys():
         parser.error(f"there is no section {min(unknown)}")
 
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -40,8 +41,8 @@ def main():
     machine += ", NVRTC {}.{}".format(*in_process().version)
     print(machine)
     figures, corpus = Figures(), workloads.corpus(arguments.corpus)
-    for name in arguments.sections or [name for name in SECTIONS if name != "ray"]:
-        SECTIONS[name](figures, corpus)
+    for name in arguments.sections or SECTIONS:
+        (SECTIONS | ON_REQUEST)[name](figures, corpus)
         if arguments.json:
             arguments.json.write_text(json.dumps({"machine": machine, "figures": figures.rows}, indent=1))
 

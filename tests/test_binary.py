@@ -23,11 +23,15 @@ from support import HANG, tiny
 
 RESOURCES = """
 __constant__ float table[10] = {1, 2};
-__device__ __noinline__ float pick(float *x, int i) { float a[40]; for (int j = 0; j < 40; j++) a[j] = x[j]; return a[i]; }
+__device__ __noinline__ float pick(float *x, int i) {
+  float a[40]; for (int j = 0; j < 40; j++) a[j] = x[j]; return a[i];
+}
 template <int N> __global__ void __launch_bounds__(128) bounded(float *x, int i) {
   __shared__ float s[N]; s[threadIdx.x] = table[i]; __syncthreads(); x[0] = s[i] + pick(x, i);
 }
-extern "C" __global__ void dynamic(float *x, int i) { extern __shared__ float e[]; e[i] = 1; __syncthreads(); x[0] = e[0]; }
+extern "C" __global__ void dynamic(float *x, int i) {
+  extern __shared__ float e[]; e[i] = 1; __syncthreads(); x[0] = e[0];
+}
 extern "C" __global__ void bare() {}
 """
 CALLER = (
@@ -74,7 +78,8 @@ def test_the_other_resources(pool, arch, options):
     kernels = pool.compile(RESOURCES, arch=arch, options=options, name_expressions=["bounded<100>"]).kernels
     bounded, bare = kernels["bounded<100>"], kernels["bare"]
     assert len(kernels) == 4 and kernels[bounded.symbol] is bounded
-    assert (bounded.max_threads, bounded.constant_bytes, bounded.shared_bytes, bounded.barriers) == (128, 40, 400, 1)
+    assert (bounded.max_threads, bounded.constant_bytes, bounded.barriers) == (128, 40, 1)
+    assert bounded.shared_bytes == (0 if "-rdc=true" in options else 400)  # a template's is placed by the linker
     assert (bare.max_threads, bare.shared_bytes, bare.barriers, bare.spill_bytes) == (1024, 0, 0, None)
     assert pool.compile(RESOURCES, arch="compute_80").kernels == {}
 

@@ -16,7 +16,8 @@ def project(tmp_path, monkeypatch):
     """A job that reaches its crash only if every kind of header is there."""
     files = {
         "src/k.cu": f'#include <cuda_fp16.h>\n#include "near.h"\n#include "memory.h"\n#include "{tmp_path}/p/far/absolute.h"\n'
-        "#define TEXT(x) #x\n#include TEXT(NAME.txt)\nstatic_assert(NEAR + DEEP + MEMORY + FAR + BUILT + PRE == 6);\n"
+        "#define Q(x) #x\n#define TEXT(x) Q(x)\n#include TEXT(NAME.txt)"
+        "\nstatic_assert(NEAR + DEEP + MEMORY + FAR + BUILT + PRE == 6);\n"
         + CRASH,
         "src/near.h": "#define NEAR 1\n#include <lib.h>",
         "src/built.txt": "#define BUILT 1",

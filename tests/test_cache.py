@@ -188,7 +188,7 @@ def test_a_has_include_that_flips_misses(tree, value_of, operand, path):
     ],
 )
 def test_what_cannot_be_known_bypasses_the_cache(tree, value_of, source, fields):
-    tree("stamp.h", "static_assert(sizeof __TIMESTAMP__);")
+    tree("stamp.h", "#ifdef __TIMESTAMP__\n#endif")
     assert value_of(f"{source}\n#define VALUE 1", caches=False, **fields) == 1
 
 

@@ -8,11 +8,14 @@ from nvrtcpool import CompileError, ConfigError, Options, Target
 from support import direct, outputs, tiny
 
 SOURCE = """
-__device__ __noinline__ float pick(float *x, int i) { float a[40]; for (int j = 0; j < 40; j++) a[j] = x[j]; return a[i]; }
+__device__ __noinline__ float pick(float *x, int i) {
+  float a[40]; for (int j = 0; j < 40; j++) a[j] = x[j]; return a[i];
+}
 extern "C" __global__ void k(float *x, double *d, int n) {
   float v[48];
 #pragma unroll
   for (int j = 0; j < 48; j++) v[j] = x[j * n];
+#pragma unroll 1
   for (int i = 0; i < n; i++)
 #pragma unroll
     for (int j = 0; j < 48; j++) v[j] = v[j] * v[(j + 1) % 48] + 1.5f;

@@ -5,14 +5,15 @@ import subprocess
 
 import psutil
 import pytest
+import workloads
 
 from nvrtcpool import CompileError, Job
 from nvrtcpool_worker import flags, prologue, wire
 from nvrtcpool_worker.precompiled import IDLE_SECONDS
-from support import HANG, PATIENCE, busy_worker, environment, host_command, run_host, tiny, wait_until
+from support import HANG, HERE, PATIENCE, busy_worker, environment, host_command, run_host, tiny, wait_until
 
-COSTLY = "#include <cuda/std/utility>\n"
-BODY = 'extern "C" __global__ void k(int *o) { o[0] = SWEPT; o[1] = __LINE__; o[2] = __COUNTER__; }\n'
+COSTLY = f'#include "{HERE}/cases/costly.h"\n'
+BODY = 'extern "C" __global__ void k(int *o) { o[0] = SWEPT; o[1] = __LINE__; }\n'
 
 
 @pytest.fixture(autouse=True)
@@ -67,16 +68,21 @@ def test_a_sweep_shares_one_and_nothing_changes(make_pool, how):
     assert len(held(pool)) == 1
 
 
-def test_it_is_really_used(make_pool, tmp_path):
-    pool = make_pool()
-    run(pool, sweep(COSTLY + BODY))
+@pytest.mark.parametrize(
+    ("library", "options"), [("CUB", ["-G"]), ("libcu++", ["-lineinfo"]), ("cooperative groups", [])]
+)
+def test_nvidias_libraries_really_use_it(make_pool, library, options):
+    source = workloads.HEADER_HEAVY[library]
+    pool, jobs = make_pool(), [Job(source, options=options, defines={"REDUCE_WARPS": n}) for n in range(1, 6)]
+    jobs.append(Job(source.replace("void reduce", "void renamed"), options=options, defines={"REDUCE_WARPS": 9}))
+    assert run(pool, jobs)[-2:] == run(make_pool(2, accelerate=False), jobs[-2:])
     worker = psutil.Process(pool.stats().workers[0].pid)
     reads = []
-    for source in (COSTLY + BODY, f"int first;\n{COSTLY}{BODY}"):
+    for job in (jobs[0], jobs[0], Job(f"struct first;\n{source}", options=options, defines=jobs[0].defines)):
         before = worker.io_counters().read_count
-        pool.compile(source, defines={"SWEPT": 9})
+        pool.compile(job)
         reads.append(worker.io_counters().read_count - before)
-    assert reads[0] < reads[1]
+    assert held(pool) and reads[1] < reads[2] / 2
 
 
 OWN_HEADER = """#pragma once
@@ -84,7 +90,6 @@ OWN_HEADER = """#pragma once
 #ifndef SEEN
 #define SEEN 7
 #endif
-enum { counted = __COUNTER__ };
 namespace { __device__ int hidden; }
 static __device__ __noinline__ int helper(int x) { assert(x); return x * SEEN + hidden + __LINE__; }
 template <int N> __device__ int checked() { static_assert(N != 4, "four"); int unused_in_header; return N; }
@@ -92,7 +97,7 @@ template <int N> __device__ int checked() { static_assert(N != 4, "four"); int u
 STATEMENTS = [
     *(
         "o[0] = helper(SWEPT);",
-        "o[1] = __LINE__ + __COUNTER__;",
+        "o[1] = __LINE__;",
         "int unused;",
         "int only_set; only_set = 1;",
         "o[2] = SEEN;",

@@ -49,7 +49,7 @@ def test_without_memfd_the_program_runs_from_the_cache_folder(make_pool, monkeyp
     monkeypatch.delattr(os, "memfd_create")
     for _ in range(2):
         worker = psutil.Process(idle_worker(make_pool()))
-        (program,) = cache_dir.rglob("*.py")
+        (program,) = cache_dir.rglob("*.image")
         assert str(program) in worker.cmdline() and len(program.stem) == 64
         program.write_text("damaged")
 

@@ -1,4 +1,4 @@
-"""The start of the worker program. The pool appends a call of `boot` that carries the package's other modules.
+"""The start of the worker program. The pool hands `boot` its own copy of the package's other modules.
 
 They are imported from that copy and never from disk, so an upgrade cannot change the program under a running pool.
 """
@@ -43,4 +43,4 @@ def boot(modules: dict[str, tuple[bytes, bytes]], compiled_by: str, msgpack_fold
         site.main()
     from nvrtcpool_worker.serve import main
 
-    main(*sys.argv[1:])
+    main(*sys.argv[2:])

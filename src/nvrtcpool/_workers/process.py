@@ -13,7 +13,7 @@ from nvrtcpool_worker.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 from .. import _fork
 from .._machine import temporary_folder
 from . import syscalls
-from .program import Program
+from .program import LAUNCHER, Program
 
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
@@ -33,11 +33,11 @@ class Process:
             ours.callback(_fork.close, self.replies)
             self._capture = _open_capture()
             ours.callback(_fork.close, self._capture)
-            path, script = program.open()
+            path, image = program.open()
             places = {1: self._capture, 2: self._capture, REQUEST_FD: their_requests, REPLY_FD: their_replies}
-            if script is not None:
-                theirs.callback(_fork.close, script)
-                places[PROGRAM_FD] = script
+            if image is not None:
+                theirs.callback(_fork.close, image)
+                places[PROGRAM_FD] = image
             for descriptor in (self.requests, self.replies):
                 os.set_blocking(descriptor, False)
             with suppress(OSError):  # most replies then arrive in one read
@@ -46,7 +46,7 @@ class Process:
             self.pid = os.posix_spawnp(
                 python,
                 # -I -S: nothing of the host's (PYTHONPATH, sitecustomize) runs. -u: C's stdout survives a crash too.
-                [python, "-I", "-S", "-u", "-X", "utf8", path, *arguments],
+                [python, "-I", "-S", "-u", "-X", "utf8", "-c", LAUNCHER, path, *arguments],
                 {**os.environ, "CUDA_CACHE_DISABLE": "1"},
                 file_actions=[
                     (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),

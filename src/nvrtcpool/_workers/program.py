@@ -1,4 +1,4 @@
-"""The worker program, as one script. It is read at import, so it always matches the wire format that we imported."""
+"""The worker program, as one image. It is read at import, so it always matches the wire format that we imported."""
 
 import hashlib
 import marshal
@@ -20,7 +20,7 @@ from .._machine import cache_folder
 
 
 def _read_modules() -> dict[str, tuple[bytes, bytes]]:
-    """Each module's source, and its bytecode, which spares a worker of the same Python 20 ms of compiling."""
+    """Each module's source, and its bytecode, which spares a worker of the same Python the compiling."""
     modules = {}
     for path in sorted(Path(nvrtcpool_worker.__file__).parent.glob("*.py")):
         name = f"nvrtcpool_worker.{path.stem}".removesuffix(".__init__")
@@ -28,16 +28,22 @@ def _read_modules() -> dict[str, tuple[bytes, bytes]]:
     return modules
 
 
+_MARSHAL_VERSION = 2  # any Python reads it, and equal values give equal bytes
 _MODULES = _read_modules()
 PROGRAM_DIGEST = hashlib.sha256(b"\0".join(source for source, _ in _MODULES.values())).digest()
 
 
+# The whole of a worker's command line. The image is data, because parsing it as a script would take 7 ms.
+LAUNCHER = (
+    "import marshal, sys; start, *image = marshal.loads(open(sys.argv[1], 'rb').read()); exec(start); boot(*image)"
+)
+
+
 @cache
-def _script() -> bytes:
+def _image() -> bytes:
     modules = dict(_MODULES)
     boot, _ = modules.pop("nvrtcpool_worker.boot")
-    arguments = modules, sys.version, str(Path(msgpack.__file__).parent.parent)
-    return boot + f"\nboot{arguments!a}\n".encode()
+    return marshal.dumps((boot, modules, sys.version, str(Path(msgpack.__file__).parent.parent)), _MARSHAL_VERSION)
 
 
 class Program:
@@ -49,7 +55,7 @@ class Program:
         with suppress(AttributeError, OSError), _fork.lock:
             descriptor = _fork.own(os.memfd_create("nvrtcpool-worker"))
             with suppress(OSError):
-                written = os.write(descriptor, _script()) == len(_script())
+                written = os.write(descriptor, _image()) == len(_image())
                 if written and os.access(f"/proc/self/fd/{descriptor}", os.R_OK):
                     return f"/proc/self/fd/{PROGRAM_FD}", descriptor
             _fork.close(descriptor)
@@ -57,9 +63,9 @@ class Program:
 
     def _write_file(self) -> Path:
         folder = private_folder((self._fallback or cache_folder()) / PROGRAMS)
-        path = folder / f"{hashlib.sha256(_script()).hexdigest()}.py"
+        path = folder / f"{hashlib.sha256(_image()).hexdigest()}.image"
         with suppress(OSError):
-            if path.read_bytes() == _script():
+            if path.read_bytes() == _image():
                 return path
-        write_atomically(path, _script())
+        write_atomically(path, _image())
         return path

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -85,22 +86,24 @@ def _csv(file: TextIO) -> Numbered:
         for name, value in config.items():
             if not value:
                 raise _Fault(line, f"it has no value for {name}")
-            if _LOCAL_NUMBER.fullmatch(value):
-                raise _Fault(line, f"{name} is {value!r}: write numbers as C does, such as 1.5 or 1024")
             if "\n" in value or "\0" in value:
                 raise _Fault(line, f"the value of {name} spans lines or holds a NUL: is a quote left open?")
+            if _LOCAL_NUMBER.fullmatch(value):
+                raise _Fault(line, f"{name} is {value!r}: write numbers as C does, such as 1.5 or 1024")
         yield line, config
 
 
 def _header(head: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
-    """The first row that fills the table's width. Those above it are titles."""
+    """The first row of names that fills the table's width. Those above it are titles."""
     if not head:
         return 1, []
     widths = [_width(cells) for _, cells in head]
-    full = [row for row, width in zip(head, widths, strict=True) if width >= max(widths[-1], min(max(widths), 2))]
-    chosen = next((row for row in full if _are_names(row[1])), full[0])
-    if chosen is not full[0] and any(re.fullmatch(r"[-+.\d]+", cell) for cell in full[0][1]):
-        return full[0]  # values, not a title
+    # A title has fewer cells than the table, whose width is that of most rows after the first.
+    table = max(Counter(widths[:0:-1] or widths).items(), key=lambda item: item[1])[0]
+    full = [row for row, width in zip(head, widths, strict=True) if width >= min(max(widths), 2)]
+    chosen = next((row for row in full if _are_names(row[1]) and _width(row[1]) >= table), full[0])
+    if any(re.fullmatch(r"[-+.\d]+", cell) for cell in full[0][1]) and _width(full[0][1]) >= table:
+        chosen = full[0]  # values, not a title
     # In a single column, a title of one word looks just like a header, and the header like a value.
     below = full[full.index(chosen) + 1 :]
     if max(widths) == 1 and [_are_names(cells) for _, cells in below[:3]] in ([True, False], [True, False, False]):

@@ -1,0 +1,83 @@
+import importlib.util
+
+import pytest
+from support import run_host
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("kernel_tuner"), reason="needs Kernel Tuner")
+
+SOURCE = """
+__constant__ float one[1];
+template <class T> __global__ void scale(T *x) {
+#if FACTOR == 3
+  asm volatile("st.param.u32 [%0], 1;" :: "l"(x));
+#elif FACTOR == 4
+  nonsense;
+#endif
+  x[blockIdx.x * block_size_x + threadIdx.x] = 2 * one[0];
+}
+"""
+PRELUDE = f"""
+        from nvrtcpool.integrations import kernel_tuner as integration
+        assert "kernel_tuner" not in sys.modules
+        import kernel_tuner, logging, numpy as np, pytest
+        from kernel_tuner.backends.nvcuda import CudaFunctions
+        logging.getLogger("nvrtcpool").setLevel("ERROR")
+        SOURCE = {SOURCE!r}
+"""
+
+
+def test_install_is_undone_and_a_moved_seam_is_refused():
+    run_host(f"""{PRELUDE}
+        original = CudaFunctions.compile
+        integration.install()
+        integration.install()
+        assert CudaFunctions.compile is not original
+        integration.uninstall()
+        assert CudaFunctions.compile is original
+        CudaFunctions.compile = lambda self, name, source: None
+        pytest.raises(nvrtcpool.ConfigError, integration.install).match("compile is gone or has changed")
+    """)
+
+
+def test_a_batch_is_compiled_ahead_from_kernel_tuners_own_sources(needs):
+    """All that comes before the driver, for which plain objects stand in."""
+    needs(12, 4)
+    run_host(f"""{PRELUDE}
+        from types import SimpleNamespace as Bag
+        from kernel_tuner import core
+        from kernel_tuner.backends import nvcuda
+        interface = object.__new__(core.DeviceInterface)
+        interface.dev = Bag(cc="90", compiler_options=[], max_threads=1024)
+        options = Bag(kernel_name="scale<float>", problem_size=4096, arguments=[], block_size_names=None)
+        options.grid_div_x = options.grid_div_y = options.grid_div_z = None
+        runner = Bag(dev=interface, kernel_source=core.KernelSource("scale<float>", SOURCE, "NVCUDA"), kernel_options=options)
+        tuner = integration._Tuner(pool := new_pool(2), nvcuda)
+        def binary(size, factor):
+            params = {{"block_size_x": size, "FACTOR": factor}}
+            instance = interface.create_kernel_instance(runner.kernel_source, options, params, False)
+            return tuner._binary(tuner._job(interface.dev, instance), "sm_90")
+
+        batch = [(32, 1), (2048, 1), (32, 2), (32, 3), (64, 1), (128, 1)]
+        tuner.compile_ahead(runner, batch, Bag(cache={{"32,2": None}}, tune_params={{"block_size_x": 0, "FACTOR": 0}}))
+        assert binary(32, 1) is binary(32, 1)
+        wait_until(lambda: pool.stats().compiled == 3)
+        pytest.raises(nvrtcpool.CompilerCrash, binary, 32, 3)
+        assert binary(128, 1).kernels["scale<float>"] and pool.stats().compiled == 3
+        interface.dev.compiler_options = ["-arch=compute_80"]
+        assert binary(256, 1).kernels["scale<float>"] and binary(256, 1).arch == "sm_90"
+    """)
+
+
+@pytest.mark.parametrize("strategy", ["brute_force", "genetic_algorithm"])
+def test_tuning_on_a_gpu_survives_crashes_and_errors(gpu, strategy):
+    run_host(f"""{PRELUDE}
+        from kernel_tuner.observers.register import RegisterObserver
+        integration.install(pool := nvrtcpool.Pool())
+        x, space = np.zeros(4096, np.float32), {{"block_size_x": [32, 64, 128, 256, 512], "FACTOR": [1, 2, 3, 4, 5]}}
+        results, _ = kernel_tuner.tune_kernel(
+            "scale<float>", SOURCE, x.size, [x], space, lang="NVCUDA", strategy={strategy!r}, quiet=True, answer=[x + 2],
+            cmem_args={{"one": np.ones(1, np.float32)}}, observers=[RegisterObserver()],
+        )
+        assert all(("__error__" in result) == (result["FACTOR"] in (3, 4)) for result in results) and len(results) >= 10
+        assert all(result["num_regs"] > 0 for result in results if "__error__" not in result) and pool.stats().crashes
+    """)

@@ -1,0 +1,221 @@
+"""A real cluster on one machine. `make test-ray` runs this where Ray can reach only loopback."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from contract import PoolContract
+from direct import locate
+from support import ARCH, CRASH, HANG, busy_worker, cli, environment, run_host, tiny, wait_until
+
+from nvrtcpool import CompileError, Job, NvrtcUnavailable, WorkerStartError
+from nvrtcpool_worker.nvrtc import builtins_beside
+
+if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"]:
+    pytest.skip("needs a network namespace with only loopback: use `make test-ray`", allow_module_level=True)
+ray = pytest.importorskip("ray")
+from nvrtcpool.ray import RayPool  # noqa: E402
+
+ADDRESS = "127.0.0.1:6399"
+
+
+class Cluster:
+    """Its nodes cannot see `private`, which is where the tests keep their headers."""
+
+    def __init__(self, folder):
+        self.private, self.nodes = folder / "private", []
+        self.private.mkdir()
+        self._start("--head", "--port=6399", "--num-cpus=1", "--include-dashboard=false")
+        wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", 6399)) == 0)
+        ray.init(address=ADDRESS, log_to_driver=False, _node_ip_address="127.0.0.1")
+        self.add()
+
+    def add(self, **variables):
+        count = self._alive()
+        node = self._start(f"--address={ADDRESS}", "--num-cpus=1", NVRTCPOOL_OPTIMIZATION="debug", **variables)
+        wait_until(lambda: self._alive() == count + 1)
+        return node
+
+    def kill(self, node):
+        self.nodes.remove(node)
+        for process in (psutil.Process(node.pid), *psutil.Process(node.pid).children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        node.wait()
+
+    def remove(self, node):
+        self.kill(node)
+        wait_until(lambda: self._alive() == len(self.nodes))
+
+    def _alive(self):
+        return sum(node["Alive"] for node in ray.nodes())
+
+    def _start(self, *arguments, **variables):
+        hide = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {self.private} && exec "$@"', "sh"]
+        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
+        start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000", *arguments]
+        quick = {"RAY_health_check_initial_delay_ms": 0, "RAY_health_check_period_ms": 500}
+        self.nodes.append(
+            subprocess.Popen(hide + start, env=environment(**quick, **variables), stdout=subprocess.DEVNULL)
+        )
+        return self.nodes[-1]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+    yield cluster
+    ray.shutdown()
+    for node in reversed(cluster.nodes):
+        cluster.kill(node)
+
+
+@pytest.fixture
+def make_pool(cluster):
+    """A pool reserves every CPU, so each closes the one before."""
+    pools = []
+
+    def make(_workers=None, **arguments):
+        if pools:
+            pools[-1].close()
+        pools.append(RayPool(**{"arch": ARCH, "cache": False, "memory_limit": "3GiB", **arguments}))
+        return pools[-1]
+
+    yield make
+    for each in pools:
+        each.close(cancel=True)
+
+
+@pytest.fixture
+def private(cluster, request, monkeypatch):
+    folder = cluster.private / request.node.originalname
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def fill(pool, workers):
+    """Gives the pool work until that many nodes have joined it."""
+    wait_until(
+        lambda: all(outcome.ok for outcome in pool.map(map(tiny, range(8)))) and len(pool.stats().workers) == workers
+    )
+
+
+class TestRayPool(PoolContract):
+    pass
+
+
+def test_a_crash_kills_no_ray_process_and_is_not_retried(make_pool, cluster):
+    pool = make_pool()
+    fill(pool, 2)
+    actors = [psutil.Process(worker.pid).parent() for worker in pool.stats().workers]
+    wait_until(lambda: "CPU" not in ray.available_resources())
+    assert pool.submit(CRASH).exception().signal == signal.SIGSEGV
+    assert all(actor.is_running() for actor in actors) and pool.stats().crashes == 1 and pool.stats().spawned == 2
+
+
+def test_headers_reach_nodes_that_cannot_see_them(make_pool, pool, private):
+    files = {
+        "src/k.cu": f'#include "common.h"\n#include <lib/top.h>\n#include NAMED\n#include "{private}/far.h"\n'
+        'extern "C" __global__ void k(int *o) { int unused; assert(o); *o = NEAR + other(o) + UP + PICKED + FAR + SWEPT; }',
+        "src/common.h": "#define NEAR 1",
+        "inc/lib/top.h": '#include "common.h"\n#include "../../up.h"\n#include <cuda_fp16.h>\n#if __has_include(<no.h>)\n#error\n#endif',
+        "inc/lib/common.h": "__device__ int other(int *o) { int unused_too; assert(*o); return 2; }",
+        "inc/picked.h": "#define PICKED 4",
+        "up.h": "#define UP 3",
+        "far.h": "#define FAR 5",
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    jobs = [
+        Job.from_file("src/k.cu", include_dirs=["inc"], defines={"NAMED": "<picked.h>", "SWEPT": n}) for n in range(4)
+    ]
+    remote = make_pool()
+    assert [outcome.binary for outcome in remote.map(jobs)] == [pool.compile(job) for job in jobs]
+    Path("up.h").write_text("nonsense")
+    assert str(remote.submit(jobs[0]).exception()) == str(pool.submit(jobs[0]).exception())
+
+
+def test_each_header_travels_once_for_each_content(make_pool, private):
+    Path("big.h").write_text("// padding\n" * 200_000)
+    pool = make_pool()
+    fill(pool, 2)
+    before = psutil.net_io_counters().bytes_sent
+    for number in range(20):
+        Path("small.h").write_text(tiny(number))
+        assert list(pool.compile('#include "big.h"\n#include "small.h"').kernels) == [f"k{number}"]
+    assert psutil.net_io_counters().bytes_sent - before < 4 * Path("big.h").stat().st_size
+
+
+def test_outputs_that_record_paths_are_exact_or_else_not_cached(make_pool, pool, private, tmp_path, monkeypatch):
+    remote = make_pool(cache=True)
+    hidden = [remote.compile(tiny(0), options=["-lineinfo"]) for _ in range(2)]
+    assert not hidden[1].cached and hidden[1].kernels == pool.compile(tiny(0), options=["-lineinfo"]).kernels
+    monkeypatch.chdir(tmp_path)
+    assert remote.compile(tiny(0), options=["-G"]) == pool.compile(tiny(0), options=["-G"])
+    assert remote.compile(tiny(0), options=["-G"]).cached
+
+
+def test_a_node_killed_mid_sweep_loses_no_job_and_a_new_one_gets_work(make_pool, pool, cluster):
+    remote, outcomes = make_pool(), []
+    fill(remote, 2)
+    for outcome in remote.map((Job(tiny(n), tag=n) for n in range(120)), ordered=False):
+        outcomes.append(outcome)
+        if len(outcomes) == 20:
+            cluster.kill(cluster.nodes[1])
+    assert sorted(outcome.job.tag for outcome in outcomes) == list(range(120))
+    assert all(outcome.binary == pool.compile(outcome.job) for outcome in outcomes)
+    wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
+    cluster.add()
+    fill(remote, 2)
+
+
+def test_a_job_that_keeps_losing_its_node_fails_but_not_as_a_compile_error(make_pool):
+    pool = make_pool()
+    future = pool.submit(HANG)
+    for _ in range(3):
+        actor = psutil.Process(busy_worker(pool)).parent()
+        actor.kill()
+        wait_until(lambda actor=actor: not actor.is_running() or actor.status() == psutil.STATUS_ZOMBIE)
+    assert isinstance(future.exception(), WorkerStartError) and not isinstance(future.exception(), CompileError)
+
+
+def test_a_node_with_another_nvrtc_is_refused_by_name(make_pool, cluster, tmp_path, caplog):
+    library, *_ = (shutil.copy(path, tmp_path) for path in (locate()[0], *builtins_beside(locate()[0])))
+    with open(library, "ab") as file:
+        file.write(b"a patch release")
+    odd = cluster.add(NVRTC_PATH=library)
+    try:
+        pool = make_pool()
+        fill(pool, 2)
+        wait_until(lambda: "is refused" in caplog.text)
+        assert socket.gethostname() in caplog.text and library in caplog.text and len(pool.stats().workers) == 2
+    finally:
+        cluster.remove(odd)
+    with pytest.raises(NvrtcUnavailable, match="is refused"):
+        make_pool(nvrtc=shutil.copy(library, cluster.private)).compile(tiny(0))
+    os.unlink(library)
+
+
+def test_the_command_line(cluster, private):
+    Path("k.cu").write_text(tiny(0))
+    assert cli("compile", "k.cu", "--arch", 90, "--ray", ADDRESS).returncode == 0 and Path("k.cubin").exists()
+    assert "4 ok" in cli("sweep", "k.cu", "--arch", 90, "--param", "UNUSED=1..4", "--ray", ADDRESS).stdout
+
+
+def test_with_no_address_a_local_instance_starts():
+    script = """
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Ray announces itself
+        from nvrtcpool.ray import RayPool
+        with RayPool(arch=ARCH) as pool:
+            print(*pool.compile(tiny(4)).kernels)
+    """
+    assert run_host(script).endswith("k4")

@@ -1,0 +1,54 @@
+"""The examples and the README's snippets run."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, environment
+
+README = (ROOT / "README.md").read_text()
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *arguments], env=environment(), capture_output=True, text=True, **options)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        ("autotune.py --quick", r"(?s)killed by SIGSEGV.*[1-7] of 8 candidates"),
+        ("library_backend.py", r"(?s)_Z11elementwiseIf.*does not compile.*1 served"),
+        ("service.py", "kernel: compiled\na crash: CompilerCrash\na hang: CompileTimeout"),
+    ],
+)
+def test_the_examples(example, expected, needs):
+    needs(12, 4)
+    output = python(*example.split(), cwd=ROOT / "examples")
+    assert re.search(expected, output) and "wrong" not in output
+
+
+def test_the_readmes_python(needs):
+    needs(12, 4)
+    snippets = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    assert "killed by SIGSEGV" in python("-c", "\n".join(snippets), cwd=ROOT)
+
+
+def test_the_readmes_commands(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    commands = re.findall(r"^nvrtcpool ((?:.*\\\n)*.*)", README, re.MULTILINE)
+    for command in commands:
+        subprocess.run(
+            f"{sys.executable} -m nvrtcpool {command}", shell=True, cwd=tmp_path, env=environment(), check=True
+        )
+    assert commands and "sweep.html" in os.listdir(tmp_path)
+
+
+def test_every_link_between_documents_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
