@@ -1,5 +1,6 @@
 """Every core: the pool against its peers, and what its manager costs."""
 
+import math
 import multiprocessing
 import threading
 import time
@@ -15,8 +16,9 @@ ROUNDS = 4  # the jobs are dealt over these, and in each every contestant has it
 
 
 def throughput(figures, corpus):
+    """The serial contestant compiles the corpus only twice in each round, and its time is scaled up."""
     cores = usable_cpus()
-    count = min(125 * cores, 2000)
+    count = ROUNDS * len(corpus) * math.ceil(min(125 * cores, 2000) / ROUNDS / len(corpus))  # whole corpora
     tiny = [workloads.tiny(n) for n in range(count)]
     in_process()  # which turns NVRTC's cache off for the processes to come
     with ExitStack() as stack:
@@ -36,9 +38,10 @@ def throughput(figures, corpus):
             for turn in range(ROUNDS):
                 batch, cubins = sources[turn * count // ROUNDS : (turn + 1) * count // ROUNDS], {}
                 for name in list(contestants)[:: -1 if turn % 2 else 1]:
-                    spent, cubins[name] = timed(contestants[name], batch)
-                    seconds[name] += spent
-                differing += sum(a != b for a, b in zip(cubins["serial"], cubins["pool"], strict=True))
+                    share = batch[: 2 * len(corpus)] if name == "serial" else batch
+                    spent, cubins[name] = timed(contestants[name], share)
+                    seconds[name] += spent * len(batch) / len(share)
+                differing += sum(a != b for a, b in zip(cubins["serial"], cubins["pool"], strict=False))
             ours = seconds.pop("pool")
             for name, theirs in seconds.items():
                 detail = f"{theirs:.1f} s against {ours:.1f} s"

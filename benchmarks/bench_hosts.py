@@ -8,9 +8,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from harness import timed
-
 import nvrtcpool
+from harness import timed
 
 _SPACE = {"TX": [8, 16, 32, 64], "TY": [2, 4, 8, 16], "WORK": [1, 2, 4, 8], "DEPTH": [2, 4, 16, 32, 64]}
 _SIZE = 1024

@@ -17,8 +17,7 @@ def project(tmp_path, monkeypatch):
     files = {
         "src/k.cu": f'#include <cuda_fp16.h>\n#include "near.h"\n#include "memory.h"\n#include "{tmp_path}/p/far/absolute.h"\n'
         "#define Q(x) #x\n#define TEXT(x) Q(x)\n#include TEXT(NAME.txt)"
-        "\nstatic_assert(NEAR + DEEP + MEMORY + FAR + BUILT + PRE == 6);\n"
-        + CRASH,
+        "\nstatic_assert(NEAR + DEEP + MEMORY + FAR + BUILT + PRE == 6);\n" + CRASH,
         "src/near.h": "#define NEAR 1\n#include <lib.h>",
         "src/built.txt": "#define BUILT 1",
         "inc/lib.h": '#include "../far/deep.h"',

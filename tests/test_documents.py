@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+
 from support import ROOT, environment
 
 README = (ROOT / "README.md").read_text()

@@ -150,6 +150,23 @@ def test_a_wrong_path_is_an_error_and_never_a_fallback(monkeypatch):
     assert nvrtcpool.Pool(nvrtc=library).nvrtc.path == library
 
 
+def test_headers_that_the_librarys_wheels_lack_come_from_a_toolkit_of_its_major_version(tmp_path, monkeypatch):
+    for name, version, folders in (
+        ("wheel", 77000, ["lib"]),
+        ("other", 78000, ["include/crt", "include/cub"]),
+        ("same", 77020, ["include/crt", "include/cccl/cub"]),
+    ):
+        for folder in ("include", *folders):
+            (tmp_path / name / folder).mkdir(parents=True)
+        (tmp_path / name / "include/cuda_fp16.h").touch()
+        (tmp_path / name / "include/cuda_runtime_api.h").write_text(f"#define CUDART_VERSION {version}")
+    (tmp_path / "wheel/lib/libnvrtc.so").touch()
+    monkeypatch.setenv("CUDA_PATH", str(tmp_path / "other"))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "same"))
+    found = find_toolkit(tmp_path / "wheel/lib/libnvrtc.so").include_dirs
+    assert found == (f"{tmp_path}/wheel/include", f"{tmp_path}/same/include", f"{tmp_path}/same/include/cccl")
+
+
 def test_the_order_in_which_libraries_and_headers_are_found(tmp_path, monkeypatch):
     def install(root, library, headers):
         for path in (root / library / "libnvrtc.so.13", root / headers / "cuda_fp16.h", root / headers / "cccl/a.h"):

@@ -2,11 +2,13 @@ import os
 import random
 import signal
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
-import workloads
 
+import workloads
 from nvrtcpool import CompileError, Job
 from nvrtcpool_worker import flags, prologue, wire
 from nvrtcpool_worker.precompiled import IDLE_SECONDS
@@ -24,8 +26,11 @@ def _release(needs):
 def held(pool):
     """The sizes of the precompiled headers that the pool's workers hold, once none is making one."""
     wait_until(lambda: not any(worker.busy for worker in pool.stats().workers))
-    links = [f"/proc/{w.pid}/fd/{name}" for w in pool.stats().workers for name in os.listdir(f"/proc/{w.pid}/fd")]
-    return [os.stat(link).st_size for link in links if ".pch" in os.readlink(link)]
+    links = []
+    for link in (link for worker in pool.stats().workers for link in Path(f"/proc/{worker.pid}/fd").iterdir()):
+        with suppress(FileNotFoundError):  # an idle worker opens a file of /proc now and then
+            links += [link] * (".pch" in os.readlink(link))
+    return [link.stat().st_size for link in links]
 
 
 def run(pool, jobs):

@@ -24,7 +24,7 @@ def test_a_worker_is_a_bare_process_without_the_driver(make_pool):
     reader, writer = os.pipe()
     os.set_inheritable(writer, True)
     worker = psutil.Process(idle_worker(make_pool()))
-    assert sorted(os.listdir(f"/proc/{worker.pid}/fd")) == ["0", "1", "2", "3", "4"]
+    wait_until(lambda: sorted(os.listdir(f"/proc/{worker.pid}/fd")) == ["0", "1", "2", "3", "4"])
     assert worker.num_threads() == 1 and worker.environ()["CUDA_CACHE_DISABLE"] == "1"
     assert "libcuda.so" not in Path(f"/proc/{worker.pid}/maps").read_text()
     os.close(reader)
@@ -50,7 +50,7 @@ def test_without_memfd_the_program_runs_from_the_cache_folder(make_pool, monkeyp
     for _ in range(2):
         worker = psutil.Process(idle_worker(make_pool()))
         (program,) = cache_dir.rglob("*.image")
-        assert str(program) in worker.cmdline() and len(program.stem) == 64
+        assert str(program) in worker.cmdline() and len(program.stem) == 40
         program.write_text("damaged")
 
 

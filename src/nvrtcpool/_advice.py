@@ -5,7 +5,7 @@ import re
 from nvrtcpool_worker.flags import Flag, parse, values
 from nvrtcpool_worker.wire import Compile, Hello
 
-from ._toolkit import INSTALL_NVRTC, header_version
+from ._toolkit import INSTALL_NVRTC, header_version, missing_headers
 
 # The first release that takes each flag, found by trying them all from 12.0 on.
 _FIRST_RELEASE = {
@@ -42,6 +42,7 @@ _IN_LIBCUDACXX = {
     *("type_traits", "utility", "variant"),
 }
 _HOST_ONLY = {"stdio.h", "cstdio", "stdbool.h", "stdarg.h", "iostream", "string", "vector", "map", "stdexcept"}
+_CUDA_HEADERS = ("cuda", "cub/", "crt/", "nv/", "thrust/", "mma.h", "cooperative_groups")
 _MISSING = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 
 
@@ -80,8 +81,8 @@ def hint(request: Compile, log: str) -> str:
             return f". <{header}> is a host header, and NVRTC has none: include <cuda/std/{twin}>"
         if header in _HOST_ONLY or twin != header:
             return f". <{header}> is a host header, and NVRTC has none: use <cuda/std/...>; printf needs no header"
-        if not request.toolkit_dirs and header.startswith(("cuda", "cub/", "mma.h", "cooperative_groups", "thrust/")):
-            return f". No CUDA headers were found: {INSTALL_NVRTC}, or set CUDA_PATH"
+        if header.startswith(_CUDA_HEADERS) and missing_headers(request.toolkit_dirs):
+            return f". CUDA's headers are missing or incomplete: {INSTALL_NVRTC}, or set CUDA_PATH"
     if marked := re.search(r"^(.+)\(1\): error: unrecognized token\n *(?:\ufeff|\xff\xfe|\xfe\xff)", log, re.MULTILINE):
         return f". {marked[1]} begins with a byte-order mark, which NVRTC cannot read: save it as plain UTF-8"
     if "unrecognized option" in log and (joined := next((f for f in request.flags if " -" in f and f in log), None)):

@@ -74,10 +74,16 @@ def find_tool(name: str) -> str:
 def header_version(folder: str | os.PathLike[str]) -> tuple[int, int] | None:
     """The CUDA release that a folder of headers belongs to."""
     try:
-        match = re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", Path(folder, "cuda_runtime_api.h").read_bytes())
+        with Path(folder, "cuda_runtime_api.h").open("rb") as file:
+            match = re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", file.read(1 << 15))
     except OSError:
         return None
     return (int(match[1]) // 1000, int(match[1]) % 1000 // 10) if match else None
+
+
+def missing_headers(folders: Iterable[str | Path]) -> list[str]:
+    present = {name for folder in folders for name in ("crt", "cub") if os.path.isdir(Path(folder, name))}
+    return [f"{name}/" for name in ("crt", "cub") if name not in present]
 
 
 def _find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
@@ -126,11 +132,19 @@ def _named_toolkits() -> list[tuple[Path, str]]:
 
 
 def _find_headers(library: Path) -> tuple[tuple[str, ...], str]:
-    for folders, reason in _header_folders(library):
-        if os.path.isfile(folders[0] / "cuda_fp16.h"):
-            with_cccl = (each for folder in folders for each in (folder, folder / "cccl"))
-            return tuple(str(folder) for folder in with_cccl if os.path.isdir(folder)), reason
-    return (), "none found"
+    found = (
+        ([each for folder in folders for each in (folder, folder / "cccl") if os.path.isdir(each)], reason)
+        for folders, reason in _header_folders(library)
+        if os.path.isfile(folders[0] / "cuda_fp16.h")
+    )
+    chosen, reason = next(found, ([], "none were found"))
+    # The wheels that PyTorch brings have neither crt/, which mma.h needs, nor CCCL. A toolkit of that major may.
+    if chosen and missing_headers(chosen) and (version := header_version(chosen[0])):
+        for folders, _ in found:
+            if not missing_headers(folders) and (header_version(folders[0]) or (0,))[0] == version[0]:
+                chosen, reason = chosen + folders, f"{reason}; what they lack comes from {folders[0]}"
+                break
+    return tuple(map(str, chosen)), reason
 
 
 def _header_folders(library: Path) -> Iterator[tuple[list[Path], str]]:

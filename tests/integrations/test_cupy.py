@@ -1,6 +1,7 @@
 import importlib.util
 
 import pytest
+
 from support import CRASH, run_host
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
@@ -19,7 +20,7 @@ def test_outputs_logs_and_names_are_cupys_own():
         def compiled():
             results = []
             for method, flags in ("cubin", ["-arch=sm_90"]), ("ptx", ["-arch=compute_90"]), ("lto", ["-arch=compute_90", "-dlto"]):
-                program = compiler._NVRTCProgram(source, "k.cu", ["#define A 3"], ["a.h"], ["k<2>"], method)
+                program = compiler._NVRTCProgram(source, "k.cu", [b"#define A 3"], [b"a.h"], ["k<2>"], method)
                 results.append((program.compile(("-ftz=true", *flags), log := io.StringIO()), log.getvalue()))
             return results, compiler._preprocess("", (), "90", "nvrtc")
         original, before = compiler._NVRTCProgram, compiled()

@@ -1,6 +1,7 @@
 import importlib.util
 
 import pytest
+
 from support import run_host
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("kernel_tuner"), reason="needs Kernel Tuner")

@@ -1,6 +1,7 @@
 import importlib.util
 
 import pytest
+
 from direct import locate
 from support import CRASH, run_host
 

@@ -11,19 +11,20 @@ from pathlib import Path
 
 import psutil
 import pytest
+
 from contract import PoolContract
 from direct import locate
-from support import ARCH, CRASH, HANG, busy_worker, cli, environment, run_host, tiny, wait_until
-
 from nvrtcpool import CompileError, Job, NvrtcUnavailable, WorkerStartError
 from nvrtcpool_worker.nvrtc import builtins_beside
+from support import ARCH, CRASH, HANG, busy_worker, cli, environment, run_host, tiny, wait_until
 
 if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"]:
     pytest.skip("needs a network namespace with only loopback: use `make test-ray`", allow_module_level=True)
 ray = pytest.importorskip("ray")
 from nvrtcpool.ray import RayPool  # noqa: E402
 
-ADDRESS = "127.0.0.1:6399"
+HOST = "127.0.0.2"  # Ray would swap 127.0.0.1 for an address that other machines can reach
+ADDRESS = f"{HOST}:6399"
 
 
 class Cluster:
@@ -33,8 +34,8 @@ class Cluster:
         self.private, self.nodes = folder / "private", []
         self.private.mkdir()
         self._start("--head", "--port=6399", "--num-cpus=1", "--include-dashboard=false")
-        wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", 6399)) == 0)
-        ray.init(address=ADDRESS, log_to_driver=False, _node_ip_address="127.0.0.1")
+        wait_until(lambda: socket.socket().connect_ex((HOST, 6399)) == 0)
+        ray.init(address=ADDRESS, log_to_driver=False, _node_ip_address=HOST)
         self.add()
 
     def add(self, **variables):
@@ -60,7 +61,7 @@ class Cluster:
     def _start(self, *arguments, **variables):
         hide = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {self.private} && exec "$@"', "sh"]
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
-        start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000", *arguments]
+        start += [f"--node-ip-address={HOST}", "--object-store-memory=100000000", *arguments]
         quick = {"RAY_health_check_initial_delay_ms": 0, "RAY_health_check_period_ms": 500}
         self.nodes.append(
             subprocess.Popen(hide + start, env=environment(**quick, **variables), stdout=subprocess.DEVNULL)

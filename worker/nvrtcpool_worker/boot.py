@@ -3,6 +3,7 @@
 They are imported from that copy and never from disk, so an upgrade cannot change the program under a running pool.
 """
 
+import gc
 import marshal
 import sys
 
@@ -33,6 +34,7 @@ class _Importer:
 
 
 def boot(modules: dict[str, tuple[bytes, bytes]], compiled_by: str, msgpack_folder: str) -> None:
+    gc.disable()  # imports make no garbage, only work for the collector
     sys.meta_path.insert(0, _Importer(modules, compiled_by == sys.version))
     sys.path.append(msgpack_folder)
     try:
@@ -43,4 +45,6 @@ def boot(modules: dict[str, tuple[bytes, bytes]], compiled_by: str, msgpack_fold
         site.main()
     from nvrtcpool_worker.serve import main
 
+    gc.freeze()
+    gc.enable()
     main(*sys.argv[2:])

@@ -1,6 +1,7 @@
 """Chooses how to compile a job: with `--minimal`, through a precompiled header, or plainly.
 
 A short cut that fails, or that leaves any doubt, is followed by the plain compile, whose result is the one reported.
+What only some jobs need is imported when one does, so that a first result comes sooner.
 """
 
 import os
@@ -8,7 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from . import minimal, prologue
+from . import minimal
 from .attempt import Attempt, attempt
 from .flags import Flag, parse
 from .nvrtc import Nvrtc
@@ -22,7 +23,7 @@ class Compiler:
     def __init__(self, nvrtc: Nvrtc) -> None:
         self._nvrtc = nvrtc
         self._can_trace = True
-        self.precompiled: PrecompiledHeaders | None = None  # made on first need, to keep its imports out of start-up
+        self.precompiled: PrecompiledHeaders | None = None
 
     def compile(self, request: Compile) -> Result:
         try:
@@ -50,6 +51,8 @@ class Compiler:
             if done.result.status == OUT_OF_MEMORY or (not done.result.status and _read_only_toolkit(done, request)):
                 return done
             return self._plain(request)
+
+        from . import prologue
 
         start = prologue.split(request.source)
         if start is None or self._nvrtc.version < (12, 8) or not prologue.allows(flags):

@@ -20,9 +20,9 @@ _REMOVED = (
     *(b"librarypropertytype", b"major_version", b"minor_version", b"patch_level", b"cu_uuid"),
     *(b"##", b"%:", b"??="),  # pasting can spell any name, and the other two can spell a directive
 )
-_HARMLESS = re.compile(rb'#[ \t]*include[ \t]*[<"]cuda_(?:fp16|bf16)\.h[>"]|\b__CUDA_ARCH__\b')
-_CUDA_NAME = re.compile(rb"cuda(?:\w|(?<=\wcuda))")
-_DRIVER_TYPE = re.compile(rb"CU[a-z]\w*_st")
+_HARMLESS = rb'#[ \t]*include[ \t]*[<"]cuda_(?:fp16|bf16)\.h[>"]|\b__CUDA_ARCH__\b'
+_CUDA_NAME = rb"cuda(?:\w|(?<=\wcuda))"
+_DRIVER_TYPE = rb"CU[a-z]\w*_st"
 
 # With any other flag, the outputs are not known to stay the same. Those of -rdc and -G do not.
 _SAFE_FLAGS = frozenset(
@@ -50,8 +50,10 @@ def mentions_removed_name(text: bytes) -> bool:
     """Includes count too, other than those known to work."""
     text = spliced(text)
     if b"cuda_" in text or b"__CUDA_" in text:
-        text = _HARMLESS.sub(b"", text)
+        text = re.sub(_HARMLESS, b"", text)
     lower = text.lower()
     if b"include" in lower and re.search(rb"(?:#\s*|\*/\s*|has_)include", lower):
         return True
-    return any(word in lower for word in _REMOVED) or bool(_CUDA_NAME.search(lower) or _DRIVER_TYPE.search(text))
+    if (b"cuda" in lower and re.search(_CUDA_NAME, lower)) or (b"_st" in text and re.search(_DRIVER_TYPE, text)):
+        return True
+    return any(word in lower for word in _REMOVED)

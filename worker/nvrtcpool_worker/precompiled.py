@@ -25,7 +25,11 @@ _MAX_REMEMBERED = 64
 _COSTLY_SECONDS = 0.06
 # Untouched heap costs no memory, and too small a heap costs a compile. NVRTC's default of 256 MiB is too small for CUB.
 _FIRST_HEAP = 512 << 20
-_QUIET = "--diag-suppress=20283"  # about our #line
+_FLAGS = (
+    "--diag-suppress=20283",  # about our #line
+    # By default the headers' templates are instantiated early, which reorders the output for some bodies and not others.
+    "--instantiate-templates-in-pch=false",
+)
 _LOCATION = re.compile(r"^(\S.*?)\((\d+)\): ", re.MULTILINE)
 
 
@@ -180,14 +184,14 @@ class PrecompiledHeaders:
                 self._drop(key)
             self._nvrtc.set_pch_heap(heap)
             self._heap = heap
-        return attempt(self._nvrtc, request, (f"--create-pch={path}", _QUIET), traced=True)
+        return attempt(self._nvrtc, request, (f"--create-pch={path}", *_FLAGS), traced=True)
 
     def _use(self, key: tuple[bytes, bytes], held: _Held, job: Compile, start: prologue.Prologue) -> Attempt | None:
         if not self._trimmed:  # what a plain compile left in the allocator would add to the header's memory
             process.trim()
             self._trimmed = True
         path = f"/proc/self/fd/{held.descriptor}"
-        done = attempt(self._nvrtc, job, (f"--use-pch={path}", _QUIET), traced=True)
+        done = attempt(self._nvrtc, job, (f"--use-pch={path}", *_FLAGS), traced=True)
         held.used = time.monotonic()
         before, announced, after = done.result.log.partition(f'"{job.name}": using precompiled header file "{path}"\n')
         if not announced:

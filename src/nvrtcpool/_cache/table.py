@@ -5,7 +5,6 @@ lists them, and serves only while they are unchanged. One key can thus have seve
 key itself, and names the earlier ones.
 """
 
-import hashlib
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -39,11 +38,13 @@ class _Entry(NamedTuple):
 
 class Table:
     def __init__(self, store: Store, name: str, library: tuple[int, ...]) -> None:
+        import hashlib  # it loads OpenSSL, which a pool without a cache need not wait for
+
         self.store = store
-        self._salt = wire.pack((name, library, PROGRAM_DIGEST))
+        self._salted = hashlib.sha256(wire.pack((name, library, PROGRAM_DIGEST)))
 
     def key(self, plan: Plan) -> str:
-        request, digest = plan.request, hashlib.sha256(self._salt)
+        request, digest = plan.request, self._salted.copy()
         if isinstance(request, wire.Link):
             digest.update(wire.pack(("link", _identity_or_none(request.library), request.flags, request.inputs)))
         else:

@@ -18,7 +18,9 @@ def info() -> None:
 
 
 def prune(
-    size: Annotated[str | None, Option(metavar="SIZE", help="Such as 500MiB. Default: NVRTCPOOL_CACHE_SIZE.")] = None,
+    size: Annotated[
+        str | None, Option("--size", metavar="SIZE", help="Such as 500MiB. Default: NVRTCPOOL_CACHE_SIZE.")
+    ] = None,
 ) -> None:
     """Remove the least recently used entries until the cache fits its size."""
     store = open_store()

@@ -14,7 +14,7 @@ from .._cache import open_store
 from .._files import check_private
 from .._machine import format_size, usable_cpus, usable_memory, worker_python
 from .._overrides import overrides, variable
-from .._toolkit import INSTALL_NVRTC, PACKAGES, Toolkit, find_tool, find_toolkit, header_version
+from .._toolkit import INSTALL_NVRTC, PACKAGES, Toolkit, find_tool, find_toolkit, header_version, missing_headers
 from . import common
 from .terminal import BROKEN, say
 
@@ -109,9 +109,10 @@ class _Examination:
         assert self._version is not None
         major, minor = self._version
         package = "nvidia-cuda-runtime" + ("-cu12" if major == 12 else "")
-        if not toolkit.include_dirs:
-            self._problem("warning", "no CUDA headers were found", f"pip install 'nvrtcpool[cu{major}]'")
-        elif version and version != self._version:
+        if missing := missing_headers(toolkit.include_dirs):
+            message = f"the CUDA headers lack {' and '.join(missing)}" if version else "no CUDA headers were found"
+            self._problem("warning", message, f"pip install 'nvrtcpool[cu{major}]'")
+        if version and version != self._version:
             message = f"the headers are from CUDA {_dotted(version)}, but NVRTC is {major}.{minor}"
             self._problem("warning", message, f"pip install 'nvrtcpool[cu{major}]' '{package}=={major}.{minor}.*'")
 

@@ -1,6 +1,5 @@
 """The worker program, as one image. It is read at import, so it always matches the wire format that we imported."""
 
-import hashlib
 import marshal
 import os
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 import msgpack
 
 import nvrtcpool_worker
+from nvrtcpool_worker.files import digest_of
 from nvrtcpool_worker.wire import PROGRAM_FD
 
 from .. import _fork
@@ -30,7 +30,7 @@ def _read_modules() -> dict[str, tuple[bytes, bytes]]:
 
 _MARSHAL_VERSION = 2  # any Python reads it, and equal values give equal bytes
 _MODULES = _read_modules()
-PROGRAM_DIGEST = hashlib.sha256(b"\0".join(source for source, _ in _MODULES.values())).digest()
+PROGRAM_DIGEST = digest_of(b"\0".join(source for source, _ in _MODULES.values()))
 
 
 # The whole of a worker's command line. The image is data, because parsing it as a script would take 7 ms.
@@ -63,7 +63,7 @@ class Program:
 
     def _write_file(self) -> Path:
         folder = private_folder((self._fallback or cache_folder()) / PROGRAMS)
-        path = folder / f"{hashlib.sha256(_image()).hexdigest()}.image"
+        path = folder / f"{digest_of(_image()).hex()}.image"
         with suppress(OSError):
             if path.read_bytes() == _image():
                 return path

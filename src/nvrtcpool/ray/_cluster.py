@@ -54,6 +54,10 @@ class _Member:
     contents: set[bytes] = field(default_factory=set)
 
 
+def _load(member: _Member) -> float:
+    return len(member.calls) / member.width
+
+
 class Cluster:
     def __init__(self, toolkit: Toolkit, most: int | None, memory_limit: int | str | None, accelerate: bool) -> None:
         self.width = 1
@@ -244,14 +248,20 @@ class Cluster:
                 ray.cancel(call)
 
     def _dispatch(self) -> None:
-        while self._heap and (ready := [member for member in self._members.values() if member.ready]):
-            member = min(ready, key=lambda each: len(each.calls) / each.width)
-            if len(member.calls) >= _JOBS_A_WORKER * member.width:
+        while ready := sorted((member for member in self._members.values() if member.ready), key=_load):
+            if not self._heap:
+                if _load(ready[0]) >= 1 or _load(ready[-1]) <= 1:
+                    return
+                # A job that waits on a full node, perhaps behind a hang, moves to a core that has run out of work.
+                task, call = ready[-1].calls.popitem()
+                ray.cancel(call)
+                self._enqueue(task)
+            if _load(ready[0]) >= _JOBS_A_WORKER:
                 return
             _, ticket, task = heapq.heappop(self._heap)
             if self._waiting.get(task) == ticket:
                 del self._waiting[task]
-                self._send(member, task)
+                self._send(ready[0], task)
 
     def _send(self, member: _Member, task: Task) -> None:
         request = task.plan.request
@@ -275,12 +285,12 @@ class Cluster:
             task.plan.settings.records_paths,
             member.trees[shipment.key],
         )
-        self._when_done(call, partial(self._receive, member, task, shipment))
+        self._when_done(call, partial(self._receive, member, task, call, shipment))
 
     def _receive(
-        self, member: _Member, task: Task, shipment: Shipment, done: Future[tuple[Binary | Error, bool]]
+        self, member: _Member, task: Task, call: Any, shipment: Shipment, done: Future[tuple[Binary | Error, bool]]
     ) -> None:
-        if task not in member.calls:  # cancelled, or already sent elsewhere
+        if member.calls.get(task) is not call:  # cancelled, or already sent elsewhere
             return
         if failure := done.exception():
             self._lose(member, failure)

@@ -90,6 +90,7 @@ class Node:
         except Error as error:
             error.args = (error.args[0].replace(job.name, request.name),)
             if isinstance(error, CompileError):
+                error.log = error.log.replace(job.name, request.name)
                 error.job = error._evidence = None  # the submitter has its own
             return error.with_traceback(None), in_place
 

@@ -1,0 +1,64 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# Releases of NVRTC for `make test-versions`, each with its headers and nvJitLink. "13" is the newest 13.x.
+VERSIONS := 13 13.0.88 12.9 12.1
+series = $(shell echo $(1) | cut -d. -f1,2)
+wheels_13 = 'nvidia-cuda-nvrtc==$(1).*' 'nvidia-cuda-cccl==$(call series,$(1)).*' \
+	$(foreach name,cuda-runtime cuda-crt nvjitlink,'nvidia-$(name)==$(call series,$(1)).*')
+wheels_12 = $(foreach name,cuda-nvrtc cuda-runtime cuda-cccl cuda-nvcc nvjitlink,'nvidia-$(name)-cu12==$(1).*')
+
+.PHONY: demo test test-versions test-integrations test-ray lint bench bench-ray soak
+
+demo: $(VENV)/.has-test
+	$(BIN)/nvrtcpool sweep examples/matmul.cu --arch sm_90 --block TX,TY \
+		--param TX=8,16 --param TY=8,16 --param WORK=1..8*2 --param DEPTH=8,64 \
+		--out build/demo --report build/demo/sweep.html
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest --ignore tests/integrations --ignore tests/ray_cluster $(ARGS)
+
+test-versions: $(VERSIONS:%=test-version-%)
+
+# The tests that depend on what NVRTC does. The rest are about processes and files.
+test-version-%: $(VENV)/.has-test .toolkits/%/.installed
+	NVRTC_PATH=$$(echo $(CURDIR)/.toolkits/$*/nvidia/*/lib/libnvrtc.so.*) $(BIN)/pytest \
+		$(patsubst %,tests/test_%.py,pool input minimal precompiled cache options overrides binary target workers limits) \
+		-k 'not idle_spell' $(ARGS)
+
+test-integrations: $(VENV)/.has-integrations
+	$(BIN)/pytest tests/integrations $(ARGS)
+
+test-ray: $(VENV)/.has-ray
+	tests/ray_cluster/loopback-only $(BIN)/pytest tests/ray_cluster $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# An installed package has its bytecode, and start-up times should be those of one.
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m compileall -q src worker
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-ray: $(VENV)/.has-ray
+	tests/ray_cluster/loopback-only $(BIN)/python benchmarks/run.py ray $(ARGS)
+
+soak: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/one_crash.py
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+.PRECIOUS: $(VENV)/.has-% .toolkits/%/.installed
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[cu13,test,$*]'
+	@touch $@
+
+.toolkits/%/.installed: | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .toolkits/$* \
+		$(call wheels_$(firstword $(subst ., ,$*)),$*)
+	@touch $@
