@@ -12,7 +12,7 @@ import workloads
 from harness import core_compile, in_process, new_pool, timed
 from nvrtcpool._machine import usable_cpus
 
-ROUNDS = 4  # the jobs are dealt over these, and in each every contestant has its turn
+ROUNDS = 2  # the jobs are dealt over these, and in each every contestant has its turn
 
 
 def throughput(figures, corpus):
@@ -25,16 +25,24 @@ def throughput(figures, corpus):
         pool = stack.enter_context(new_pool(cores))
         threads = stack.enter_context(ThreadPoolExecutor(cores))
         processes = stack.enter_context(ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")))
+        compiling = []
+
+        def through_the_pool(sources):
+            binaries = [outcome.binary for outcome in pool.map(sources)]
+            compiling.extend(binary.seconds for binary in binaries)
+            return [binary.cubin for binary in binaries]
+
         contestants = {
             "serial": lambda sources: [in_process().compile(source).cubin for source in sources],
             "threads": lambda sources: list(threads.map(core_compile, sources)),
             "ProcessPoolExecutor": lambda sources: list(processes.map(core_compile, sources)),
-            "pool": lambda sources: [outcome.binary.cubin for outcome in pool.map(sources)],
+            "pool": through_the_pool,
         }
         for name, run in contestants.items():
             run(tiny[: 2 if name == "serial" else 16 * cores])
         for work, sources in (("corpus", workloads.distinct(corpus, count)), ("tiny kernels", tiny)):
             seconds, differing = dict.fromkeys(contestants, 0.0), 0
+            compiling.clear()
             for turn in range(ROUNDS):
                 batch, cubins = sources[turn * count // ROUNDS : (turn + 1) * count // ROUNDS], {}
                 for name in list(contestants)[:: -1 if turn % 2 else 1]:
@@ -47,6 +55,10 @@ def throughput(figures, corpus):
                 detail = f"{theirs:.1f} s against {ours:.1f} s"
                 figures.add(f"{work}, {count:,} jobs on {cores} cores / {name}", theirs / ours, "x", detail)
             figures.add(f"{work}, jobs a second", count / ours, "jobs/s", f"{differing} cubins differ from serial")
+            detail = (
+                f"{sum(compiling) / count * 1e3:.0f} ms a compile; {seconds['serial'] / count * 1e3:.0f} ms serially"
+            )
+            figures.add(f"{work}, the workers' time spent in NVRTC", 100 * sum(compiling) / cores / ours, "%", detail)
 
 
 def manager(figures, _):

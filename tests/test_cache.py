@@ -192,6 +192,14 @@ def test_what_cannot_be_known_bypasses_the_cache(tree, value_of, source, fields)
     assert value_of(f"{source}\n#define VALUE 1", caches=False, **fields) == 1
 
 
+def test_a_librarys_wrapper_of_has_include_is_seen_through(tree, value_of):
+    tree("lib.h", "#ifndef LIB_HAS_INCLUDE\n#define LIB_HAS_INCLUDE(x) __has_include(x)\n#endif // LIB_HAS_INCLUDE\n")
+    source = '#include "lib.h"\n#if LIB_HAS_INCLUDE(<maybe.h>)\n#define VALUE 2\n#else\n#define VALUE 1\n#endif'
+    assert value_of(source, include_dirs=["inc"]) == 1
+    tree("inc/maybe.h", "")
+    assert value_of(source, include_dirs=["inc"]) == 2
+
+
 def test_without_a_trace_only_jobs_without_includes_are_cached(make_pool, stand_in):
     pool = make_pool(cache=True, nvrtc=stand_in)
     assert [pool.compile(source).cached for source in ("plain", "#include <a.h>") * 2] == [False, False, True, False]

@@ -26,8 +26,9 @@ from ._task import Backend, Ending, Runner, Stats, Task
 B = TypeVar("B", bound=Backend)
 P = TypeVar("P", bound="Frontend[Any]")
 
-# Jobs that `map` keeps ahead for each worker: enough to hide a slow job, and to show when a precompiled header pays.
-_LOOK_AHEAD = 8
+# Jobs that `map` keeps ahead for each worker: enough to show when a precompiled header pays and, where the order is
+# kept, to give the other workers something to do while a slow job holds up the line.
+_LOOK_AHEAD, _LOOK_AHEAD_IN_ORDER = 8, 32
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Frontend(Generic[B]):
             partial(self._launch_job, priority=_checked_priority(priority)),
             engine.pending,
             ordered=ordered,
-            look_ahead=lambda: prefetch or _LOOK_AHEAD * engine.backend.width,
+            look_ahead=lambda: prefetch or (_LOOK_AHEAD_IN_ORDER if ordered else _LOOK_AHEAD) * engine.backend.width,
             epoch=_fork.epoch,
         )
 

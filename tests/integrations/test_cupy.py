@@ -39,6 +39,12 @@ def test_the_random_program_name_does_not_defeat_the_cache_and_a_crash_raises(ne
             program = compiler._NVRTCProgram(source, f"/tmp/{{folder}}/{{'ab' * 20}}.cubin.cu", method="cubin")
             return program.compile(("-arch=sm_80", "--pch", "-arch=sm_90"))
         assert compiled(tiny(0), "one") == compiled(tiny(0), "two") and pool.stats().cache_hits == 1
+        bundled = os.path.dirname(cupy.__file__) + "/_core/include"
+        folders = [f"-I{{bundled}}/{{folder}}" for folder in ("cupy/_cccl/libcudacxx", "cupy/_cccl/thrust", "")]
+        program = compiler._NVRTCProgram("#include <cupy/carray.cuh>\\n#include <cuda/std/cstdint>", method="cubin")
+        for _ in range(2):
+            program.compile(("-arch=sm_90", "-default-device", *folders))
+        assert pool.stats().cache_hits == 2
         pytest.raises(compiler.CompileException, compiled, {CRASH!r}, "one").match("SIGSEGV")
         pytest.raises(compiler.CompileException, compiled, "nonsense", "one").match("nonsense")
     """)

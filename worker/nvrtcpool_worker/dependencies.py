@@ -25,7 +25,15 @@ _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 
 _VOLATILE = re.compile(rb"__(?:DATE|TIME|TIMESTAMP)__|__has_embed|#\s*embed\b")
 _PROBE = re.compile(rb'(?i)has_include\w*(\s*\(\s*(?:<[^>\n]+>|"[^"\n]+"))?')
-_PROBE_SUPPORT_TEST = re.compile(rb"(?:\bdefined[\s(]*|#\s*ifn?def\s+|#\s*endif[ \t]*/[/*][ \t]*)__has_include\w*")
+# Mentions that probe nothing. Libraries wrap the operator, as in `#define LIB_HAS_INCLUDE(x) __has_include(x)`, and a
+# wrapper with such a name is then read as the operator itself.
+_NO_PROBE = re.compile(
+    rb"""(?imx)
+      (?: \bdefined[\s(]* | \#\s*(?:ifn?def|undef)\s+ ) \w*has_include\w*
+    | \#\s*(?:else|endif)\b.*
+    | \#\s*define\s+ \w*has_include\w* \((\w+)\) \s* (?: 0 | __has_include\(\1\) ) [ \t\r]*$
+    """
+)
 
 
 class _Scan(NamedTuple):
@@ -114,7 +122,7 @@ def _scan(text: bytes) -> _Scan:
     text = spliced(text)
     operands: list[bytes] = []
     if b"has_include" in text or b"HAS_INCLUDE" in text:
-        operands = _PROBE.findall(_PROBE_SUPPORT_TEST.sub(b"", text))
+        operands = _PROBE.findall(_NO_PROBE.sub(b"", text))
     probes = frozenset(os.fsdecode(operand.strip()[1:].strip()[:-1]) for operand in operands if operand)
     suspect = b"__DATE__" in text or b"__TIME" in text or b"embed" in text
     return _Scan(suspect and _VOLATILE.search(text) is not None, probes, b"" in operands)
