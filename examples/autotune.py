@@ -13,7 +13,7 @@ import numpy as np
 import nvrtcpool
 
 SIZE = 1024
-SPACE = {"TX": (8, 16, 32), "TY": (4, 8, 16, 32), "WORK": (1, 2, 4, 8), "DEPTH": (4, 8, 16, 32, 64)}
+SPACE = {"TX": (8, 16, 32), "TY": (4, 8, 16, 32), "WORK": (1, 2, 4, 8), "DEPTH": (4, 8, 16, 32)}
 QUICK_SPACE = {"TX": (8, 32), "TY": (8, 32), "WORK": (2, 8), "DEPTH": (8,)}
 
 

@@ -30,7 +30,7 @@ def test_a_source_saved_in_any_way_gives_the_clean_files_result(pool, tmp_path, 
     path.parent.mkdir()
     path.write_bytes(SAVED[how])
     expected = outputs(direct(CLEAN))
-    assert outputs(pool.compile(Job.from_file(path))) == expected
+    assert outputs(pool.compile(Job.from_file(path))) == outputs(direct(CLEAN, name=str(path)))
     assert outputs(pool.compile(SAVED[how])) == expected
     assert outputs(pool.compile('#include "a.h"', headers={"a.h": SAVED[how]})) == expected
 

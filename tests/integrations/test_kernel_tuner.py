@@ -11,6 +11,9 @@ __constant__ float one[1];
 template <class T> __global__ void scale(T *x) {
 #if FACTOR == 3
   asm volatile("st.param.u32 [%0], 1;" :: "l"(x));
+#elif FACTOR == 5 && __CUDA_ARCH__ >= 900
+  __shared__ volatile T large[20000];
+  large[threadIdx.x] = *x;
 #elif FACTOR == 4
   nonsense;
 #endif
@@ -64,6 +67,7 @@ def test_a_batch_is_compiled_ahead_from_kernel_tuners_own_sources(needs):
         wait_until(lambda: pool.stats().compiled == 3)
         pytest.raises(nvrtcpool.CompilerCrash, binary, 32, 3)
         assert binary(128, 1).kernels["scale<float>"] and pool.stats().compiled == 3
+        assert binary(32, 5).kernels["scale<float>"].shared_bytes == 80_000
         interface.dev.compiler_options = ["-arch=compute_80"]
         assert binary(256, 1).kernels["scale<float>"] and binary(256, 1).arch == "sm_90"
     """)

@@ -5,7 +5,6 @@ make one after a plain compile whose includes were costly; the pool, which sees 
 """
 
 import os
-import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -27,10 +26,9 @@ _COSTLY_SECONDS = 0.06
 _FIRST_HEAP = 512 << 20
 _FLAGS = (
     "--diag-suppress=20283",  # about our #line
-    # By default the headers' templates are instantiated early, which reorders the output for some bodies and not others.
+    # By default the headers' templates are instantiated early, which reorders the output for some bodies only.
     "--instantiate-templates-in-pch=false",
 )
-_LOCATION = re.compile(r"^(\S.*?)\((\d+)\): ", re.MULTILINE)
 
 
 class Offer(NamedTuple):
@@ -122,7 +120,7 @@ class PrecompiledHeaders:
                 continue
             rewritten, seen = prologue.rewrite(request, flags, start, held.includes.kept_macros(flags, start))
             if seen == key[1]:
-                return self._use(key, held, rewritten, start)
+                return self._use(key, held, rewritten)
         return None
 
     def offer(
@@ -132,8 +130,6 @@ class PrecompiledHeaders:
         self._candidate, self._trimmed = None, False
         if plain.result.status or not plain.trace or plain.parse_seconds < _COSTLY_SECONDS:
             return None
-        if not _only_about_the_body(plain.result.log, request, start):
-            return None  # warnings from headers vanish on reuse
         family = prologue.family(request, flags, start)
         if not self._count((family, b"")) and not request.more_waiting:
             return None  # a one-off job should not pay for reading its headers again
@@ -148,8 +144,8 @@ class PrecompiledHeaders:
         if repeats < 0 or key in self._held:
             return None
         self._candidate = _Candidate(key, rewritten, plain, includes, listed)
-        # Making one costs a compile and 0.6 of the parsing; using one saves about 0.8 of the parsing.
-        return Offer((plain.result.seconds / plain.parse_seconds + 0.6) / 0.8, repeats, not kept)
+        # Making and trying one cost two compiles, less 0.4 of the parsing; using one saves about 0.8 of the parsing.
+        return Offer((2 * plain.result.seconds / plain.parse_seconds - 0.4) / 0.8, repeats, not kept)
 
     def make(self, folder: str) -> None:
         candidate, self._candidate = self._candidate, None
@@ -163,12 +159,17 @@ class PrecompiledHeaders:
             made = self._create(candidate.rewritten, path, self._heap or _FIRST_HEAP)
             if made.pch_heap_wanted:
                 made = self._create(candidate.rewritten, path, made.pch_heap_wanted * 9 // 8)
-            if not files.unchanged(candidate.dependencies, candidate.rewritten.directory):
-                self._repeats[candidate.key] = 0
-            # Token pasting can show a header a macro whose name it does not hold. The bytes then differ.
-            elif _same(made, candidate.plain):
-                self._held[candidate.key] = _Held(candidate, os.open(path, os.O_RDONLY))
-                self._repeats[candidate.key] = 0
+            if _outputs(made) != _outputs(candidate.plain):
+                return  # token pasting can show a header a macro whose name it does not hold
+            held = self._held[candidate.key] = _Held(candidate, os.open(path, os.O_RDONLY))
+        if candidate.key not in self._held:
+            return
+        # The warnings that come of parsing a header vanish on reuse, which only a trial can show.
+        trial = self._use(candidate.key, held, candidate.rewritten)
+        if trial and _outputs(trial) == _outputs(candidate.plain) and _messages(trial) == _messages(candidate.plain):
+            self._repeats[candidate.key] = 0
+        elif candidate.key in self._held:
+            self._drop(candidate.key)
 
     def _count(self, key: tuple[bytes, bytes]) -> int:
         """Notes one more job, and returns how many came before it."""
@@ -186,7 +187,7 @@ class PrecompiledHeaders:
             self._heap = heap
         return attempt(self._nvrtc, request, (f"--create-pch={path}", *_FLAGS), traced=True)
 
-    def _use(self, key: tuple[bytes, bytes], held: _Held, job: Compile, start: prologue.Prologue) -> Attempt | None:
+    def _use(self, key: tuple[bytes, bytes], held: _Held, job: Compile) -> Attempt | None:
         if not self._trimmed:  # what a plain compile left in the allocator would add to the header's memory
             process.trim()
             self._trimmed = True
@@ -198,7 +199,8 @@ class PrecompiledHeaders:
             self._drop(key)
             self._repeats[key] = -1
             return None
-        if done.result.status or done.trace is None or not _only_about_the_body(before + after, job, start):
+        # A message about a macro may say where it was defined, and we have moved that.
+        if done.result.status or done.trace is None or "macro" in done.result.log:
             return None
         return Attempt(done.result._replace(log=before + after), held.trace + done.trace)
 
@@ -206,18 +208,12 @@ class PrecompiledHeaders:
         os.close(self._held.pop(key).descriptor)
 
 
-def _same(made: Attempt, plain: Attempt) -> bool:
-    return (made.trace, made.result.outputs, made.result.lowered_names) == (
-        plain.trace,
-        plain.result.outputs,
-        plain.result.lowered_names,
-    )
+def _outputs(done: Attempt) -> object:
+    return done.trace, done.result.outputs, done.result.lowered_names
 
 
-def _only_about_the_body(log: str, request: Compile, start: prologue.Prologue) -> bool:
-    """Whether the log would read the same with the prologue rearranged and precompiled."""
-    places, body = _LOCATION.findall(log), os.fsdecode(start.body_file or request.name)
-    return "macro" not in log and all(name == body and int(line) >= start.body_line for name, line in places)
+def _messages(done: Attempt) -> list[str]:
+    return [line for line in done.result.log.splitlines() if "Compile time =" not in line]
 
 
 @contextmanager

@@ -32,7 +32,7 @@ class Prologue(NamedTuple):
     directives: tuple[tuple[str | None, bytes], ...]  # each with the macro that it defines
     body: bytes
     body_line: int
-    body_file: bytes | None  # where a #line has named one
+    body_file: bytes | None  # if a #line has named one
 
 
 def split(source: bytes) -> Prologue | None:

@@ -85,7 +85,8 @@ class _Tuner:
         try:
             binary = self._binary(self._job(device, instance), f"sm_{device.cc}")
         except CompileError as error:
-            _log.warning("%s failed for %s: %s", instance.name, instance.params, error)
+            expected = "uses too much shared data" in error.log  # which Kernel Tuner, too, skips in silence
+            _log.log(logging.INFO if expected else logging.WARNING, "%s failed: %s", instance.params, error)
             return None
         driver, symbol = self._backend.driver, binary.lowered_names[instance.name]
         device.current_module = self._checked(driver.cuModuleLoadData(binary.cubin))
@@ -127,10 +128,14 @@ class _Tuner:
         if home := self._backend.find_cuda_home():
             flags.append(f"-I{home}/include")
         arch = arch or f"compute_{self._backend.to_valid_nvrtc_gpu_arch_cc(device.cc)}"
+        if arch.rstrip("af") == f"compute_{device.cc}":
+            # The driver assembles PTX for its own chip, which from sm_90 allows over 48 KiB of static shared memory.
+            flags += [f"--ptxas-options=--gpu-name=sm_{device.cc}a"] * (int(device.cc) >= 90)
+            arch = arch.replace("compute_", "sm_")
         return Job(
             instance.kernel_string,
             name="CUDAProgram",
-            arch=arch.replace("compute_", "sm_") if arch.rstrip("af") == f"compute_{device.cc}" else arch,
+            arch=arch,
             options=flags,
             name_expressions=[instance.name],
             tag=[str(value) for value in instance.params.values()],
