@@ -9,6 +9,7 @@ from pathlib import Path
 import bench_cache
 import bench_cores
 import bench_hosts
+import bench_limits
 import bench_ray
 import bench_worker
 import workloads
@@ -23,8 +24,14 @@ SECTIONS = {
     "manager": bench_cores.manager,
     "hits": bench_cache.hits,
     "scale": bench_cache.scale,
+    "limits": bench_limits.limits,
 }
-ON_REQUEST = {"ray": bench_ray.cluster, "kernel-tuner": bench_hosts.kernel_tuner, "cupy": bench_hosts.cupy}
+ON_REQUEST = {
+    "million": bench_limits.million,
+    "ray": bench_ray.cluster,
+    "kernel-tuner": bench_hosts.kernel_tuner,
+    "cupy": bench_hosts.cupy,
+}
 
 
 def main():

@@ -47,7 +47,8 @@ async def main():
     sources = {
         "a good kernel": 'extern "C" __global__ void k(int *o) { *o = 1; }',
         "a crash": 'extern "C" __global__ void k(int *o) { asm volatile("st.param.u32 [%0], 1;" :: "l"(o)); }',
-        "a hang": "template<int N> struct S { S<N-1> a, b; }; template<> struct S<0> {}; __global__ void k() { S<50> s; }",
+        "a hang": "template<int N> struct S { S<N-1> a, b; }; template<> struct S<0> {};"
+        "__global__ void k() { S<50> s; }",
     }
     with nvrtcpool.Pool(timeout=2) as pool, tempfile.TemporaryDirectory() as folder:
         async with await asyncio.start_unix_server(functools.partial(serve, pool), f"{folder}/socket", limit=1 << 24):

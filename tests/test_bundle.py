@@ -15,7 +15,8 @@ from support import CRASH, HANG, HERE, case, cli
 def project(tmp_path, monkeypatch):
     """A job that reaches its crash only if every kind of header is there."""
     files = {
-        "src/k.cu": f'#include <cuda_fp16.h>\n#include "near.h"\n#include "memory.h"\n#include "{tmp_path}/p/far/absolute.h"\n'
+        "src/k.cu": f'#include <cuda_fp16.h>\n#include "near.h"\n'
+        f'#include "memory.h"\n#include "{tmp_path}/p/far/absolute.h"\n'
         "#define Q(x) #x\n#define TEXT(x) Q(x)\n#include TEXT(NAME.txt)"
         "\nstatic_assert(NEAR + DEEP + MEMORY + FAR + BUILT + PRE == 6);\n" + CRASH,
         "src/near.h": "#define NEAR 1\n#include <lib.h>",

@@ -16,7 +16,10 @@ from support import CRASH, HANG, busy_worker, is_gone, run_host, tiny, wait_unti
 
 STORE = '\nextern "C" __global__ void k(int *o) { *o = VALUE; }\n'
 # Slow to compile once its headers have been read.
-SLOW = "\ntemplate <int N> struct S { S<N - 1> a, b; }; template <> struct S<0> {}; __global__ void slow() { S<DEPTH> s; }\n"
+SLOW = """
+template <int N> struct S { S<N - 1> a, b; }; template <> struct S<0> {};
+__global__ void slow() { S<DEPTH> s; }
+"""
 
 
 @pytest.fixture

@@ -59,18 +59,19 @@ def test_resources_and_occupancy_are_the_drivers():
         assert target.shared_max_optin == device.properties.max_shared_memory_per_block_optin
         sources = workloads.corpus(os.environ.get("NVRTCPOOL_TEST_CORPUS"))
         jobs = [nvrtcpool.Job(RESOURCES, name_expressions=["bounded<100>"]), *sources]
-        jobs += [source.replace("__launch_bounds__", "UNBOUNDED") for source in sources]
-        for outcome in pool.map(job if isinstance(job, nvrtcpool.Job) else "#define UNBOUNDED(n)\\n" + job for job in jobs):
+        jobs += ["#define UNBOUNDED(n)\\n" + source.replace("__launch_bounds__", "UNBOUNDED") for source in sources]
+        names = "NUM_REGS SHARED_SIZE_BYTES LOCAL_SIZE_BYTES CONST_SIZE_BYTES MAX_THREADS_PER_BLOCK".split()
+        wanted = [getattr(attribute, "CU_FUNC_ATTRIBUTE_" + name) for name in names]
+        opt_in = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for outcome in pool.map(jobs):
             module = ask(driver.cuModuleLoadData, outcome.binary.cubin)
             for k in outcome.binary.kernels.values():
                 function = ask(driver.cuModuleGetFunction, module, k.symbol.encode())
-                names = "NUM_REGS SHARED_SIZE_BYTES LOCAL_SIZE_BYTES CONST_SIZE_BYTES MAX_THREADS_PER_BLOCK".split()
-                theirs = [ask(driver.cuFuncGetAttribute, getattr(attribute, "CU_FUNC_ATTRIBUTE_" + n), function) for n in names]
-                assert theirs == [k.registers, k.shared_bytes, k.stack_bytes, k.constant_bytes, k.max_threads], (theirs, k)
-                most = target.shared_max_optin - k.shared_bytes
-                ask(driver.cuFuncSetAttribute, function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+                theirs = [ask(driver.cuFuncGetAttribute, each, function) for each in wanted]
+                assert theirs == [k.registers, k.shared_bytes, k.stack_bytes, k.constant_bytes, k.max_threads], k
+                ask(driver.cuFuncSetAttribute, function, opt_in, most := target.shared_max_optin - k.shared_bytes)
                 for threads in (1, 32, 96, 128, 250, 512, 1024):
                     for dynamic in (0, 5000, 70_000, most):
                         blocks = ask(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, dynamic)
-                        assert blocks == target.occupancy(k, threads, dynamic).blocks_per_sm, (k, threads, dynamic, blocks)
+                        assert blocks == target.occupancy(k, threads, dynamic).blocks_per_sm, (k, threads, dynamic)
     """)

@@ -113,7 +113,8 @@ def test_forking_while_other_threads_submit_and_spawn():
         for number in range(15):
             if (child := os.fork()) == 0:
                 links = [os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd") if int(n) > 2]
-                os._exit(any("pipe:" in link or "memfd" in link for link in links) or not pool.compile(tiny(number)).cubin)
+                inherited = any("pipe:" in link or "memfd" in link for link in links)
+                os._exit(inherited or not pool.compile(tiny(number)).cubin)
             assert os.waitpid(child, 0)[1] == 0
         stop.set()
     """)

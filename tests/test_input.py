@@ -11,7 +11,13 @@ from nvrtcpool import CompileError, ConfigError, Job, NvrtcUnavailable, _devices
 from nvrtcpool._toolkit import find_toolkit
 from support import direct, outputs, tiny
 
-CLEAN = '// café\n#define TWO \\\n  2\n__device__ char text[] = R"(é\n)";\nextern "C" __global__ void k(int *o) { *o = text[*o] * TWO; }\n'
+CLEAN = """// café
+#define TWO \\
+  2
+__device__ char text[] = R"(é
+)";
+extern "C" __global__ void k(int *o) { *o = text[*o] * TWO; }
+"""
 SAVED = {
     "BOM": codecs.BOM_UTF8 + CLEAN.encode(),
     "UTF-16": CLEAN.encode("utf-16"),

@@ -146,7 +146,9 @@ def test_each_architecture_compiles_its_tensor_core_shapes_and_no_later_ones(poo
 
 def test_the_widest_access_and_the_most_arguments_compile_and_one_more_does_not(pool, needs):
     needs(12, 9)
-    load = '__global__ void k(float *p) { asm volatile("{ .reg .f32 f<8>; ld.global.v8.f32 {f0,f1,f2,f3,f4,f5,f6,f7}, [%0]; }" :: "l"(p)); }'
+    load = """__global__ void k(float *p) {
+      asm volatile("{ .reg .f32 f<8>; ld.global.v8.f32 {f0,f1,f2,f3,f4,f5,f6,f7}, [%0]; }" :: "l"(p));
+    }"""
     jobs = [Job(load, arch=arch, tag=Target.of(arch).upcast_max == 8) for arch in pool.nvrtc.architectures]
     for arch in (pool.nvrtc.architectures[0], "sm_90"):
         jobs += [

@@ -19,7 +19,8 @@ def test_outputs_logs_and_names_are_cupys_own():
         source = '#include "a.h"\\ntemplate <int N> __global__ void k(int *o) {{ int unused; *o = N * A; }}'
         def compiled():
             results = []
-            for method, flags in ("cubin", ["-arch=sm_90"]), ("ptx", ["-arch=compute_90"]), ("lto", ["-arch=compute_90", "-dlto"]):
+            for method, arch in ("cubin", "sm_90"), ("ptx", "compute_90"), ("lto", "compute_90"):
+                flags = [f"-arch={{arch}}"] + ["-dlto"] * (method == "lto")
                 program = compiler._NVRTCProgram(source, "k.cu", [b"#define A 3"], [b"a.h"], ["k<2>"], method)
                 results.append((program.compile(("-ftz=true", *flags), log := io.StringIO()), log.getvalue()))
             return results, compiler._preprocess("", (), "90", "nvrtc")

@@ -54,7 +54,8 @@ def test_a_batch_is_compiled_ahead_from_kernel_tuners_own_sources(needs):
         interface.dev = Bag(cc="90", compiler_options=[], max_threads=1024)
         options = Bag(kernel_name="scale<float>", problem_size=4096, arguments=[], block_size_names=None)
         options.grid_div_x = options.grid_div_y = options.grid_div_z = None
-        runner = Bag(dev=interface, kernel_source=core.KernelSource("scale<float>", SOURCE, "NVCUDA"), kernel_options=options)
+        source = core.KernelSource("scale<float>", SOURCE, "NVCUDA")
+        runner = Bag(dev=interface, kernel_source=source, kernel_options=options)
         tuner = integration._Tuner(pool := new_pool(2), nvcuda)
         def binary(size, factor):
             params = {{"block_size_x": size, "FACTOR": factor}}
@@ -76,13 +77,18 @@ def test_a_batch_is_compiled_ahead_from_kernel_tuners_own_sources(needs):
 @pytest.mark.parametrize("strategy", ["brute_force", "genetic_algorithm"])
 def test_tuning_on_a_gpu_survives_crashes_and_errors(gpu, strategy):
     run_host(f"""{PRELUDE}
+        import random
+        random.seed(0), np.random.seed(0)
         from kernel_tuner.observers.register import RegisterObserver
         integration.install(pool := nvrtcpool.Pool())
         x, space = np.zeros(4096, np.float32), {{"block_size_x": [32, 64, 128, 256, 512], "FACTOR": [1, 2, 3, 4, 5]}}
         results, _ = kernel_tuner.tune_kernel(
-            "scale<float>", SOURCE, x.size, [x], space, lang="NVCUDA", strategy={strategy!r}, quiet=True, answer=[x + 2],
-            cmem_args={{"one": np.ones(1, np.float32)}}, observers=[RegisterObserver()],
+            "scale<float>", SOURCE, x.size, [x], space, lang="NVCUDA", strategy={strategy!r}, quiet=True,
+            answer=[x + 2], cmem_args={{"one": np.ones(1, np.float32)}}, observers=[RegisterObserver()],
         )
-        assert all(("__error__" in result) == (result["FACTOR"] in (3, 4)) for result in results) and len(results) >= 10
-        assert all(result["num_regs"] > 0 for result in results if "__error__" not in result) and pool.stats().crashes
+        assert len(results) >= 10, results  # a strategy may list a configuration twice, or never visit it
+        for result in results:
+            assert ("__error__" in result) == (result["FACTOR"] in (3, 4)), result
+            assert "__error__" in result or result["num_regs"] > 0, result
+        assert bool(pool.stats().crashes) == any(result["FACTOR"] == 3 for result in results), (pool.stats(), results)
     """)

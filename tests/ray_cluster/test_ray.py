@@ -125,9 +125,11 @@ def test_a_crash_kills_no_ray_process_and_is_not_retried(make_pool, cluster):
 def test_headers_reach_nodes_that_cannot_see_them(make_pool, pool, private):
     files = {
         "src/k.cu": f'#include "common.h"\n#include <lib/top.h>\n#include NAMED\n#include "{private}/far.h"\n'
-        'extern "C" __global__ void k(int *o) { int unused; assert(o); *o = NEAR + other(o) + UP + PICKED + FAR + SWEPT; }',
+        'extern "C" __global__ void k(int *o) { int unused; assert(o);'
+        "*o = NEAR + other(o) + UP + PICKED + FAR + SWEPT; }",
         "src/common.h": "#define NEAR 1",
-        "inc/lib/top.h": '#include "common.h"\n#include "../../up.h"\n#include <cuda_fp16.h>\n#if __has_include(<no.h>)\n#error\n#endif',
+        "inc/lib/top.h": '#include "common.h"\n#include "../../up.h"\n#include <cuda_fp16.h>\n'
+        "#if __has_include(<no.h>)\n#error\n#endif",
         "inc/lib/common.h": "__device__ int other(int *o) { int unused_too; assert(*o); return 2; }",
         "inc/picked.h": "#define PICKED 4",
         "up.h": "#define UP 3",
