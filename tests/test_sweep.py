@@ -118,8 +118,9 @@ def test_values_stay_text_and_resuming_skips_the_failures(make_pool, report):
 
 
 def test_values_stay_text_in_the_terminal():
-    Path("c.json").write_text(json.dumps([{"NOTE": NASTY[-1], "SIZE": 8}]))
-    assert r"\x1b[31m[bold]" in cli("sweep", "k.cu", "--arch", 90, "--configs", "c.json").stdout
+    Path("c.json").write_text(json.dumps([{"NOTE": NASTY[-1] + "é", "SIZE": 8}]))
+    done = cli("sweep", "k.cu", "--arch", 90, "--configs", "c.json", PYTHONIOENCODING="ascii")
+    assert r"\x1b[31m[bold]\xe9" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ result is stored before it is delivered: once a caller has a binary, the cache h
 
 import dataclasses
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
@@ -149,11 +150,10 @@ class CachedRunner:
         if (item := self._to_store.get()) is None:
             return False
         flight, result = item
-        try:
-            if result.status is None:
+        if result.status is None:
+            with suppress(MemoryError):  # the store has seen to the disk's faults, and this thread must not die
                 self._table.put(flight.identity[0], result)
-        finally:
-            self._disembark(flight, result)
+        self._disembark(flight, result)
         return True
 
 

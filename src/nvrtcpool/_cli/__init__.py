@@ -4,7 +4,9 @@ It exits with 0 for success, 1 when a job failed, 2 for bad usage or a broken ma
 """
 
 import functools
+import io
 import signal
+import sys
 from collections.abc import Callable
 
 import typer
@@ -44,5 +46,7 @@ def main() -> None:
         *(compile.compile, sweep.sweep, replay.replay, doctor.doctor, targets.targets),
     )
     app.add_typer(_group("Look at the binary cache, or shrink it.", cache.info, cache.prune, cache.clear), name="cache")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a value or a path may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a job scheduler, too, leaves a valid report
     app(prog_name="nvrtcpool")

@@ -24,7 +24,7 @@ def plain(text: object) -> str:
 
 
 def say(text: str = "") -> None:
-    print(plain(text).encode(sys.stdout.encoding or "utf-8", "backslashreplace").decode(sys.stdout.encoding or "utf-8"))
+    print(plain(text))
 
 
 def note(text: str) -> None:
