@@ -28,7 +28,7 @@ class _Importer:
         return None
 
     def exec_module(self, module: "ModuleType") -> None:
-        source, bytecode = self._modules[module.__name__]
+        source, bytecode = self._modules.pop(module.__name__)
         code = marshal.loads(bytecode) if self._bytecode_fits else compile(source, module.__name__, "exec")
         exec(code, vars(module))
 

@@ -42,10 +42,10 @@ def fetch(library: ctypes.CDLL, getter: str, handle: c_void_p, suffix: str = "")
     measure = getattr(library, f"{getter}Size{suffix}", None)
     if measure is None or measure(handle, byref(size)) or not size.value:
         return b""
-    buffer = ctypes.create_string_buffer(size.value)
-    if status := getattr(library, getter + suffix)(handle, buffer):
+    buffer = bytearray(size.value)  # a ctypes array would leave a new type behind for each size
+    if status := getattr(library, getter + suffix)(handle, byref(ctypes.c_char.from_buffer(buffer))):
         raise LibraryError(f"{getter} returned {status}")
-    return buffer.raw
+    return bytes(buffer)
 
 
 class Nvrtc:

@@ -1,6 +1,7 @@
 """The worker as a Linux process: when it dies, and how it holds memory."""
 
 import ctypes
+import gc
 import os
 import resource
 from contextlib import suppress
@@ -41,6 +42,7 @@ def close_descriptors(first: int) -> None:
 
 
 def trim() -> None:
+    gc.collect()
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 
