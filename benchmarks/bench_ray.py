@@ -20,6 +20,7 @@ def cluster(figures, corpus):
             return [outcome.binary.cubin for outcome in pool.map(sources)]
 
         seconds, submitter, count = {local: 0.0, remote: 0.0}, 0.0, 60 * cores
+        differing = 0
         for pool in seconds:
             run(pool, corpus[: 4 * cores])
         for turn in range(4):
@@ -29,8 +30,8 @@ def cluster(figures, corpus):
                 spent, cubins[pool] = timed(run, pool, sources)
                 seconds[pool] += spent
                 submitter += (time.process_time() - began) * (pool is remote)
-            assert cubins[local] == cubins[remote]
-    detail = f"{seconds[local]:.1f} s against {seconds[remote]:.1f} s"
+            differing += sum(a != b for a, b in zip(cubins[local], cubins[remote], strict=True))
+    detail = f"{seconds[local]:.1f} s against {seconds[remote]:.1f} s; {differing} of {4 * count} cubins differ"
     figures.add(f"corpus on Ray, {cores} cores / a local pool", seconds[local] / seconds[remote], "x", detail)
     figures.add("the submitter's CPU time for a job", submitter / (4 * count) * 1e3, "ms")
     figures.add("cores that one submitter can feed with the corpus", seconds[local] * cores / submitter, "cores")

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -10,6 +11,9 @@ from support import ARCH, HERE
 
 for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE"):
     os.environ.pop(f"NVRTCPOOL_{setting}", None)
+
+# A shell starts a background job with Ctrl-C ignored, and the programs that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
