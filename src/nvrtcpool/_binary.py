@@ -12,6 +12,8 @@ from ._frozen import FrozenMap
 if TYPE_CHECKING:
     from ._cubin import Kernel
 
+OUTPUTS = ("cubin", "ptx", "ltoir", "optixir", "tileir")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Binary:

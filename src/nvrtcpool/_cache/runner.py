@@ -44,7 +44,7 @@ class CachedRunner:
         if not plan.settings.cacheable:
             return None
         key = plan.cache_key = self._table.key(plan)
-        identity = key, plan.timeout, plan.directory
+        identity = _identity(key, plan)
         in_flight = identity in self._flights
         result = self._table.get(key, plan.directory)
         if result is None and in_flight and identity not in self._flights:  # it has landed, and was stored first
@@ -62,7 +62,7 @@ class CachedRunner:
             self._backend.submit(task)
             return
         with self._lock:
-            self._board(task, (plan.cache_key, plan.timeout, plan.directory))
+            self._board(task, _identity(plan.cache_key, plan))
 
     def cancel(self, task: Task) -> None:
         with self._lock:
@@ -155,6 +155,10 @@ class CachedRunner:
                 self._table.put(flight.identity[0], result)
         self._disembark(flight, result)
         return True
+
+
+def _identity(key: str, plan: Plan) -> _Identity:
+    return key, plan.timeout, plan.directory
 
 
 def _still_holds(plan: Plan, ending: Ending) -> bool:

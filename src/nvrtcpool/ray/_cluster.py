@@ -23,6 +23,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from nvrtcpool_worker import wire
 
 from .. import Binary, CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout, ConfigError, Error
+from .._binary import OUTPUTS
 from .._errors import NvrtcUnavailable, PoolClosed, WorkerStartError
 from .._task import Ending, Stats, Task
 from .._toolkit import Toolkit
@@ -37,8 +38,6 @@ _NO_NODE_SECONDS = 120.0  # before waiting jobs fail for want of any node
 _ANSWER_SECONDS = 10.0
 _MAX_LOSSES = 3  # of one job's nodes, or of the actors started on one node
 _JOBS_A_WORKER = 2  # so that a node has its next job while a result travels
-
-_OUTPUTS = ("cubin", "ptx", "ltoir", "optixir", "tileir")
 
 
 @dataclass(eq=False)
@@ -305,7 +304,7 @@ class Cluster:
         if isinstance(outcome, Error):
             self._end(task, outcome)
             return
-        outputs = {kind: data for kind in _OUTPUTS if (data := getattr(outcome, kind))}
+        outputs = {kind: data for kind in OUTPUTS if (data := getattr(outcome, kind))}
         # Outputs that record the node's paths are not what a local pool gives, so they stay out of its cache.
         dependencies = shipment.dependencies if in_place or not task.plan.settings.records_paths else None
         self._end(

@@ -21,6 +21,7 @@ from .. import (
     Outcome,
     Target,
 )
+from .._binary import OUTPUTS
 from ._expression import Config, Expression
 from ._row import Row, Status
 
@@ -123,7 +124,7 @@ class Recipe:
         return named[0] if named else max(binary.kernels.values(), key=lambda kernel: kernel.registers, default=None)
 
     def _keep(self, row: Row, binary: Binary) -> dict[str, Any]:
-        kind = next((kind for kind in ("cubin", "ptx", "ltoir", "optixir", "tileir") if getattr(binary, kind)), None)
+        kind = next((kind for kind in OUTPUTS if getattr(binary, kind)), None)
         if self._out is None or kind is None:
             return {"cached": binary.cached}
         file = f"{self._file_stem(row)}.{kind}"
