@@ -208,6 +208,14 @@ def test_a_node_with_another_nvrtc_is_refused_by_name(make_pool, cluster, tmp_pa
     os.unlink(library)
 
 
+def test_a_connected_process_takes_only_the_address_of_its_own_cluster(make_pool):
+    for address in (ADDRESS, "localhost:6399", "auto"):
+        assert make_pool(address=address).compile(tiny(0)).cubin
+    for address in ("127.0.0.3:6399", f"{HOST}:6400", "6399"):
+        with pytest.raises(WorkerStartError, match=f"connected to Ray at {ADDRESS}"):
+            make_pool(address=address)
+
+
 def test_the_command_line(cluster, private):
     Path("k.cu").write_text(tiny(0))
     assert cli("compile", "k.cu", "--arch", 90, "--ray", ADDRESS).returncode == 0 and Path("k.cubin").exists()

@@ -1,5 +1,6 @@
 """A pool whose workers are the CPUs of a Ray cluster."""
 
+import socket
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -60,7 +61,7 @@ class RayPool(Frontend[Cluster]):
 def _connect(address: str | None) -> None:
     if ray.is_initialized():
         connected = ray.get_runtime_context().gcs_address
-        if address not in (None, "auto", "local") and address.rpartition(":")[2] != connected.rpartition(":")[2]:
+        if address not in (None, "auto", "local") and not _leads_to(address, connected):
             raise WorkerStartError(f"this process is connected to Ray at {connected}, so it cannot use {address}")
         return
     try:
@@ -70,3 +71,15 @@ def _connect(address: str | None) -> None:
             ray.init(address=address, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise WorkerStartError(f"cannot connect to Ray at {address or 'a local instance'}: {error}") from error
+
+
+def _leads_to(address: str, connected: str) -> bool:
+    """Whether `address`, which may give a host by name, is the numeric one that Ray reports."""
+    (host, _, port), (connected_host, _, connected_port) = address.rpartition(":"), connected.rpartition(":")
+    try:
+        hosts = {found[4][0] for found in socket.getaddrinfo(host.strip("[]"), None)}
+    except (OSError, UnicodeError):
+        return False
+    if hosts & {"127.0.0.1", "::1"}:  # Ray swaps these for an address that other machines can reach
+        hosts.add(ray.util.get_node_ip_address())
+    return port == connected_port and connected_host.strip("[]") in hosts
