@@ -139,3 +139,7 @@ def test_a_long_file_is_read_a_piece_at_a_time(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < (tmp_path / "many.json").stat().st_size / 2
     finally:
         tracemalloc.stop()
+
+
+def test_values_become_the_text_that_defines_would_give():
+    assert [config["N"] for config in Space({"N": [True, b"float", 1.5]})] == ["1", "float", "1.5"]

@@ -1,6 +1,7 @@
 """Text as editors and spreadsheets save it. NVRTC reads UTF-8 alone, and takes a byte-order mark for a syntax error."""
 
 import codecs
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
@@ -31,6 +32,13 @@ def decode(data: bytes, what: str) -> str:
         except UnicodeDecodeError:
             continue
     return _clean(data.decode("latin-1"))
+
+
+def macro_text(value: object) -> str:
+    """A macro's value as the compiler should read it."""
+    if type(value).__name__ in ("bool", "bool_"):  # NumPy's too
+        return str(int(bool(value)))
+    return os.fsdecode(value) if isinstance(value, bytes) else str(value)
 
 
 def open_text(path: Path) -> TextIO:

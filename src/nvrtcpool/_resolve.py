@@ -12,7 +12,7 @@ from nvrtcpool_worker.wire import Compile, Link
 
 from . import _devices
 from ._arch import NATIVE
-from ._encoding import for_nvrtc
+from ._encoding import for_nvrtc, macro_text
 from ._errors import ConfigError
 from ._job import DEFAULT_NAME, MAX_TEXT_BYTES, AnyOptions, Job
 from ._options import Options
@@ -117,11 +117,7 @@ def _name(job: Job) -> str:
 def _define(name: str, value: object) -> str:
     if not (name.isidentifier() or _MACRO.fullmatch(name)):
         raise ConfigError(f"{name!r} in defines is not a macro's name: write the name alone, as in {{'TILE': 64}}")
-    if value is None:
-        return f"-D{name}"
-    if type(value).__name__ in ("bool", "bool_"):  # NumPy's too
-        value = int(bool(value))
-    return f"-D{name}={os.fsdecode(value) if isinstance(value, bytes) else value}"
+    return f"-D{name}" if value is None else f"-D{name}={macro_text(value)}"
 
 
 def _encode_headers(headers: Mapping[str, str | bytes]) -> dict[str, bytes]:

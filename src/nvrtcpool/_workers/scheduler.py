@@ -52,9 +52,8 @@ class Scheduler(Generic[J, W]):
         self.idle: list[W] = []  # the last used at the end
         self.busy: set[W] = set()
         self.waiting_by_family: Counter[bytes | None] = Counter()
-        self._waiting: dict[
-            J, int
-        ] = {}  # each job's live entry; withdrawn entries stay in the heaps until they surface
+        # Each job's live entry. Withdrawn entries stay in the heaps until they surface.
+        self._waiting: dict[J, int] = {}
         self._heaps: dict[str, list[tuple[int, int, int, J]]] = {}
         self._numbers = count(1)
 
