@@ -35,7 +35,7 @@ def headers(figures, _):
         jobs = [(source, [f"-DREDUCE_WARPS={n % 32 + 1}", f"-DSWEEP_ROUND={n // 32}"]) for n in range(64)]
         _cold_sweep(figures, name, jobs)
         with new_pool(1) as pool:
-            for text, flags in jobs[:5]:
+            for text, flags in jobs[:8]:
                 pool.compile(text, options=flags)
             pool.compile(workloads.tiny(0))  # waits for the making of the precompiled header to end
             warm = [race(pool, *job, turn=turn) for turn, job in enumerate(jobs[8:18])]
