@@ -202,7 +202,7 @@ def test_their_size_is_bounded_over_the_pool(make_pool, monkeypatch):
 
 
 @pytest.mark.parametrize("victim", ["worker", "host"])
-def test_a_kill_during_the_making_leaves_no_file(tmp_path, victim):
+def test_a_kill_during_the_making_leaves_no_file_of_ours(tmp_path, victim):
     script = f"""
         pool = new_pool()
         pool.warm()
@@ -213,7 +213,9 @@ def test_a_kill_during_the_making_leaves_no_file(tmp_path, victim):
         worker = int(host.stdout.readline())
         wait_until(lambda: list(tmp_path.glob("nvrtcpool-*")))
         os.kill(worker if victim == "worker" else host.pid, signal.SIGKILL)
-    wait_until(lambda: not list(tmp_path.iterdir()))
+    wait_until(lambda: not list(tmp_path.glob("nvrtcpool-*")))
+    # NVRTC creates and unlinks a file of its own just after our folder appears, and the kill can fall between the two.
+    assert all(left.name.startswith("edg") and not left.stat().st_size for left in tmp_path.iterdir())
 
 
 def test_a_disk_that_fills_falls_back_to_the_plain_path(tmp_path):
