@@ -11,7 +11,7 @@ import pytest
 import workloads
 from nvrtcpool import CompileError, Job
 from nvrtcpool_worker import flags, prologue, wire
-from nvrtcpool_worker.precompiled import IDLE_SECONDS
+from nvrtcpool_worker.precompiled import _FIRST_HEAP, IDLE_SECONDS
 from support import HANG, HERE, PATIENCE, busy_worker, environment, host_command, run_host, tiny, wait_until
 
 COSTLY = f'#include "{HERE}/cases/costly.h"\n'
@@ -82,12 +82,44 @@ def test_nvidias_libraries_really_use_it(make_pool, library, options):
     jobs.append(Job(source.replace("void reduce", "void renamed"), options=options, defines={"REDUCE_WARPS": 9}))
     assert run(pool, jobs)[-2:] == run(make_pool(2, accelerate=False), jobs[-2:])
     worker = psutil.Process(pool.stats().workers[0].pid)
-    reads = []
-    for job in (jobs[0], jobs[0], Job(f"struct first;\n{source}", options=options, defines=jobs[0].defines)):
-        before = worker.io_counters().read_count
-        pool.compile(job)
-        reads.append(worker.io_counters().read_count - before)
-    assert held(pool) and reads[1] < reads[2] / 2
+    (size,), before = held(pool), worker.io_counters().read_chars
+    pool.compile(jobs[0])
+    assert worker.io_counters().read_chars - before > size / 2
+
+
+def private_memory(pool):
+    memory = psutil.Process(pool.stats().workers[0].pid).memory_info()
+    return memory.rss - memory.shared
+
+
+def test_its_memory_stays_between_its_jobs_and_makes_way_for_any_other(make_pool):
+    source = workloads.HEADER_HEAVY["libcu++"]
+    pool, jobs = make_pool(), [Job(source, defines={"REDUCE_WARPS": n}) for n in range(1, 7)]
+    expected = run(pool, jobs)[0]
+    (size,) = held(pool)
+    for other in (tiny(0), "#include <cuda_fp8.h>\n" + tiny(0), source + "not C++"):
+        assert pool.compile(jobs[0]) == expected
+        kept = private_memory(pool)
+        run(pool, [other])
+        wait_until(lambda kept=kept: private_memory(pool) < kept - size / 2)
+    assert pool.compile(jobs[0]) == expected and pool.stats().spawned == 1
+
+
+def test_two_of_different_sizes_take_turns_in_one_worker(make_pool):
+    large = [Job(workloads.HEADER_HEAVY["libcu++"], defines={"REDUCE_WARPS": n}) for n in range(1, 7)]
+    small = sweep(COSTLY + BODY)
+    pool, turns = make_pool(), [large[0], small[0], large[1], small[1]]
+    run(pool, large + small)
+    assert [pool.compile(job) for job in turns] == run(make_pool(2, accelerate=False), turns)
+    assert len(held(pool)) == 2 and pool.stats().spawned == 1
+
+
+def test_headers_that_outgrow_the_first_heap_get_a_larger_one(make_pool):
+    macros = (HERE / "cases/costly.h").read_text().partition("FIVE_HUNDRED(1)")[0]
+    huge = macros + " ".join(f"FIVE_HUNDRED({n})" for n in range(100, 230))
+    pool, jobs = make_pool(), sweep('#include "huge.h"\n' + BODY, headers={"huge.h": huge})
+    assert run(pool, jobs)[-1:] == run(make_pool(accelerate=False), jobs[-1:])
+    assert held(pool)[0] > _FIRST_HEAP
 
 
 OWN_HEADER = """#pragma once

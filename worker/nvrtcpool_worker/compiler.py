@@ -45,8 +45,14 @@ class Compiler:
             result = result._replace(dependencies=dependencies.record(request, flags, done.trace, began))
         return result
 
+    def make_room(self) -> None:
+        """What is kept for a precompiled header must not count against a job that does without one."""
+        if self.precompiled:
+            self.precompiled.release_memory()
+
     def _accelerated(self, request: Compile, flags: Sequence[Flag]) -> Attempt:
         if minimal.suits(request, flags, self._nvrtc):
+            self.make_room()
             done = attempt(self._nvrtc, request, ("--minimal",), traced=True)
             if done.result.status == OUT_OF_MEMORY or (not done.result.status and _read_only_toolkit(done, request)):
                 return done
@@ -68,6 +74,7 @@ class Compiler:
         return done._replace(result=done.result._replace(offer=offer))
 
     def _plain(self, request: Compile) -> Attempt:
+        self.make_room()
         done = attempt(self._nvrtc, request, traced=self._can_trace)
         if self._can_trace and done.result.status and done.trace is None and _blames_the_trace(done.result.log):
             done = attempt(self._nvrtc, request, traced=False)

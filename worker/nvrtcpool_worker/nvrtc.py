@@ -51,7 +51,7 @@ def fetch(library: ctypes.CDLL, getter: str, handle: c_void_p, suffix: str = "")
 class Nvrtc:
     def __init__(self, path: str) -> None:
         builtins = builtins_beside(path)
-        self.identity = identity(path, *builtins)
+        self.path, self.identity = path, identity(path, *builtins)
         self._library = ctypes.CDLL(path)
         self._library.nvrtcGetErrorString.restype = c_char_p
         major, minor = c_int(), c_int()

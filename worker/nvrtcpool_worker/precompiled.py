@@ -13,6 +13,7 @@ from typing import NamedTuple
 from . import dependencies, files, process, prologue
 from .attempt import Attempt, attempt
 from .flags import Flag
+from .heap import Heap
 from .nvrtc import Nvrtc
 from .printed import Trace
 from .text import builtin_header_sees, mentions, spliced
@@ -96,8 +97,18 @@ class PrecompiledHeaders:
         self._held: dict[tuple[bytes, bytes], _Held] = {}
         self._repeats: dict[tuple[bytes, bytes], int] = {}  # negative for one that failed its checks
         self._candidate: _Candidate | None = None
-        self._heap = 0
+        self._heap: Heap | None = None
+        self._heap_size = 0
         self._trimmed = True
+
+    @property
+    def memory(self) -> int:
+        """The bytes that are kept on purpose between compiles."""
+        return self._heap.size if self._heap else 0
+
+    def release_memory(self) -> None:
+        if self._heap:
+            self._heap.release()
 
     def sizes(self) -> dict[bytes, int]:
         sizes: dict[bytes, int] = {}
@@ -156,7 +167,7 @@ class PrecompiledHeaders:
             self._drop(min(self._held, key=lambda key: self._held[key].used))
         process.trim()
         with suppress(OSError), _scratch(folder) as path:
-            made = self._create(candidate.rewritten, path, self._heap or _FIRST_HEAP)
+            made = self._create(candidate.rewritten, path, self._heap_size or _FIRST_HEAP)
             if made.pch_heap_wanted:
                 made = self._create(candidate.rewritten, path, made.pch_heap_wanted * 9 // 8)
             if _outputs(made) != _outputs(candidate.plain):
@@ -180,11 +191,12 @@ class PrecompiledHeaders:
         return repeats
 
     def _create(self, request: Compile, path: str, heap: int) -> Attempt:
-        if heap != self._heap:
+        self.release_memory()
+        if heap != self._heap_size:
             for key in list(self._held):  # they hold addresses in the old heap
                 self._drop(key)
             self._nvrtc.set_pch_heap(heap)
-            self._heap = heap
+            self._heap_size = heap
         return attempt(self._nvrtc, request, (f"--create-pch={path}", *_FLAGS), traced=True)
 
     def _use(self, key: tuple[bytes, bytes], held: _Held, job: Compile) -> Attempt | None:
@@ -192,7 +204,9 @@ class PrecompiledHeaders:
             process.trim()
             self._trimmed = True
         path = f"/proc/self/fd/{held.descriptor}"
-        done = attempt(self._nvrtc, job, (f"--use-pch={path}", *_FLAGS), traced=True)
+        self._heap = self._heap or Heap(self._nvrtc.path)
+        with self._heap.kept():
+            done = attempt(self._nvrtc, job, (f"--use-pch={path}", *_FLAGS), traced=True)
         held.used = time.monotonic()
         before, announced, after = done.result.log.partition(f'"{job.name}": using precompiled header file "{path}"\n')
         if not announced:
@@ -206,6 +220,7 @@ class PrecompiledHeaders:
 
     def _drop(self, key: tuple[bytes, bytes]) -> None:
         os.close(self._held.pop(key).descriptor)
+        self.release_memory()
 
 
 def _outputs(done: Attempt) -> object:

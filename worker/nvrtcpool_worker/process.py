@@ -47,14 +47,14 @@ def trim() -> None:
         _libc.malloc_trim(0)
 
 
-def memory_of(pid: int) -> tuple[int, int]:
-    """A process's resident bytes, and those among them that no file backs. Zeros for one that is gone."""
+def private_memory() -> int:
+    """The resident bytes that no file backs, or 0 if that cannot be told."""
     try:
-        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
-            resident, shared = (int(pages) * resource.getpagesize() for pages in file.read(256).split()[1:3])
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            resident, shared = map(int, file.read(256).split()[1:3])
     except (OSError, ValueError):
-        return 0, 0
-    return resident, resident - shared
+        return 0
+    return (resident - shared) * resource.getpagesize()
 
 
 def _write_setting(name: str, value: str) -> None:

@@ -43,7 +43,7 @@ class _Server:
             except wire.FrameError as error:
                 _send(wire.Result(wire.REPLY_TOO_LARGE, str(error), {}, {}, result.seconds))
             del request, result
-            if _private_memory() > _SWOLLEN_IN_BURST and _stays_swollen():
+            if self._memory() > _SWOLLEN_IN_BURST and self._stays_swollen():
                 return
 
     def _answer(self, request: wire.Message) -> wire.Result:
@@ -52,6 +52,7 @@ class _Server:
         if isinstance(request, wire.Link):
             from .linker import link
 
+            self._compiler.make_room()
             return link(request)
         if isinstance(request, wire.Precompile) and self._compiler.precompiled:
             self._compiler.precompiled.make(request.folder)
@@ -63,7 +64,7 @@ class _Server:
         while True:
             if not _readable(_BURST_GAP_SECONDS) and not decoder.mid_frame:
                 os.chdir("/")  # do not keep the user's folder busy
-                if _stays_swollen():
+                if self._stays_swollen():
                     return
                 while self._holding and not _readable(1):
                     self._report_holdings()
@@ -78,6 +79,14 @@ class _Server:
                 self._holding = sizes
                 _send(wire.Holding(sizes))
 
+    def _memory(self) -> int:
+        precompiled = self._compiler.precompiled
+        return process.private_memory() - (precompiled.memory if precompiled else 0)
+
+    def _stays_swollen(self) -> bool:
+        process.trim()
+        return self._memory() > _SWOLLEN
+
 
 def _readable(timeout: float) -> bool:
     return bool(select.select([wire.REQUEST_FD], [], [], timeout)[0])
@@ -87,12 +96,3 @@ def _send(message: wire.Message) -> None:
     data = memoryview(wire.encode(message))
     while data:
         data = data[os.write(wire.REPLY_FD, data) :]
-
-
-def _private_memory() -> int:
-    return process.memory_of(os.getpid())[1]
-
-
-def _stays_swollen() -> bool:
-    process.trim()
-    return _private_memory() > _SWOLLEN

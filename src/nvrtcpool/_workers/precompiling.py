@@ -34,7 +34,7 @@ class Precompiling:
         return Assignment(None, wire.Precompile(folder), timeout, job.lane)
 
     def _folder_with_room(self, workers: Sequence[Worker]) -> str | None:
-        # The files are mapped when used, and the folder may be in memory, so they count against both.
+        # A worker keeps a copy of one in memory, so the files count against both memory and disk.
         self._budget = self._budget or min(_MAX_BYTES, usable_memory() // 8)
         making = sum(worker.assignment is not None and worker.assignment.task is None for worker in workers)
         held = sum(size for worker in workers for size in worker.holds.values())
