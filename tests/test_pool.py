@@ -1,4 +1,5 @@
 import dataclasses
+import enum
 import os
 import pickle
 import runpy
@@ -89,6 +90,18 @@ def test_defines_take_every_kind_of_value(pool):
     source = "static_assert(NONE == 1 && YES == 1 && NO == 0 && (EMPTY 5) == 5 && SPACED == 3 && TWICE(2) == 4);"
     defines = {"NONE": None, "YES": True, "NO": False, "EMPTY": "", "SPACED": "(1 + 2)", "TWICE(x)": "2*x"}
     assert pool.compile(source, defines=defines).log == ""
+
+
+def test_a_number_of_another_type_is_defined_as_its_value(pool):
+    class Scalar:  # as a tensor of one element prints
+        def __str__(self):
+            return "tensor(3)"
+
+        def __format__(self, _):
+            return "3"
+
+    defines = {"MEMBER": enum.IntEnum("Tile", {"SMALL": 16}).SMALL, "SCALAR": Scalar()}
+    assert pool.compile("static_assert(MEMBER == 16 && SCALAR == 3);", defines=defines).log == ""
 
 
 def test_a_jobs_options_and_folders_win_over_its_pools_without_a_warning(make_pool, tmp_path):

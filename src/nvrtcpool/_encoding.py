@@ -38,7 +38,7 @@ def macro_text(value: object) -> str:
     """A macro's value as the compiler should read it."""
     if type(value).__name__ in ("bool", "bool_"):  # NumPy's too
         return str(int(bool(value)))
-    return os.fsdecode(value) if isinstance(value, bytes) else str(value)
+    return os.fsdecode(value) if isinstance(value, bytes) else format(value)  # str() would name an IntEnum on 3.10
 
 
 def open_text(path: Path) -> TextIO:
