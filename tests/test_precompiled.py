@@ -222,7 +222,9 @@ def test_they_are_released_after_an_idle_spell(make_pool):
     run(pool, sweep(COSTLY + BODY))
     (pid,) = [worker.pid for worker in pool.stats().workers]
     assert held(pool)
+    (size,), kept = held(pool), private_memory(pool)
     wait_until(lambda: psutil.Process(pid).num_fds() == 5, IDLE_SECONDS + PATIENCE)
+    wait_until(lambda: private_memory(pool) < kept - size / 2)
     assert pool.compile(tiny(0)).cubin and pool.stats().spawned == 1
 
 

@@ -177,6 +177,13 @@ def test_workers_that_always_die_at_their_start_make_no_loop(make_pool, monkeypa
     assert_all_fail_without_a_loop(make_pool(2), WorkerStartError, "before it was ready")
 
 
+def test_running_out_of_memory_at_the_start_fails_every_waiting_job(make_pool, monkeypatch, tmp_path):
+    (tmp_path / "python").write_text(f'#!/bin/sh\nulimit -v 4000\nexec "{sys.executable}" "$@"\n')
+    (tmp_path / "python").chmod(0o700)
+    monkeypatch.setenv("NVRTCPOOL_PYTHON", str(tmp_path / "python"))
+    assert_all_fail_without_a_loop(make_pool(2), WorkerStartError, "memory")
+
+
 def test_running_out_of_descriptors_is_a_start_error_and_leaks_none():
     run_host("""
         import resource
