@@ -24,8 +24,7 @@ test-versions: $(VERSIONS:%=test-version-%)
 # The tests that depend on what NVRTC does. The rest are about processes and files.
 test-version-%: $(VENV)/.has-test .toolkits/%/.installed
 	NVRTC_PATH=$$(echo $(CURDIR)/.toolkits/$*/nvidia/*/lib/libnvrtc.so.*) $(BIN)/pytest \
-		$(patsubst %,tests/test_%.py,pool input minimal precompiled cache options overrides binary target workers limits) \
-		-k 'not idle_spell' $(ARGS)
+		$(patsubst %,tests/test_%.py,pool input minimal checkpoints checkpoint_bytes cache options overrides binary target workers limits) $(ARGS)
 
 test-integrations: $(VENV)/.has-integrations
 	$(BIN)/pytest tests/integrations $(ARGS)
@@ -39,9 +38,11 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 
 # An installed package has its bytecode, and start-up times should be those of one.
-bench: $(VENV)/.has-bench
+# CUTLASS's headers clash with the newest CCCL, so its sweep runs on an older release.
+bench: $(VENV)/.has-bench .toolkits/13.0.88/.installed .toolkits/cutlass/.installed
 	$(BIN)/python -m compileall -q src worker
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	CUTLASS_INCLUDE=$(CURDIR)/.toolkits/cutlass/cutlass_library/source/include \
+		CUTLASS_NVRTC=$(CURDIR)/.toolkits/13.0.88/nvidia/cu13/lib/libnvrtc.so.13 $(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-ray: $(VENV)/.has-ray
 	tests/ray_cluster/loopback-only $(BIN)/python benchmarks/run.py ray $(ARGS)
@@ -56,6 +57,10 @@ $(BIN)/python:
 .PRECIOUS: $(VENV)/.has-% .toolkits/%/.installed
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[cu13,test,$*]'
+	@touch $@
+
+.toolkits/cutlass/.installed: | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D) 'nvidia-cutlass==4.2.*'
 	@touch $@
 
 .toolkits/%/.installed: | $(BIN)/python

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import nvrtcpool
+from bench_sweeps import contest
 from harness import timed
 
 _SPACE = {"TX": [8, 16, 32, 64], "TY": [2, 4, 8, 16], "WORK": [1, 2, 4, 8], "DEPTH": [2, 4, 16, 32, 64]}
@@ -21,6 +23,17 @@ y = cp.exp(x - x.max(axis=1, keepdims=True))
 y /= y.sum(axis=1, keepdims=True)
 z = cp.where(y > y.mean(), cp.sqrt(y), cp.tanh(y) * 2).astype("f8")
 print(z.std(), cp.cumsum(z, axis=0).argmax(), cp.clip(z, 0, 1).T.copy().min())
+"""
+_RECORD_COMPILES = """
+import atexit, os, pickle, sys, nvrtcpool
+from nvrtcpool.integrations import cupy as integration
+jobs = []
+class Recorder(nvrtcpool.Pool):
+    def compile(self, source, options, **fields):
+        jobs.append({"source": source, "flags": options, **fields})
+        return super().compile(source, options=options, **fields)
+integration.install(Recorder(cache=False))
+atexit.register(lambda: open(sys.argv[1], "wb").write(pickle.dumps(jobs)))
 """
 
 
@@ -72,12 +85,16 @@ def kernel_tuner(figures, _):
 
 
 def cupy(figures, _):
-    def run(prelude, our_cache):
+    def run(prelude, our_cache, *arguments):
         with tempfile.TemporaryDirectory() as theirs:
             variables = {"CUPY_CACHE_DIR": theirs, "NVRTCPOOL_CACHE_DIR": our_cache, "CUDA_CACHE_DISABLE": "1"}
-            return timed(
-                subprocess.check_output, [sys.executable, "-c", prelude + _CUPY_SCRIPT], env=os.environ | variables
-            )
+            command = [sys.executable, "-c", prelude + _CUPY_SCRIPT, *arguments]
+            return timed(subprocess.check_output, command, env=os.environ | variables)
+
+    with tempfile.NamedTemporaryFile() as record:
+        run(_RECORD_COMPILES, "", record.name)
+        jobs = pickle.load(record)
+    contest(figures, f"the {len(jobs)} compiles of a CuPy script", jobs, "in process", "one at a time", rounds=3)
 
     install, rounds = "import nvrtcpool.integrations.cupy; nvrtcpool.integrations.cupy.install()", []
     for _ in range(3):

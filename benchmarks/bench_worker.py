@@ -8,10 +8,9 @@ from statistics import median
 
 import psutil
 
-import nvrtcpool
 import workloads
 from direct import locate
-from harness import ARCH, in_process, new_pool, race, timed
+from harness import new_pool, race, timed
 
 
 def single(figures, corpus):
@@ -31,39 +30,19 @@ def single(figures, corpus):
 
 
 def headers(figures, _):
+    """The pool idles during its peer's turns, as it would while a search times its kernels."""
     for name, source in workloads.HEADER_HEAVY.items():
-        jobs = [(source, [f"-DREDUCE_WARPS={n % 32 + 1}", f"-DSWEEP_ROUND={n // 32}"]) for n in range(64)]
-        _cold_sweep(figures, name, jobs)
-        with new_pool(1) as pool:
-            for text, flags in jobs[:8]:
-                pool.compile(text, options=flags)
-            pool.compile(workloads.tiny(0))  # waits for the making of the precompiled header to end
-            warm = [race(pool, *job, turn=turn) for turn, job in enumerate(jobs[8:18])]
-            bodies = [
-                source.replace("REDUCE_WARPS", str(n)).replace("void reduce", f"void body{n}") for n in range(1, 11)
-            ]
-            other = [race(pool, body, turn=turn) for turn, body in enumerate(bodies)]
-        for what, pairs in (("-D sweep, warm", warm), ("different bodies", other)):
-            detail = f"{median(a for a, _ in pairs):.2f} s against {median(b for _, b in pairs):.2f} s"
-            figures.add(f"{name}, {what} / in process", median(a / b for a, b in pairs), "x", detail)
-
-
-def _cold_sweep(figures, name, jobs):
-    def sweep():
-        with new_pool(1) as pool:
-            return [outcome.binary.cubin for outcome in pool.map(nvrtcpool.Job(s, options=f) for s, f in jobs)]
-
-    def directly(some):
-        return [in_process().compile(source, flags, ARCH).cubin for source, flags in some]
-
-    (first, before), (pooled, cubins), (last, after) = (
-        timed(directly, jobs[:32]),
-        timed(sweep),
-        timed(directly, jobs[32:]),
-    )
-    assert cubins == before + after
-    detail = f"{first + last:.1f} s against {pooled:.1f} s"
-    figures.add(f"{name}, 64 configurations from cold / in process", (first + last) / pooled, "x", detail)
+        jobs = [(job["source"], job["flags"]) for job in workloads.cub_sweep(20, source)]
+        bodies = [source.replace("REDUCE_WARPS", str(n)).replace("void reduce", f"void body{n}") for n in range(1, 11)]
+        for what, work in (("-D sweep", jobs[:10]), ("different bodies", [(body, []) for body in bodies])):
+            with new_pool(1) as pool:
+                for text, flags in work[:2]:
+                    pool.compile(text, options=flags)
+                pairs = [race(pool, *job) for job in work[2:]]
+                busy = median(timed(pool.compile, text, options=flags)[0] for text, flags in work[2:])
+            theirs, ours = (median(seconds) for seconds in zip(*pairs, strict=True))
+            detail = f"{theirs:.2f} s against {ours:.2f} s; {theirs / busy:.2f}x without a break between jobs"
+            figures.add(f"{name}, {what}, warm / in process", median(a / b for a, b in pairs), "x", detail)
 
 
 _FRESH = {

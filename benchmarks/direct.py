@@ -18,11 +18,15 @@ class Result(NamedTuple):
     log: str
 
 
-def locate():
+def locate(library=None):
     from nvrtcpool._toolkit import find_toolkit
 
-    toolkit = find_toolkit()
+    toolkit = find_toolkit(library)
     return toolkit.library, toolkit.include_dirs
+
+
+def _array(strings):
+    return (c_char_p * len(strings))(*map(os.fsencode, strings))
 
 
 class Direct:
@@ -36,11 +40,16 @@ class Direct:
         self.version = major.value, minor.value
         self.last_flags = [f"-I{folder}" for folder in include_dirs] + ["--no-cache"] * (self.version >= (12, 9))
 
-    def compile(self, source, flags=(), arch="sm_90", name="kernel.cu"):
-        words = [os.fsencode(word) for word in (f"--gpu-architecture={arch}", *flags, *self.last_flags)]
-        program = c_void_p()
-        self.library.nvrtcCreateProgram(byref(program), source.encode(), os.fsencode(name), 0, None, None)
-        status = self.library.nvrtcCompileProgram(program, len(words), (c_char_p * len(words))(*words))
+    def compile(self, source, flags=(), arch="sm_90", name="kernel.cu", headers=None, name_expressions=()):
+        words = _array([f"--gpu-architecture={arch}", *flags, *self.last_flags])
+        program, headers = c_void_p(), headers or {}
+        texts, names = _array(headers.values()), _array(headers)
+        self.library.nvrtcCreateProgram(
+            byref(program), os.fsencode(source), os.fsencode(name), len(names), texts, names
+        )
+        for expression in name_expressions:
+            self.library.nvrtcAddNameExpression(program, expression.encode())
+        status = self.library.nvrtcCompileProgram(program, len(words), words)
         cubin, ptx, ltoir, log = (self._get(program, what) for what in ("CUBIN", "PTX", "LTOIR", "ProgramLog"))
         self.library.nvrtcDestroyProgram(byref(program))
         return Result(status, cubin or None, ptx[:-1] or None, ltoir or None, log.replace(b"\0", b"").decode("latin-1"))

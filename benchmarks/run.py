@@ -11,6 +11,7 @@ import bench_cores
 import bench_hosts
 import bench_limits
 import bench_ray
+import bench_sweeps
 import bench_worker
 import workloads
 from harness import Figures, in_process
@@ -19,6 +20,9 @@ from nvrtcpool._machine import usable_cpus
 SECTIONS = {
     "single": bench_worker.single,
     "headers": bench_worker.headers,
+    "sweeps": bench_sweeps.cub,
+    "cutlass": bench_sweeps.cutlass,
+    "worst": bench_sweeps.worst_cases,
     "cold": bench_worker.cold,
     "throughput": bench_cores.throughput,
     "manager": bench_cores.manager,

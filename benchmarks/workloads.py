@@ -36,6 +36,20 @@ extern "C" __global__ void reduce(float *out, const float *in) {
 }
 
 
+def cub_sweep(count, source=HEADER_HEAVY["CUB"]):
+    """Each job is the keyword arguments of `Direct.compile`."""
+    flags = ([f"-DREDUCE_WARPS={n % 32 + 1}", f"-DSWEEP_ROUND={n // 32}"] for n in range(count))
+    return [{"source": source, "flags": each} for each in flags]
+
+
+def cutlass_sweep(count, headers):
+    space = itertools.product(range(count), (64, 128), (64, 128), (3, 4, 5, 6))
+    macros = ([f"-DSWEEP_ROUND={r}", f"-DP_M={m}", f"-DP_N={n}", f"-DP_STAGES={stages}"] for r, m, n, stages in space)
+    source = (CASES / "cutlass_gemm.cu").read_text()
+    jobs = ({"source": source, "arch": "sm_80", "flags": ["-default-device", f"-I{headers}", *each]} for each in macros)
+    return list(itertools.islice(jobs, count))
+
+
 def tiny(number):
     return f'extern "C" __global__ void k{number}(float *x) {{ x[threadIdx.x] += {number}; }}\n'
 

@@ -65,10 +65,20 @@ def gpu():
 
 
 @pytest.fixture(scope="session")
-def stand_in(tmp_path_factory):
-    """A library with the faults that the real NVRTC cannot be made to show."""
+def compile_c(tmp_path_factory):
+    """Makes a shared library of one of the cases."""
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
-    path = tmp_path_factory.mktemp("stand-in") / "libnvrtc.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", path, HERE / "cases" / "stand_in.c"], check=True)
-    return path
+
+    def build(source, name):
+        path = tmp_path_factory.mktemp("library") / name
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", path, HERE / "cases" / source], check=True)
+        return path
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def stand_in(compile_c):
+    """A library with the faults that the real NVRTC cannot be made to show."""
+    return compile_c("stand_in.c", "libnvrtc.so")

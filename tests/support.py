@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent
 ARCH = "sm_90"
 PATIENCE = 60  # only a test that is failing waits this long
+COSTLY = f'#include "{HERE}/cases/costly.h"\n'
 
 _REFERENCE = """
 import os, pickle, sys
@@ -55,6 +56,17 @@ def direct(source, flags=(), **fields):
 
 def outputs(result):
     return result.cubin, result.ptx, result.ltoir
+
+
+def run_together(pool, jobs):
+    """Queues them all at once, and gives each one's binary or error."""
+    with pool.paused():
+        futures = [pool.submit(job) for job in jobs]
+    return [future.exception() or future.result() for future in futures]
+
+
+def methods(outcomes):
+    return [getattr(outcome, "method", "error") for outcome in outcomes]
 
 
 def environment(**changes):

@@ -53,7 +53,7 @@ def value_of(make_pool, pool):
 def test_a_hit_is_whole_and_starts_nothing(make_pool):
     job = Job("#include <mma.h>\ntemplate <int N> __global__ void k() { int unused; }", name_expressions=["k<1>"])
     first = make_pool(cache=True).compile(job)
-    later = make_pool(cache=True, accelerate=False)
+    later = make_pool(cache=True)
     second = later.compile(job, tag="no part of the key", timeout=9)
     assert (first.cached, second.cached) == (False, True)
     assert (

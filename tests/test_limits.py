@@ -68,7 +68,7 @@ def test_the_automatic_limit_ends_the_largest_worker(make_pool, monkeypatch):
     small, large = pool.submit(HANG), pool.submit(case("endless_memory.cu"))
     assert isinstance(large.exception(), CompileOutOfMemory) and not small.done()
     usage = {"a": (300 * MIB, 200 * MIB), "b": (400 * MIB, 350 * MIB)}
-    assert [name for name, _ in MemoryLimit.parse("auto").offenders(usage)] == ["b"]
+    assert [name for name, _ in MemoryLimit.parse("auto").offenders(usage, (), lambda _: 0)] == ["b"]
 
 
 def test_the_kernel_would_kill_a_worker_before_its_host(pool):

@@ -3,7 +3,7 @@ import random
 import signal
 from concurrent.futures import wait
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import psutil
 import pytest
@@ -16,7 +16,6 @@ from support import HANG, PATIENCE, tiny
 @dataclass(eq=False)
 class Job:
     lane: str = "plain"
-    family: bytes | None = None
     priority: int = 0
     ticket: int = 0
 
@@ -24,7 +23,6 @@ class Job:
 @dataclass(eq=False)
 class Worker:
     lane: str | None = None
-    holds: dict = field(default_factory=dict)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -49,29 +47,20 @@ def test_the_rules_hold_under_random_events(seed):
             scheduler.add(job)
 
         while step := scheduler.next_step():
-            peers = [job for job in waiting if job.lane == step.job.lane and job.priority == step.job.priority]
-            assert step.job.priority == max(job.priority for job in waiting) and step.job is peers[0]
-            assert step.worker or not any(worker.lane == step.job.lane for worker in scheduler.idle)
-            assert step.worker not in running and step.retire not in running
-            worker = step.worker or Worker()
-            assert worker.lane in (None, step.job.lane)
-            waiting.remove(step.job)
-            scheduler.remove(step.retire)
-            scheduler.occupy(worker, step.job.lane)
+            chosen, place = step
+            peers = [job for job in waiting if job.lane == chosen.lane and job.priority == chosen.priority]
+            assert chosen.priority == max(job.priority for job in waiting) and chosen is peers[0]
+            assert place.worker or not any(worker.lane == chosen.lane for worker in scheduler.idle)
+            assert place.worker not in running and place.retire not in running
+            worker = place.worker or Worker()
+            assert worker.lane in (None, chosen.lane)
+            waiting.remove(chosen)
+            scheduler.remove(place.retire)
+            scheduler.occupy(worker, chosen.lane)
             running.add(worker)
         assert len(running) == width or (len(running) < width and not waiting)
         assert len(scheduler.workers) <= width + len(lanes) - 1
-    assert scheduler.withdraw_all() and not scheduler.waiting_by_family if waiting else not scheduler.withdraw_all()
-
-
-def test_a_worker_with_the_right_header_is_preferred_but_not_waited_for():
-    scheduler, holder, other = Scheduler(2), Worker("plain", {b"cub": 1}), Worker("plain")
-    for worker in (holder, other):
-        scheduler.release(worker)
-        scheduler.add(Job(family=b"cub"))
-    for expected in (holder, other):
-        assert scheduler.next_step().worker is expected
-        scheduler.occupy(expected, "plain")
+    assert set(scheduler.withdraw_all()) == set(waiting) and not scheduler.withdraw_all()
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ._errors import ConfigError
 from ._frozen import FrozenMap
@@ -17,7 +17,10 @@ OUTPUTS = ("cubin", "ptx", "ltoir", "optixir", "tileir")
 
 @dataclass(frozen=True, kw_only=True)
 class Binary:
-    """Each output is as NVRTC made it (PTX without its final NUL), or None. A hit keeps the compile's `seconds`."""
+    """Each output is as NVRTC made it (PTX without its final NUL), or None.
+
+    A hit keeps the compile's `seconds`, `method` and `explanation`.
+    """
 
     arch: str
     cubin: bytes | None = field(default=None, repr=False)
@@ -29,6 +32,8 @@ class Binary:
     lowered_names: Mapping[str, str] = field(default_factory=FrozenMap)
     seconds: float = field(default=0.0, compare=False)
     cached: bool = field(default=False, compare=False)
+    method: Literal["plain", "minimal", "checkpoint"] = field(default="plain", compare=False)
+    explanation: str = field(default="", compare=False)
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:

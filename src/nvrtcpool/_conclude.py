@@ -63,6 +63,8 @@ def _binary(plan: Plan, result: wire.Result, *, cached: bool) -> Binary | Config
         lowered_names=FrozenMap(result.lowered_names),
         seconds=result.seconds,
         cached=cached,
+        method=result.method,
+        explanation=result.explanation,
     )
 
 

@@ -35,9 +35,9 @@ def own(descriptor: int) -> int:
     return descriptor
 
 
-def pipe() -> tuple[int, int]:
+def pipe(make: Callable[[], tuple[int, int]] = os.pipe) -> tuple[int, int]:
     with lock:
-        reader, writer = os.pipe()
+        reader, writer = make()
         try:
             reader = own(reader)
         except OSError:

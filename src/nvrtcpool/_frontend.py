@@ -26,7 +26,7 @@ from ._task import Backend, Ending, Runner, Stats, Task
 B = TypeVar("B", bound=Backend)
 P = TypeVar("P", bound="Frontend[Any]")
 
-# Jobs that `map` keeps ahead for each worker: enough to show when a precompiled header pays and, where the order is
+# Jobs that `map` keeps ahead for each worker: enough to show when a checkpoint pays and, where the order is
 # kept, to give the other workers something to do while a slow job holds up the line.
 _LOOK_AHEAD, _LOOK_AHEAD_IN_ORDER = 8, 32
 

@@ -84,7 +84,7 @@ def lane(flags: Sequence[Flag]) -> str:
 
     Once a process has compiled without optimising (-G or --Ofast-compile=max, which do not disturb each other) or with
     --restrict, NVRTC gives other bytes for later jobs. The rest is caution: ptxas's spellings of the former, flags for
-    the inner tools, and the user's own precompiled headers, which would share a heap with ours.
+    the inner tools, and precompiled headers.
     """
     names = {flag.name for flag in flags}
     marks = set()

@@ -12,9 +12,13 @@ from .wire import OUT_OF_MEMORY, Compile, Result
 
 class Attempt(NamedTuple):
     result: Result
-    trace: printed.Trace | None  # None unless it is known to be complete
-    parse_seconds: float = 0.0
-    pch_heap_wanted: int = 0
+    read: printed.Trace
+    complete: bool  # whether `read` is known to be all that was read
+    parsed_at: float  # when the end of the source was reached
+
+    @property
+    def trace(self) -> printed.Trace | None:
+        return self.read if self.complete else None
 
 
 def attempt(nvrtc: Nvrtc, request: Compile, extra_flags: Sequence[str] = (), *, traced: bool) -> Attempt:
@@ -24,8 +28,8 @@ def attempt(nvrtc: Nvrtc, request: Compile, extra_flags: Sequence[str] = (), *, 
         flags.append("--no-cache")
     flags += [*extra_flags, *request.flags, *(f"-I{folder}" for folder in request.toolkit_dirs)]
 
-    began, began_at = time.perf_counter(), time.time()
-    log, outputs, names, heap = b"", {}, {}, 0
+    began = time.perf_counter()
+    log, outputs, names = b"", {}, {}
     try:
         with nvrtc.program(request) as program:
             status = program.compile(flags)
@@ -33,18 +37,15 @@ def attempt(nvrtc: Nvrtc, request: Compile, extra_flags: Sequence[str] = (), *, 
             if status is None:
                 outputs = program.outputs()
                 names = {expression: program.lowered_name(expression) for expression in request.name_expressions}
-            if any(flag.startswith("--create-pch") for flag in extra_flags):
-                heap = program.pch_heap_wanted()
     except LibraryError as error:
         status, outputs = str(error), {}
     seconds = time.perf_counter() - began
 
-    # The trace's last line is printed when the source has been parsed, so the capture's age says how long that took.
-    parse_seconds = min(os.fstat(2).st_mtime - began_at, seconds)
+    parsed_at = os.fstat(2).st_mtime  # of the trace's last line
     output, trace, complete = printed.take(2), printed.Trace(), False
     if traced:
         trace, complete, output = printed.split_trace(output, request.directory, request.headers)
     text = printed.readable(log) + printed.readable(output)
     if status and printed.reports_no_memory(text):
         status = OUT_OF_MEMORY
-    return Attempt(Result(status, text, outputs, names, seconds), trace if complete else None, parse_seconds, heap)
+    return Attempt(Result(status, text, outputs, names, seconds), trace, complete, parsed_at)

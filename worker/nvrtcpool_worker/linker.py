@@ -70,4 +70,4 @@ def link(request: Link) -> Result:
     status = f"NVJITLINK_ERROR_{_STATUSES[code] if code < len(_STATUSES) else code}" if code else None
     if status and printed.reports_no_memory(text):
         status = OUT_OF_MEMORY
-    return Result(status, text, outputs, {}, time.perf_counter() - began, ())
+    return Result(status, text, outputs, {}, time.perf_counter() - began, (), explanation="it is a link")

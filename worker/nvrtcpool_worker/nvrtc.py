@@ -9,7 +9,6 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from .wire import Compile
 
 _OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR", "optixir": "OptiXIR", "tileir": "TileIR"}
-_PCH_HEAP_EXHAUSTED = 14
 
 
 class LibraryError(Exception):
@@ -73,9 +72,6 @@ class Nvrtc:
         self.call("nvrtcGetSupportedArchs", numbers)
         return tuple(numbers)
 
-    def set_pch_heap(self, size: int) -> None:
-        self.call("nvrtcSetPCHHeapSize", c_size_t(size))
-
     @contextmanager
     def program(self, request: Compile) -> Iterator["Program"]:
         handle = c_void_p()
@@ -114,10 +110,3 @@ class Program:
         name = c_char_p()
         self._nvrtc.call("nvrtcGetLoweredName", self._handle, to_c(expression), byref(name))
         return (name.value or b"").decode("utf-8", "surrogateescape")
-
-    def pch_heap_wanted(self) -> int:
-        """The heap that NVRTC asks for, if it could not make a precompiled header for want of one; else 0."""
-        size = c_size_t()
-        if self._library.nvrtcGetPCHCreateStatus(self._handle) == _PCH_HEAP_EXHAUSTED:
-            self._nvrtc.call("nvrtcGetPCHHeapSizeRequired", self._handle, byref(size))
-        return size.value

@@ -6,7 +6,7 @@ Descriptors 1 and 2 are one file that the pool holds too. So printing never bloc
 import os
 from collections.abc import Container
 
-from .wire import MAX_PRINTED
+from .wire import GATE, MAX_PRINTED
 
 # Undocumented, so a trace counts only if it has the expected shape. It leaves the outputs unchanged.
 TRACE_FLAGS = ("-Xcudafe", "--trace_includes")
@@ -67,10 +67,13 @@ def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tup
         files = {
             line
             for line in set(lines[:_MAX_EXAMINED])
-            if (path := line.lstrip(" ")) == BUILTIN_HEADER
+            if (path := line.lstrip(" ")) in (BUILTIN_HEADER, GATE)
             or path in in_memory
             or os.path.isfile(os.path.join(directory, path))
         }
         traced, rest = [line for line in lines if line in files], [line for line in lines if line not in files]
     trace = tuple((len(line) - len(path), path) for line in traced if (path := line.lstrip(" ")) != BUILTIN_HEADER)
+    if (0, GATE) in trace:  # what a fork's remainder includes, the source includes
+        gate = trace.index((0, GATE))
+        trace = trace[:gate] + tuple((max(depth - 1, 0), path) for depth, path in trace[gate + 1 :])
     return trace, complete, "\n".join(rest).encode("utf-8", "surrogateescape")

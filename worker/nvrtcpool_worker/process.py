@@ -15,9 +15,8 @@ _MIB = 1 << 20
 
 
 def prepare(allocation_cap: int) -> None:
-    # The kernel sends this when the *thread* that started us ends. That is the pool's own, which outlives its workers.
-    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
-    close_descriptors(REPLY_FD + 1)
+    die_with(os.getppid())
+    _close_descriptors(REPLY_FD + 1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _write_setting("coredump_filter", "0")  # the limit above does not bind a handler that cores are piped to
     _write_setting("oom_score_adj", "1000")  # under pressure, the kernel should choose us before the host
@@ -32,7 +31,14 @@ def prepare(allocation_cap: int) -> None:
         _libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
 
 
-def close_descriptors(first: int) -> None:
+def die_with(parent: int) -> None:
+    # The kernel sends this when the *thread* that started us ends. That is the pool's own, which outlives its workers.
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
+    if os.getppid() != parent:
+        os._exit(0)
+
+
+def _close_descriptors(first: int) -> None:
     """Closes whatever the host let us inherit."""
     try:
         last = max(map(int, os.listdir("/proc/self/fd")))

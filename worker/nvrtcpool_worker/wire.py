@@ -1,7 +1,10 @@
 """The messages between a pool and a worker, and their framing. This module does no I/O.
 
 A worker opens with `Hello`, or with `Unavailable` and exits. It then answers each request with `Started` and one
-`Result`. It may send `Holding` at any time.
+`Result`. To `Park` it answers `Declined`, or else `Parked`, and is a checkpoint from then on.
+
+A checkpoint gets no frames: each byte on its socket asks for a fork, and carries that fork's three descriptors. A fork
+opens with `Forked`, answers one `Compile` with `Started` and a `Result` or `Declined`, and exits.
 
 A frame is a magic number, the payload's length, its CRC-32, and the payload: a msgpack array of the message's index in
 `_MESSAGES` and its fields. Both ends always come from one release, so the format has no version.
@@ -9,7 +12,7 @@ A frame is a magic number, the payload's length, its CRC-32, and the payload: a 
 
 import struct
 import zlib
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import msgpack
 
@@ -18,9 +21,14 @@ MAX_PRINTED = 8 << 20
 
 # Where a worker finds its descriptors. NVRTC prints to 1 and 2, so the pipes cannot be there.
 REQUEST_FD, REPLY_FD, PROGRAM_FD = 3, 4, 5
+GATE_FD = PROGRAM_FD  # which is free once the worker runs
+GATE = f"/proc/self/fd/{GATE_FD}"  # the file at which a checkpoint stops
+
+COSTLY_SECONDS = 0.03  # includes that take less are not worth a checkpoint
 
 # A path, the digest of what was there, and the `stat` figures that vouch for the digest (or None).
 Dependency = tuple[str, bytes, tuple[int, ...] | None]
+Method = Literal["plain", "minimal", "checkpoint"]
 
 
 class Compile(NamedTuple):
@@ -34,7 +42,7 @@ class Compile(NamedTuple):
     accelerate: bool
     track: bool  # whether the result should list its dependencies
     submitted_ns: int
-    more_waiting: bool = False  # whether other jobs with the same includes are queued
+    why_plain: str = ""  # the pool's reason for using no checkpoint
 
 
 class Link(NamedTuple):
@@ -43,10 +51,16 @@ class Link(NamedTuple):
     flags: tuple[str, ...]
 
 
-class Precompile(NamedTuple):
-    """Precompile the includes of the job that the worker has just finished."""
+class Park(NamedTuple):
+    """Become a checkpoint."""
 
-    folder: str
+    job: Compile  # it arrives as a plain tuple
+    cut: int  # an index into the job's cuts
+    swept: tuple[str, ...]  # the macros in which the checkpoint's jobs may differ
+
+
+class Prefault(NamedTuple):
+    """To a spare fork: prepare until a job comes. It has no answer."""
 
 
 class Hello(NamedTuple):
@@ -63,10 +77,22 @@ class Started(NamedTuple):
     """The request arrived whole. Only from here on can a worker's death be the job's fault."""
 
 
-class Holding(NamedTuple):
-    """The bytes of precompiled headers that the worker holds, by family."""
+class Forked(NamedTuple):
+    pid: int
 
-    sizes: dict[bytes, int]
+
+class Parked(NamedTuple):
+    seconds: float  # of CPU time, which each fork saves
+    size: int  # bytes of memory
+
+
+class Declined(NamedTuple):
+    """Why there is no checkpoint, or why a fork's job must be compiled plainly."""
+
+    reason: str
+    used: tuple[str, ...] = ()  # swept macros that must stay in the prefix
+    from_cut: int = 0  # the first cut for which they must
+    passing: bool = False  # whether another checkpoint may well succeed
 
 
 class Result(NamedTuple):
@@ -76,18 +102,22 @@ class Result(NamedTuple):
     lowered_names: dict[str, str]
     seconds: float
     dependencies: tuple[Dependency, ...] | None = None  # None where they cannot be known
-    offer: tuple[float, int, bool] | None = None  # see `precompiled.Offer`
+    method: Method = "plain"
+    explanation: str = ""
+    parse_seconds: float = 0.0  # until the end of the source was reached
+    system_seconds: float = 0.0  # of a fork, most of them page faults that a worker would not have had
 
 
-Request = Compile | Link | Precompile
-Message = Request | Hello | Unavailable | Started | Holding | Result
+Request = Compile | Link | Park | Prefault
+Reply = Hello | Unavailable | Forked | Started | Parked | Declined | Result
+Message = Request | Reply
 
 # Statuses of the worker's own, beside those of the libraries.
 OUT_OF_MEMORY = "NVRTC_ERROR_OUT_OF_MEMORY"
 LINKER_UNAVAILABLE = "LINKER_UNAVAILABLE"
 REPLY_TOO_LARGE = "REPLY_TOO_LARGE"
 
-_MESSAGES = (Compile, Link, Precompile, Hello, Unavailable, Started, Holding, Result)
+_MESSAGES = get_args(Message)
 _HEADER = struct.Struct("<4sII")
 _MAGIC = b"NVRP"
 

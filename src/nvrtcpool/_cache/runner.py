@@ -46,9 +46,9 @@ class CachedRunner:
         key = plan.cache_key = self._table.key(plan)
         identity = _identity(key, plan)
         in_flight = identity in self._flights
-        result = self._table.get(key, plan.directory)
+        result = self._table.get(key, plan)
         if result is None and in_flight and identity not in self._flights:  # it has landed, and was stored first
-            result = self._table.get(key, plan.directory)
+            result = self._table.get(key, plan)
         if result is None:
             return None
         with self._lock:

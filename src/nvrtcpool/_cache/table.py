@@ -30,6 +30,8 @@ class _Entry(NamedTuple):
     outputs: dict[str, bytes]
     lowered_names: dict[str, str]
     seconds: float
+    method: wire.Method = "plain"
+    explanation: str = ""
 
     @property
     def variant(self) -> str:
@@ -55,15 +57,18 @@ class Table:
             digest.update(request.source)
         return digest.hexdigest()
 
-    def get(self, key: str, directory: str) -> wire.Result | None:
+    def get(self, key: str, plan: Plan) -> wire.Result | None:
+        any_method = isinstance(plan.request, wire.Link) or plan.request.accelerate
         for entry in self._entries(key):
-            if files.unchanged(entry.dependencies, directory):
-                return wire.Result(None, entry.log, entry.outputs, entry.lowered_names, entry.seconds)
+            if (any_method or entry.method == "plain") and files.unchanged(entry.dependencies, plan.directory):
+                made = entry.log, entry.outputs, entry.lowered_names, entry.seconds
+                return wire.Result(None, *made, None, entry.method, entry.explanation)
         return None
 
     def put(self, key: str, result: wire.Result) -> None:
         assert result.status is None and result.dependencies is not None
-        entry = _Entry(key, (), result.dependencies, result.log, result.outputs, result.lowered_names, result.seconds)
+        made = result.log, result.outputs, result.lowered_names, result.seconds
+        entry = _Entry(key, (), result.dependencies, *made, result.method, result.explanation)
         if entry.dependencies and (newest := self._read(key, key)):
             if newest.variant != entry.variant:
                 self.store.write(f"{key}-{newest.variant}", wire.pack(newest))

@@ -22,6 +22,7 @@ _KERNEL = 'extern "C" __global__ void k(float *x) { x[threadIdx.x] *= 2; }'
 # A wrong state space, which kills the assembler in place of a diagnostic.
 _CRASH = 'extern "C" __global__ void k(int *o) { asm volatile("st.param.u32 [%0], 1;" :: "l"(o)); }'
 _HANG = "template<int N> struct S { S<N-1> a, b; }; template<> struct S<0> {}; __global__ void k() { S<50> s; }"
+_COSTLY_LINE = "struct S{0} {{ int a; __device__ int times(int b) const {{ return a * b + {0}; }} }};\n"
 
 
 def doctor(
@@ -64,6 +65,7 @@ class _Examination:
                 self._headers(toolkit)
                 self._tools(toolkit)
                 self._trials(pool, with_headers=bool(toolkit.include_dirs))
+                self._checkpoints(pool)
         except Error as error:
             named = next((name for name in re.findall(r"NVRTC\w+", str(error)) if os.environ.get(name)), None)
             self._problem("error", str(error), f"unset {named}" if named else INSTALL_NVRTC)
@@ -152,6 +154,21 @@ class _Examination:
         trials["crash_recovery"] = (
             f"ok: {error.signal.name if error.signal else 'a crash'} cost one job, and the next compiled"
         )
+
+    def _checkpoints(self, pool: Pool) -> None:
+        header = "".join(_COSTLY_LINE.format(number) for number in range(6000))
+        with pool.paused():
+            fields: dict[str, Any] = {"arch": "sm_80", "headers": {"costly.h": header}}
+            futures = [pool.submit(f'#include "costly.h"\n{_KERNEL}', defines={"N": n}, **fields) for n in range(2)]
+        first, _ = (future.result() for future in futures)
+        works = first.method == "checkpoint"
+        self.facts["trials"]["checkpoints"] = f"{'ok' if works else 'not available'}: {first.explanation}"
+        if not works:
+            self._problem(
+                "warning",
+                f"sweeps will parse their headers for every job, because {first.explanation}",
+                "mount /proc and run `sysctl fs.leases-enable=1`; a sandbox such as gVisor may have no file leases",
+            )
 
     def _driver(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """`nvrtcpool sweep`."""
 
 import time
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,7 @@ from .terminal import JOB_FAILED, progress, say, show_table, tally
 
 _COUNTING_SECONDS = 5  # a space that takes longer to count gets no estimate of the time left
 _CAUSES_SHOWN = 10
+_METHODS_SHOWN = 3
 
 
 def sweep(
@@ -55,7 +57,7 @@ def sweep(
     if (count := _count(space)) == 0:
         raise ConfigError("--where leaves no configuration")
 
-    summary = Summary()
+    summary, methods = Summary(), Counter[tuple[str, str]]()
     with common.open_pool(workers, timeout, memory_limit, cache, nvrtc, ray) as pool:
         rows = run_sweep(
             pool,
@@ -74,10 +76,12 @@ def sweep(
             with closing(rows), progress(count and count * len(archs)) as advance:
                 for row in rows:
                     summary.add(row)
+                    if row.binary and not row.cached:
+                        methods[row.binary.method, row.binary.explanation] += 1
                     advance(row.status)
         finally:
             if summary.counts:
-                _show(summary, space, report)
+                _show(summary, methods, space, report)
     raise typer.Exit(0 if summary.counts["ok"] else JOB_FAILED)
 
 
@@ -100,8 +104,11 @@ def _count(space: Space) -> int | None:
     return count
 
 
-def _show(summary: Summary, space: Space, report: Path | None) -> None:
+def _show(summary: Summary, methods: Counter[tuple[str, str]], space: Space, report: Path | None) -> None:
     say(f"{summary.counts.total():,} configurations: {tally(+summary.counts)}")
+    if methods:
+        ways = (f"{count:,} {method} ({why})" for (method, why), count in methods.most_common(_METHODS_SHOWN))
+        say(f"Methods: {'; '.join(ways)}{'; and others' * (len(methods) > _METHODS_SHOWN)}")
     if summary.failures:
         say("\nFailures")
         for cause, count in summary.failures.most_common(_CAUSES_SHOWN):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from .._machine import format_size, parse_size, usable_memory
@@ -31,13 +31,19 @@ class MemoryLimit(NamedTuple):
         limit = self.each or self.together
         return limit + _ALLOCATION_MARGIN if limit else 0
 
-    def offenders(self, usage: Mapping[W, tuple[int, int]]) -> Iterator[tuple[W, str]]:
-        """The workers to kill, and why, given each one's resident and unshared bytes."""
+    def offenders(
+        self, usage: Mapping[W, tuple[int, int]], expendable: Sequence[W], counted_twice: Callable[[int], int]
+    ) -> Iterator[tuple[W, str]]:
+        """The workers to kill, and why, given each one's resident and anonymous bytes.
+
+        A speed-up must not be what brings a job to the common limit, so the `expendable` go first.
+        """
         for worker, (resident, _) in usage.items():
             if self.each and resident > self.each:
                 yield worker, f"it used {format_size(resident)}, over the memory_limit of {format_size(self.each)}"
-        if self.together and sum(unshared for _, unshared in usage.values()) > self.together:
-            largest = max(usage, key=lambda worker: usage[worker][1])
+        excess = sum(anonymous for _, anonymous in usage.values()) - self.together if self.together else 0
+        if self.together and excess > 0 and excess > counted_twice(excess):
+            largest = max(expendable or usage, key=lambda worker: usage[worker][1])
             yield (
                 largest,
                 f"it was the largest, at {format_size(usage[largest][0])}, when the workers together passed "

@@ -1,11 +1,17 @@
-"""One worker as the operating system sees it: a process, two pipes and a file that captures what it prints."""
+"""One worker as the operating system sees it: a process, a channel each way, and a file that captures what it prints.
 
+Only the manager's thread may make one: a worker dies with the thread that started it, or that started its checkpoint.
+"""
+
+import _socket  # `socket` takes 3 ms to import, and gevent replaces it
 import fcntl
 import os
+import re
 import resource
 import signal
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from nvrtcpool_worker import printed
 from nvrtcpool_worker.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
@@ -19,31 +25,23 @@ _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
 class Process:
-    """Only the manager's thread may make one: a worker dies with the thread that started it."""
-
-    def __init__(self, python: str, program: Program, arguments: Sequence[str]) -> None:
+    def __init__(self) -> None:
+        self.pid: int | None = None  # a fork says its own
         self.exit_status: int | None = None
         self._gone = False
-        with _fork.lock, ExitStack() as theirs, ExitStack() as ours:
-            their_requests, self.requests = _fork.pipe()
-            theirs.callback(_fork.close, their_requests)
-            ours.callback(_fork.close, self.requests)
-            self.replies, their_replies = _fork.pipe()
-            theirs.callback(_fork.close, their_replies)
-            ours.callback(_fork.close, self.replies)
-            self._capture = _open_capture()
-            ours.callback(_fork.close, self._capture)
-            path, image = program.open()
-            places = {1: self._capture, 2: self._capture, REQUEST_FD: their_requests, REPLY_FD: their_replies}
-            if image is not None:
-                theirs.callback(_fork.close, image)
-                places[PROGRAM_FD] = image
-            for descriptor in (self.requests, self.replies):
-                os.set_blocking(descriptor, False)
-            with suppress(OSError):  # most replies then arrive in one read
-                fcntl.fcntl(self.replies, fcntl.F_SETPIPE_SZ, syscalls.CHUNK)
+        self._statm: int | None = None
+        self._forked_from: Process | None = None
 
-            self.pid = os.posix_spawnp(
+    @classmethod
+    def spawn(cls, python: str, program: Program, arguments: Sequence[str]) -> "Process":
+        self = cls()
+        with self._channels() as (requests, replies), ExitStack() as stack:
+            path, image = program.open()
+            places = {1: self._capture, 2: self._capture, REQUEST_FD: requests, REPLY_FD: replies}
+            if image is not None:
+                stack.callback(_fork.close, image)
+                places[PROGRAM_FD] = image
+            pid = os.posix_spawnp(
                 python,
                 # -I -S: nothing of the host's (PYTHONPATH, sitecustomize) runs. -u: C's stdout survives a crash too.
                 [python, "-I", "-S", "-u", "-X", "utf8", "-c", LAUNCHER, path, *arguments],
@@ -56,51 +54,98 @@ class Process:
                 setsigmask={signal.SIGINT},  # for one that comes before the child has left that group
                 setsigdef=_CATCHABLE,  # ignored signals would stay ignored across exec
             )
-            self._statm: int | None = None
-            with suppress(OSError):
-                self._statm = _fork.own(os.open(f"/proc/{self.pid}/statm", os.O_RDONLY))
-                ours.callback(_fork.close, self._statm)
-            self._descriptors = ours.pop_all()
+        self.identify(pid)
+        return self
 
-    def send_signal(self, number: signal.Signals) -> None:
-        if not self._gone:  # after that, the id may be another's
+    def fork(self) -> "Process":
+        """Asks this checkpoint for a fork. If none comes, the replies end."""
+        child = Process()
+        child._forked_from = self
+        with child._channels() as theirs:
+            rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("3i", *theirs, child._capture)
+            socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK, 0, self.requests)
+            try:
+                socket.sendmsg([b"!"], [rights])
+            finally:
+                socket.detach()
+        return child
+
+    def identify(self, pid: int) -> None:
+        self.pid, self._forked_from = pid, None
+        with suppress(OSError), _fork.lock:
+            self._statm = _fork.own(os.open(f"/proc/{pid}/statm", os.O_RDONLY))
+            self._descriptors.callback(_fork.close, self._statm)
+
+    def send_signal(self, number: signal.Signals, *, group: bool = False) -> None:
+        if self.pid and not self._gone:  # after that, the id may be another's
             with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                os.kill(-self.pid if group else self.pid, number)
 
     def reap(self, *, block: bool = False) -> bool:
         """Whether the process is gone. If the host ignores SIGCHLD or reaps by itself, its status is lost."""
-        if not self._gone:
-            try:
+        if self.pid and not self._gone:
+            with suppress(ChildProcessError):
                 pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
                 if not pid:
                     return False
                 self.exit_status = os.waitstatus_to_exitcode(status)
-            except ChildProcessError:
-                pass
-            self._gone = True
+        self._gone = True
         return True
 
     def memory(self, reader: syscalls.Reader) -> tuple[int, int]:
-        """Resident bytes, and those among them that are not shared with other workers."""
+        """Resident bytes, and those among them that no file backs."""
         fields = reader.reread(self._statm).split() if self._statm is not None else []
         if len(fields) < 3:
             return 0, 0
         resident, shared = int(fields[1]), int(fields[2])
         return resident * resource.getpagesize(), (resident - shared) * resource.getpagesize()
 
+    def others_share(self) -> int:
+        """The part of the latter that counts for other processes that map the same pages. Takes milliseconds."""
+        sizes = dict(re.findall(rb"(Anonymous|Pss_Anon): +(\d+)", self._read("smaps_rollup")))
+        return (int(sizes[b"Anonymous"]) - int(sizes[b"Pss_Anon"])) * 1024 if len(sizes) == 2 else 0
+
     def state(self) -> bytes:
         """The kernel's letter: T for stopped, Z for dead, and empty if it cannot be told."""
-        try:
-            with open(f"/proc/{self.pid}/stat", "rb", buffering=0) as file:
-                return file.read(1024).rpartition(b") ")[2][:1]
-        except OSError:
-            return b""
+        return (self._forked_from or self)._read("stat").rpartition(b") ")[2][:1]
 
     def take_printed(self) -> bytes:
         return printed.take(self._capture)
 
     def close(self) -> None:
         self._descriptors.close()
+
+    def _read(self, name: str) -> bytes:
+        try:
+            with open(f"/proc/{self.pid}/{name}", "rb", buffering=0) as file:
+                return file.read(4096)
+        except OSError:
+            return b""
+
+    @contextmanager
+    def _channels(self) -> Iterator[tuple[int, int]]:
+        """Yields the worker's ends, for the block to hand over. Ours stay open only if it succeeds."""
+        with _fork.lock, ExitStack() as theirs, ExitStack() as ours:
+            their_requests, self.requests = _fork.pipe(_socket_pair)  # only a socket can carry descriptors
+            theirs.callback(_fork.close, their_requests)
+            ours.callback(_fork.close, self.requests)
+            self.replies, their_replies = _fork.pipe()
+            theirs.callback(_fork.close, their_replies)
+            ours.callback(_fork.close, self.replies)
+            self._capture = _open_capture()
+            ours.callback(_fork.close, self._capture)
+            os.set_blocking(their_requests, True)  # whatever socket.setdefaulttimeout says
+            for descriptor in (self.requests, self.replies):
+                os.set_blocking(descriptor, False)
+            with suppress(OSError):  # most replies then arrive in one read
+                fcntl.fcntl(self.replies, fcntl.F_SETPIPE_SZ, syscalls.CHUNK)
+            yield their_requests, their_replies
+            self._descriptors = ours.pop_all()
+
+
+def _socket_pair() -> tuple[int, int]:
+    one, other = _socket.socketpair()
+    return one.detach(), other.detach()
 
 
 def _open_capture() -> int:

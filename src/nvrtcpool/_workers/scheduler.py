@@ -5,13 +5,12 @@ The rules:
 1. At most `width` workers are busy.
 2. Higher priorities start first, and equal ones in the order of their submission.
 3. A worker serves one lane, that of its first job, because some flags change what NVRTC makes of later jobs.
-4. An idle worker is used before a new one starts: one that holds the job's precompiled header, else the last used.
+4. An idle worker is used before a new one starts, and the last used first.
 5. There are at most `width` workers, and one more for each further lane. Beyond that, an idle worker of another lane
    is replaced. To make that rare, a job for an idle worker may pass a few of equal priority whose lane is running.
 """
 
 import heapq
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -22,14 +21,12 @@ _PASSING = 8  # how far, for each worker, a job may move up under rule 5
 
 class Queued(Protocol):
     lane: str
-    family: bytes | None
     priority: int
     ticket: int  # 0 until it is first queued
 
 
 class Slot(Protocol):
     lane: str | None
-    holds: dict[bytes, int]
 
 
 J = TypeVar("J", bound=Queued)
@@ -37,10 +34,9 @@ W = TypeVar("W", bound=Slot)
 
 
 @dataclass(frozen=True)
-class Step(Generic[J, W]):
-    """Run `job` on `worker`, or on a new one if that is None, after ending `retire`."""
+class Place(Generic[W]):
+    """On `worker`, or on a new one if that is None, after ending `retire`."""
 
-    job: J
     worker: W | None = None
     retire: W | None = None
 
@@ -51,7 +47,6 @@ class Scheduler(Generic[J, W]):
         self.can_spawn = True  # off for a while after a failed start
         self.idle: list[W] = []  # the last used at the end
         self.busy: set[W] = set()
-        self.waiting_by_family: Counter[bytes | None] = Counter()
         # Each job's live entry. Withdrawn entries stay in the heaps until they surface.
         self._waiting: dict[J, int] = {}
         self._heaps: dict[str, list[tuple[int, int, int, J]]] = {}
@@ -61,12 +56,15 @@ class Scheduler(Generic[J, W]):
     def workers(self) -> list[W]:
         return [*self.busy, *self.idle]
 
+    @property
+    def free(self) -> int:
+        return max(self.width - len(self.busy), 0)
+
     def add(self, job: J) -> None:
         """A job that comes back, or whose priority has changed, keeps its place among its equals."""
         self.withdraw(job)
         entry = self._waiting[job] = next(self._numbers)
         job.ticket = job.ticket or entry
-        self.waiting_by_family[job.family] += 1
         heap = self._heaps.setdefault(job.lane, [])
         heapq.heappush(heap, (-job.priority, job.ticket, entry, job))
         if len(heap) > 2 * len(self._waiting) + 64:
@@ -76,9 +74,6 @@ class Scheduler(Generic[J, W]):
         """Whether the job was waiting."""
         if self._waiting.pop(job, None) is None:
             return False
-        self.waiting_by_family[job.family] -= 1
-        if not self.waiting_by_family[job.family]:
-            del self.waiting_by_family[job.family]
         if not self._waiting:
             self._heaps.clear()
         return True
@@ -100,26 +95,32 @@ class Scheduler(Generic[J, W]):
         if worker in self.idle:
             self.idle.remove(worker)
 
-    def next_step(self) -> Step[J, W] | None:
-        """The step's job no longer waits. The caller must `occupy` a worker for it, or `add` it again."""
-        if not self._waiting or len(self.busy) >= self.width:
+    def next_step(self) -> tuple[J, Place[W]] | None:
+        """The job no longer waits. The caller must `occupy` a worker for it, or `add` it again."""
+        if not self._waiting or not self.free:
             return None
-        if step := self._choose(*sorted(self._heads(), key=lambda job: (-job.priority, job.ticket))):
-            self.withdraw(step.job)
-        return step
+        first, *others = sorted(self._heads(), key=lambda job: (-job.priority, job.ticket))
+        job, place = first, self.place(first.lane)
+        if place and place.retire and any(worker.lane == first.lane for worker in self.workers):
+            for other in others:
+                near = other.priority == first.priority and other.ticket - first.ticket <= _PASSING * self.width
+                if near and (worker := self._idle_in(other.lane)):
+                    job, place = other, Place(worker)
+                    break
+        if place is None:
+            return None
+        self.withdraw(job)
+        return job, place
 
-    def _choose(self, first: J, *others: J) -> Step[J, W] | None:
-        if worker := self._idle_for(first):
-            return Step(first, worker)
-        lanes = {worker.lane for worker in self.workers} - {None}
-        if self.can_spawn and len(self.workers) < self.width + len(lanes - {first.lane}):
-            return Step(first)
-        if first.lane in lanes:
-            for job in others:
-                near = job.priority == first.priority and job.ticket - first.ticket <= _PASSING * self.width
-                if near and (worker := self._idle_for(job)):
-                    return Step(job, worker)
-        return Step(first, retire=self.idle[0]) if self.idle else None
+    def place(self, lane: str) -> Place[W] | None:
+        if not self.free:
+            return None
+        if worker := self._idle_in(lane):
+            return Place(worker)
+        lanes = {worker.lane for worker in self.workers} - {None, lane}
+        if self.can_spawn and len(self.workers) < self.width + len(lanes):
+            return Place()
+        return Place(retire=self.idle[0]) if self.idle else None
 
     def _heads(self) -> Iterator[J]:
         for heap in self._heaps.values():
@@ -128,6 +129,6 @@ class Scheduler(Generic[J, W]):
             if heap:
                 yield heap[0][3]
 
-    def _idle_for(self, job: J) -> W | None:
-        fitting = [worker for worker in reversed(self.idle) if worker.lane in (job.lane, None)]
-        return max(fitting, key=lambda worker: (job.family in worker.holds, worker.lane is not None), default=None)
+    def _idle_in(self, lane: str) -> W | None:
+        fitting = [worker for worker in reversed(self.idle) if worker.lane in (lane, None)]
+        return max(fitting, key=lambda worker: worker.lane is not None, default=None)

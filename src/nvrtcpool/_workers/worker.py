@@ -1,14 +1,24 @@
-"""The conversation with one worker. All times are the pool's, which stands still during a pause."""
+"""The conversation with one worker. All times are the pool's, which stands still during a pause.
+
+A worker is in one `State`, and only a message moves it to another. One that `_TRANSITIONS` does not list is out of
+turn, and ends the worker. A fork is a worker that opens with `Forked` and serves one job.
+"""
 
 from __future__ import annotations
 
+import select
+import signal
+from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
-from nvrtcpool_worker import flags, prologue, wire
+from nvrtcpool_worker import wire
 
 from .._task import Cause, Task
 from . import syscalls
+from .checkpoints import Checkpoint
+from .outline import Outline
 from .process import Process
 
 _START_SECONDS = 30  # to say hello, or to take a request
@@ -17,26 +27,41 @@ _STOPPED_SECONDS = 1  # stopped by someone else; a job scheduler that resumes us
 _LOOK_SECONDS = 0.25  # between looks at whether it is stopped
 
 
+class State(Enum):
+    STARTING = auto()
+    IDLE = auto()
+    ASKED = auto()
+    WORKING = auto()  # only now can its death be the job's fault
+    PARKED = auto()  # it is a checkpoint
+
+
+_TRANSITIONS: dict[tuple[State, type], State] = {
+    (State.STARTING, wire.Hello): State.IDLE,
+    (State.STARTING, wire.Forked): State.IDLE,
+    (State.STARTING, wire.Unavailable): State.STARTING,
+    (State.IDLE, wire.Prefault): State.IDLE,
+    (State.IDLE, wire.Compile): State.ASKED,
+    (State.IDLE, wire.Link): State.ASKED,
+    (State.IDLE, wire.Park): State.ASKED,
+    (State.ASKED, wire.Started): State.WORKING,
+    (State.WORKING, wire.Result): State.IDLE,
+    (State.WORKING, wire.Declined): State.IDLE,
+    (State.WORKING, wire.Parked): State.PARKED,
+}
+
+
 @dataclass(eq=False, slots=True)
 class Assignment:
-    """A request on its way through the manager. One without a task is the pool's own."""
+    """A request on its way through the manager."""
 
-    task: Task | None
-    request: wire.Request
+    task: Task
+    request: wire.Compile | wire.Link
     timeout: float
     lane: str
-    family: bytes | None = None
+    outline: Outline | str  # or the reason why it is compiled plainly
     priority: int = 0
     ticket: int = 0
     false_starts: int = 0
-    worker: Worker | None = None
-
-    @classmethod
-    def of(cls, task: Task) -> Assignment:
-        request, family = task.plan.request, None
-        if isinstance(request, wire.Compile) and request.accelerate and (start := prologue.split(request.source)):
-            family = prologue.family(request, flags.parse(request.flags), start)
-        return cls(task, request, task.plan.timeout, task.plan.settings.lane, family, task.priority)
 
 
 class Fault(NamedTuple):
@@ -53,18 +78,18 @@ class Lost(Exception):
 
 
 class Worker:
-    def __init__(self, process: Process, now: float) -> None:
+    def __init__(self, process: Process, now: float, origin: Checkpoint | None = None) -> None:
         self.process = process
+        self.origin = origin  # the checkpoint of which it is a fork
+        self.state = State.STARTING
         self.lane: str | None = None
-        self.holds: dict[bytes, int] = {}
-        self.hello: wire.Hello | None = None
+        self.hello: wire.Hello | None = origin.worker.hello if origin and origin.worker else None
         self.unavailable: str | None = None
-        self.assignment: Assignment | None = None
-        self.started: float | None = None
+        self.work: Assignment | Checkpoint | None = None
         self.served = 0
         self._decoder = wire.Decoder()
         self._outgoing, self._sent = b"", 0
-        self._heard = self._looked = now
+        self._started = self._heard = self._looked = now
         self._stopped_since: float | None = None
 
     @property
@@ -73,26 +98,22 @@ class Worker:
 
     @property
     def needs_watching(self) -> bool:
-        return self.assignment is not None or self.hello is None or self._decoder.mid_frame
+        return self.state not in (State.IDLE, State.PARKED) or self._decoder.mid_frame
 
-    def assign(self, assignment: Assignment, now: float) -> None:
-        self.assignment, assignment.worker = assignment, self
-        if assignment.task:
-            assignment.task.dispatched = True
-        self._outgoing, self._sent = wire.encode(assignment.request), 0
+    def seconds(self, now: float) -> float:
+        """Since it began its last request."""
+        return now - self._started
+
+    def ask(self, request: wire.Request, now: float) -> None:
+        self.state = _TRANSITIONS[self.state, type(request)]
+        self._outgoing, self._sent = wire.encode(request), 0
         self._heard = self._looked = now
         self.send(now)
-
-    def unassign(self) -> Assignment | None:
-        assignment, self.assignment, self.started = self.assignment, None, None
-        if assignment:
-            assignment.worker = None
-        return assignment
 
     def send(self, now: float) -> None:
         try:
             count = syscalls.write(self.process.requests, self._outgoing[self._sent : self._sent + syscalls.CHUNK])
-        except BrokenPipeError:  # it is dead, and the end of its replies will say so
+        except ConnectionError:  # it is dead, and the end of its replies will say so
             count = len(self._outgoing)
         self._sent += count
         if count:
@@ -100,42 +121,30 @@ class Worker:
         if self._sent >= len(self._outgoing):
             self._outgoing = b""
 
-    def receive(self, reader: syscalls.Reader, now: float) -> wire.Result | None:
-        """Reads what has come. Raises `Lost` if the worker is dead, or says anything out of turn."""
+    def receive(self, reader: syscalls.Reader, now: float) -> wire.Message | None:
+        """Reads what has come, and returns the last message. Raises `Lost` if the worker is dead, or garbled."""
         data = reader.read(self.process.replies)
         if data is None:
             return None
         if not data:
             raise Lost(Fault())
-        self._heard = now
-        result = None
+        self._heard, state, message = now, self.state, None
         try:
             for message in self._decoder.feed(data):
-                if isinstance(message, wire.Hello) and self.hello is None:
-                    self.hello = message
-                elif isinstance(message, wire.Unavailable) and self.hello is None:
-                    self.unavailable = message.reason
-                elif isinstance(message, wire.Holding):
-                    self.holds = message.sizes
-                elif isinstance(message, wire.Started) and self.hello and self.assignment and self.started is None:
-                    self.started = now
-                elif isinstance(message, wire.Result) and self.started is not None and result is None:
-                    result = message
-                    self.served += 1
-                else:
-                    raise wire.FrameError(f"{type(message).__name__} came out of turn")
+                self._accept(message, now)
         except wire.FrameError as error:
+            self.state = state
             raise Lost(Fault(detail=f"its reply was garbled: {error}")) from None
-        return result
+        return message
 
     def fault(self, now: float) -> Fault | None:
         """Whether it has run out of time, in one way or another."""
         if self._decoder.mid_frame:
             if now - self._heard > _STALL_SECONDS:
                 return Fault(detail="its reply was cut short")
-        elif self.assignment and self.started is not None:
-            if now - self.started >= self.assignment.timeout:
-                return Fault(Cause.TIMEOUT, f"it ran past its timeout of {self.assignment.timeout:g} s")
+        elif self.work and self.state is State.WORKING:
+            if self.seconds(now) >= self.work.timeout:
+                return Fault(Cause.TIMEOUT, f"it ran past its timeout of {self.work.timeout:g} s")
         elif now - self._heard > _START_SECONDS:
             return Fault(detail=f"it did not answer within {_START_SECONDS} s")
         if now - self._looked > _LOOK_SECONDS:
@@ -144,3 +153,31 @@ class Worker:
             if self._stopped_since and now - self._stopped_since >= _STOPPED_SECONDS:
                 return Fault(detail="something kept stopping it with a signal", blameless=True)
         return None
+
+    def reap(self, reader: syscalls.Reader, *, patience: float | None = 0) -> bool:
+        """Whether a killed worker is gone. A fork that had not yet said its id is killed once it has."""
+        if self.process.pid is None:
+            waiter = select.poll()
+            waiter.register(self.process.replies, select.POLLIN)
+            if not waiter.poll(patience):
+                return False
+            with suppress(Lost):
+                self.receive(reader, 0)
+            self.process.send_signal(signal.SIGKILL)
+        return self.process.reap(block=patience is None)
+
+    def _accept(self, message: wire.Message, now: float) -> None:
+        if not isinstance(message, wire.Reply) or (self.state, type(message)) not in _TRANSITIONS:
+            raise wire.FrameError(f"{type(message).__name__} came out of turn")
+        self.state = _TRANSITIONS[self.state, type(message)]
+        match message:
+            case wire.Hello():
+                self.hello = message
+            case wire.Forked(pid):
+                self.process.identify(pid)
+            case wire.Unavailable(reason):
+                self.unavailable = reason
+            case wire.Started():
+                self._started = now
+            case _:
+                self.served += 1

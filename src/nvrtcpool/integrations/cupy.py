@@ -48,7 +48,7 @@ class _Program:
         self.name_expressions, self.method = name_expressions, method
 
     def compile(self, options: Sequence[str] = (), log_stream: TextIO | None = None) -> tuple[bytes, Any]:
-        # The pool makes its own precompiled headers, and NVRTC's would keep the job out of the cache.
+        # The pool has its checkpoints, and NVRTC's precompiled headers would keep the job out of the cache.
         flags, arch = split_arch([os.fsdecode(option) for option in options if option != "--pch"])
         try:
             binary = self._pool.compile(
@@ -70,7 +70,7 @@ class _Program:
 
 
 def _stable(name: str) -> str:
-    """CuPy names a program by a digest in a random folder, which would defeat the cache and precompiled headers.
+    """CuPy names a program by a digest in a random folder, which would defeat the cache and checkpoints.
 
     That folder is gone before the compile begins, so ours does not exist either: quoted includes find nothing in it.
     """

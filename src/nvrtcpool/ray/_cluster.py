@@ -307,9 +307,8 @@ class Cluster:
         outputs = {kind: data for kind in OUTPUTS if (data := getattr(outcome, kind))}
         # Outputs that record the node's paths are not what a local pool gives, so they stay out of its cache.
         dependencies = shipment.dependencies if in_place or not task.plan.settings.records_paths else None
-        self._end(
-            task, wire.Result(None, outcome.log, outputs, dict(outcome.lowered_names), outcome.seconds, dependencies)
-        )
+        made = outcome.log, outputs, dict(outcome.lowered_names), outcome.seconds
+        self._end(task, wire.Result(None, *made, dependencies, outcome.method, outcome.explanation))
 
     def _fail_waiting(self, error: Error) -> None:
         for task in list(self._waiting):

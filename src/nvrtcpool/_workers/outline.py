@@ -1,0 +1,83 @@
+"""What the pool needs to know of a job to tell which others could share a checkpoint with it.
+
+The hashes here only propose. A fork compares the texts themselves before it compiles.
+"""
+
+import os
+from collections import Counter
+from typing import NamedTuple
+
+from nvrtcpool_worker import dependencies, minimal, prefix, remainder, traps, wire
+from nvrtcpool_worker.flags import parse, values
+from nvrtcpool_worker.nvrtc import to_c
+
+NO_INCLUDES = "it includes nothing outside conditionals"
+
+
+class Outline(NamedTuple):
+    family: int  # equal for jobs that could share their first cut
+    prefixes: tuple[int, ...]  # for each cut, a hash of the text before it without the macros' values
+    usable: range  # the cuts whose remainder cannot tell
+    macros: dict[str, tuple[bytes, int]]  # each one's value, and the first cut that it precedes
+
+    def shares(self, other: "Outline", cut: int) -> bool:
+        return self.family == other.family and cut in other.usable and self.prefixes[cut] == other.prefixes[cut]
+
+    def differences(self, other: "Outline", cut: int) -> set[str]:
+        """The macros before a cut that both share, in whose values they differ."""
+        return {name for name, macro in self.macros.items() if macro[1] <= cut and macro != other.macros.get(name)}
+
+
+def outline(job: wire.Compile | wire.Link) -> Outline | str:
+    """The text is the reason why no checkpoint can serve the job."""
+    if isinstance(job, wire.Link):
+        return "it is a link"
+    if not job.accelerate:
+        return "accelerate is off"
+    if b"include" not in job.source and not any("-include" in word for word in job.flags):
+        return NO_INCLUDES
+    flags = parse(job.flags)
+    pre_included = bool(values(flags, "pre-include"))
+    if not pre_included and not minimal.mentions_removed_name(job.source):
+        return "its includes are too small for a checkpoint, and --minimal does not suit it"
+    cuts, in_source = prefix.shape(job.source, pre_included=pre_included)
+    if not cuts:
+        return NO_INCLUDES
+    words = b"\n".join(map(to_c, (*job.name_expressions, *(flag.value for flag in flags if flag.macro))))
+    if obstacle := remainder.flag_obstacle(flags) or _text_obstacle(job, words):
+        return obstacle
+    first, end = len(cuts), len(job.source)
+    while first and not remainder.could_tell(job.source[cuts[first - 1].end : end]):
+        first, end = first - 1, cuts[first - 1].end
+    if first == len(cuts) or remainder.could_tell(words):
+        return "the text after its includes could tell that it is an included file"
+
+    in_source = tuple(macro for macro in in_source if macro.start < cuts[-1].end)
+    defined = Counter([*(flag.macro for flag in flags), *(macro.name for macro in in_source)])
+    macros, settings = {}, []
+    for flag in flags:
+        if (macro := prefix.flag_macro(flag)) and defined[macro.name] == 1:
+            macros[macro.name] = macro.value, 0
+            settings.append((macro.name,))
+        else:
+            settings.append(flag.words)  # type: ignore[arg-type]
+    prefixes, position = [], 0
+    key = hash((job.directory, os.path.dirname(job.name), *values(flags, "include-path"), *job.headers.items()))
+    for index, cut in enumerate(cuts):
+        for macro in in_source:
+            if position < macro.start < cut.end and defined[macro.name] == 1:
+                macros[macro.name] = macro.value, index
+                key, position = hash((key, job.source[position : macro.start])), macro.start + len(macro.value)
+        key, position = hash((key, job.source[position : cut.end] or tuple(values(flags, "pre-include")))), cut.end
+        prefixes.append(key)
+    names = len(set(job.name_expressions)) if traps.has_slots(job) else job.name_expressions
+    return Outline(hash((prefixes[0], job.name, names, *settings)), tuple(prefixes), range(first, len(cuts)), macros)
+
+
+def _text_obstacle(job: wire.Compile, words: bytes) -> str | None:
+    if not (job.name.isascii() and job.name.isprintable()) or set(job.name) & set('"\\?') or not job.name:
+        return "its name cannot be written in a #line"
+    text = b"\n".join((job.source, words))
+    if dependencies.is_unknowable(text):
+        return "it depends on the clock, on #embed or on a computed __has_include"
+    return remainder.text_obstacle(job.name, text)

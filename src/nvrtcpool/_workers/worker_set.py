@@ -1,0 +1,193 @@
+"""The set of worker processes: starting, polling, pausing and reaping them. It knows nothing of the queue."""
+
+import select
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nvrtcpool_worker import wire
+from nvrtcpool_worker.printed import readable
+
+from .._errors import Error, NvrtcUnavailable, WorkerStartError
+from .._machine import worker_python
+from .._task import Cause
+from .._toolkit import INSTALL_NVRTC
+from . import syscalls
+from .checkpoints import Checkpoint
+from .memory import MemoryLimit
+from .process import Process
+from .program import Program
+from .worker import Fault, State, Worker
+
+# How long to hold back a verdict until the process is gone: for its exit status, or else just for tidiness.
+_WAIT_FOR_STATUS_SECONDS = 5.0
+_WAIT_FOR_EXIT_SECONDS = 0.03
+_WAIT_FOR_STOP_SECONDS = 2.0
+_SHARING_SECONDS = 0.25  # between counts of shared pages
+
+
+@dataclass(eq=False)
+class DyingWorker:
+    worker: Worker
+    fault: Fault
+    state: State  # in which it was lost
+    seconds: float  # of compiling
+    report_by: float | None  # None once it has been reported
+
+
+class WorkerSet:
+    def __init__(self, library: str, limit: MemoryLimit, program: Program) -> None:
+        self._library, self._limit, self._program = library, limit, program
+        self._python = ""
+        self._poll = select.poll()  # unlike select it takes any descriptor, and unlike epoll a fork does not share it
+        self._by_descriptor: dict[int, Worker] = {}
+        self._paused_at: float | None = None
+        self._time_paused = 0.0
+        self._shared, self._shared_until = 0, 0.0
+        self.reader = syscalls.Reader()
+        self.live: list[Worker] = []
+        self.dying: list[DyingWorker] = []
+
+    @property
+    def paused(self) -> bool:
+        return self._paused_at is not None
+
+    def now(self) -> float:
+        return (self._paused_at or time.monotonic()) - self._time_paused
+
+    def listen(self, descriptor: int) -> None:
+        self._poll.register(descriptor, select.POLLIN)
+
+    def spawn(self) -> Worker:
+        self._python = worker_python()
+        try:
+            process = Process.spawn(self._python, self._program, (self._library, str(self._limit.allocation_cap)))
+        except (OSError, ValueError, MemoryError) as error:
+            raise WorkerStartError(f"cannot start a worker with {self._python!r}: {error}. {_CURE}") from None
+        return self._add(Worker(process, self.now()))
+
+    def fork(self, checkpoint: Checkpoint) -> Worker:
+        """Raises OSError."""
+        assert checkpoint.worker is not None
+        return self._add(Worker(checkpoint.worker.process.fork(), self.now(), checkpoint))
+
+    def start_error(self, worker: Worker, how: str) -> Error:
+        """The error for a worker that died before its hello."""
+        if worker.unavailable is not None:
+            return NvrtcUnavailable(
+                f"cannot load {self._library} as NVRTC: {worker.unavailable}. Set NVRTC_PATH to a working libnvrtc.so, "
+                f"or {INSTALL_NVRTC}"
+            )
+        output = readable(worker.process.take_printed()[-2000:])
+        return WorkerStartError(f"the worker {self._python!r} {how} before it was ready. {_CURE}\n{output}".rstrip())
+
+    def ask(self, worker: Worker, request: wire.Request) -> None:
+        worker.ask(request, self.now())
+        self._watch_output(worker)
+
+    def poll(self, timeout: float | None) -> Iterator[Worker | None]:
+        """Sends what there is room for, and yields each worker that has something to say, or None for the bell."""
+        events = self._poll.poll(None if timeout is None else timeout * 1000)
+        for worker, descriptor in [(self._by_descriptor.get(descriptor), descriptor) for descriptor, _ in events]:
+            if worker is None or (worker in self.live and descriptor == worker.process.replies):
+                yield worker
+            elif worker in self.live:
+                worker.send(self.now())
+                self._watch_output(worker)
+
+    def faults(self) -> Iterator[tuple[Worker, Fault]]:
+        """The workers that are over a limit."""
+        now = self.now()
+        for worker in list(self.live):
+            if worker.needs_watching and (fault := worker.fault(now)):
+                yield worker, fault
+        if self._limit.allocation_cap:
+            usage = {each: each.process.memory(self.reader) for each in self.live if each.state is not State.STARTING}
+            expendable = [
+                each for each in usage if isinstance(each.work, Checkpoint) or (each.origin and not each.work)
+            ]
+            for worker, detail in self._limit.offenders(usage, expendable, self._counted_twice):
+                self._shared_until = 0.0
+                yield worker, Fault(Cause.MEMORY, detail)
+
+    def kill(self, worker: Worker, fault: Fault) -> None:
+        """SIGKILL is the only prompt way to stop NVRTC. Reaping a large process is slow, so that comes later."""
+        worker.process.send_signal(signal.SIGKILL)
+        self.live.remove(worker)
+        self._watch_output(worker)
+        del self._by_descriptor[worker.process.replies]
+        self._poll.unregister(worker.process.replies)
+        seconds = worker.seconds(self.now()) if worker.state is State.WORKING else 0.0
+        patience = _WAIT_FOR_EXIT_SECONDS if fault.detail else _WAIT_FOR_STATUS_SECONDS
+        self.dying.append(DyingWorker(worker, fault, worker.state, seconds, time.monotonic() + patience))
+
+    def deaths(self) -> Iterator[DyingWorker]:
+        """Reaps, and yields each death once."""
+        for each in list(self.dying):
+            gone = each.worker.reap(self.reader)
+            if each.report_by is not None and (gone or time.monotonic() > each.report_by):
+                each.report_by = None
+                yield each
+            if gone:
+                self.dying.remove(each)
+                each.worker.process.close()
+
+    def pause(self) -> None:
+        """Returns when every worker has stopped. A signal is only a request."""
+        if self.paused:
+            return
+        self._paused_at = time.monotonic()
+        # A parked checkpoint is idle anyway. One that is being made may have a probe in its group.
+        stopping = [worker for worker in self.live if worker.state is not State.PARKED and worker.process.pid]
+        for worker in stopping:
+            worker.process.send_signal(signal.SIGSTOP, group=True)
+        for worker in (*stopping, *(each.worker for each in self.dying if each.worker.process.pid)):
+            while worker.process.state() not in (b"T", b"t", b"Z", b""):
+                if time.monotonic() > self._paused_at + _WAIT_FOR_STOP_SECONDS:
+                    return
+                time.sleep(0.0001)
+
+    def resume(self) -> None:
+        if self._paused_at is not None:
+            self._time_paused += time.monotonic() - self._paused_at
+            self._paused_at = None
+            for worker in self.live:
+                worker.process.send_signal(signal.SIGCONT, group=True)
+
+    def kill_all(self) -> None:
+        for worker in list(self.live):
+            self.kill(worker, Fault())
+        while self.dying:
+            worker = self.dying.pop().worker
+            worker.reap(self.reader, patience=None)
+            worker.process.close()
+
+    def _add(self, worker: Worker) -> Worker:
+        self.live.append(worker)
+        self._by_descriptor[worker.process.replies] = worker
+        self.listen(worker.process.replies)
+        return worker
+
+    def _watch_output(self, worker: Worker) -> None:
+        """Asks to hear of room in the worker's channel for as long as it has something to send."""
+        descriptor = worker.process.requests
+        if worker.sending and worker in self.live:
+            self._by_descriptor[descriptor] = worker
+            self._poll.register(descriptor, select.POLLOUT)
+        elif self._by_descriptor.pop(descriptor, None):
+            self._poll.unregister(descriptor)
+
+    def _counted_twice(self, needed: int) -> int:
+        """The bytes by which the workers' sizes overstate their sum. A recent count serves while it is enough."""
+        if self._shared < needed or self.now() >= self._shared_until:
+            relatives = (each for each in self.live if each.origin or each.state is State.PARKED)
+            self._shared = sum(each.process.others_share() for each in relatives)
+            self._shared_until = self.now() + _SHARING_SECONDS
+        return self._shared
+
+
+_CURE = (
+    "If that is not a Python 3.10 or later, set NVRTCPOOL_PYTHON to one; otherwise the machine may be short of "
+    "memory, processes or file descriptors."
+)

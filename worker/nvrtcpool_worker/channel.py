@@ -1,0 +1,35 @@
+"""The worker's end of its conversation with the pool."""
+
+import os
+import select
+
+from . import wire
+
+_decoder = wire.Decoder()
+_received: list[wire.Message] = []
+
+
+def send(message: wire.Message) -> None:
+    data = memoryview(wire.encode(message))
+    while data:
+        data = data[os.write(wire.REPLY_FD, data) :]
+
+
+def send_result(result: wire.Result | wire.Declined) -> None:
+    try:
+        send(result)
+    except wire.FrameError as error:
+        send(wire.Result(wire.REPLY_TOO_LARGE, str(error), {}, {}, 0.0))
+
+
+def has_request(within: float) -> bool:
+    return bool(_received or select.select([wire.REQUEST_FD], [], [], within)[0])
+
+
+def receive() -> wire.Message | None:
+    """None once the pool has closed its end."""
+    while not _received:
+        if not (data := os.read(wire.REQUEST_FD, 1 << 16)):
+            return None
+        _received.extend(_decoder.feed(data))
+    return _received.pop(0)

@@ -1,0 +1,219 @@
+"""A compile that stops after its includes, and is forked for each job.
+
+One call of NVRTC returns in several processes:
+
+- in the worker itself, if it declines to be a checkpoint;
+- in a probe, which only finds out whether the prefix sprang a trap;
+- in each fork, with its job's result.
+"""
+
+import os
+import resource
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import NoReturn
+
+from . import channel, dependencies, files, gate, printed, process, remainder, traps, wire
+from .attempt import Attempt, attempt
+from .flags import parse, values
+from .nvrtc import Nvrtc
+from .pages import WrittenPages
+from .wire import Compile, Declined
+
+_CHANGED = "a header has changed"
+_BESIDE = "a header beside the source is included after the point where the jobs differ"
+
+
+def park(nvrtc: Nvrtc, request: wire.Park) -> Declined:
+    """Returns only if this worker does not become a checkpoint."""
+    return _Checkpoint(nvrtc, request).run()
+
+
+class _Checkpoint:
+    def __init__(self, nvrtc: Nvrtc, request: wire.Park) -> None:
+        self._nvrtc, self._cut, self._swept = nvrtc, request.cut, request.swept
+        self._first = Compile(*request.job)
+        self._split = traps.split(self._first, self._cut, self._swept)
+        self._flags = parse(self._first.flags)
+        self._finish: Callable[[Attempt], Declined] = self._explain_miss
+
+    def run(self) -> Declined:
+        stub = self._split.stub
+        with ExitStack() as stack:
+            try:
+                os.chdir(stub.directory)
+                if declined := self._evident_obstacle():
+                    return declined
+                stack.enter_context(gate.closed(self._reached))
+            except OSError as error:
+                return Declined(f"checkpoints do not work here: {error}")
+            self._began = dependencies.start_clock(self._first._replace(track=True), self._flags)
+            self._cpu_at_start = time.process_time()
+            done = attempt(self._nvrtc, stub, traced=True)
+            return self._finish(done)
+
+    def _evident_obstacle(self) -> Declined | None:
+        job = self._first
+        if remainder.anchored(job, self._split.remainder) is None:
+            return Declined(_BESIDE)
+        for index, cut in enumerate(self._split.cuts if self._swept else ()):
+            for name, text in self._texts_before(cut.end, cut.operand):
+                if used := traps.evident_uses(text, self._swept):
+                    return Declined(f"{name} uses the macro {used[0]}", tuple(used), index)
+        return None
+
+    def _texts_before(self, end: int, operand: bytes) -> Iterator[tuple[str, bytes]]:
+        job, name = self._first, os.fsdecode(operand[1:-1])
+        yield job.name, job.source[:end]
+        beside = [os.path.dirname(job.name)] * operand.startswith(b'"')
+        paths = (os.path.join(folder, name) for folder in (*beside, *values(self._flags, "include-path")))
+        if path := name if name in job.headers else next(filter(os.path.isfile, paths), None):
+            yield path, remainder.header_text(job, path)
+
+    # At the gate.
+
+    def _reached(self) -> None:
+        seconds = time.process_time() - self._cpu_at_start
+        self._printed = printed.take(2)
+        self._trace, _, _ = printed.split_trace(self._printed, self._first.directory, self._first.headers)
+        if seconds < wire.COSTLY_SECONDS:
+            self._give_up(Declined("its includes take too little time to be worth a checkpoint"))
+        elif not gate.can_fork():
+            self._give_up(Declined("NVRTC had other threads or open files after the includes"))
+        elif not self._swept:
+            self._serve(seconds, self._list_headers())
+        else:
+            parent, (reader, writer) = os.getpid(), os.pipe()
+            if (probe := os.fork()) == 0:
+                process.die_with(parent)
+                self._finish = lambda done: _report(writer, done)
+                gate.open_on(traps.probe(self._swept))
+                return
+            os.close(writer)
+            declined = self._list_headers()
+            with open(reader, encoding="utf-8", errors="surrogateescape") as pipe:
+                log = pipe.read()
+            os.waitpid(probe, 0)
+            is_clean = traps.is_clean(log) and not traps.sprung(log, self._swept)
+            self._serve(seconds, declined if is_clean else self._explain(log))
+
+    def _list_headers(self) -> Declined | None:
+        if obstacle := remainder.header_obstacle(self._first, {path for _, path in self._trace}):
+            return Declined(obstacle)
+        listed = dependencies.record(self._split.stub, self._flags, self._trace, self._began)
+        if listed is None:
+            return Declined(f"{_CHANGED}, or depends on the clock or on a computed __has_include", passing=True)
+        self._dependencies = listed
+        return None
+
+    def _give_up(self, declined: Declined) -> None:
+        self._finish = lambda _: declined
+        gate.open_on(traps.probe(()))
+
+    def _serve(self, seconds: float, declined: Declined | None) -> None:
+        if declined:
+            self._give_up(declined)
+            return
+        os.chdir("/")  # do not keep the user's folder busy
+        process.trim()
+        self._pages = WrittenPages()
+        channel.send(wire.Parked(seconds, process.private_memory()))
+        gate.fork_on_request()
+        channel.send(wire.Forked(os.getpid()))
+        while isinstance(job := channel.receive(), wire.Prefault):
+            self._pages.copy(interrupted=lambda: channel.has_request(0))
+        if not isinstance(job, Compile):
+            os._exit(0)
+        channel.send(wire.Started())
+        self._resume(job)
+
+    # In the worker itself.
+
+    def _explain_miss(self, done: Attempt) -> Declined:
+        if done.result.status == wire.OUT_OF_MEMORY:  # there is no telling what NVRTC left half done
+            os._exit(1)
+        self._trace = done.read
+        return self._explain(done.result.log)
+
+    def _explain(self, log: str) -> Declined:
+        if not (used := traps.sprung(log, self._swept)):
+            return Declined("its includes do not compile by themselves")
+        macro, file = next(iter(used.items()))
+        if file == wire.GATE:
+            return Declined(f"a header undefines or redefines the macro {macro}", tuple(used))
+        return Declined(f"{file} uses the macro {macro}", tuple(used), self._first_cut_after(file))
+
+    def _first_cut_after(self, file: str) -> int:
+        """Only a hint for the next try."""
+        outermost = ""
+        for depth, path in self._trace:
+            outermost = outermost if depth else path
+            if path == file:
+                operands = (os.fsdecode(cut.operand[1:-1]) for cut in self._split.cuts)
+                return next((index for index, name in enumerate(operands) if name and outermost.endswith(name)), 0)
+        return 0
+
+    # In a fork.
+
+    def _resume(self, job: Compile) -> None:
+        start, start_at = time.perf_counter(), time.time()
+        system_seconds = resource.getrusage(resource.RUSAGE_SELF).ru_stime
+        split = traps.split(job, self._cut, self._swept)
+        if split.stub != self._split.stub:
+            _end(Declined("it differs from the checkpoint's jobs before the last include"))
+        try:
+            os.chdir(job.directory)
+        except OSError:
+            _end(Declined(_CHANGED, passing=True))
+        began = dependencies.start_clock(job, self._flags)
+        if not files.unchanged(self._dependencies, job.directory):
+            _end(Declined(_CHANGED, passing=True))
+        if (text := remainder.anchored(job, split.remainder)) is None:
+            _end(Declined(_BESIDE))
+        os.write(2, self._printed)
+        gate.open_on(split.definitions + text)
+
+        def finish(done: Attempt) -> NoReturn:
+            result = done.result
+            if declined := self._doubt(job, done):
+                _end(declined)
+            if not result.status:
+                self._pages.note()
+            listed = dependencies.record(job, parse(job.flags), done.trace, began) if job.track else None
+            names = result.lowered_names
+            line = job.source.count(b"\n", 0, split.cuts[-1].end)
+            _end(
+                result._replace(
+                    lowered_names={each: names[split.slots.get(each, each)] for each in job.name_expressions if names},
+                    seconds=time.perf_counter() - start,
+                    dependencies=listed,
+                    method="checkpoint",
+                    explanation=f"forked after line {line}" if line else "forked after the pre-included headers",
+                    parse_seconds=done.parsed_at - start_at,
+                    system_seconds=resource.getrusage(resource.RUSAGE_SELF).ru_stime - system_seconds,
+                )
+            )
+
+        self._finish = finish
+
+    def _doubt(self, job: Compile, done: Attempt) -> Declined | None:
+        log = done.result.log
+        if used := traps.sprung(log, self._swept):  # the warning would say where the macro was defined
+            macro, file = next(iter(used.items()))
+            return Declined(f"{file} redefines the macro {macro}", tuple(used))
+        if traps.OURS in log or wire.GATE in log or remainder.log_differs(log):
+            return Declined("a checkpoint would have changed its messages")
+        later = {path for _, path in done.read} - {path for _, path in self._trace}
+        return Declined(obstacle) if (obstacle := remainder.header_obstacle(job, later)) else None
+
+
+def _report(writer: int, done: Attempt) -> NoReturn:
+    with open(writer, "w", encoding="utf-8", errors="surrogateescape") as pipe:
+        pipe.write(done.result.log)
+    os._exit(0)
+
+
+def _end(reply: wire.Result | Declined) -> NoReturn:
+    channel.send_result(reply)
+    os._exit(0)

@@ -1,0 +1,47 @@
+"""Lets a spare fork copy, while it waits, the pages that its job will write to.
+
+The front end's last passes write to half of what the prefix allocated, at one page fault each. The first fork to
+succeed notes which pages those were, in memory that all forks of its checkpoint share.
+"""
+
+import ctypes
+import mmap
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+_libc = ctypes.CDLL(None)
+_MADV_POPULATE_WRITE = 23  # from Linux 5.14; an older kernel refuses it, and nothing is lost
+_BATCH = 256  # pages between looks for a job
+# By the top byte of an entry in pagemap: whether the page is present, and no other process maps it.
+_IS_OWN = bytes(byte & 0x81 == 0x81 for byte in range(256))
+
+
+class WrittenPages:
+    def __init__(self) -> None:
+        with open("/proc/self/maps", "rb") as maps:
+            spans = re.findall(rb"(?m)^(\w+)-(\w+) rw-p", maps.read())
+        self._spans = [range(int(start, 16), int(end, 16), mmap.PAGESIZE) for start, end in spans]
+        self._marks = mmap.mmap(-1, 1 + sum(map(len, self._spans)))  # whether they are noted, and a byte for each page
+
+    def note(self) -> None:
+        if self._marks[0]:
+            return
+        marks = []
+        with suppress(OSError, ValueError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+            for span in self._spans:
+                pagemap.seek(span.start // mmap.PAGESIZE * 8)
+                marks.append(pagemap.read(len(span) * 8)[7::8].translate(_IS_OWN).ljust(len(span), b"\0"))
+            self._marks[:] = b"\1" + b"".join(marks)
+
+    def copy(self, interrupted: Callable[[], bool]) -> None:
+        offset, pending = 1, 0
+        for span in self._spans:
+            for run in re.finditer(b"\1{1,%d}" % _BATCH, self._marks[offset : offset + len(span)]):
+                size = ctypes.c_size_t(len(run[0]) * mmap.PAGESIZE)
+                _libc.madvise(ctypes.c_void_p(span[run.start()]), size, _MADV_POPULATE_WRITE)
+                if (pending := pending + len(run[0])) >= _BATCH:
+                    if interrupted():
+                        return
+                    pending = 0
+            offset += len(span)

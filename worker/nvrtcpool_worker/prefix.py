@@ -1,0 +1,119 @@
+"""Where a source can be cut into a prefix, which a checkpoint parses, and a remainder. Only text; no I/O.
+
+A cut lies after each include that is outside comments, conditionals and parentheses. Reading stops at anything that
+only a real preprocessor could follow. A misreading cannot change a result, since `traps` has NVRTC confirm each cut.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from .flags import Flag
+from .nvrtc import to_c
+
+_LONGEST = 1 << 20
+
+_NOISE = rb"""(?xs)
+    (?P<kept> \#[ \t]*include[ \t]* (?: <[^>\n]*> | "[^"\n]*" ) | \b\d (?: '?[\w.] )* )
+  | (?P<literal> \b(?:u8|[uUL])?R"(?P<mark>[^\s()\\]*)\( .*? (?: \)(?P=mark)" | \Z )
+               | "(?:[^"\\\n]|\\.)*" | '(?:[^'\\\n]|\\.)*' )
+  | //(?:[^\n\\]|\\.)* | /\*.*?(?:\*/|\Z) | \\\n
+"""
+# Other spellings of a directive or a line's end, and a continued line that splits a token.
+_OBSCURE = rb"%:|\?\?[=/]|[\r\f\v]|\\[ \t]+\n|[\w/*]\\\n[\w/*]"
+_DIRECTIVE = rb"(?m)^[ \t]*\#[ \t]*(?P<name>\w*)[ \t]*(?P<rest>.*)\n"
+_OBJECT_LIKE = rb"(\w+)((?:[ \t].*)?)"
+# Text that means the same in a flag, in a #define and in a name expression, and that NVRTC never warns of.
+_SIMPLE = rb"""(?:[\w \t(){}\[\]<>,.:;+\-*&|^~!=]|%(?!:)|\?(?!\?)|/(?![/*])|"[^"\\?\n\x80-\xff]*")*"""
+
+
+class Directive(NamedTuple):
+    name: bytes
+    rest: bytes  # with comments and the contents of literals blanked
+    start: int  # of `rest`
+    end: int  # of the line
+    depth: int  # of the conditionals around it
+    code: bytes  # between the directive before and this one, blanked too
+
+
+class Macro(NamedTuple):
+    """An object-like macro with a simple value."""
+
+    name: str
+    value: bytes
+    start: int  # of the value in the source; -1 in a flag
+
+
+class Cut(NamedTuple):
+    end: int
+    line: int  # the next line's number, after any #line
+    file: bytes | None  # if a #line has named one
+    operand: bytes  # of the include, with its brackets or quotes
+
+
+class Shape(NamedTuple):
+    cuts: tuple[Cut, ...]
+    macros: tuple[Macro, ...]
+
+
+def directives(text: bytes) -> Iterator[Directive]:
+    code, position, depth = re.sub(_NOISE, _blank, text), 0, 0
+    for match in re.finditer(_DIRECTIVE, code):
+        name = match["name"]
+        depth -= name in (b"endif", b"else") or name.startswith(b"elif")
+        before = code[position : match.start()]
+        yield Directive(name, match["rest"].rstrip(), match.start("rest"), match.end(), depth, before)
+        depth += name in (b"if", b"ifdef", b"ifndef", b"else") or name.startswith(b"elif")
+        position = match.end()
+
+
+def shape(source: bytes, *, pre_included: bool) -> Shape:
+    """With a `--pre-include`, even the empty prefix has includes."""
+    last = source.rfind(b"include", 0, _LONGEST)
+    cuts, macros = _shape(source[: source.find(b"\n", last) + 1 if last >= 0 else 0])
+    return Shape((Cut(0, 1, None, b""),) * pre_included + cuts, macros)
+
+
+def flag_macro(flag: Flag) -> Macro | None:
+    name, equals, value = flag.value.partition("=")
+    text = to_c(value) if equals else b"1"
+    return Macro(name, text, -1) if flag.name == "define-macro" and _may_move(to_c(name), text) else None
+
+
+def is_simple(text: bytes) -> bool:
+    return b"__VA_" not in text and re.fullmatch(_SIMPLE, text) is not None
+
+
+def _may_move(name: bytes, value: bytes) -> bool:
+    """A reserved name may be one that the compiler reads without expanding it."""
+    return re.fullmatch(rb"(?!defined$)[A-Za-z]\w*", name) is not None and is_simple(value)
+
+
+@lru_cache(maxsize=8)
+def _shape(text: bytes) -> Shape:
+    if obscure := re.search(_OBSCURE, text):
+        text = text[: obscure.start()]
+    cuts, macros = [], []
+    line, file, position, parentheses = 1, None, 0, 0
+    for each in directives(text):
+        line, position = line + text.count(b"\n", position, each.end), each.end
+        parentheses += each.code.count(b"(") - each.code.count(b")")
+        written = text[each.start : each.start + len(each.rest)]
+        if each.name == b"line" or each.name.isdigit():
+            marker = re.fullmatch(rb'([1-9]\d{0,8})(?:[ \t]+"([^"\\]+)")?', written)
+            if each.depth or each.name != b"line" or not marker:
+                break
+            line, file = int(marker[1]), marker[2] or file
+        elif each.depth:
+            continue
+        elif each.name == b"include" and not parentheses:
+            cuts.append(Cut(each.end, line, file, written))
+        elif each.name == b"define" and (parts := re.fullmatch(_OBJECT_LIKE, written)) and _may_move(*parts.groups()):
+            macros.append(Macro(parts[1].decode(), parts[2], each.start + parts.end(1)))
+    return Shape(tuple(cuts), tuple(macros))
+
+
+def _blank(match: re.Match[bytes]) -> bytes:
+    size = len(match[0])
+    return match["kept"] or (b'"' + b" " * (size - 2) + b'"' if match["literal"] else b" " * size)

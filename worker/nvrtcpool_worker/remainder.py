@@ -1,0 +1,119 @@
+"""The ways in which a remainder could tell that it is an included file. Such a job is compiled plainly.
+
+One difference is let through: NVRTC warns of unused names at file scope only in the main file.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from . import prefix
+from .flags import Flag
+from .nvrtc import to_c
+from .text import spliced
+from .wire import Compile
+
+# With any other flag, a fork is not known to give what a plain compile does.
+SAFE_FLAGS = frozenset(
+    {
+        *("gpu-architecture", "define-macro", "undefine-macro", "include-path", "pre-include", "std", "minimal"),
+        *("use_fast_math", "ftz", "prec-div", "prec-sqrt", "fmad", "extra-device-vectorization", "restrict"),
+        *("maxrregcount", "Ofast-compile", "dopt", "device-debug", "generate-line-info", "jump-table-density"),
+        *("relocatable-device-code", "device-c", "device-w", "extensible-whole-program", "dlink-time-opt"),
+        *("device-as-default-execution-space", "device-int128", "device-float128", "device-stack-protector"),
+        *("builtin-move-forward", "builtin-initializer-list", "frandom-seed", "no-cache", "no-source-include"),
+        *("disable-warnings", "diag-suppress", "diag-warn", "diag-error", "warning-as-error", "brief-diagnostics"),
+        *("display-error-number", "no-display-error-number"),
+    }
+)
+
+# Each has a word that spares most texts the pattern. A macro can carry these from anywhere into the remainder.
+_ANYWHERE = (
+    (b"INCLUDE_LEVEL", rb"INCLUDE_LEVEL", "reads __INCLUDE_LEVEL__"),
+    (b"LEVEL__", rb"\b_?LEVEL__", "may paste __INCLUDE_LEVEL__"),
+    (b"__INCLUDE", rb"__INCLUDE_?\b", "may paste __INCLUDE_LEVEL__"),
+    (b"diag_", rb"diag_(?:error|\s*##)", "may make errors of the warnings that a checkpoint lacks"),
+    (b"has_include", rb'define[ \t].*has_include\s*\(\s*"', "has a macro that looks for a file beside the source"),
+    (b"system_header", rb"define[ \t].*system_header", "has a macro that makes a system header"),
+)
+_IN_REMAINDER = rb"""(?mx)
+    system_header | hdrstop | include_next | (?i:has_include)\w*\s*\(\s*[^<\s] | \\\s*\Z
+  | (?:\#|\*/) \s* (?: import\b | include\b (?![ \t]*[<"]) ) | ^[ \t]*\#[ \t]*\d | %: | \?\?=
+"""
+# A source that ends in the middle of something fails either way, but NVRTC adds lines of its own to the main file.
+_UNFINISHED = r"for this directive is missing|unclosed at end|improperly terminated|raw string|hdrstop"
+
+
+def flag_obstacle(flags: Sequence[Flag]) -> str | None:
+    for flag in flags:
+        numbers = {number.lstrip("0") for number in re.findall(r"\w+", flag.value)}
+        if (flag.name == "warning-as-error" and "all-warnings" in flag.value) or (
+            flag.name == "diag-error" and (numbers & {"177", "550"} or not all(map(str.isdigit, numbers)))
+        ):
+            return f"{' '.join(flag.words)} makes errors of the warnings that a checkpoint lacks"
+        if flag.name not in SAFE_FLAGS and not flag.name.startswith("ptxas:"):
+            return f"checkpoints are not used with {' '.join(flag.words)}"
+    return None
+
+
+def text_obstacle(name: str, text: bytes) -> str | None:
+    text = spliced(text)
+    return next((f"{name} {does}" for word, form, does in _ANYWHERE if word in text and re.search(form, text)), None)
+
+
+def header_obstacle(job: Compile, paths: Iterable[str]) -> str | None:
+    for path in paths:
+        if obstacle := text_obstacle(path, header_text(job, path)):
+            return obstacle
+    return None
+
+
+def header_text(job: Compile, path: str) -> bytes:
+    """Empty if it cannot be read, which the list of dependencies notices."""
+    if path in job.headers:
+        return job.headers[path]
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return file.read(os.fstat(file.fileno()).st_size)
+    except (OSError, ValueError):
+        return b""
+
+
+def could_tell(remainder: bytes) -> bool:
+    """An opening parenthesis could call a macro whose name ends the prefix."""
+    if re.search(_IN_REMAINDER, remainder) or re.search(_IN_REMAINDER, spliced(remainder)):
+        return True
+    return re.match(rb"(?s)(?:\s|\\\n|//[^\n]*\n|/\*(?:(?!\*/).)*\*/)*\(", remainder) is not None
+
+
+def log_differs(log: str) -> bool:
+    return re.search(_UNFINISHED, log) is not None
+
+
+def anchored(job: Compile, remainder: bytes) -> bytes | None:
+    """The remainder with full paths for the headers beside the source, or None if that would not be the same.
+
+    NVRTC looks for a quoted include beside the file that holds it, and a remainder's folder is /proc/self/fd.
+    """
+    if b"include" not in spliced(remainder):
+        return remainder
+    includes = [each for each in prefix.directives(remainder + b"\n") if each.name == b"include"]
+    if len(includes) != len(re.findall(rb'\binclude[ \t]*[<"]', spliced(remainder))):
+        hidden = re.findall(rb'\binclude[ \t]*"([^"\n]*)"', spliced(remainder))
+        if any(_beside(job, os.fsdecode(name)) for name in hidden):  # in a comment, unless we have misread the text
+            return None
+    for each in reversed(includes):
+        name = os.fsdecode(each.rest[1:-1])
+        if each.rest.startswith(b'"') and (path := _beside(job, name)):
+            if not (path.startswith("/") and os.path.isfile(path)) or path != os.path.normpath(path):
+                return None
+            remainder = remainder[: each.start + 1] + to_c(path) + remainder[each.start + len(each.rest) - 1 :]
+    return remainder
+
+
+def _beside(job: Compile, name: str) -> str | None:
+    """Where a quoted include leads in a plain compile, if it may lead elsewhere from the remainder."""
+    if name.startswith("/") or name in job.headers:
+        return None
+    path = os.path.join(os.path.dirname(job.name), name)
+    return path if path in job.headers or os.path.lexists(path) or os.path.lexists(f"/proc/self/fd/{name}") else None
