@@ -1,30 +1,33 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal --ignore tests/integrations --ignore tests/ray_cluster
 
-# Releases of NVRTC for `make test-versions`, each with its headers and nvJitLink. "13" is the newest 13.x.
-VERSIONS := 13 13.0.88 12.9 12.1
+# Releases of NVRTC for `make test-versions`, each with its headers and nvJitLink. `make test` has the newest.
+VERSIONS := 13.0.88 12.9 12.1
 series = $(shell echo $(1) | cut -d. -f1,2)
 wheels_13 = 'nvidia-cuda-nvrtc==$(1).*' 'nvidia-cuda-cccl==$(call series,$(1)).*' \
 	$(foreach name,cuda-runtime cuda-crt nvjitlink,'nvidia-$(name)==$(call series,$(1)).*')
 wheels_12 = $(foreach name,cuda-nvrtc cuda-runtime cuda-cccl cuda-nvcc nvjitlink,'nvidia-$(name)-cu12==$(1).*')
 
-.PHONY: demo test test-versions test-integrations test-ray lint bench bench-ray soak
+.PHONY: bytecode demo test test-versions test-integrations test-ray lint bench bench-ray soak
 
 demo: $(VENV)/.has-test
 	$(BIN)/nvrtcpool sweep examples/matmul.cu --arch sm_90 --block TX,TY \
 		--param TX=8,16 --param TY=8,16 --param WORK=1..8*2 --param DEPTH=8,64 \
 		--out build/demo --report build/demo/sweep.html
 
-test: $(VENV)/.has-test
-	$(BIN)/pytest --ignore tests/integrations --ignore tests/ray_cluster $(ARGS)
+# An installed package has its bytecode. Without it, each program that a test starts takes twice as long.
+bytecode: | $(BIN)/python
+	@$(BIN)/python -m compileall -q src worker benchmarks tests/support.py
+
+test: $(VENV)/.has-test bytecode
+	$(PYTEST) $(ARGS)
 
 test-versions: $(VERSIONS:%=test-version-%)
 
-# The tests that depend on what NVRTC does. The rest are about processes and files.
 test-version-%: $(VENV)/.has-test .toolkits/%/.installed
-	NVRTC_PATH=$$(echo $(CURDIR)/.toolkits/$*/nvidia/*/lib/libnvrtc.so.*) $(BIN)/pytest \
-		$(patsubst %,tests/test_%.py,pool input minimal checkpoints checkpoint_bytes cache options overrides binary target workers limits) $(ARGS)
+	NVRTC_PATH=$$(echo $(CURDIR)/.toolkits/$*/nvidia/*/lib/libnvrtc.so.*) $(PYTEST) -m release $(ARGS)
 
 test-integrations: $(VENV)/.has-integrations
 	$(BIN)/pytest tests/integrations $(ARGS)
@@ -36,11 +39,10 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
-# An installed package has its bytecode, and start-up times should be those of one.
 # CUTLASS's headers clash with the newest CCCL, so its sweep runs on an older release.
-bench: $(VENV)/.has-bench .toolkits/13.0.88/.installed .toolkits/cutlass/.installed
-	$(BIN)/python -m compileall -q src worker
+bench: $(VENV)/.has-bench .toolkits/13.0.88/.installed .toolkits/cutlass/.installed bytecode
 	CUTLASS_INCLUDE=$(CURDIR)/.toolkits/cutlass/cutlass_library/source/include \
 		CUTLASS_NVRTC=$(CURDIR)/.toolkits/13.0.88/nvidia/cu13/lib/libnvrtc.so.13 $(BIN)/python benchmarks/run.py $(ARGS)
 

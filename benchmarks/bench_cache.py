@@ -49,6 +49,11 @@ def hits(figures, corpus):
         figures.add("a hit for CUB, as a share of the compile", 100 * hit / compile_seconds, "%", f"{hit * 1e3:.1f} ms")
 
 
+def _store(store, name, payload):
+    store.write(name, payload)
+    store.keep_within_limit()
+
+
 def scale(figures, _):
     """Both stores are full, so the mean time of a store includes its share of the evictions."""
     payload, names = os.urandom(4000), {}
@@ -57,14 +62,14 @@ def scale(figures, _):
         for count, store in stores.items():
             names[count] = [os.urandom(32).hex() for _ in range(count)]
             for name in names[count]:
-                store.write(name, payload)
+                _store(store, name, payload)
         reads, writes = ({count: [] for count in stores} for _ in range(2))
         for index in range(30_000):
             for count, store in stores.items():
                 if index < 5000:
                     seconds, found = timed(store.read, names[count][-1 - index * 7 % (count // 2)])
                     reads[count] += [seconds] * (found is not None)
-                writes[count].append(timed(store.write, os.urandom(32).hex(), payload)[0])
+                writes[count].append(timed(_store, store, os.urandom(32).hex(), payload)[0])
     for what, times, middle in (("read", reads, median), ("store", writes, mean)):
         small, large = middle(times[10_000]), middle(times[100_000])
         detail = f"{large * 1e6:.0f} us against {small * 1e6:.0f} us"

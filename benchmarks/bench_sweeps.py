@@ -12,7 +12,7 @@ import nvrtcpool
 import workloads
 from direct import Direct, locate
 from harness import new_pool, timed
-from nvrtcpool._machine import usable_cpus
+from nvrtcpool._base.machine import usable_cpus
 
 
 def cub(figures, _):

@@ -19,7 +19,7 @@ class Result(NamedTuple):
 
 
 def locate(library=None):
-    from nvrtcpool._toolkit import find_toolkit
+    from nvrtcpool._cuda.toolkit import find_toolkit
 
     toolkit = find_toolkit(library)
     return toolkit.library, toolkit.include_dirs

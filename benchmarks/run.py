@@ -15,7 +15,7 @@ import bench_sweeps
 import bench_worker
 import workloads
 from harness import Figures, in_process
-from nvrtcpool._machine import usable_cpus
+from nvrtcpool._base.machine import usable_cpus
 
 SECTIONS = {
     "single": bench_worker.single,

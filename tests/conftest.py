@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import nvrtcpool
-from nvrtcpool import _devices
+from nvrtcpool._cuda import devices
 from support import ARCH, HERE
 
 for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE"):
@@ -60,7 +60,7 @@ def needs():
 
 @pytest.fixture(scope="session")
 def gpu():
-    if not _devices.driver().gpus:
+    if not devices.driver().gpus:
         pytest.skip("needs a GPU")
 
 

@@ -6,27 +6,18 @@ from typing import TYPE_CHECKING
 if sys.platform != "linux":
     raise ImportError(f"nvrtcpool runs on Linux only, and this is {sys.platform}. On Windows, use WSL 2.")
 
-from ._binary import Binary
-from ._errors import (
-    CompileError,
-    CompileOutOfMemory,
-    CompilerCrash,
-    CompileTimeout,
-    ConfigError,
-    Error,
-    NvrtcUnavailable,
-    PoolClosed,
-    ToolUnavailable,
-    WorkerStartError,
-)
-from ._job import Job
-from ._map import Outcome
-from ._options import Options
-from ._pool import Pool, compile
+from . import _old_pickles
+from ._base.errors import ConfigError, Error, NvrtcUnavailable, PoolClosed, ToolUnavailable, WorkerStartError
+from ._model.binary import Binary
+from ._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout
+from ._model.job import Job
+from ._model.options import Options
+from ._model.outcome import Outcome
+from ._pool.local import Pool, compile
 
 if TYPE_CHECKING:
-    from ._cubin import Kernel
-    from ._target import Target
+    from ._cuda.cubin import Kernel
+    from ._model.target import Target
 
 __all__ = [
     "Binary",
@@ -49,7 +40,15 @@ __all__ = [
     "compile",
 ]
 
-_LAZY = {"Kernel": "._cubin", "Target": "._target"}  # compiling needs neither, and start-up time counts
+# Compiling needs neither of the first two, and start-up time counts. The rest are here for pickles to name.
+_LAZY = {
+    "Kernel": "._cuda.cubin",
+    **dict.fromkeys(("Target", "Occupancy", "TensorCore"), "._model.target"),
+    **dict.fromkeys(("Stats", "WorkerStats"), "._model.stats"),
+    "FrozenMap": "._base.frozen",
+    "Reproducer": "._bundle.reproducer",
+}
+_old_pickles.install()
 
 if not TYPE_CHECKING:
 
@@ -62,8 +61,3 @@ if not TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         return __all__
-
-
-# Tracebacks and pickles then name the package, and not a private module that a later release may move.
-for _name in set(__all__) - _LAZY.keys():
-    globals()[_name].__module__ = __name__

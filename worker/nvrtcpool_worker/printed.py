@@ -13,6 +13,7 @@ TRACE_FLAGS = ("-Xcudafe", "--trace_includes")
 BUILTIN_HEADER = "__nv_nvrtc_builtin_header.h"
 _TRACE_END = "__nv_name_map"
 _MAX_EXAMINED = 20_000  # lines of a trace that was cut short, each of which costs a look at the disk
+_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}
 
 # Each included file, with its depth, in the order of reading.
 Trace = tuple[tuple[int, str], ...]
@@ -38,11 +39,7 @@ def take(descriptor: int) -> bytes:
 
 def readable(log: bytes) -> str:
     """Text from a log that may quote Latin-1 source among UTF-8, and in which ptxas leaves NULs."""
-    log = log[:MAX_PRINTED].replace(b"\0", b"")
-    try:
-        return log.decode()
-    except UnicodeDecodeError:
-        return log.decode("utf-8", "surrogateescape").translate({0xDC00 + byte: byte for byte in range(128, 256)})
+    return log[:MAX_PRINTED].replace(b"\0", b"").decode("utf-8", "surrogateescape").translate(_AS_LATIN_1)
 
 
 def reports_no_memory(log: str) -> bool:

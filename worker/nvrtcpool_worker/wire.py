@@ -32,6 +32,8 @@ Method = Literal["plain", "minimal", "checkpoint"]
 
 
 class Compile(NamedTuple):
+    """The first release's pickles hold this and `Link` as tuples, so new fields go last."""
+
     source: bytes
     name: str
     headers: dict[str, bytes]
@@ -39,9 +41,9 @@ class Compile(NamedTuple):
     flags: tuple[str, ...]
     toolkit_dirs: tuple[str, ...]  # searched after the folders in `flags`
     directory: str  # what relative paths start from
-    accelerate: bool
-    track: bool  # whether the result should list its dependencies
-    submitted_ns: int
+    accelerate: bool = True
+    track: bool = False  # whether the result should list its dependencies
+    submitted_ns: int = 0
     why_plain: str = ""  # the pool's reason for using no checkpoint
 
 
@@ -109,8 +111,8 @@ class Result(NamedTuple):
 
 
 Request = Compile | Link | Park | Prefault
-Reply = Hello | Unavailable | Forked | Started | Parked | Declined | Result
-Message = Request | Reply
+Answer = Hello | Unavailable | Forked | Started | Parked | Declined | Result
+Message = Request | Answer
 
 # Statuses of the worker's own, beside those of the libraries.
 OUT_OF_MEMORY = "NVRTC_ERROR_OUT_OF_MEMORY"

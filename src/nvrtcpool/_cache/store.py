@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .._files import PROGRAMS, private_folder, write_atomically
+from .._base.files import PROGRAMS, private_folder, write_atomically
 
 _log = logging.getLogger("nvrtcpool")
 
@@ -45,6 +45,7 @@ class Store:
         self.entries = folder / _ENTRIES
         self._root = str(self.entries)
         self._trusted = False
+        self._prune_to: int | None = None
 
     def read(self, name: str) -> memoryview | None:
         """Reading an entry counts as using it."""
@@ -81,13 +82,26 @@ class Store:
         except OSError as error:
             self._warn(error)
 
+    @property
+    def needs_pruning(self) -> bool:
+        return self._prune_to is not None
+
+    def keep_within_limit(self) -> None:
+        """Does the pruning that writes have made necessary, which can take seconds."""
+        limit, self._prune_to = self._prune_to, None
+        try:
+            if limit is not None:
+                self.prune(limit)
+        except OSError as error:
+            self._warn(error)
+
     def usage(self) -> Usage:
         sizes = [info.st_size for _, info, temporary in self._entries() if not temporary]
         return Usage(entries=len(sizes), size=sum(sizes))
 
     def prune(self, limit: int) -> Usage:
         """Removes what killed writers left, and the least recently used entries beyond `limit`, which it returns."""
-        entries = []
+        entries, tally_before = [], self._tally()
         for path, info, temporary in self._entries():
             if not temporary:
                 entries.append((info.st_mtime_ns, info.st_size, path))
@@ -102,7 +116,7 @@ class Store:
             units -= _units(size)
             removed.append(size)
         with suppress(FileNotFoundError):
-            os.truncate(f"{self._root}/{_TALLY}", units)
+            os.truncate(f"{self._root}/{_TALLY}", units + max(self._tally() - tally_before, 0))
         return Usage(entries=len(removed), size=sum(removed))
 
     def clear(self) -> Usage:
@@ -119,9 +133,14 @@ class Store:
         finally:
             os.close(descriptor)
         if units * _UNIT > self.limit:
-            self.prune(max(int(self.limit * _PRUNE_TO), _units(size) * _UNIT))
+            self._prune_to = max(int(self.limit * _PRUNE_TO), _units(size) * _UNIT)
         elif units == _units(size):  # the tally is new, but the entries may not be
-            self.prune(self.limit)
+            self._prune_to = self.limit
+
+    def _tally(self) -> int:
+        with suppress(FileNotFoundError):
+            return os.path.getsize(f"{self._root}/{_TALLY}")
+        return 0
 
     def _entries(self) -> Iterator[tuple[str, os.stat_result, bool]]:
         for prefix in range(256):

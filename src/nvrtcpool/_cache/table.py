@@ -12,10 +12,9 @@ from typing import NamedTuple
 from nvrtcpool_worker import files, wire
 from nvrtcpool_worker.nvrtc import identity
 
-from .._errors import ConfigError
-from .._machine import absolute, cache_folder, parse_size
-from .._resolve import Plan
-from .._workers import PROGRAM_DIGEST
+from .._base.errors import ConfigError
+from .._base.machine import absolute, cache_folder, parse_size
+from .._resolve.resolver import ResolvedJob
 from .store import Store
 
 _DEFAULT_SIZE = 4 << 30
@@ -39,28 +38,29 @@ class _Entry(NamedTuple):
 
 
 class Table:
-    def __init__(self, store: Store, name: str, library: tuple[int, ...]) -> None:
+    def __init__(self, store: Store, name: str, salt: object) -> None:
+        """`salt` stands for all that results depend on besides the job."""
         import hashlib  # it loads OpenSSL, which a pool without a cache need not wait for
 
         self.store = store
-        self._salted = hashlib.sha256(wire.pack((name, library, PROGRAM_DIGEST)))
+        self._salted = hashlib.sha256(wire.pack((name, salt)))
 
-    def key(self, plan: Plan) -> str:
-        request, digest = plan.request, self._salted.copy()
+    def key(self, job: ResolvedJob) -> str:
+        request, digest = job.request, self._salted.copy()
         if isinstance(request, wire.Link):
             digest.update(wire.pack(("link", _identity_or_none(request.library), request.flags, request.inputs)))
         else:
-            directory = request.directory if plan.settings.records_paths else None
+            directory = request.directory if job.settings.records_paths else None
             headers = sorted(request.headers.items())
             words = request.name, request.name_expressions, request.flags, request.toolkit_dirs
             digest.update(wire.pack(("compile", words, headers, directory)))
             digest.update(request.source)
         return digest.hexdigest()
 
-    def get(self, key: str, plan: Plan) -> wire.Result | None:
-        any_method = isinstance(plan.request, wire.Link) or plan.request.accelerate
+    def get(self, key: str, job: ResolvedJob) -> wire.Result | None:
+        any_method = isinstance(job.request, wire.Link) or job.request.accelerate
         for entry in self._entries(key):
-            if (any_method or entry.method == "plain") and files.unchanged(entry.dependencies, plan.directory):
+            if (any_method or entry.method == "plain") and files.unchanged(entry.dependencies, job.directory):
                 made = entry.log, entry.outputs, entry.lowered_names, entry.seconds
                 return wire.Result(None, *made, None, entry.method, entry.explanation)
         return None
@@ -99,10 +99,10 @@ def open_store(cache: object = True) -> Store:
     return Store(absolute(cache) if isinstance(cache, (str, os.PathLike)) else cache_folder(), limit)
 
 
-def open_table(cache: object, name: object, library: tuple[int, ...]) -> Table | None:
+def open_table(cache: object, name: object, salt: object) -> Table | None:
     if not isinstance(name, str):
         raise ConfigError(f"cache_key must be a string, not {name!r}")
-    return None if cache is False or cache is None else Table(open_store(cache), name, library)
+    return None if cache is False or cache is None else Table(open_store(cache), name, salt)
 
 
 def _identity_or_none(library: str) -> tuple[int, ...] | None:

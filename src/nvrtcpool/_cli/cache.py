@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
+from .._base.machine import format_size, parse_size
 from .._cache import open_store
-from .._machine import format_size, parse_size
 from .terminal import say
 
 

@@ -1,28 +1,13 @@
 """`nvrtcpool doctor`."""
 
 import json
-import os
-import re
-import signal
-from typing import Annotated, Any
+from typing import Annotated
 
-import psutil
 import typer
 
-from .. import CompileError, CompilerCrash, Error, Pool, _devices, _tools
-from .._cache import open_store
-from .._files import check_private
-from .._machine import format_size, usable_cpus, usable_memory, worker_python
-from .._overrides import overrides, variable
-from .._toolkit import INSTALL_NVRTC, PACKAGES, Toolkit, find_tool, find_toolkit, header_version, missing_headers
+from .._triage.doctor import Examination
 from . import common
 from .terminal import BROKEN, say
-
-_KERNEL = 'extern "C" __global__ void k(float *x) { x[threadIdx.x] *= 2; }'
-# A wrong state space, which kills the assembler in place of a diagnostic.
-_CRASH = 'extern "C" __global__ void k(int *o) { asm volatile("st.param.u32 [%0], 1;" :: "l"(o)); }'
-_HANG = "template<int N> struct S { S<N-1> a, b; }; template<> struct S<0> {}; __global__ void k() { S<50> s; }"
-_COSTLY_LINE = "struct S{0} {{ int a; __device__ int times(int b) const {{ return a * b + {0}; }} }};\n"
 
 
 def doctor(
@@ -30,7 +15,7 @@ def doctor(
     nvrtc: common.Nvrtc = None,
 ) -> None:
     """Show what was found and why, try a compile and a crash, and say how to fix what is wrong."""
-    exam = _Examination()
+    exam = Examination()
     exam.run(nvrtc)
     if as_json:
         print(json.dumps({**exam.facts, "problems": exam.problems}, indent=2))
@@ -46,158 +31,3 @@ def doctor(
         if not exam.problems:
             say("\nNo problems found.")
     raise typer.Exit(BROKEN if any(problem["severity"] == "error" for problem in exam.problems) else 0)
-
-
-class _Examination:
-    def __init__(self) -> None:
-        self.facts: dict[str, dict[str, Any]] = {}
-        self.problems: list[dict[str, str]] = []
-        self._version: tuple[int, int] | None = None
-
-    def run(self, nvrtc: os.PathLike[str] | None) -> None:
-        self._settings()
-        try:
-            toolkit = find_toolkit(nvrtc)
-            self.facts["nvrtc"] = {"path": toolkit.library, "found_through": toolkit.library_reason}
-            with Pool(1, cache=False, timeout=60, nvrtc=toolkit.library) as pool:
-                self._version = pool.nvrtc.version
-                self.facts["nvrtc"] |= {"version": _dotted(self._version), "architectures": pool.nvrtc.architectures}
-                self._headers(toolkit)
-                self._tools(toolkit)
-                self._trials(pool, with_headers=bool(toolkit.include_dirs))
-                self._checkpoints(pool)
-        except Error as error:
-            named = next((name for name in re.findall(r"NVRTC\w+", str(error)) if os.environ.get(name)), None)
-            self._problem("error", str(error), f"unset {named}" if named else INSTALL_NVRTC)
-        self._driver()
-
-    def _problem(self, severity: str, message: str, fix: str) -> None:
-        if all(message != problem["message"] for problem in self.problems):
-            self.problems.append({"severity": severity, "message": message, "fix": fix})
-
-    def _settings(self) -> None:
-        self.facts["workers"] = {
-            "default": usable_cpus(),
-            "python": worker_python(),
-            "memory_together": format_size(usable_memory() // 2),
-            "memory_available": format_size(psutil.virtual_memory().available),
-        }
-        try:
-            self.facts["overrides"] = {variable(name): os.environ[variable(name)] for name in overrides()}
-        except Error as error:
-            self._problem("error", str(error), f"unset {str(error).split()[0]}")
-        try:
-            store = open_store()
-            self.facts["cache"] = {"folder": str(store.folder), "limit": format_size(store.limit)}
-            usage = store.usage()
-            self.facts["cache"] |= {"entries": usage.entries, "size": format_size(usage.size)}
-            nearest = next(folder for folder in (store.entries, *store.entries.parents) if folder.exists())
-            if nearest == store.entries:
-                check_private(nearest)
-            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-                raise PermissionError(f"{nearest} cannot be written")
-        except Error as error:
-            self._problem("error", str(error), "export NVRTCPOOL_CACHE_SIZE=4GiB")
-        except OSError as error:
-            self._problem("warning", f"the cache cannot be used: {error}", "export NVRTCPOOL_CACHE_DIR=$(mktemp -d)")
-
-    def _headers(self, toolkit: Toolkit) -> None:
-        version = header_version(toolkit.include_dirs[0]) if toolkit.include_dirs else None
-        self.facts["headers"] = {
-            "folders": toolkit.include_dirs,
-            "chosen_because": toolkit.include_reason,
-            "version": _dotted(version),
-        }
-        assert self._version is not None
-        major, minor = self._version
-        package = "nvidia-cuda-runtime" + ("-cu12" if major == 12 else "")
-        if missing := missing_headers(toolkit.include_dirs):
-            message = f"the CUDA headers lack {' and '.join(missing)}" if version else "no CUDA headers were found"
-            self._problem("warning", message, f"pip install 'nvrtcpool[cu{major}]'")
-        if version and version != self._version:
-            message = f"the headers are from CUDA {_dotted(version)}, but NVRTC is {major}.{minor}"
-            self._problem("warning", message, f"pip install 'nvrtcpool[cu{major}]' '{package}=={major}.{minor}.*'")
-
-    def _tools(self, toolkit: Toolkit) -> None:
-        tools = self.facts["tools"] = dict.fromkeys(PACKAGES)
-        for name, packages in PACKAGES.items():
-            try:
-                if name == "nvJitLink":
-                    tools[name] = toolkit.linker()
-                else:
-                    release = re.search(r"release ([\d.]+)", _tools.run(name, "--version"))
-                    tools[name] = f"{find_tool(name)} ({release[1] if release else 'unknown release'})"
-            except Error as error:
-                cuda_12 = self._version and self._version[0] == 12
-                self._problem(
-                    "warning",
-                    str(error),
-                    f"pip install {re.findall(r'nvidia-[a-z0-9-]+', packages)[-1 if cuda_12 else 0]}",
-                )
-
-    def _trials(self, pool: Pool, *, with_headers: bool) -> None:
-        arch = "sm_80"
-        trials = self.facts["trials"] = {}
-        binary = pool.compile("#include <cuda_fp16.h>\n" * with_headers + _KERNEL, arch=arch)
-        trials["compile"] = f"ok: {len(binary.cubin or b''):,} bytes for {arch} in {binary.seconds * 1000:.0f} ms"
-        error = pool.submit(_CRASH, arch="sm_90").exception()
-        if not isinstance(error, CompilerCrash):  # this release survives it, so the signal has to come from us
-            future = pool.submit(_HANG, arch=arch, timeout=10)
-            while not future.done():
-                for worker in pool.stats().workers:
-                    if worker.busy and psutil.Process(worker.pid).cpu_times().user > 0.3:
-                        os.kill(worker.pid, signal.SIGSEGV)
-            error = future.exception()
-        if not isinstance(error, CompilerCrash):
-            raise CompileError(f"a crash was not reported as one: {error}")
-        pool.compile(_KERNEL, arch=arch)
-        trials["crash_recovery"] = (
-            f"ok: {error.signal.name if error.signal else 'a crash'} cost one job, and the next compiled"
-        )
-
-    def _checkpoints(self, pool: Pool) -> None:
-        header = "".join(_COSTLY_LINE.format(number) for number in range(6000))
-        with pool.paused():
-            fields: dict[str, Any] = {"arch": "sm_80", "headers": {"costly.h": header}}
-            futures = [pool.submit(f'#include "costly.h"\n{_KERNEL}', defines={"N": n}, **fields) for n in range(2)]
-        first, _ = (future.result() for future in futures)
-        works = first.method == "checkpoint"
-        self.facts["trials"]["checkpoints"] = f"{'ok' if works else 'not available'}: {first.explanation}"
-        if not works:
-            self._problem(
-                "warning",
-                f"sweeps will parse their headers for every job, because {first.explanation}",
-                "mount /proc and run `sysctl fs.leases-enable=1`; a sandbox such as gVisor may have no file leases",
-            )
-
-    def _driver(self) -> None:
-        try:
-            driver = _devices.driver()
-        except Error as error:
-            self._problem("warning", str(error), "export NVRTCPOOL_PYTHON=$(command -v python3)")
-            return
-        self.facts["driver"] = {
-            "cuda_version": _dotted(driver.version),
-            "gpus": ["{name} ({arch}, {sm_count} SMs)".format(**gpu._asdict()) for gpu in driver.gpus] or None,
-        }
-        if not driver.gpus:
-            self.facts["driver"]["note"] = f"compiling needs no GPU, only an architecture ({driver.problem})"
-        if driver.version and self._version and driver.version < self._version:
-            major, minor = driver.version
-            unusable = "PTX, so load cubins" if major == self._version[0] else "PTX and its cubins"
-            message = f"NVRTC is newer than the driver, which is for CUDA {major}.{minor} and refuses its {unusable}"
-            wheel = "nvidia-cuda-nvrtc-cu12" if major == 12 else "cuda-toolkit[nvrtc,cudart,cccl,crt]"
-            self._problem("warning", message, f"pip install '{wheel}=={major}.{minor}.*'")
-        known = self.facts.get("nvrtc", {}).get("architectures")
-        for gpu in driver.gpus:
-            if known and gpu.arch not in known:
-                extra = "cu12" if int(gpu.arch[3:]) < 75 else "cu13"
-                self._problem(
-                    "warning",
-                    f"this NVRTC cannot compile for {gpu.name} ({gpu.arch})",
-                    f"pip install -U 'nvrtcpool[{extra}]'",
-                )
-
-
-def _dotted(version: tuple[int, int] | None) -> str | None:
-    return "{}.{}".format(*version) if version else None

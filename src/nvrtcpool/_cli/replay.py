@@ -7,7 +7,8 @@ import typer
 from typer import Option
 
 from .. import CompileError, Pool
-from .._bundle import Bundle
+from .._bundle.format import Bundle
+from .._triage.replay import replay as replay_bundle
 from . import common
 from .terminal import JOB_FAILED, complain, say
 
@@ -31,7 +32,7 @@ def replay(
         assert isinstance(pool, Pool)
         say("Replaying with NVRTC {}.{} ({})".format(*pool.nvrtc.version, pool.nvrtc.path))
         try:
-            binary = saved.replay(pool, timeout)
+            binary = replay_bundle(saved, pool, timeout)
         except CompileError as error:
             complain(str(error))
             raise typer.Exit(JOB_FAILED) from None

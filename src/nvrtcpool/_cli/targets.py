@@ -1,7 +1,7 @@
 """`nvrtcpool targets`."""
 
 from .. import Target
-from .._hardware import MULTIPROCESSORS
+from .._cuda.hardware import MULTIPROCESSORS
 from .terminal import show_table
 
 

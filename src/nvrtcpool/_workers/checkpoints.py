@@ -23,11 +23,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nvrtcpool_worker import wire
 
-from .._machine import usable_memory
-from .outline import Outline
+from .._base.machine import usable_memory
+from .._resolve.backend import Submission
+from .._resolve.outline import Outline
 
 if TYPE_CHECKING:
-    from .worker import Assignment, Worker
+    from .worker import Worker
 
 IDLE_SECONDS = 40  # long enough to outlast a search's pause for timing
 _MAX_COUNT = 16
@@ -50,7 +51,7 @@ class Checkpoint:
     worker: Worker | None = None
     spare: Worker | None = None
     parked: wire.Parked | None = None
-    held: dict[Assignment, None] = field(default_factory=dict)  # the jobs that wait for it to be made
+    held: dict[Submission, None] = field(default_factory=dict)  # the jobs that wait for it to be made
     wanted_ahead: bool = False  # it is made for jobs that have not come yet
     served: int = 0
     profit: float = 0.0  # seconds
@@ -91,23 +92,23 @@ class _Finished(NamedTuple):
 class Checkpoints:
     def __init__(self) -> None:
         self.all: list[Checkpoint] = []
-        self._waiting: dict[int, dict[Assignment, Outline]] = {}
+        self._waiting: dict[int, dict[Submission, Outline]] = {}
         self._finished: deque[_Finished] = deque(maxlen=_HORIZON)
         self._lessons: dict[int, _Lesson] = {}
         self._budget = 0
 
-    def enter(self, job: Assignment) -> None:
+    def enter(self, job: Submission) -> None:
         if isinstance(job.outline, Outline):
             self._waiting.setdefault(job.outline.family, {})[job] = job.outline
 
-    def leave(self, job: Assignment) -> None:
+    def leave(self, job: Submission) -> None:
         """The job has been sent to a worker, or cancelled."""
         if isinstance(job.outline, Outline) and (family := self._waiting.get(job.outline.family)):
             family.pop(job, None)
             if not family:
                 del self._waiting[job.outline.family]
 
-    def route(self, job: Assignment, free: int, reserving: Iterable[Assignment]) -> Route:
+    def route(self, job: Submission, free: int, reserving: Iterable[Submission]) -> Route:
         """`free` counts the places for a compile, this job's included. The `reserving` still wait, but have theirs."""
         if not isinstance(outline := job.outline, Outline):
             return Route(why_plain=outline)
@@ -126,7 +127,7 @@ class Checkpoints:
         self._budget = self._budget or min(_MAX_BYTES, usable_memory() // 4)
         return sum(each.size for each in self.all if each not in without) + size <= self._budget
 
-    def on_result(self, job: Assignment, result: wire.Result, origin: Checkpoint | None) -> bool:
+    def on_result(self, job: Submission, result: wire.Result, origin: Checkpoint | None) -> bool:
         """Whether the checkpoint that served the job, if one did, is still worth having."""
         saved = origin.parked.seconds if origin and origin.parked else 0.0
         if isinstance(job.outline, Outline):
@@ -161,7 +162,7 @@ class Checkpoints:
         while len(self._lessons) > _MAX_LESSONS:
             del self._lessons[next(iter(self._lessons))]
 
-    def _plan(self, job: Assignment, outline: Outline, cuts: list[int], free: int) -> Route:
+    def _plan(self, job: Submission, outline: Outline, cuts: list[int], free: int) -> Route:
         waiting = list(islice(self._waiting.get(outline.family, {job: outline}).values(), _HORIZON))
         finished = [each for each in self._finished if each.outline.family == outline.family]
         choices, reason = [], ""
@@ -189,8 +190,9 @@ class Checkpoints:
         swept = {name for other in others for name in outline.differences(other, cut)}
         if (drop := self._making_room(job.ticket if crowded else before[-1].ticket)) is None:
             return Route(why_plain="the pool holds as many checkpoints as it may")
-        assert isinstance(job.request, wire.Compile)
-        made = Checkpoint(outline, wire.Park(job.request, cut, tuple(sorted(swept))), job.timeout, job.lane, job.ticket)
+        request = job.job.request
+        assert isinstance(request, wire.Compile)
+        made = Checkpoint(outline, wire.Park(request, cut, tuple(sorted(swept))), job.timeout, job.lane, job.ticket)
         if not crowded and free > len(now):
             made.wanted_ahead = True
             return Route(None, "a checkpoint for later jobs was made beside it", made, drop)

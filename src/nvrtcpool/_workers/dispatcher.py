@@ -7,20 +7,20 @@ A job ends in `_on_result`, `_on_lost_job` or `_on_failed_start`, or by being ca
 """
 
 import signal
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from nvrtcpool_worker import wire
 from nvrtcpool_worker.printed import readable, reports_no_memory
 
-from .._errors import Error, WorkerStartError
-from .._machine import usable_cpus
-from .._task import Cause, Death, Ending, describe_exit
+from .._base.errors import Error, WorkerStartError
+from .._base.exits import describe_exit
+from .._base.machine import usable_cpus
+from .._resolve.backend import Cause, Death, Deliver, Submission
 from . import checkpoints
 from .checkpoints import Checkpoint, Checkpoints
 from .scheduler import Place, Scheduler
-from .worker import Assignment, Fault, Lost, State, Worker
+from .worker import Fault, Lost, State, Worker
 from .worker_set import DyingWorker, WorkerSet
 
 _SPAWN_BACKOFF_SECONDS = 5.0
@@ -35,13 +35,13 @@ class Dispatcher:
         self,
         width: int,
         workers: WorkerSet,
-        end: Callable[[Assignment, Ending], None],
+        end: Deliver,
         start_failed: Callable[[Error], None],
     ) -> None:
         self.hello: wire.Hello | None = None
-        self.counts: Counter[str] = Counter()
+        self.spawned = 0
         self._workers, self._end, self._start_failed = workers, end, start_failed
-        self._scheduler: Scheduler[Assignment, Worker] = Scheduler(width)
+        self._scheduler: Scheduler[Submission, Worker] = Scheduler(width)
         self._checkpoints = Checkpoints()
         self._wants_spare: Checkpoint | None = None
         self._newcomers: list[Worker] = []
@@ -64,17 +64,16 @@ class Dispatcher:
     def next_expiry(self) -> float | None:
         return min((each.last_used + checkpoints.IDLE_SECONDS for each in self._checkpoints.all), default=None)
 
-    def add(self, job: Assignment) -> None:
-        self._scheduler.add(job)
+    def add(self, job: Submission) -> None:
+        self._scheduler.queue.add(job)
         self._checkpoints.enter(job)
 
-    def promote(self, job: Assignment) -> None:
-        if self._scheduler.withdraw(job):
-            self._scheduler.add(job)
+    def promote(self, job: Submission, priority: int) -> None:
+        self._scheduler.queue.promote(job, priority)
 
-    def cancel(self, job: Assignment) -> None:
+    def cancel(self, job: Submission) -> None:
         self._checkpoints.leave(job)
-        if self._scheduler.withdraw(job):
+        if self._scheduler.queue.withdraw(job):
             return
         for each in list(self._checkpoints.all):
             if each.held.pop(job, True) is None and not each.held and not each.wanted_ahead:
@@ -93,9 +92,9 @@ class Dispatcher:
         match message, worker.work:
             case wire.Hello() | wire.Forked(), _:
                 self._on_ready(worker)
-            case wire.Result() as result, Assignment() as job:
+            case wire.Result() as result, Submission() as job:
                 self._on_result(worker, job, result)
-            case wire.Declined() as why, Assignment() as job if worker.origin:
+            case wire.Declined() as why, Submission() as job if worker.origin:
                 self._on_handed_back(worker, worker.origin, job, why)
             case wire.Declined() as why, Checkpoint() as checkpoint:
                 worker.work = checkpoint.worker = None
@@ -110,7 +109,7 @@ class Dispatcher:
     def check_limits(self) -> None:
         now = self._workers.now()
         self._scheduler.can_spawn = now >= self._next_spawn
-        for worker, fault in self._workers.faults():
+        for worker, fault in self._workers.faults(self.hear):
             self._kill(worker, fault)
         for each in list(self._checkpoints.all):
             if not each.parked or any(worker.origin is each and worker.work for worker in self._workers.live):
@@ -141,7 +140,7 @@ class Dispatcher:
 
     # Starting.
 
-    def _route(self, job: Assignment, place: Place[Worker]) -> None:
+    def _route(self, job: Submission, place: Place[Worker]) -> None:
         route = self._checkpoints.route(job, self._scheduler.free, self._reserving())
         for each in route.drop:
             self._drop(each, None)
@@ -164,12 +163,12 @@ class Dispatcher:
             else:
                 self._start(route.make, own_place)
 
-    def _reserving(self) -> Iterator[Assignment]:
+    def _reserving(self) -> Iterator[Submission]:
         for worker in self._scheduler.busy:
-            if worker.state is State.STARTING and isinstance(worker.work, Assignment):
+            if worker.state is State.STARTING and isinstance(worker.work, Submission):
                 yield worker.work
 
-    def _start(self, work: Assignment | Checkpoint, place: Place[Worker], why_plain: str = "") -> None:
+    def _start(self, work: Submission | Checkpoint, place: Place[Worker], why_plain: str = "") -> None:
         if place.retire:
             self._kill(place.retire, _RETIRED)
         try:
@@ -182,10 +181,10 @@ class Dispatcher:
 
     def _spawn(self) -> Worker:
         worker = self._workers.spawn()
-        self.counts["spawned"] += 1
+        self.spawned += 1
         return worker
 
-    def _fork(self, job: Assignment, checkpoint: Checkpoint) -> None:
+    def _fork(self, job: Submission, checkpoint: Checkpoint) -> None:
         try:
             fork, checkpoint.spare = checkpoint.spare or self._workers.fork(checkpoint), None
         except OSError as error:
@@ -206,17 +205,17 @@ class Dispatcher:
                 except OSError:
                     return
 
-    def _assign(self, worker: Worker, work: Assignment | Checkpoint, why_plain: str = "") -> None:
+    def _assign(self, worker: Worker, work: Submission | Checkpoint, why_plain: str = "") -> None:
         self._scheduler.occupy(worker, work.lane)
         worker.work = work
         if isinstance(work, Checkpoint):
             work.worker = worker
         if worker.state is State.STARTING:
             return
-        request = work.request
-        if isinstance(work, Assignment):
+        request = work.request if isinstance(work, Checkpoint) else work.job.request
+        if isinstance(work, Submission):
             self._checkpoints.leave(work)
-            work.task.dispatched = True
+            work.dispatched = True
         self._workers.ask(
             worker, request._replace(why_plain=why_plain) if isinstance(request, wire.Compile) else request
         )
@@ -224,7 +223,7 @@ class Dispatcher:
     def _on_ready(self, worker: Worker) -> None:
         if not worker.origin:
             self.hello, self._killed_starts = worker.hello, 0
-        if isinstance(job := worker.work, Assignment) and not worker.origin:
+        if isinstance(job := worker.work, Submission) and not worker.origin:
             worker.work = None
             self._scheduler.release(worker)
             self.add(job)
@@ -251,7 +250,7 @@ class Dispatcher:
         else:
             self._drop(checkpoint, wire.Declined("its checkpoint needs more memory than the pool may spend on them"))
 
-    def _on_handed_back(self, fork: Worker, origin: Checkpoint, job: Assignment, why: wire.Declined) -> None:
+    def _on_handed_back(self, fork: Worker, origin: Checkpoint, job: Submission, why: wire.Declined) -> None:
         fork.work = None
         self._kill(fork, _RETIRED)
         if why.used or why.passing or not self._checkpoints.on_wasted_fork(origin, fork.seconds(self._workers.now())):
@@ -259,7 +258,7 @@ class Dispatcher:
         self._make_plain(job, why.reason)
         self.add(job)
 
-    def _make_plain(self, job: Assignment, why: str) -> None:
+    def _make_plain(self, job: Submission, why: str) -> None:
         self._checkpoints.leave(job)
         job.outline = why
 
@@ -278,19 +277,18 @@ class Dispatcher:
     def _release_held(self, checkpoint: Checkpoint) -> None:
         held, checkpoint.held = checkpoint.held, {}
         for job in held:
-            self._scheduler.add(job)
+            self._scheduler.queue.add(job)
 
     # Endings.
 
-    def _on_result(self, worker: Worker, job: Assignment, result: wire.Result) -> None:
+    def _on_result(self, worker: Worker, job: Submission, result: wire.Result) -> None:
         assert worker.hello is not None
         worker.work = None
         self._scheduler.release(worker)
         if worker.origin or result.status == wire.OUT_OF_MEMORY:  # there is no telling what NVRTC left half done
             self._kill(worker, _RETIRED)
-        if worker.hello.identity != job.task.plan.toolkit.identity:
+        if worker.hello.identity != job.job.toolkit.identity:
             result = result._replace(dependencies=None)  # the library was replaced under us: keep this out of the cache
-        self.counts["compiled"] += 1
         self._end(job, result)
         if not self._checkpoints.on_result(job, result, worker.origin) and worker.origin:
             self._drop(worker.origin, _UNPROFITABLE)
@@ -316,7 +314,7 @@ class Dispatcher:
                 self._take_back(job)
             if not worker.origin and fault is not _RETIRED:
                 self._on_early_death(worker, fault)
-        elif isinstance(job, Assignment):
+        elif isinstance(job, Submission):
             if fault.blameless or dying.state is not State.WORKING:
                 # A worker may exit between jobs, and each such retry uses one up, so those need no counting.
                 job.false_starts += fault.blameless or not worker.served
@@ -327,12 +325,10 @@ class Dispatcher:
                     return
             self._on_lost_job(job, dying)
 
-    def _on_lost_job(self, job: Assignment, dying: DyingWorker) -> None:
+    def _on_lost_job(self, job: Submission, dying: DyingWorker) -> None:
         process, fault = dying.worker.process, dying.fault
         printed = process.take_printed()
         cause = Cause.MEMORY if fault.cause is Cause.CRASH and _ran_out_of_memory(printed) else fault.cause
-        if cause is not Cause.MEMORY:
-            self.counts["crashes" if cause is Cause.CRASH else "timeouts"] += 1
         self._end(
             job, Death(cause, fault.detail, None if fault.detail else process.exit_status, printed, dying.seconds)
         )
@@ -351,12 +347,12 @@ class Dispatcher:
         self._start_failed(error)
         self._scheduler.can_spawn, self._next_spawn = False, self._workers.now() + _SPAWN_BACKOFF_SECONDS
         if not self._scheduler.workers:
-            for job in self._scheduler.withdraw_all():
+            for job in self._scheduler.queue.withdraw_all():
                 self._checkpoints.leave(job)
                 self._end(job, error)
 
-    def _take_back(self, work: Assignment | Checkpoint) -> None:
-        if isinstance(work, Assignment):
+    def _take_back(self, work: Submission | Checkpoint) -> None:
+        if isinstance(work, Submission):
             self.add(work)
         else:
             self._drop(work, None)

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from .. import _fork
+from .._base import fork
 from . import syscalls
 
 Command = Callable[[], None]
@@ -20,18 +20,18 @@ class Mailbox:
         self._commands: deque[Command] = deque()
         self._bell: tuple[int, int] | None = None
         self.closed = False
-        self.thread: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
 
     def post(self, command: Command, *, start: bool = True) -> bool:
         """Whether the command will run. Raises OSError or RuntimeError if the thread cannot be started."""
         with self._lock:
-            if self.closed or (self.thread is None and not start):
+            if self.closed or (self._thread is None and not start):
                 return False
             if self._bell is None:
-                self._bell = _fork.pipe()
+                self._bell = fork.pipe()
                 for descriptor in self._bell:
                     os.set_blocking(descriptor, False)
-            if self.thread is None:
+            if self._thread is None:
                 self._start(self._bell[0])
             self._commands.append(command)
             syscalls.write(self._bell[1], b"!")
@@ -50,15 +50,21 @@ class Mailbox:
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            if self._bell and self.thread in (None, threading.current_thread()):
+            if self._bell and self._thread in (None, threading.current_thread()):
                 bell, self._bell = self._bell, None
                 for descriptor in bell:
-                    _fork.close(descriptor)
+                    fork.close(descriptor)
+
+    def join(self) -> None:
+        with self._lock:  # which is held until the thread has been started
+            thread = self._thread
+        if thread:
+            thread.join()
 
     def _start(self, bell: int) -> None:
-        self.thread = threading.Thread(target=self._serve, args=(bell,), name="nvrtcpool-manager", daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(bell,), name="nvrtcpool-manager", daemon=True)
         try:
-            self.thread.start()
+            self._thread.start()
         except RuntimeError:
-            self.thread = None
+            self._thread = None
             raise

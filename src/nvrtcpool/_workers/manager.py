@@ -1,26 +1,26 @@
 """The thread that runs a pool's workers.
 
 It alone touches the queue and the workers, so nothing here needs a lock: the public methods post commands to it. It
-never blocks, and runs no code of the user's. Each turn reads replies, checks the limits, hands out work, and only then
-delivers results, so that a worker does not wait for them.
+schedules and does pipe I/O, and nothing else. Each turn reads replies, checks the limits, hands out work, and only then
+passes the replies on, so that a worker does not wait for them.
 """
 
+import queue
 import signal
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
 from nvrtcpool_worker import wire
 
-from .._errors import Error, PoolClosed, WorkerStartError
-from .._task import Ending, Stats, Task, WorkerStats
+from .._base.errors import Error, PoolClosed, WorkerStartError
+from .._model.stats import Stats, WorkerStats
+from .._resolve.backend import Deliver, Reply, Submission
 from .dispatcher import Dispatcher
 from .mailbox import Command, Mailbox
 from .memory import MemoryLimit
-from .outline import outline
 from .program import Program
-from .worker import Assignment, State
+from .worker import State
 from .worker_set import WorkerSet
 
 T = TypeVar("T")
@@ -30,18 +30,19 @@ _REAP_SECONDS = 0.002
 
 
 class Manager:
-    def __init__(self, width: int, library: str, limit: MemoryLimit, program: Program) -> None:
+    def __init__(self, width: int, library: str, limit: MemoryLimit, program: Program, deliver: Deliver) -> None:
         self.width = width
+        self._pass_on = deliver
         self._mailbox = Mailbox(self._serve)
         self._workers = WorkerSet(library, limit, program)
         self._dispatcher = Dispatcher(width, self._workers, self._end, self._end_warming)
-        self._assignments: dict[Task, Assignment] = {}
-        self._endings: list[tuple[Task, Ending]] = []
-        self._warming: dict[Future[wire.Hello], int] = {}
+        self._unfinished: set[Submission] = set()
+        self._replies: list[tuple[Submission, Reply]] = []
+        self._warming: dict[queue.SimpleQueue[wire.Hello | Error], int] = {}
         self._pauses: set[object] | None = set()  # None once pausing is over for good
         self._next_check = 0.0
         self._stopping = False
-        self._last_error: Error | None = None  # for every task that is unfinished when the thread ends
+        self._last_error: Error | None = None  # for every job that is unfinished when the thread ends
 
     @property
     def hello(self) -> wire.Hello | None:
@@ -49,30 +50,28 @@ class Manager:
 
     # Called from any thread.
 
-    def submit(self, task: Task) -> None:
-        plan = task.plan
-        assignment = Assignment(
-            task, plan.request, plan.timeout, plan.settings.lane, outline(plan.request), task.priority
-        )
+    def submit(self, submission: Submission) -> None:
         try:
-            self._post(partial(self._enqueue, task, assignment))
+            self._post(partial(self._enqueue, submission))
         except (PoolClosed, WorkerStartError) as error:
-            task.deliver(self._last_error or error)
+            self._pass_on(submission, self._last_error or error)
 
-    def cancel(self, task: Task) -> None:
-        self._mailbox.post(partial(self._cancel, task), start=False)
+    def cancel(self, submission: Submission) -> None:
+        self._mailbox.post(partial(self._cancel, submission), start=False)
 
-    def promote(self, task: Task, priority: int) -> None:
-        self._mailbox.post(partial(self._promote, task, priority), start=False)
+    def promote(self, submission: Submission, priority: int) -> None:
+        self._mailbox.post(partial(self._dispatcher.promote, submission, priority), start=False)
 
     def ready(self, count: int) -> wire.Hello | None:
         enough = self._ask(lambda: self._count_ready() >= count)
         return self.hello if enough else None
 
     def warm(self, count: int) -> wire.Hello:
-        ready: Future[wire.Hello] = Future()
+        ready: queue.SimpleQueue[wire.Hello | Error] = queue.SimpleQueue()
         self._post(partial(self._warming.__setitem__, ready, count))
-        return ready.result()
+        if isinstance(answer := ready.get(), Error):
+            raise answer
+        return answer
 
     def pause(self, token: object) -> None:
         self._post(partial(self._pause, token))
@@ -91,8 +90,7 @@ class Manager:
         self._mailbox.post_last(partial(self._stop, error))
 
     def join(self) -> None:
-        if self._mailbox.thread:
-            self._mailbox.thread.join()
+        self._mailbox.join()
 
     def _post(self, command: Command) -> None:
         try:
@@ -104,27 +102,23 @@ class Manager:
 
     def _ask(self, question: Callable[[], T]) -> T:
         """The answer comes after every earlier command has been carried out."""
-        answer: Future[T] = Future()
-        if self._mailbox.post(lambda: answer.set_result(question()), start=False):
-            return answer.result()
+        answer: queue.SimpleQueue[T] = queue.SimpleQueue()  # unlike a Future, it has no lock that Ctrl-C can leave held
+        if self._mailbox.post(lambda: answer.put(question()), start=False):
+            return answer.get()
         if self._mailbox.closed:
             self.join()
         return question()
 
     # Commands.
 
-    def _enqueue(self, task: Task, assignment: Assignment) -> None:
-        self._assignments[task] = assignment
-        self._dispatcher.add(assignment)
+    def _enqueue(self, submission: Submission) -> None:
+        self._unfinished.add(submission)
+        self._dispatcher.add(submission)
 
-    def _cancel(self, task: Task) -> None:
-        if assignment := self._assignments.pop(task, None):
-            self._dispatcher.cancel(assignment)
-
-    def _promote(self, task: Task, priority: int) -> None:
-        if assignment := self._assignments.get(task):
-            assignment.priority = priority
-            self._dispatcher.promote(assignment)
+    def _cancel(self, submission: Submission) -> None:
+        if submission in self._unfinished:
+            self._unfinished.remove(submission)
+            self._dispatcher.cancel(submission)
 
     def _pause(self, token: object) -> None:
         if self._pauses is not None:
@@ -146,7 +140,7 @@ class Manager:
             for each in self._workers.live
             if each.process.pid
         )
-        return Stats(workers=workers, **self._dispatcher.counts)
+        return Stats(workers=workers, spawned=self._dispatcher.spawned)
 
     def _count_ready(self) -> int:
         return sum(worker.state is not State.STARTING for worker in self._dispatcher.plain_workers)
@@ -172,13 +166,17 @@ class Manager:
                 command()
             self._workers.kill_all()
             if self._last_error:
-                self._endings += [(task, self._last_error) for task in self._assignments]
-            self._assignments.clear()
+                self._replies += [(submission, self._last_error) for submission in self._unfinished]
+            self._unfinished.clear()
             self._end_warming(self._last_error or PoolClosed("the pool was closed while it was warming"))
             self._deliver()
 
     def _turn(self, bell: int) -> None:
-        self._listen(bell, self._sleep())
+        for worker in self._workers.poll(self._sleep()):
+            if worker is None:
+                self._workers.reader.read(bell)
+            else:
+                self._dispatcher.hear(worker)
         for command in self._mailbox.take():
             command()
         if not self._workers.paused and self._workers.now() >= self._next_check:
@@ -191,13 +189,6 @@ class Manager:
                 self._warm_up()
         self._deliver()
 
-    def _listen(self, bell: int, timeout: float | None) -> None:
-        for worker in self._workers.poll(timeout):
-            if worker is None:
-                self._workers.reader.read(bell)
-            else:
-                self._dispatcher.hear(worker)
-
     def _sleep(self) -> float | None:
         if self._workers.dying:
             return _REAP_SECONDS
@@ -206,20 +197,20 @@ class Manager:
 
     def _warm_up(self) -> None:
         self._dispatcher.warm(max(self._warming.values()))
-        for future, count in list(self._warming.items()):
+        for ready, count in list(self._warming.items()):
             if self.hello and self._count_ready() >= count:
-                del self._warming[future]
-                future.set_result(self.hello)
+                del self._warming[ready]
+                ready.put(self.hello)
 
-    def _end(self, assignment: Assignment, ending: Ending) -> None:
-        del self._assignments[assignment.task]
-        self._endings.append((assignment.task, ending))
+    def _end(self, submission: Submission, reply: Reply) -> None:
+        self._unfinished.remove(submission)
+        self._replies.append((submission, reply))
 
     def _deliver(self) -> None:
-        endings, self._endings = self._endings, []
-        for task, ending in endings:
-            task.deliver(ending)
+        replies, self._replies = self._replies, []
+        for submission, reply in replies:
+            self._pass_on(submission, reply)
 
     def _end_warming(self, error: Error) -> None:
         while self._warming:
-            self._warming.popitem()[0].set_exception(error)
+            self._warming.popitem()[0].put(error)

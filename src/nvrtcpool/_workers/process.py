@@ -16,8 +16,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from nvrtcpool_worker import printed
 from nvrtcpool_worker.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 
-from .. import _fork
-from .._machine import temporary_folder
+from .._base import fork
+from .._base.machine import temporary_folder
 from . import syscalls
 from .program import LAUNCHER, Program
 
@@ -39,7 +39,7 @@ class Process:
             path, image = program.open()
             places = {1: self._capture, 2: self._capture, REQUEST_FD: requests, REPLY_FD: replies}
             if image is not None:
-                stack.callback(_fork.close, image)
+                stack.callback(fork.close, image)
                 places[PROGRAM_FD] = image
             pid = os.posix_spawnp(
                 python,
@@ -72,9 +72,9 @@ class Process:
 
     def identify(self, pid: int) -> None:
         self.pid, self._forked_from = pid, None
-        with suppress(OSError), _fork.lock:
-            self._statm = _fork.own(os.open(f"/proc/{pid}/statm", os.O_RDONLY))
-            self._descriptors.callback(_fork.close, self._statm)
+        with suppress(OSError), fork.lock:
+            self._statm = fork.own(os.open(f"/proc/{pid}/statm", os.O_RDONLY))
+            self._descriptors.callback(fork.close, self._statm)
 
     def send_signal(self, number: signal.Signals, *, group: bool = False) -> None:
         if self.pid and not self._gone:  # after that, the id may be another's
@@ -125,15 +125,15 @@ class Process:
     @contextmanager
     def _channels(self) -> Iterator[tuple[int, int]]:
         """Yields the worker's ends, for the block to hand over. Ours stay open only if it succeeds."""
-        with _fork.lock, ExitStack() as theirs, ExitStack() as ours:
-            their_requests, self.requests = _fork.pipe(_socket_pair)  # only a socket can carry descriptors
-            theirs.callback(_fork.close, their_requests)
-            ours.callback(_fork.close, self.requests)
-            self.replies, their_replies = _fork.pipe()
-            theirs.callback(_fork.close, their_replies)
-            ours.callback(_fork.close, self.replies)
+        with fork.lock, ExitStack() as theirs, ExitStack() as ours:
+            their_requests, self.requests = fork.pipe(_socket_pair)  # only a socket can carry descriptors
+            theirs.callback(fork.close, their_requests)
+            ours.callback(fork.close, self.requests)
+            self.replies, their_replies = fork.pipe()
+            theirs.callback(fork.close, their_replies)
+            ours.callback(fork.close, self.replies)
             self._capture = _open_capture()
-            ours.callback(_fork.close, self._capture)
+            ours.callback(fork.close, self._capture)
             os.set_blocking(their_requests, True)  # whatever socket.setdefaulttimeout says
             for descriptor in (self.requests, self.replies):
                 os.set_blocking(descriptor, False)
@@ -151,12 +151,12 @@ def _socket_pair() -> tuple[int, int]:
 def _open_capture() -> int:
     """A file of fixed size, so that a flood of output fails harmlessly. It uses memory only where it is written."""
     try:
-        capture = _fork.own(os.memfd_create("nvrtcpool-output", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+        capture = fork.own(os.memfd_create("nvrtcpool-output", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
     except (AttributeError, OSError):
         path = f"{temporary_folder()}/nvrtcpool-{os.urandom(8).hex()}"
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         os.unlink(path)
-        return _fork.own(descriptor)
+        return fork.own(descriptor)
     with suppress(AttributeError, OSError):
         os.ftruncate(capture, MAX_PRINTED)
         fcntl.fcntl(capture, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)

@@ -14,9 +14,9 @@ import nvrtcpool_worker
 from nvrtcpool_worker.files import digest_of
 from nvrtcpool_worker.wire import PROGRAM_FD
 
-from .. import _fork
-from .._files import PROGRAMS, private_folder, write_atomically
-from .._machine import cache_folder
+from .._base import fork
+from .._base.files import PROGRAMS, private_folder, write_atomically
+from .._base.machine import cache_folder
 
 
 def _read_modules() -> dict[str, tuple[bytes, bytes]]:
@@ -52,13 +52,13 @@ class Program:
 
     def open(self) -> tuple[str, int | None]:
         """The path for a worker to run, and the descriptor, if any, that must become its `PROGRAM_FD`."""
-        with suppress(AttributeError, OSError), _fork.lock:
-            descriptor = _fork.own(os.memfd_create("nvrtcpool-worker"))
+        with suppress(AttributeError, OSError), fork.lock:
+            descriptor = fork.own(os.memfd_create("nvrtcpool-worker"))
             with suppress(OSError):
                 written = os.write(descriptor, _image()) == len(_image())
                 if written and os.access(f"/proc/self/fd/{descriptor}", os.R_OK):
                     return f"/proc/self/fd/{PROGRAM_FD}", descriptor
-            _fork.close(descriptor)
+            fork.close(descriptor)
         return str(self._write_file()), None
 
     def _write_file(self) -> Path:

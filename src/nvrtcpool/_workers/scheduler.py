@@ -10,26 +10,18 @@ The rules:
    is replaced. To make that rare, a job for an idle worker may pass a few of equal priority whose lane is running.
 """
 
-import heapq
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
 from typing import Generic, Protocol, TypeVar
 
+from .queue import J, JobQueue
+
 _PASSING = 8  # how far, for each worker, a job may move up under rule 5
-
-
-class Queued(Protocol):
-    lane: str
-    priority: int
-    ticket: int  # 0 until it is first queued
 
 
 class Slot(Protocol):
     lane: str | None
 
 
-J = TypeVar("J", bound=Queued)
 W = TypeVar("W", bound=Slot)
 
 
@@ -47,10 +39,7 @@ class Scheduler(Generic[J, W]):
         self.can_spawn = True  # off for a while after a failed start
         self.idle: list[W] = []  # the last used at the end
         self.busy: set[W] = set()
-        # Each job's live entry. Withdrawn entries stay in the heaps until they surface.
-        self._waiting: dict[J, int] = {}
-        self._heaps: dict[str, list[tuple[int, int, int, J]]] = {}
-        self._numbers = count(1)
+        self.queue: JobQueue[J] = JobQueue()
 
     @property
     def workers(self) -> list[W]:
@@ -59,27 +48,6 @@ class Scheduler(Generic[J, W]):
     @property
     def free(self) -> int:
         return max(self.width - len(self.busy), 0)
-
-    def add(self, job: J) -> None:
-        """A job that comes back, or whose priority has changed, keeps its place among its equals."""
-        self.withdraw(job)
-        entry = self._waiting[job] = next(self._numbers)
-        job.ticket = job.ticket or entry
-        heap = self._heaps.setdefault(job.lane, [])
-        heapq.heappush(heap, (-job.priority, job.ticket, entry, job))
-        if len(heap) > 2 * len(self._waiting) + 64:
-            heap[:] = sorted(item for item in heap if self._waiting.get(item[3]) == item[2])
-
-    def withdraw(self, job: J) -> bool:
-        """Whether the job was waiting."""
-        if self._waiting.pop(job, None) is None:
-            return False
-        if not self._waiting:
-            self._heaps.clear()
-        return True
-
-    def withdraw_all(self) -> list[J]:
-        return [job for job in list(self._waiting) if self.withdraw(job)]
 
     def occupy(self, worker: W, lane: str | None) -> None:
         self.remove(worker)
@@ -96,10 +64,10 @@ class Scheduler(Generic[J, W]):
             self.idle.remove(worker)
 
     def next_step(self) -> tuple[J, Place[W]] | None:
-        """The job no longer waits. The caller must `occupy` a worker for it, or `add` it again."""
-        if not self._waiting or not self.free:
+        """The job no longer waits. The caller must `occupy` a worker for it, or queue it again."""
+        if not self.queue or not self.free:
             return None
-        first, *others = sorted(self._heads(), key=lambda job: (-job.priority, job.ticket))
+        first, *others = self.queue.heads()
         job, place = first, self.place(first.lane)
         if place and place.retire and any(worker.lane == first.lane for worker in self.workers):
             for other in others:
@@ -109,7 +77,7 @@ class Scheduler(Generic[J, W]):
                     break
         if place is None:
             return None
-        self.withdraw(job)
+        self.queue.withdraw(job)
         return job, place
 
     def place(self, lane: str) -> Place[W] | None:
@@ -121,13 +89,6 @@ class Scheduler(Generic[J, W]):
         if self.can_spawn and len(self.workers) < self.width + len(lanes):
             return Place()
         return Place(retire=self.idle[0]) if self.idle else None
-
-    def _heads(self) -> Iterator[J]:
-        for heap in self._heaps.values():
-            while heap and self._waiting.get(heap[0][3]) != heap[0][2]:
-                heapq.heappop(heap)
-            if heap:
-                yield heap[0][3]
 
     def _idle_in(self, lane: str) -> W | None:
         fitting = [worker for worker in reversed(self.idle) if worker.lane in (lane, None)]

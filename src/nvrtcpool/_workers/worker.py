@@ -9,16 +9,14 @@ from __future__ import annotations
 import select
 import signal
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
 from nvrtcpool_worker import wire
 
-from .._task import Cause, Task
+from .._resolve.backend import Cause, Submission
 from . import syscalls
 from .checkpoints import Checkpoint
-from .outline import Outline
 from .process import Process
 
 _START_SECONDS = 30  # to say hello, or to take a request
@@ -50,20 +48,6 @@ _TRANSITIONS: dict[tuple[State, type], State] = {
 }
 
 
-@dataclass(eq=False, slots=True)
-class Assignment:
-    """A request on its way through the manager."""
-
-    task: Task
-    request: wire.Compile | wire.Link
-    timeout: float
-    lane: str
-    outline: Outline | str  # or the reason why it is compiled plainly
-    priority: int = 0
-    ticket: int = 0
-    false_starts: int = 0
-
-
 class Fault(NamedTuple):
     """Why a worker must go. Without a `detail`, it has died by itself."""
 
@@ -85,7 +69,7 @@ class Worker:
         self.lane: str | None = None
         self.hello: wire.Hello | None = origin.worker.hello if origin and origin.worker else None
         self.unavailable: str | None = None
-        self.work: Assignment | Checkpoint | None = None
+        self.work: Submission | Checkpoint | None = None
         self.served = 0
         self._decoder = wire.Decoder()
         self._outgoing, self._sent = b"", 0
@@ -137,7 +121,7 @@ class Worker:
             raise Lost(Fault(detail=f"its reply was garbled: {error}")) from None
         return message
 
-    def fault(self, now: float) -> Fault | None:
+    def overdue(self, now: float) -> Fault | None:
         """Whether it has run out of time, in one way or another."""
         if self._decoder.mid_frame:
             if now - self._heard > _STALL_SECONDS:
@@ -145,9 +129,12 @@ class Worker:
         elif self.work and self.state is State.WORKING:
             if self.seconds(now) >= self.work.timeout:
                 return Fault(Cause.TIMEOUT, f"it ran past its timeout of {self.work.timeout:g} s")
-        elif now - self._heard > _START_SECONDS:
+        elif self.needs_watching and now - self._heard > _START_SECONDS:
             return Fault(detail=f"it did not answer within {_START_SECONDS} s")
-        if now - self._looked > _LOOK_SECONDS:
+        return None
+
+    def stuck(self, now: float) -> Fault | None:
+        if self.needs_watching and now - self._looked > _LOOK_SECONDS:
             self._looked = now
             self._stopped_since = (self._stopped_since or now) if self.process.state() == b"T" else None
             if self._stopped_since and now - self._stopped_since >= _STOPPED_SECONDS:
@@ -167,7 +154,7 @@ class Worker:
         return self.process.reap(block=patience is None)
 
     def _accept(self, message: wire.Message, now: float) -> None:
-        if not isinstance(message, wire.Reply) or (self.state, type(message)) not in _TRANSITIONS:
+        if not isinstance(message, wire.Answer) or (self.state, type(message)) not in _TRANSITIONS:
             raise wire.FrameError(f"{type(message).__name__} came out of turn")
         self.state = _TRANSITIONS[self.state, type(message)]
         match message:

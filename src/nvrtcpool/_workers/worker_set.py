@@ -3,16 +3,16 @@
 import select
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from nvrtcpool_worker import wire
 from nvrtcpool_worker.printed import readable
 
-from .._errors import Error, NvrtcUnavailable, WorkerStartError
-from .._machine import worker_python
-from .._task import Cause
-from .._toolkit import INSTALL_NVRTC
+from .._base.errors import Error, NvrtcUnavailable, WorkerStartError
+from .._base.machine import worker_python
+from .._cuda.toolkit import INSTALL_NVRTC
+from .._resolve.backend import Cause
 from . import syscalls
 from .checkpoints import Checkpoint
 from .memory import MemoryLimit
@@ -93,14 +93,17 @@ class WorkerSet:
             if worker is None or (worker in self.live and descriptor == worker.process.replies):
                 yield worker
             elif worker in self.live:
-                worker.send(self.now())
-                self._watch_output(worker)
+                self._send(worker)
 
-    def faults(self) -> Iterator[tuple[Worker, Fault]]:
-        """The workers that are over a limit."""
+    def faults(self, hear: Callable[[Worker], None]) -> Iterator[tuple[Worker, Fault]]:
+        """The workers that are over a limit. One that seems late is heard first: it may be we who are."""
         now = self.now()
         for worker in list(self.live):
-            if worker.needs_watching and (fault := worker.fault(now)):
+            if worker in self.live and worker.overdue(now):
+                if worker.sending:
+                    self._send(worker)
+                hear(worker)
+            if worker in self.live and (fault := worker.overdue(now) or worker.stuck(now)):
                 yield worker, fault
         if self._limit.allocation_cap:
             usage = {each: each.process.memory(self.reader) for each in self.live if each.state is not State.STARTING}
@@ -168,6 +171,10 @@ class WorkerSet:
         self._by_descriptor[worker.process.replies] = worker
         self.listen(worker.process.replies)
         return worker
+
+    def _send(self, worker: Worker) -> None:
+        worker.send(self.now())
+        self._watch_output(worker)
 
     def _watch_output(self, worker: Worker) -> None:
         """Asks to hear of room in the worker's channel for as long as it has something to send."""

@@ -6,3 +6,5 @@ from ._space import Space
 from ._summary import Summary
 
 __all__ = ["Row", "Space", "Summary", "sweep"]
+
+Row.__module__ = Space.__module__ = __name__  # for pickles, which must not name a private module

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .. import ConfigError
-from .._encoding import open_text
+from ._text import open_text
 
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
@@ -18,8 +18,11 @@ _DELIMITERS = ",;\t|"
 _HEAD_ROWS = 50  # in which the header must be
 _CHUNK = 1 << 16
 _LONGEST_OBJECT = 1 << 20
+# The surrogates here and below are a no-break space and an apostrophe as Windows saves them.
 # What a spreadsheet makes of 1.5 or 1024 in many languages. A compiler would see two expressions, and take the last.
-_LOCAL_NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)*(?:[,\s\u2019]\d+)+(?:[.,]\d+)*(?:[eE][-+]?\d+)?f?|\d+(?:\.\d{3}){2,}")
+_LOCAL_NUMBER = re.compile(
+    r"[-+]?\d+(?:[.,]\d+)*(?:[,\s\u2019\udca0\udc92]\d+)+(?:[.,]\d+)*(?:[eE][-+]?\d+)?f?|\d+(?:\.\d{3}){2,}"
+)
 
 Numbered = Iterator[tuple[int, dict[str, str]]]
 
@@ -56,7 +59,7 @@ def _rows(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
-            cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
+            cells = [cell.strip().strip("\ufeff\u200b\udca0") for cell in row]
             if any(cells) and not re.match(r"#(\s|$)|sep=", cells[0]):
                 yield reader.line_num, cells
     except csv.Error as error:

@@ -21,12 +21,12 @@ from .. import (
     Outcome,
     Target,
 )
-from .._binary import OUTPUTS
 from ._expression import Config, Expression
 from ._row import Row, Status
 
 # A parameter with one of these names sets that option, besides being a macro.
 _OPTION_PARAMETERS = ("maxrregcount", "minnctapersm", "maxntid")
+_OUTPUTS = ("cubin", "ptx", "ltoir", "optixir", "tileir")
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 _STATUSES: dict[type, Status] = {CompilerCrash: "crash", CompileTimeout: "timeout", CompileOutOfMemory: "memory"}
 _DIAGNOSTIC = re.compile(r"(?:error|fatal)(?: #[\w-]+)?\s*: (.+)")
@@ -124,7 +124,7 @@ class Recipe:
         return named[0] if named else max(binary.kernels.values(), key=lambda kernel: kernel.registers, default=None)
 
     def _keep(self, row: Row, binary: Binary) -> dict[str, Any]:
-        kind = next((kind for kind in OUTPUTS if getattr(binary, kind)), None)
+        kind = next((kind for kind in _OUTPUTS if getattr(binary, kind)), None)
         if self._out is None or kind is None:
             return {"cached": binary.cached}
         file = f"{self._file_stem(row)}.{kind}"

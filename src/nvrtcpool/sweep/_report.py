@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .. import ConfigError
-from .._encoding import open_text
+from ._text import open_text
 
 Record = dict[str, Any]
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .. import ConfigError
-from .._encoding import macro_text
 from ._configs import NAME, read_configs
 from ._expression import Expression
+from ._text import value_text
 
 _RANGE = re.compile(r"(-?\d+)\s*\.\.\s*(-?\d+)\s*(?:([:*])\s*(\d+))?")
 
@@ -36,7 +36,7 @@ class Space:
             if self._configs.exists() and not self._configs.is_file():
                 raise ConfigError(f"{configs} is read more than once, so it must be a file")
         elif configs is not None:
-            self._configs = [{name: macro_text(value) for name, value in config.items()} for config in configs]
+            self._configs = [{name: value_text(value) for name, value in config.items()} for config in configs]
 
         given = self._given()
         first = next(given, {})
@@ -71,7 +71,7 @@ def _product(config: dict[str, str], params: list[tuple[str, list[Sequence[objec
     (name, runs), *rest = params
     for run in runs:
         for value in run:
-            yield from _product({**config, name: macro_text(value)}, rest)
+            yield from _product({**config, name: value_text(value)}, rest)
 
 
 def _values(name: str, values: str | Iterable[object]) -> list[Sequence[object]]:

@@ -1,0 +1,30 @@
+"""Architecture names."""
+
+import re
+
+from .errors import ConfigError
+
+NATIVE = "native"
+_NAME = re.compile(r"(?:(sm|compute)_?)?(\d{1,2})\.?(\d)([af]?)", re.ASCII)
+
+
+def normalise(arch: object) -> str:
+    """NVRTC's name for `arch`, or "native". Whether the library has it is for the library to say."""
+    text = str(arch).strip().lower()
+    if text == NATIVE:
+        return text
+    if not (match := _NAME.fullmatch(text)):
+        raise ConfigError(
+            f"{arch!r} is not an architecture: write one like 'sm_90', 'sm_90a', 'compute_90' or 'native'"
+        )
+    kind, major, minor, suffix = match.groups()
+    return f"{kind or 'sm'}_{major}{minor}{suffix}"
+
+
+def number(arch: str) -> int:
+    """90 for "sm_90a"."""
+    return int(arch.partition("_")[2].rstrip("af"))
+
+
+def real(arch: str) -> str:
+    return arch.replace("compute_", "sm_")

@@ -1,0 +1,30 @@
+"""A mapping for immutable records. `MappingProxyType` can be neither pickled nor hashed."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from .public import public
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+@public
+class FrozenMap(Mapping[K, V]):
+    def __init__(self, items: Mapping[K, V] | Iterable[tuple[K, V]] = ()) -> None:
+        self._items: dict[K, V] = dict(items)
+
+    def __getitem__(self, key: K) -> V:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)

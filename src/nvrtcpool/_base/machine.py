@@ -1,0 +1,92 @@
+"""How much of this machine the process may use, and where its files go."""
+
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from .errors import ConfigError
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?(b?)", re.ASCII | re.IGNORECASE)
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    cpus = len(os.sched_getaffinity(0))
+    for group in _control_groups("cpu", root):
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(words) == 2 and all(word.isdigit() for word in words):
+            cpus = min(cpus, math.ceil(int(words[0]) / int(words[1])))
+    return max(cpus, 1)
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for group in _control_groups("memory", root):
+        for word in _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
+            if word.isdigit():
+                memory = min(memory, int(word))
+    return memory
+
+
+def worker_python() -> str:
+    return os.environ.get("NVRTCPOOL_PYTHON") or sys.executable or ""
+
+
+def temporary_folder() -> str:
+    folder = os.environ.get("TMPDIR", "")
+    return folder if os.path.isabs(folder) else "/tmp"
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("NVRTCPOOL_CACHE_DIR"):
+        return absolute(folder)
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return absolute(base if os.path.isabs(base) else "~/.cache") / "nvrtcpool"
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(os.path.expanduser(path)).absolute()
+    except OSError:
+        raise ConfigError(f"{path} is relative, and the working directory has been deleted") from None
+
+
+def parse_size(size: object, what: str) -> int:
+    """Bytes from a number, or from text such as "4GiB", "4G" (the same) or "500MB" (decimal)."""
+    count = 0
+    if isinstance(size, (int, float)) and not isinstance(size, bool) and math.isfinite(size):
+        count = int(size)
+    elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
+        number, prefix, binary, unit = match.groups()
+        count = int(float(number) * (1000 if unit and not binary else 1024) ** " kmgt".index((prefix or " ").lower()))
+    if count <= 0:
+        raise ConfigError(f"{what} must be a positive number of bytes or a size such as '4GiB', not {size!r}")
+    return count
+
+
+def format_size(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"
+
+
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    """Our group and those above it, in both versions of the hierarchy. The limits of all of them apply."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for each in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / each
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,42 @@
+"""Text as editors save it. NVRTC reads no UTF-16, and takes a byte-order mark for a syntax error."""
+
+import os
+
+from .errors import ConfigError
+
+
+def decode(data: bytes, what: str) -> str:
+    """Lines end in LF. Bytes that are not UTF-8 become surrogates, which `for_nvrtc` turns back into them."""
+    from json import detect_encoding  # UTF-8, UTF-16 or UTF-32, with or without a mark
+
+    try:
+        return _clean(data.decode(detect_encoding(data), "surrogateescape"))
+    except UnicodeDecodeError as error:
+        raise ConfigError(
+            f"{what} looks like {error.encoding} but is damaged ({error.reason}): save it again"
+        ) from None
+
+
+def macro_text(value: object) -> str:
+    """A macro's value as the compiler should read it."""
+    if type(value).__name__ in ("bool", "bool_"):  # NumPy's too
+        return str(int(bool(value)))
+    return os.fsdecode(value) if isinstance(value, bytes) else format(value)  # str() would name an IntEnum on 3.10
+
+
+def for_nvrtc(text: str | bytes, what: str) -> bytes:
+    clean = decode(text, what) if isinstance(text, bytes) else _clean(text)
+    if (position := clean.find("\0")) >= 0:
+        line = clean.count("\n", 0, position) + 1
+        raise ConfigError(f"{what} has a NUL on line {line}, where NVRTC would silently stop reading: remove it")
+    try:
+        return clean.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError as error:
+        raise ConfigError(f"{what} is not valid Unicode: {error.reason} at character {error.start}") from None
+
+
+def _clean(text: str) -> str:
+    text = text.removeprefix("\ufeff")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+    return text

@@ -1,0 +1,1 @@
+"""A saved failure, and a job's files in another place."""

@@ -1,0 +1,167 @@
+"""A failed job in one file: a ZIP archive that holds only data. docs/failures.md describes the format."""
+
+import io
+import json
+import math
+import os
+import shlex
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nvrtcpool_worker.flags import parse, values
+from nvrtcpool_worker.wire import Compile, Link
+
+from .._base.errors import ConfigError
+from .._base.files import write_atomically
+from .._model.errors import CompileError
+from .._model.job import MAX_TEXT_BYTES
+from . import snapshot
+from .relocated import RelocatedTree
+
+_FORMAT = 1
+_MANIFEST = "bundle.json"
+
+
+def save(
+    path: str | os.PathLike[str],
+    error: CompileError,
+    request: Compile | Link,
+    timeout: float,
+    version: tuple[int, int] | None,
+    traced: tuple[str, ...],
+) -> None:
+    members: dict[str, bytes] = {}
+
+    def add(member: str, data: bytes) -> str:
+        members[member] = data
+        return member
+
+    manifest: dict[str, Any] = {
+        "format": _FORMAT,
+        "nvrtc": version and "{}.{}".format(*version),
+        "error": type(error).__name__,
+        "message": error.args[0],
+        "log": error.log,
+        "timeout": timeout if math.isfinite(timeout) else None,
+        "flags": request.flags,
+    }
+    if isinstance(request, Link):
+        manifest["inputs"] = [add(f"inputs/{n}.{kind}", data) for n, (kind, data) in enumerate(request.inputs)]
+    else:
+        files = snapshot.take(snapshot.Outline.of(request), traced).files
+        manifest |= {
+            "name": request.name,
+            "directory": request.directory,
+            "name_expressions": request.name_expressions,
+            "source": add("source.cu", request.source),
+            "headers": {name: add(f"headers/{n}", text) for n, (name, text) in enumerate(request.headers.items())},
+            "files": {name: add(f"files/{n}", text) for n, (name, text) in enumerate(sorted(files.items()))},
+        }
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for member, data in {_MANIFEST: json.dumps(manifest, indent=2).encode(), **members}.items():
+            archive.writestr(member, data)
+    write_atomically(path, buffer.getvalue(), 0o666)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bundle:
+    request: Compile | Link
+    files: dict[str, bytes]
+    timeout: float
+    nvrtc: str
+    message: str
+    log: str
+
+    @classmethod
+    def load(cls, path: Path) -> "Bundle":
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if sum(member.file_size for member in archive.infolist()) > 3 * MAX_TEXT_BYTES:
+                    raise ValueError("it unpacks to more than any job may hold")
+                manifest = json.loads(archive.read(_MANIFEST))
+                if manifest["format"] != _FORMAT:
+                    raise ValueError(f"it has format {manifest['format']!r}, which needs a newer nvrtcpool")
+                return cls._read(archive, manifest)
+        except OSError as error:
+            raise ConfigError(f"cannot read {path}: {error.strerror or error}") from None
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            RuntimeError,
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+        ) as error:
+            raise ConfigError(f"{path} is not a bundle that can be replayed: {error}") from None
+
+    @classmethod
+    def _read(cls, archive: zipfile.ZipFile, manifest: Any) -> "Bundle":
+        def contents(key: str) -> dict[str, bytes]:
+            return {_text(name): archive.read(member) for name, member in manifest.get(key, {}).items()}
+
+        request: Compile | Link
+        flags = tuple(map(_text, manifest["flags"]))
+        if "inputs" in manifest:
+            request = Link(
+                "", tuple((name.rpartition(".")[2], archive.read(name)) for name in manifest["inputs"]), flags
+            )
+        else:
+            request = Compile(
+                source=archive.read(manifest["source"]),
+                name=_text(manifest["name"]),
+                headers=contents("headers"),
+                name_expressions=tuple(map(_text, manifest["name_expressions"])),
+                flags=flags,
+                toolkit_dirs=(),
+                directory=_text(manifest["directory"]),
+            )
+        return cls(
+            request=request,
+            files=contents("files"),
+            timeout=float(manifest["timeout"] or math.inf),
+            nvrtc=str(manifest["nvrtc"]),
+            message=str(manifest["message"]),
+            log=str(manifest["log"]),
+        )
+
+    def unpack(self, folder: Path) -> None:
+        """Writes the files as they were, with a description. `folder` must be empty, so no link leads out."""
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise ConfigError(f"{folder} is not empty: name a new folder")
+        lines = [self.message, f"NVRTC: {self.nvrtc}", f"Flags: {shlex.join(self.request.flags)}"]
+        if isinstance(self.request, Link):
+            for index, (kind, data) in enumerate(self.request.inputs):
+                RelocatedTree(folder, "/").write(f"input{index}.{kind if kind.isalnum() else 'bin'}", data)
+        else:
+            disk, memory = (
+                RelocatedTree(folder / "files", self.request.directory),
+                RelocatedTree(folder / "in-memory", "/"),
+            )
+            for path, data in self.files.items():
+                disk.write(path, data)
+            for name, data in self.request.headers.items():
+                memory.write(name, data)
+            source = disk.write(self.request.name, self.request.source)
+            lines += [
+                f"Source: {source.relative_to(folder)}",
+                f"Working directory: {disk.place('').relative_to(folder)}",
+            ]
+            lines += (
+                f"Include folder: {disk.place(path).relative_to(folder)}"
+                for path in values(parse(self.request.flags), "include-path")
+            )
+            lines += (f"Name expression: {expression}" for expression in self.request.name_expressions)
+        (folder / "README.txt").write_text("\n".join([*lines, "", self.log]), "utf-8", "replace")
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError(f"{value!r:.60} stands where a name or a flag should")
+    return value

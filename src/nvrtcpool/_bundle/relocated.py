@@ -1,0 +1,70 @@
+"""Rebuilds a job's files below another root, and points the job at them."""
+
+import codecs
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from nvrtcpool_worker.flags import parse
+from nvrtcpool_worker.wire import Compile
+
+from .._model.job import Job
+
+
+class RelocatedTree:
+    """The job's paths all start from `directory`, and none can lead out of `root`."""
+
+    def __init__(self, root: Path, directory: str) -> None:
+        self._root, self._directory = root, directory
+
+    def place(self, path: str) -> Path:
+        return self._root / os.path.normpath(os.path.join("/", self._directory, path)).lstrip("/")
+
+    def write(self, path: str, data: bytes) -> Path:
+        steps = path.split("/")
+        for index, step in enumerate(steps):
+            if step == "..":  # the folder that it climbs out of must exist, though it may hold nothing of ours
+                self.place("/".join(steps[:index])).mkdir(parents=True, exist_ok=True)
+        place = self.place(path)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        place.write_bytes(data)
+        return place
+
+    def write_headers(self, files: Mapping[str, bytes]) -> None:
+        for path, data in files.items():
+            self.write(path, _labelled(path, data))
+
+    def job(self, request: Compile, files: Mapping[str, bytes], timeout: float) -> Job:
+        """The job for `write_headers(files)`. `__FILE__` and diagnostics keep the original paths."""
+        options: list[str] = []
+        for flag in parse(request.flags):
+            if flag.name == "include-path" or (flag.name == "pre-include" and flag.value in files):
+                options.append(f"--{flag.name}={self.place(flag.value)}")
+            else:
+                options += flag.words
+        for folder in (self.place(""), self.place(request.name).parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        # An include that gives an absolute path would not look below the root, but in-memory headers come first.
+        texts = [request.source, *request.headers.values(), *files.values(), os.fsencode(" ".join(request.flags))]
+        named = {os.fsdecode(path) for text in texts for path in re.findall(rb'["<](/[^">\n]+)[">]', text)}
+        absolute = {path: b'#include "%s"\n' % os.fsencode(self.place(path)) for path in named & files.keys()}
+        return Job(
+            as_text(_labelled(request.name, request.source)),
+            name=str(self.place(request.name)),
+            options=options,
+            headers={name: as_text(text) for name, text in (absolute | request.headers).items()},
+            name_expressions=request.name_expressions,
+            timeout=timeout,
+        )
+
+
+def as_text(data: bytes) -> str:
+    """Text that a pool turns back into exactly these bytes."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def _labelled(path: str, data: bytes) -> bytes:
+    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data  # it fails as it is, and should say why
+    return b'#line 1 "%s"\n%s' % (os.fsencode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"'), data)

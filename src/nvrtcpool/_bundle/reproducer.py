@@ -1,0 +1,38 @@
+"""What an error remembers so that it can be saved as a bundle."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nvrtcpool_worker.wire import Compile, Link
+
+from .._base.public import public
+from .._model.errors import CompileError
+from .._model.job import StrPath
+
+# The fields of a request that outlive a release, and so are pickled.
+_KEPT = (
+    *("source", "name", "headers", "name_expressions", "flags", "toolkit_dirs", "directory"),
+    *("library", "inputs"),
+)
+
+
+@public
+@dataclass(frozen=True)
+class Reproducer:
+    request: Compile | Link
+    timeout: float
+    version: tuple[int, int] | None
+    traced: tuple[str, ...]  # files that the compile is known to have read
+
+    def save(self, path: StrPath, error: CompileError) -> None:
+        from .format import save  # it brings zipfile and json, which few programs need
+
+        save(path, error, self.request, self.timeout, self.version, self.traced)
+
+    def __getstate__(self) -> dict[str, Any]:
+        request = {name: value for name, value in self.request._asdict().items() if name in _KEPT}
+        return {**vars(self), "request": request}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        request = state["request"]
+        vars(self).update(state, request=Link(**request) if "inputs" in request else Compile(**request))

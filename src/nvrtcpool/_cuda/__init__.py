@@ -1,0 +1,1 @@
+"""What NVIDIA ships: the toolkit and its tools, the devices, and cubins."""

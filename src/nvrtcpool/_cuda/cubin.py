@@ -1,0 +1,106 @@
+"""Reads kernels' resources from a cubin. Asking ptxas for them (-v) would change the cubin's bytes."""
+
+import hashlib
+import math
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .._base.errors import ConfigError
+from .._base.public import public
+from .elf import Elf, Symbol
+from .hardware import threads_that_fit
+
+_ENTRY = 0x10  # in a symbol's `other`
+
+# Attributes in the .nv.info sections, under the names that `cuobjdump -elf` prints after EIATTR_.
+_MAX_THREADS, _REQNTID, _FRAME_SIZE, _MIN_STACK_SIZE, _REGCOUNT, _NUM_BARRIERS = 0x05, 0x10, 0x11, 0x12, 0x2F, 0x4C
+_SIZED = 4  # the format of an attribute whose two value bytes give the length of what follows
+_UNKNOWN = 0xFFFFFFFF
+
+_RESERVED_SHARED = 1024  # from sm_90, a kernel's section includes the driver's share
+_SPILLS = re.compile(r"Function properties for (\S+)\n.*?(\d+) bytes spill stores")
+
+
+@public
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    symbol: str
+    registers: int  # a thread
+    shared_bytes: int  # static, as ptxas reports it
+    stack_bytes: int  # a thread, with the functions that it calls
+    constant_bytes: int  # the program's __constant__ data
+    max_threads: int  # a block: what its launch bounds and its registers allow
+    barriers: int
+    code_digest: str  # equal for equal machine code and constants, whatever the kernels' names
+    spill_bytes: int | None  # spill stores; known only from the log of `verbose`
+
+
+def read_kernels(cubin: bytes, log: str) -> dict[str, Kernel]:
+    spills = {symbol: int(count) for symbol, count in _SPILLS.findall(log)}
+    try:
+        return {kernel.symbol: kernel for kernel in _kernels(Elf(cubin), spills)}
+    except (ValueError, LookupError, struct.error) as error:
+        reason = error if type(error) is ValueError else "its tables contradict each other"
+        raise ConfigError(f"the cubin is damaged ({reason}): compile it again") from None
+
+
+def _kernels(elf: Elf, spills: dict[str, int]) -> Iterator[Kernel]:
+    figures: dict[tuple[int, int], int] = {}
+    for attribute, value in _attributes(elf.data(".nv.info")):
+        if attribute in (_REGCOUNT, _FRAME_SIZE, _MIN_STACK_SIZE):
+            index, figure = struct.unpack("<II", value)
+            figures[attribute, index] = figure
+
+    for index, symbol in enumerate(elf.symbols):
+        if not (symbol.other & _ENTRY and symbol.section and symbol.section.name == f".text.{symbol.name}"):
+            continue
+        own = dict(_attributes(elf.data(f".nv.info.{symbol.name}")))
+        registers = figures[_REGCOUNT, index]
+        shared = elf.size(f".nv.shared.{symbol.name}")
+        if elf.sm >= 90 and not elf.relocatable:
+            shared = max(shared - _RESERVED_SHARED, 0)
+        stack = figures.get((_MIN_STACK_SIZE, index), _UNKNOWN)
+        bounds = [math.prod(struct.unpack("<3I", own[each])) for each in (_MAX_THREADS, _REQNTID) if each in own]
+        yield Kernel(
+            symbol=symbol.name,
+            registers=registers,
+            shared_bytes=shared,
+            stack_bytes=figures.get((_FRAME_SIZE, index), 0) if stack == _UNKNOWN else stack,
+            constant_bytes=elf.size(".nv.constant3"),
+            max_threads=min([threads_that_fit(elf.sm, registers), *bounds]),
+            barriers=own[_NUM_BARRIERS][0] if _NUM_BARRIERS in own else symbol.section.flags >> 20 & 0x1F,
+            code_digest=_digest(elf, symbol.name, registers, shared),
+            spill_bytes=spills.get(symbol.name),
+        )
+
+
+def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
+    position = 0
+    while position < len(data):
+        form, attribute, size = struct.unpack_from("<BBH", data, position)
+        start, end = (position + 4, position + 4 + size) if form == _SIZED else (position + 2, position + 4)
+        if not 1 <= form <= _SIZED or end > len(data):
+            raise ValueError("an attribute is malformed")
+        yield attribute, data[start:end]
+        position = end
+
+
+def _digest(elf: Elf, kernel: str, registers: int, shared: int) -> str:
+    """Covers the code, the constant banks, and all that relocations in them lead to: functions, and initial data."""
+    banks = [name for name in elf.sections if re.fullmatch(rf"\.nv\.constant\d+(\.{re.escape(kernel)})?", name)]
+    reached = [f".text.{kernel}", *sorted(banks)]
+
+    def place(symbol: Symbol) -> tuple[int, int] | str:
+        if symbol.section is None:
+            return symbol.name
+        if symbol.section.name not in reached:
+            reached.append(symbol.section.name)
+        return reached.index(symbol.section.name), symbol.value
+
+    digest = hashlib.sha256(b"%d %d" % (registers, shared))
+    for name in reached:  # which grows as we go
+        links = [(offset, kind, place(symbol), addend) for offset, kind, symbol, addend in elf.relocations(name)]
+        digest.update(ascii((elf.size(name), links)).encode() + elf.data(name))
+    return digest.hexdigest()

@@ -1,0 +1,92 @@
+"""Asks the driver about the GPUs, from a short-lived process: once CUDA starts in the host, the host cannot fork."""
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+from .._base import fork
+from .._base.errors import ConfigError, WorkerStartError
+from .._base.machine import worker_python
+
+# Through ctypes, because NVIDIA's bindings refuse a driver of an older major version than their own.
+_PROBE = """
+import json
+from ctypes import CDLL, byref, c_int, create_string_buffer
+def ask(function, *arguments):
+    value = c_int()
+    if status := function(byref(value), *arguments):
+        raise OSError(f"{function.__name__} returned {status}")
+    return value.value
+found = {"version": 0, "gpus": [], "problem": "the driver sees no GPU"}
+try:
+    cuda = CDLL("libcuda.so.1")
+    found["version"] = ask(cuda.cuDriverGetVersion)
+    if status := cuda.cuInit(0):
+        raise OSError(f"cuInit returned {status}")
+    for index in range(ask(cuda.cuDeviceGetCount)):
+        device, name = ask(cuda.cuDeviceGet, index), create_string_buffer(256)
+        cuda.cuDeviceGetName(name, 256, device)
+        major, minor, count = (ask(cuda.cuDeviceGetAttribute, attribute, device) for attribute in (75, 76, 16))
+        found["gpus"].append({"name": name.value.decode(), "arch": f"sm_{major}{minor}", "sm_count": count})
+except OSError as error:
+    found["problem"] = str(error)
+print(json.dumps(found))
+"""
+_TIMEOUT_SECONDS = 120
+
+
+class Gpu(NamedTuple):
+    name: str
+    arch: str
+    sm_count: int
+
+
+class Driver(NamedTuple):
+    version: tuple[int, int] | None
+    gpus: tuple[Gpu, ...]
+    problem: str  # why there are no GPUs, if there are none
+
+
+def driver() -> Driver:
+    return _ask(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+
+
+def gpu(index: int) -> Gpu:
+    found = driver()
+    if not found.gpus:
+        raise ConfigError(
+            f"there is no GPU to take the architecture from ({found.problem}): name one, as in arch='sm_90' or "
+            f"--arch sm_90"
+        )
+    if not isinstance(index, int) or not 0 <= index < len(found.gpus):
+        raise ConfigError(f"there is no GPU {index!r}: the driver sees {len(found.gpus)}, counted from 0")
+    return found.gpus[index]
+
+
+@cache
+def _ask(_visible: str | None, _order: str | None) -> Driver:
+    import json
+    import subprocess
+
+    command = [worker_python(), "-I", "-S", "-c", _PROBE]
+    try:
+        with fork.lock:  # a child forked now would hold the pipe open, and we would wait for it
+            helper = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        with helper:
+            try:
+                found = json.loads(helper.communicate(timeout=_TIMEOUT_SECONDS)[0])
+            finally:
+                helper.kill()
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise WorkerStartError(
+            f"could not ask for the GPU's architecture through {command[0]} ({error}): name an architecture, and if "
+            f"that is not Python, set NVRTCPOOL_PYTHON"
+        ) from None
+    version = (found["version"] // 1000, found["version"] % 1000 // 10) if found["version"] else None
+    return Driver(version=version, gpus=tuple(Gpu(**each) for each in found["gpus"]), problem=found["problem"])

@@ -1,0 +1,185 @@
+"""Finds NVRTC, its headers and its tools by looking at files. Nothing is loaded into the caller."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from nvrtcpool_worker.nvrtc import builtins_beside, identity
+
+from .._base.errors import NvrtcUnavailable, ToolUnavailable
+from .._base.machine import absolute
+
+INSTALL_NVRTC = "pip install 'nvrtcpool[cu13]' (or [cu12] for CUDA 12)"
+PACKAGES = {
+    "ptxas": "nvidia-cuda-nvcc (CUDA 12: nvidia-cuda-nvcc-cu12)",
+    "nvdisasm": "nvidia-cuda-nvdisasm",
+    "nvJitLink": "nvidia-nvjitlink (CUDA 12: nvidia-nvjitlink-cu12)",
+}
+_MACHINE = os.uname().machine
+_TARGET = "targets/" + {"aarch64": "sbsa"}.get(_MACHINE, _MACHINE) + "-linux"
+_SYSTEM_LIBRARIES = (f"/usr/lib/{_MACHINE}-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib")
+_SYSTEM_HEADERS = ("/usr/local/cuda/include", "/usr/include", "/opt/cuda/include")
+_CUDA_12_HEADER_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "cuda_nvrtc")
+
+
+class Toolkit(NamedTuple):
+    library: str
+    library_reason: str
+    identity: tuple[int, ...]
+    include_dirs: tuple[str, ...]
+    include_reason: str
+
+    def linker(self) -> str:
+        """The nvJitLink that came with this NVRTC, else any. One older than NVRTC cannot read its LTO IR."""
+        beside = Path(self.library).parent
+        folders = [beside, beside.parent.parent / "nvjitlink/lib", *(folder for folder, _ in _library_folders())]
+        for folder in folders:
+            if found := _newest(folder, "libnvJitLink.so"):
+                return str(found)
+        raise ToolUnavailable(f"nvJitLink was not found: install {PACKAGES['nvJitLink']}, or set CUDA_PATH")
+
+
+def find_toolkit(nvrtc: str | os.PathLike[str] | None = None) -> Toolkit:
+    library, reason = _find_library(nvrtc)
+    include_dirs, include_reason = _find_headers(library)
+    try:
+        stamp = identity(str(library), *builtins_beside(str(library)))
+    except OSError as error:
+        raise NvrtcUnavailable(f"cannot read NVRTC at {library} ({error}): set NVRTC_PATH to another") from None
+    return Toolkit(
+        library=str(library),
+        library_reason=reason,
+        identity=stamp,
+        include_dirs=include_dirs,
+        include_reason=include_reason,
+    )
+
+
+def find_tool(name: str) -> str:
+    """ptxas or nvdisasm: the one that came with the default NVRTC, else the one that NVIDIA's pathfinder knows."""
+    folders = [root / "bin" for root, _ in _named_toolkits()] + [Path("/usr/local/cuda/bin"), Path("/opt/cuda/bin")]
+    try:
+        home = _find_library(None)[0].parent.parent
+        own = [home / "bin", home.parent / "cuda_nvcc/bin", home.parent.parent / "bin"]
+    except NvrtcUnavailable:
+        own = []
+    if found := _executable(name, own) or _ask_pathfinder(name) or _executable(name, folders):
+        return found
+    raise ToolUnavailable(f"{name} was not found: install {PACKAGES[name]}, or set CUDA_PATH to a toolkit")
+
+
+def header_version(folder: str | os.PathLike[str]) -> tuple[int, int] | None:
+    """The CUDA release that a folder of headers belongs to."""
+    try:
+        with Path(folder, "cuda_runtime_api.h").open("rb") as file:
+            match = re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", file.read(1 << 15))
+    except OSError:
+        return None
+    return (int(match[1]) // 1000, int(match[1]) % 1000 // 10) if match else None
+
+
+def missing_headers(folders: Iterable[str | Path]) -> list[str]:
+    present = {name for folder in folders for name in ("crt", "cub") if os.path.isdir(Path(folder, name))}
+    return [f"{name}/" for name in ("crt", "cub") if name not in present]
+
+
+def _find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
+    for given, reason in ((nvrtc, "the nvrtc argument"), (os.environ.get("NVRTC_PATH") or None, "NVRTC_PATH")):
+        if given is not None:
+            if not os.path.isfile(path := absolute(given)):
+                raise NvrtcUnavailable(
+                    f"{reason} names {path}, which is not a file: give the library itself, such as "
+                    f"/usr/local/cuda/lib64/libnvrtc.so, or leave both nvrtc= and NVRTC_PATH unset to have it found"
+                )
+            return path, reason
+    tried: dict[str, None] = {}
+    for folder, reason in _library_folders():
+        if found := _newest(folder, "libnvrtc.so"):
+            return found, reason
+        tried[f"  {folder}"] = None
+    places = "\n".join(tried)
+    raise NvrtcUnavailable(f"NVRTC was not found: {INSTALL_NVRTC}, or set NVRTC_PATH to the library. Tried:\n{places}")
+
+
+def _library_folders() -> Iterator[tuple[Path, str]]:
+    for entry in sys.path:
+        if os.path.isabs(entry) and os.path.isdir(wheels := Path(entry, "nvidia")):
+            for folder in (*_by_version(wheels.glob("cu[0-9]*")), wheels / "cuda_nvrtc", wheels / "nvjitlink"):
+                yield folder / "lib", "a wheel in this environment"
+    prefixes = [sys.prefix] if os.path.isdir(Path(sys.prefix, "conda-meta")) else []
+    for prefix in filter(None, (*prefixes, os.environ.get("CONDA_PREFIX"))):
+        yield from _within(Path(prefix), "the conda environment")
+    for root, variable in _named_toolkits():
+        yield from _within(root, variable)
+    for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
+        if os.path.isabs(entry):
+            yield Path(entry), "LD_LIBRARY_PATH"
+    for entry in _SYSTEM_LIBRARIES:
+        yield Path(entry), "a system library folder"
+    for root in (Path("/usr/local/cuda"), Path("/opt/cuda"), *_by_version(Path("/usr/local").glob("cuda-*"))):
+        yield from _within(root, "a usual toolkit folder")
+
+
+def _within(root: Path, reason: str) -> Iterator[tuple[Path, str]]:
+    return ((root / folder, reason) for folder in ("lib64", "lib", f"{_TARGET}/lib"))
+
+
+def _named_toolkits() -> list[tuple[Path, str]]:
+    return [(absolute(root), name) for name in ("CUDA_PATH", "CUDA_HOME") if (root := os.environ.get(name))]
+
+
+def _find_headers(library: Path) -> tuple[tuple[str, ...], str]:
+    found = (
+        ([each for folder in folders for each in (folder, folder / "cccl") if os.path.isdir(each)], reason)
+        for folders, reason in _header_folders(library)
+        if os.path.isfile(folders[0] / "cuda_fp16.h")
+    )
+    chosen, reason = next(found, ([], "none were found"))
+    # The wheels that PyTorch brings have neither crt/, which mma.h needs, nor CCCL. A toolkit of that major may.
+    if chosen and missing_headers(chosen) and (version := header_version(chosen[0])):
+        for folders, _ in found:
+            if not missing_headers(folders) and (header_version(folders[0]) or (0,))[0] == version[0]:
+                chosen, reason = chosen + folders, f"{reason}; what they lack comes from {folders[0]}"
+                break
+    return tuple(map(str, chosen)), reason
+
+
+def _header_folders(library: Path) -> Iterator[tuple[list[Path], str]]:
+    own = "they belong to the library"
+    for home in (library.parent.parent, Path(os.path.realpath(library)).parent.parent):
+        yield [home.parent / wheel / "include" for wheel in _CUDA_12_HEADER_WHEELS], own
+        yield [home / "include"], own
+        yield [home / _TARGET / "include"], own
+        if home == Path("/usr/lib"):
+            yield [Path("/usr/include")], own
+    for root, variable in _named_toolkits():
+        yield [root / "include"], variable
+    for folder in _SYSTEM_HEADERS:
+        yield [Path(folder)], "a usual toolkit folder"
+
+
+def _newest(folder: Path, soname: str) -> Path | None:
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return None
+    paths = (folder / name for name in names if name == soname or name.startswith(f"{soname}."))
+    return next(filter(os.path.isfile, _by_version(paths)), None)
+
+
+def _by_version(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: [int(digits) for digits in re.findall(r"\d+", path.name)], reverse=True)
+
+
+def _executable(name: str, folders: Iterable[Path]) -> str | None:
+    return next((str(folder / name) for folder in folders if os.access(folder / name, os.X_OK)), None)
+
+
+def _ask_pathfinder(name: str) -> str | None:
+    from cuda.pathfinder import find_nvidia_binary_utility  # 70 ms, which is why NVRTC itself is found without it
+
+    found: str | None = find_nvidia_binary_utility(name)
+    return found

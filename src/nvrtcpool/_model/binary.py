@@ -1,0 +1,71 @@
+"""What a compile made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from .._base.errors import ConfigError
+from .._base.frozen import FrozenMap
+from .._base.public import public
+
+if TYPE_CHECKING:
+    from .._cuda.cubin import Kernel
+
+OUTPUTS = ("cubin", "ptx", "ltoir", "optixir", "tileir")
+
+
+@public
+@dataclass(frozen=True, kw_only=True)
+class Binary:
+    """Each output is as NVRTC made it (PTX without its final NUL), or None.
+
+    A hit keeps the compile's `seconds`, `method` and `explanation`.
+    """
+
+    arch: str
+    cubin: bytes | None = field(default=None, repr=False)
+    ptx: bytes | None = field(default=None, repr=False)
+    ltoir: bytes | None = field(default=None, repr=False)
+    optixir: bytes | None = field(default=None, repr=False)
+    tileir: bytes | None = field(default=None, repr=False)
+    log: str = ""
+    lowered_names: Mapping[str, str] = field(default_factory=FrozenMap)
+    seconds: float = field(default=0.0, compare=False)
+    cached: bool = field(default=False, compare=False)
+    method: Literal["plain", "minimal", "checkpoint"] = field(default="plain", compare=False)
+    explanation: str = field(default="", compare=False)
+
+    @property
+    def kernels(self) -> Mapping[str, Kernel]:
+        """Each kernel's resources, by symbol and by name expression, read from the cubin. Empty without one."""
+        from .._cuda.cubin import read_kernels
+
+        # Not cached_property, whose lock (before Python 3.12) a fork could leave held.
+        kernels: Mapping[str, Kernel] | None = vars(self).get("_kernels")
+        if kernels is None:
+            found = {} if self.cubin is None else read_kernels(self.cubin, self.log)
+            found |= {name: found[symbol] for name, symbol in self.lowered_names.items() if symbol in found}
+            kernels = vars(self)["_kernels"] = FrozenMap(found)
+        return kernels
+
+    def disassemble(self) -> str:
+        """The machine code as SASS. PTX alone is assembled first."""
+        from .._cuda.tools import assemble, disassemble
+
+        if self.cubin is not None:
+            return disassemble(self.cubin)
+        if self.ptx is not None:
+            return disassemble(assemble(self.ptx, self.arch))
+        raise ConfigError("there is neither a cubin nor PTX to disassemble: link LTO IR first, with Pool.link")
+
+    def to_object_code(self) -> Any:
+        """A `cuda.core.ObjectCode`, whose `get_kernel` takes name expressions too."""
+        from cuda.core import ObjectCode
+
+        names = {name: symbol.encode() for name, symbol in self.lowered_names.items()}
+        for kind in ("cubin", "ptx", "ltoir"):
+            if (code := getattr(self, kind)) is not None:
+                return getattr(ObjectCode, f"from_{kind}")(code, symbol_mapping=names)
+        raise ConfigError("cuda.core takes a cubin, PTX or LTO IR, and this binary has none of them")

@@ -1,0 +1,71 @@
+"""The errors that are a job's own fault, so that a search may skip it. A broken machine is never one."""
+
+from __future__ import annotations
+
+from signal import Signals
+from typing import Any, Protocol
+
+from .._base.errors import ConfigError, Error
+from .._base.public import public
+from .job import Job, StrPath
+
+
+class Reproducer(Protocol):
+    """All that it takes to repeat a failure. It can be pickled."""
+
+    def save(self, path: StrPath, error: CompileError) -> None: ...
+
+
+@public
+class CompileError(Error):
+    """This job failed. `status` is NVRTC's name for the result, if it returned one; `job` is None for a link."""
+
+    def __init__(self, message: str, *, log: str = "", job: Job | None = None, status: str | None = None) -> None:
+        super().__init__(message)
+        self.log = log
+        self.job = job
+        self.status = status
+        self._seconds = 0.0
+        self._reproducer: Reproducer | None = None
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\n{self.log}".rstrip()
+
+    def __setstate__(self, state: dict[str, Any] | None) -> None:
+        """The first release had another name for the reproducer."""
+        for name, value in (state or {}).items():
+            setattr(self, "_reproducer" if name == "_evidence" else name, value)
+
+    def save(self, path: StrPath) -> None:
+        """Writes the job, with the user's headers as they are now, to one file for `nvrtcpool replay`."""
+        if self._reproducer is None:
+            raise ConfigError("this error did not come from a pool, so it has no job to save")
+        self._reproducer.save(path, self)
+
+
+@public
+class CompilerCrash(CompileError):
+    """The worker died. `log` is what it printed. Both `signal` and `exit_code` are None if its status was lost."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        log: str = "",
+        job: Job | None = None,
+        signal: Signals | None = None,
+        exit_code: int | None = None,
+    ) -> None:
+        super().__init__(message, log=log, job=job)
+        self.signal = signal
+        self.exit_code = exit_code
+
+
+@public
+class CompileTimeout(CompileError):
+    """The compile ran past its time-out, and was killed."""
+
+
+@public
+class CompileOutOfMemory(CompileError):
+    """The compile passed the memory limit, or could not allocate."""

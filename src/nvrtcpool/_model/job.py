@@ -1,0 +1,160 @@
+"""What to compile."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
+from typing import Any, Protocol, TypeAlias
+
+from .._base.errors import ConfigError
+from .._base.frozen import FrozenMap
+from .._base.public import public
+from .._base.text import decode
+from .options import Options
+
+DEFAULT_NAME = "kernel.cu"
+MAX_TEXT_BYTES = 256 << 20
+
+
+class ProgramOptions(Protocol):
+    """`cuda.core.ProgramOptions`, which takes half a second to import."""
+
+    def as_bytes(self, backend: Any) -> list[bytes]: ...
+
+
+AnyOptions: TypeAlias = Sequence[str] | Options | ProgramOptions
+StrPath: TypeAlias = str | os.PathLike[str]
+
+_NOTHING: FrozenMap[str, Any] = FrozenMap()
+
+
+@public
+@dataclass(frozen=True)
+class Job:
+    """One source, and how to compile it.
+
+    A field of the wrong type is refused here. What depends on the pool or on the contents (the architecture, a NUL,
+    the limits) is refused at submission, so that `map` can report it as this job's outcome.
+    """
+
+    source: str | bytes = field(repr=False)
+    _: KW_ONLY
+    arch: str | int | None = None
+    name: str = DEFAULT_NAME
+    options: AnyOptions = ()
+    defines: Mapping[str, object] = _NOTHING
+    include_dirs: Sequence[StrPath] = ()
+    headers: Mapping[str, str | bytes] = field(default=_NOTHING, repr=False)
+    name_expressions: Sequence[str] = ()
+    timeout: float | None = None
+    tag: Any = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, (str, bytes)):
+            cure = ": use Job.from_file for a path" if isinstance(self.source, os.PathLike) else ""
+            raise ConfigError(f"source must be str or bytes, not {type(self.source).__name__}{cure}")
+        fields = vars(self)  # the way to write to a frozen dataclass
+        if self.name is not DEFAULT_NAME:
+            fields["name"] = _path(self.name, "name")
+        if self.options != ():
+            fields["options"] = checked_options(self.options)
+        if self.defines is not _NOTHING:
+            fields["defines"] = _mapping(self.defines, "defines", "{'TILE': 64}")
+        if self.include_dirs != ():
+            fields["include_dirs"] = checked_folders(self.include_dirs)
+        if self.headers is not _NOTHING:
+            fields["headers"] = checked_headers(self.headers)
+        if self.name_expressions != ():
+            fields["name_expressions"] = _strings(self.name_expressions, "name_expressions", "['gemm<half, 64>']")
+        check_timeout(self.timeout)
+
+    @classmethod
+    def from_file(cls, path: StrPath, **fields: Any) -> Job:
+        """Reads a source in any common encoding. Quoted includes are found beside it."""
+        path = _path(path, "path")
+        try:
+            with open(path, "rb") as file:
+                data = file.read(MAX_TEXT_BYTES + 1)
+            # Not abspath, which would resolve ".." wrongly after a symbolic link.
+            path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path.removeprefix("./"))
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        if len(data) > MAX_TEXT_BYTES:
+            raise ConfigError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a source")
+        # NVRTC looks for quoted includes in the folder of the program's name.
+        if "name" in fields:
+            fields["include_dirs"] = (os.path.dirname(path), *checked_folders(fields.get("include_dirs", ())))
+        return as_job(decode(data, path), {"name": path, **fields})
+
+
+def as_job(source_or_job: str | bytes | Job, fields: Mapping[str, Any]) -> Job:
+    if unknown := fields.keys() - _FIELDS:
+        raise ConfigError(f"a job has no field {min(unknown)!r}; it has {', '.join(_FIELDS)}")
+    if isinstance(source_or_job, Job):
+        return dataclasses.replace(source_or_job, **fields) if fields else source_or_job
+    return Job(source_or_job, **fields)
+
+
+_FIELDS = tuple(each.name for each in dataclasses.fields(Job))
+
+
+def checked_options(options: Any) -> AnyOptions:
+    if isinstance(options, Options) or hasattr(options, "as_bytes"):
+        typed: AnyOptions = options
+        return typed
+    if isinstance(options, str):
+        raise ConfigError(
+            f"options must be a sequence of flags, not one string, because NVRTC would take it for one flag: write "
+            f"{options.split()!r}, or Options.parse(...) for the key=value form"
+        )
+    return _strings(options, "options", "['--use_fast_math']")
+
+
+def checked_folders(folders: Any) -> tuple[str, ...]:
+    return tuple(_path(folder, "include_dirs") for folder in _items(folders, "include_dirs", "['include']"))
+
+
+def checked_headers(headers: Any) -> Mapping[str, str | bytes]:
+    checked = _mapping(headers, "headers", "{'tile.h': '#define TILE 64'}")
+    for name, text in checked.items():
+        if not isinstance(text, (str, bytes)):
+            raise ConfigError(f"the header {name!r} must be text, not {type(text).__name__}")
+    return checked
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) > 0):
+        raise ConfigError(f"timeout must be a positive number of seconds, math.inf or None, not {timeout!r}")
+
+
+def _items(value: Any, what: str, example: str) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    if isinstance(value, (str, bytes, Mapping, Set)) or not isinstance(value, Iterable):
+        raise ConfigError(f"{what} must be a sequence such as {example}, not {value!r}")
+    return tuple(value)
+
+
+def _strings(value: Any, what: str, example: str) -> tuple[str, ...]:
+    items = _items(value, what, example)
+    for item in items:
+        if not isinstance(item, (str, bytes)):
+            raise ConfigError(f"{what} must hold strings, not {item!r}")
+    return tuple(map(os.fsdecode, items))
+
+
+def _path(value: Any, what: str) -> str:
+    if not isinstance(value, (str, bytes, os.PathLike)):
+        raise ConfigError(f"{what} takes a path, not {value!r}")
+    return os.fsdecode(value)
+
+
+def _mapping(value: Any, what: str, example: str) -> FrozenMap[str, Any]:
+    if value is None:
+        return _NOTHING
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ConfigError(f"{what} must be a mapping from names, such as {example}, not {value!r:.80}")
+    return FrozenMap(value)

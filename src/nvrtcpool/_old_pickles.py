@@ -1,0 +1,23 @@
+"""Stands in for the private modules that the first release's pickles name."""
+
+import sys
+from typing import Any
+
+_MODULES = ("_cubin", "_evidence", "_frozen", "_target", "_task")
+
+
+def install() -> None:
+    sys.modules.update({f"nvrtcpool.{name}": sys.modules[__name__] for name in _MODULES})
+
+
+class Evidence:
+    """It was a named tuple."""
+
+    def __new__(cls, *fields: Any) -> Any:
+        return __getattr__("Reproducer")(*fields)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(sys.modules["nvrtcpool"], name)

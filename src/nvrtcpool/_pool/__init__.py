@@ -1,0 +1,1 @@
+"""What every kind of pool shares, and the pool on this machine."""

@@ -1,0 +1,62 @@
+"""A pool's arguments, checked once, for every kind of pool."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._base.numbers import whole_number
+from .._cache import Table, open_table
+from .._cuda.toolkit import Toolkit, find_toolkit
+from .._model.job import AnyOptions, Job, StrPath
+from .._workers import PROGRAM_DIGEST, MemoryLimit
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolConfig:
+    workers: int | None
+    defaults: Job  # the arguments that apply to every job
+    limit: MemoryLimit
+    table: Table | None
+    accelerate: bool
+    toolkit: Toolkit
+    arguments: Mapping[str, Any]  # all but `workers`, for a like pool in another process
+
+    @classmethod
+    def checked(
+        cls,
+        workers: int | None,
+        arch: str | int | None,
+        options: AnyOptions,
+        include_dirs: Sequence[StrPath],
+        headers: Mapping[str, str | bytes] | None,
+        timeout: float | None,
+        memory_limit: int | str | None,
+        cache: bool | StrPath,
+        cache_key: str,
+        accelerate: bool,
+        nvrtc: StrPath | None,
+    ) -> PoolConfig:
+        workers = None if workers is None else whole_number(workers, "workers", 1)
+        limit = MemoryLimit.parse(memory_limit)
+        toolkit = find_toolkit(nvrtc)
+        table = open_table(cache, cache_key, (toolkit.identity, PROGRAM_DIGEST))
+        job = Job("", arch=arch, options=options, include_dirs=include_dirs, headers=headers or {}, timeout=timeout)
+        arguments = {
+            **{name: getattr(job, name) for name in ("arch", "options", "include_dirs", "headers", "timeout")},
+            "memory_limit": memory_limit,
+            "cache": table.store.folder if table else False,
+            "cache_key": cache_key,
+            "accelerate": accelerate,
+            "nvrtc": toolkit.library,
+        }
+        return cls(
+            workers=workers,
+            defaults=job,
+            limit=limit,
+            table=table,
+            accelerate=bool(accelerate),
+            toolkit=toolkit,
+            arguments=arguments,
+        )

@@ -1,0 +1,171 @@
+"""The thread that takes a backend's replies: it stores each, builds its results, logs them and settles their futures.
+
+Nothing that can block runs here. Callbacks, logging handlers and pruning have threads of their own, and a future whose
+lock is held is tried again later. A result is stored first, so once a caller has a binary the cache has it too.
+"""
+
+import queue
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+from nvrtcpool_worker import files, wire
+
+from .._base.errors import Error, WorkerStartError
+from .._cache import Table
+from .._model.binary import Binary
+from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout
+from .._resolve.backend import Backend, Cause, Death, Deliver, Reply, Submission
+from .._resolve.resolver import ResolvedJob
+from .futures import JobFuture
+from .helpers import Helpers
+from .in_flight import InFlight, SharedCompile
+from .results import to_result, write_log
+
+B = TypeVar("B", bound=Backend)
+
+_CALLBACK_THREADS = 16
+_GRACE_SECONDS = 1.0  # for callbacks and handlers at the end: one that blocks may be waiting for the thread that closes
+_LOG_SECONDS = 0.05  # that a result waits for its log to be written
+_RETRY_SECONDS = 0.001, 0.1  # the first and the longest wait for a future's lock
+
+
+class _Postponed(NamedTuple):
+    outcome: Binary | BaseException
+    due: float
+    delay: float
+
+
+class Delivery(Generic[B]):
+    def __init__(self, make_backend: Callable[[Deliver], B], table: Table | None) -> None:
+        self.backend = make_backend(self._post_reply)
+        self.in_flight = InFlight(self.backend)
+        self.counts: Counter[str] = Counter()
+        self._table = table
+        self._steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._postponed: dict[JobFuture, _Postponed] = {}
+        self._callbacks = Helpers("callback", _CALLBACK_THREADS)
+        self._logs = Helpers("log", 1)
+        self._pruning = Helpers("prune", 1, daemon=False)  # or a short program would never finish one
+
+    def start(self) -> None:
+        """The caller holds the lock of `in_flight`."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="nvrtcpool-delivery", daemon=True)
+            try:
+                self._thread.start()
+            except RuntimeError as error:
+                self._thread = None
+                raise WorkerStartError(f"cannot start the pool's thread: {error}") from None
+
+    def stop(self) -> None:
+        """Due after the backend's `stop`. It does not block."""
+        self._steps.put(None)
+
+    def join(self) -> None:
+        self.backend.join()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+        self._pruning.join()
+        self._logs.join(_GRACE_SECONDS)
+        self._callbacks.join(_GRACE_SECONDS)
+
+    def _post_reply(self, submission: Submission, reply: Reply) -> None:
+        self._steps.put(partial(self._deliver, submission, reply))
+
+    def _serve(self) -> None:
+        while self._take_step():
+            pass
+        self.backend.join()  # its last replies may have come after the request to stop
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not self._steps.empty() or (self._postponed and time.monotonic() < deadline):
+            self._take_step()
+
+    def _take_step(self) -> bool:
+        step: Callable[[], None] | None = self._retry
+        due = min((each.due for each in self._postponed.values()), default=None)
+        if due is None or due > time.monotonic():
+            with suppress(queue.Empty):
+                step = self._steps.get(timeout=due and max(due - time.monotonic(), 0))
+        if step:
+            step()
+        return step is not None
+
+    def _deliver(self, compile: Submission, reply: Reply) -> None:
+        assert isinstance(compile, SharedCompile)
+        self.counts[_counter(reply)] += 1
+        if self._table and compile.key and isinstance(reply, wire.Result) and not reply.status:
+            self._store(self._table, compile.key, reply)
+        waiters = self.in_flight.finish(compile)
+        stale = any(waiter.late for waiter in waiters.values()) and not _still_holds(compile.job, reply)
+        for future, waiter in waiters.items():
+            try:
+                if waiter.late and stale:
+                    self.in_flight.rejoin(future, waiter, compile.key)
+                    continue
+                outcome = to_result(future.job, waiter.job, reply, self.backend.hello)
+            except Exception as bug:  # its caller must hear of it, not wait for ever
+                self._settle(future, bug)
+                continue
+            if waiter.job.settings.log_level:
+                self._postponed[future] = _Postponed(outcome, time.monotonic() + _LOG_SECONDS, 0)
+                self._logs.run(partial(self._write_log, future, waiter.job, outcome))
+            else:
+                self._settle(future, outcome)
+
+    def _store(self, table: Table, key: str, result: wire.Result) -> None:
+        with suppress(MemoryError):  # the store has seen to the disk's faults, and this thread must not die
+            if result.dependencies is not None:
+                table.put(key, result)
+        if table.store.needs_pruning:
+            self._pruning.run(table.store.keep_within_limit)
+
+    def _write_log(self, future: JobFuture, job: ResolvedJob, outcome: Binary | Error) -> None:
+        with suppress(Exception):  # a filter that raises; logging itself sees to a handler that does
+            write_log(job, outcome)
+        self._steps.put(partial(self._resume, future))
+
+    def _retry(self) -> None:
+        now = time.monotonic()
+        for future in [future for future, each in self._postponed.items() if each.due <= now]:
+            self._resume(future)
+
+    def _resume(self, future: JobFuture) -> None:
+        if postponed := self._postponed.pop(future, None):
+            self._settle(future, postponed.outcome, postponed.delay)
+
+    def _settle(self, future: JobFuture, outcome: Binary | BaseException, waited: float = 0) -> None:
+        first, longest = _RETRY_SECONDS
+        if not future.settle_unless_locked(outcome):
+            delay = min(max(2 * waited, first), longest)
+            self._postponed[future] = _Postponed(outcome, time.monotonic() + delay, delay)
+            if delay < longest:
+                return
+        self.in_flight.withdraw(future)  # `close` does not wait for one whose lock seems to be lost
+        if future.has_callbacks_due:
+            self._callbacks.run(future.run_callbacks)
+
+
+def _counter(reply: Reply) -> str:
+    """A backend whose workers are pools of their own replies with their errors."""
+    cause = reply.cause if isinstance(reply, Death) else None
+    if cause is Cause.CRASH or isinstance(reply, CompilerCrash):
+        return "crashes"
+    if cause is Cause.TIMEOUT or isinstance(reply, CompileTimeout):
+        return "timeouts"
+    answered = isinstance(reply, (wire.Result, CompileError)) and not isinstance(reply, CompileOutOfMemory)
+    return "compiled" if answered else ""
+
+
+def _still_holds(job: ResolvedJob, reply: Reply) -> bool:
+    request = job.request
+    if isinstance(reply, wire.Result) and reply.dependencies is not None:
+        return files.unchanged(reply.dependencies, job.directory)
+    if isinstance(request, wire.Link) or (isinstance(reply, Error) and not isinstance(reply, CompileError)):
+        return True
+    return b"include" not in request.source and not any("-include" in flag for flag in request.flags)

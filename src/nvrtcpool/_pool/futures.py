@@ -1,0 +1,138 @@
+"""The future of one job. It stays pending until it has an outcome, so that `cancel` works on a running compile."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from .._base.errors import PoolClosed
+from .._model.binary import Binary
+from .._model.job import Job
+
+_log = logging.getLogger("nvrtcpool")
+_futures: weakref.WeakSet[JobFuture] = weakref.WeakSet()
+
+Callback = Callable[["Future[Binary]"], object]
+
+
+class Owner(Protocol):
+    def withdraw(self, future: JobFuture) -> None: ...
+
+    def check_can_wait(self) -> None: ...
+
+
+class JobFuture(Future[Binary]):
+    def __init__(self, job: Job | None, owner: Owner) -> None:
+        super().__init__()
+        self.job = job
+        self._owner = owner
+        self._cancel_unannounced = [True]  # popped by one of the threads that race to cancel
+        self._settled_by: int | None = None
+        self._callbacks_due: list[Callback] = []
+        _futures.add(self)
+
+    def settle(self, outcome: Binary | BaseException) -> None:
+        """The user's callbacks are not run, but left for `run_callbacks`."""
+        self._settled_by = threading.get_ident()
+        with suppress(InvalidStateError):  # cancelled meanwhile
+            if isinstance(outcome, BaseException):
+                self.set_exception(outcome)
+            else:
+                self.set_result(outcome)
+        self._settled_by = None
+
+    def settle_unless_locked(self, outcome: Binary | BaseException) -> bool:
+        with self._unless_locked() as free:
+            if free:
+                self.settle(outcome)
+            return free
+
+    def is_locked(self) -> bool:
+        with self._unless_locked() as free:
+            return not free
+
+    @property
+    def has_callbacks_due(self) -> bool:
+        return bool(self._callbacks_due)
+
+    def run_callbacks(self) -> None:
+        callbacks, self._callbacks_due = self._callbacks_due, []
+        for callback in callbacks:
+            try:
+                callback(self)
+            except BaseException:  # even SystemExit, which would end a thread that other callbacks need
+                _log.exception("a callback of %r raised", self)
+
+    def watch(self, notify: Callback) -> None:
+        """Like `add_done_callback`, for our own quick functions, which may run on the delivery thread."""
+        super().add_done_callback(notify)
+
+    def add_done_callback(self, fn: Callback) -> None:
+        def call(future: Future[Binary]) -> None:
+            assert isinstance(future, JobFuture)
+            if future._settled_by == threading.get_ident():
+                future._callbacks_due.append(fn)
+            else:
+                if future.cancelled():
+                    future._announce_cancel()  # before a callback that may block
+                fn(future)
+
+        super().add_done_callback(call)
+
+    def cancel(self) -> bool:
+        if cancelled := super().cancel():
+            self._announce_cancel()
+        return cancelled
+
+    def result(self, timeout: float | None = None) -> Binary:
+        self._check_can_wait(timeout)
+        try:
+            return super().result(timeout)
+        finally:
+            del self  # the error's traceback would otherwise hold this future in a cycle
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_can_wait(timeout)
+        return super().exception(timeout)
+
+    @contextmanager
+    def _unless_locked(self) -> Iterator[bool]:
+        """A Ctrl-C inside `done` or `wait` can leave another thread holding our lock, or its own event's, for ever."""
+        if not self._condition.acquire(blocking=False):
+            yield False
+            return
+        try:
+            yield not any(waiter.event._cond._lock.locked() for waiter in self._waiters)  # type: ignore[attr-defined]
+        finally:
+            self._condition.release()
+
+    def _announce_cancel(self) -> None:
+        try:
+            self._cancel_unannounced.pop()
+        except IndexError:
+            return
+        self._owner.withdraw(self)
+        self.set_running_or_notify_cancel()  # without this, `wait` and `as_completed` would sleep on
+
+    def _check_can_wait(self, timeout: float | None) -> None:
+        if timeout is None and not self.done():
+            self._owner.check_can_wait()
+
+
+def _after_fork() -> None:
+    """In the child, no outcome can come, and a thread that no longer exists may hold a future's lock."""
+    for future in list(_futures):
+        future._condition._at_fork_reinit()  # type: ignore[attr-defined]
+        future._cancel_unannounced.clear()
+        if not future.done():
+            Future.__init__(future)  # which forgets the parent's waiters and callbacks
+            future.set_exception(PoolClosed("this job belongs to the process that this one was forked from"))
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,137 @@
+"""Turns a backend's reply into its caller's `Binary` or error."""
+
+import copy
+import logging
+import re
+
+from nvrtcpool_worker import printed, wire
+
+from .._base.errors import ConfigError, Error, NvrtcUnavailable, ToolUnavailable
+from .._base.exits import describe_exit, signal_of
+from .._base.frozen import FrozenMap
+from .._bundle.reproducer import Reproducer
+from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES
+from .._model.binary import Binary
+from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout
+from .._model.job import Job
+from .._resolve.backend import Cause, Death, Reply
+from .._resolve.resolver import ResolvedJob
+from . import advice
+
+_log = logging.getLogger("nvrtcpool")
+
+
+def to_result(
+    job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None, *, cached: bool = False
+) -> Binary | Error:
+    outcome: Binary | Error
+    traced: tuple[str, ...] = ()
+    if isinstance(reply, Error):
+        outcome = copy.copy(reply)  # many jobs may share one, and each raise adds to its traceback
+    elif isinstance(reply, Death):
+        outcome, traced = _death(resolved, reply, hello)
+        outcome._seconds = reply.seconds
+    elif reply.status:
+        outcome = _failure(resolved, reply, hello)
+    else:
+        outcome = _binary(resolved, reply, cached=cached)
+    if isinstance(outcome, CompileError):
+        outcome.job = job
+        outcome._reproducer = Reproducer(resolved.request, resolved.timeout, hello.version if hello else None, traced)
+    return outcome
+
+
+def _binary(job: ResolvedJob, result: wire.Result, *, cached: bool) -> Binary | ConfigError:
+    outputs = result.outputs
+    if (newest := job.settings.ptx_version) and (isa := _ptx_version(outputs.get("ptx", b""))) > newest:
+        outputs = {kind: data for kind, data in outputs.items() if kind != "ptx"}
+        if not outputs:
+            return ConfigError(advice.ptx_too_new(isa, newest))
+    return Binary(
+        **outputs,
+        arch=job.arch,
+        log=result.log,
+        lowered_names=FrozenMap(result.lowered_names),
+        seconds=result.seconds,
+        cached=cached,
+        method=result.method,
+        explanation=result.explanation,
+    )
+
+
+def _ptx_version(ptx: bytes) -> int:
+    match = re.search(rb"^\.version (\d+)\.(\d)", ptx, re.MULTILINE)
+    return int(match[1] + match[2]) if match else 0
+
+
+def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) -> Error:
+    request, kind = job.request, CompileError
+    if result.status == "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE":
+        return NvrtcUnavailable(
+            f"{job.toolkit.library} cannot load the libnvrtc-builtins that belongs beside it: set NVRTC_PATH to a "
+            f"complete library, or {INSTALL_NVRTC}\n{result.log}"
+        )
+    if isinstance(request, wire.Link) and result.status == wire.LINKER_UNAVAILABLE:
+        return ToolUnavailable(f"cannot load {request.library} ({result.log}): install {PACKAGES['nvJitLink']}")
+    if result.status == wire.OUT_OF_MEMORY:
+        kind = CompileOutOfMemory
+        message = f"{_actor(job)} ran out of memory {_doing(job)}: shrink the kernel, or raise memory_limit"
+    elif isinstance(request, wire.Compile):
+        if hello and (mistake := advice.misconfiguration(request, job.arch, result.log, hello)):
+            return ConfigError(mistake)
+        message = f"{request.name} did not compile for {job.arch} ({result.status}){advice.hint(request, result.log)}"
+    else:
+        message = f"the link for {job.arch} failed ({result.status})"
+    error = kind(message, log=result.log, status=result.status)
+    error._seconds = result.seconds
+    return error
+
+
+def _death(job: ResolvedJob, death: Death, hello: wire.Hello | None) -> tuple[CompileError, tuple[str, ...]]:
+    """The error, and the files that the compile had read by then."""
+    in_memory = job.request.headers if isinstance(job.request, wire.Compile) else {}
+    trace, _, output = printed.split_trace(death.printed, job.directory, in_memory)
+    log = printed.readable(output)
+    fate = "was stopped" if death.detail else describe_exit(death.exit_status)
+    message = f"{_actor(job)} {fate} while {_doing(job)}"
+    if death.detail:
+        message += f": {death.detail}"
+    if hello and death.cause is Cause.CRASH:
+        message += " (NVRTC {}.{})".format(*hello.version)
+
+    error: CompileError
+    if death.cause is Cause.TIMEOUT:
+        error = CompileTimeout(message, log=log)
+    elif death.cause is Cause.MEMORY:
+        error = CompileOutOfMemory(message if death.detail else f"{message}: it ran out of memory", log=log)
+    else:
+        status = death.exit_status
+        code = status if status is not None and status >= 0 else None
+        error = CompilerCrash(message, log=log, signal=signal_of(status), exit_code=code)
+    return error, tuple(dict.fromkeys(path for _, path in trace))
+
+
+def _actor(job: ResolvedJob) -> str:
+    return "NVRTC" if isinstance(job.request, wire.Compile) else "nvJitLink"
+
+
+def _doing(job: ResolvedJob) -> str:
+    return (
+        f"compiling {job.name} for {job.arch}" if isinstance(job.request, wire.Compile) else f"linking for {job.arch}"
+    )
+
+
+def write_log(job: ResolvedJob, outcome: Binary | Error) -> None:
+    def write(level: int, text: str) -> None:
+        if level >= job.settings.log_level:
+            _log.log(level, "%s: %s", job.name, text)
+
+    if isinstance(job.request, wire.Compile):
+        write(logging.DEBUG, f"source:\n{printed.readable(job.request.source)}")
+    write(logging.INFO, f"flags: {' '.join(job.request.flags)}")
+    if isinstance(outcome, Error):
+        write(logging.ERROR, str(outcome))
+        return
+    write(logging.INFO, "served from the cache" if outcome.cached else f"compiled in {outcome.seconds:.3f} s")
+    if outcome.log:
+        write(logging.WARNING, outcome.log.rstrip())

@@ -1,0 +1,1 @@
+"""The backend that compiles on a Ray cluster."""

@@ -1,0 +1,64 @@
+"""Prepares a job's headers for nodes that cannot see this machine's files."""
+
+from dataclasses import dataclass
+
+from nvrtcpool_worker import files, wire
+
+from .._bundle import snapshot
+
+_MAX_REMEMBERED = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tree:
+    """A set of headers, by the digests of their contents."""
+
+    directory: str
+    files: dict[str, bytes]
+    in_memory: dict[str, bytes]
+    absent: tuple[str, ...]  # where the user's folders hold nothing, though an include would look
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shipment:
+    key: str  # of the tree
+    tree: Tree
+    contents: dict[bytes, bytes]
+    dependencies: tuple[wire.Dependency, ...] | None
+
+
+class Shipper:
+    """The jobs of a sweep share their headers, so these are collected once and then only checked."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[snapshot.Outline, frozenset[tuple[str, bytes]]], Shipment] = {}
+
+    def shipment(self, request: wire.Compile) -> Shipment:
+        outline = snapshot.Outline.of(request)
+        identity = outline, frozenset(request.headers.items())
+        known = self._known.get(identity)
+        if known and known.dependencies is not None and files.unchanged(known.dependencies, request.directory):
+            return known
+        if len(self._known) >= _MAX_REMEMBERED:
+            self._known.clear()
+        shipment = self._known[identity] = _pack(request, snapshot.take(outline))
+        return shipment
+
+
+def _pack(request: wire.Compile, snapshot: snapshot.Snapshot) -> Shipment:
+    contents: dict[bytes, bytes] = {}
+
+    def by_digest(texts: dict[str, bytes]) -> dict[str, bytes]:
+        digests = {name: files.digest_of(text) for name, text in sorted(texts.items())}
+        contents.update({digests[name]: text for name, text in texts.items()})
+        return digests
+
+    absent = (path for path, digest, _ in snapshot.dependencies or () if digest == files.ABSENT)
+    tree = Tree(
+        directory=request.directory,
+        files=by_digest(snapshot.files),
+        in_memory=by_digest(request.headers),
+        absent=tuple(path for path in absent if not path.startswith(request.toolkit_dirs)),
+    )
+    key = files.digest_of(wire.pack(vars(tree))).hex()
+    return Shipment(key=key, tree=tree, contents=contents, dependencies=snapshot.dependencies)

@@ -1,0 +1,96 @@
+"""Resolves a link: tells the inputs apart, and puts compile options into nvJitLink's words."""
+
+import re
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from nvrtcpool_worker.flags import Flag, parse
+from nvrtcpool_worker.wire import Link
+
+from .._base.arch import NATIVE, real
+from .._base.errors import ConfigError
+from .._cuda import devices
+from .._model.binary import Binary
+from .._model.job import MAX_TEXT_BYTES, AnyOptions, checked_options
+from .resolver import ResolvedJob, Resolver, check_words, given
+from .settings import agreed_arch
+
+_ELF, _RELOCATABLE = b"\x7fELF", struct.pack("<H", 1)
+_LTO_IR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
+_PTX = re.compile(rb"^[ \t]*\.version\s+\d", re.MULTILINE)
+
+_SWITCHES = {"device-debug": "-g", "generate-line-info": "-lineinfo", "dlink-time-opt": "-lto"}
+_ON_OFF = {"ftz": "-ftz", "prec-div": "-prec-div", "prec-sqrt": "-prec-sqrt", "fmad": "-fma"}
+_VALUED = {"maxrregcount": "-maxrregcount", "split-compile": "-split-compile", "Ofast-compile": "-Ofc"}
+# These speak of C++, which a link never sees. A pool's options may well hold them.
+_FRONT_END = {
+    *("define-macro", "undefine-macro", "include-path", "pre-include", "std", "minimal", "restrict", "dopt"),
+    *("relocatable-device-code", "device-c", "device-w", "extensible-whole-program", "disable-warnings"),
+    *("device-as-default-execution-space", "device-int128", "device-float128", "extra-device-vectorization"),
+    *("diag-error", "diag-warn", "diag-suppress", "builtin-move-forward", "builtin-initializer-list", "no-cache"),
+}
+
+
+def checked_inputs(inputs: Iterable[Binary | bytes]) -> list[Binary | bytes]:
+    if isinstance(inputs, (Binary, bytes, str)) or not isinstance(inputs, Iterable) or not (items := list(inputs)):
+        raise ConfigError("link takes a sequence of one or more inputs, each a Binary or bytes")
+    return items
+
+
+def resolve_link(resolver: Resolver, items: list[Binary | bytes], arch: object, options: AnyOptions) -> ResolvedJob:
+    parts = tuple(_part(item, index) for index, item in enumerate(items))
+    if sum(len(data) for _, data in parts) > MAX_TEXT_BYTES:
+        raise ConfigError(f"the inputs of the link are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+
+    options = checked_options(options)
+    settings = resolver.settings(arch, options)
+    named = agreed_arch(arch, given(options))
+    of_inputs = {real(item.arch) for item in items if isinstance(item, Binary)}
+    target = named or (of_inputs.pop() if len(of_inputs) == 1 else settings.arch) or NATIVE
+    target = devices.gpu(0).arch if target == NATIVE else target
+
+    flags = [f"-arch={target}", *(word for flag in parse(settings.flags) for word in _translate(flag))]
+    if any(kind == "ltoir" for kind, _ in parts) and "-lto" not in flags:
+        flags.append("-lto")
+    elif not any(kind == "ltoir" for kind, _ in parts) and "-lto" in flags:
+        flags.remove("-lto")
+    check_words(tuple(flags))
+    if {"-g", "-O0", "-Ofc=max"}.intersection(flags):
+        settings = settings._replace(lane="unoptimised link")
+    request = Link(resolver.toolkit.linker(), parts, tuple(flags))
+    return ResolvedJob(request, target, resolver.timeout, settings, resolver.toolkit)
+
+
+def _part(item: Any, index: int) -> tuple[str, bytes]:
+    if isinstance(item, Binary):
+        # A finished cubin cannot be linked again, so its PTX stands in.
+        relocatable = item.cubin if item.cubin and item.cubin[16:18] == _RELOCATABLE else None
+        item = item.ltoir or relocatable or item.ptx or item.cubin
+    if isinstance(item, (bytes, bytearray, memoryview)):
+        data = bytes(item)
+        if data.startswith(_ELF):
+            return "cubin", data
+        if data.startswith(_LTO_IR):
+            return "ltoir", data
+        if _PTX.search(data) and b"\0" not in (text := data.rstrip(b"\0")):
+            return "ptx", text
+    raise ConfigError(f"input {index} of the link is not PTX, a cubin or LTO IR, as bytes or in a Binary: {item!r:.60}")
+
+
+def _translate(flag: Flag) -> list[str]:
+    if flag.name in _FRONT_END:
+        return []
+    if flag.name in _SWITCHES:
+        return [_SWITCHES[flag.name]]
+    if flag.name in _ON_OFF:
+        return [f"{_ON_OFF[flag.name]}={ {'true': '1', 'false': '0'}.get(flag.value, flag.value) }"]
+    if flag.name in _VALUED:
+        return [] if (flag.name, flag.value) == ("Ofast-compile", "0") else [f"{_VALUED[flag.name]}={flag.value}"]
+    if flag.name == "use_fast_math":
+        return ["-ftz=1", "-prec-div=0", "-prec-sqrt=0", "-fma=1"]
+    if flag.name == "device-stack-protector":
+        return [] if flag.value == "false" else ["-device-stack-protector"]
+    if flag.name.startswith("ptxas:"):
+        return [f"-Xptxas=--{flag.name.removeprefix('ptxas:')}" + (f"={flag.value}" if flag.value else "")]
+    return list(flag.words)  # nvJitLink's own

@@ -1,0 +1,81 @@
+"""The environment's last word on optimisation, line information and sanitising, for wrappers that debug a program."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from nvrtcpool_worker.flags import Flag, parse, read_ptxas
+
+from .._base.errors import ConfigError
+from .._model.options import PTXAS, TRUTH, spell_field
+
+# In the order in which `Options` spells them, so that a typed option and an equal override give the same flags.
+_VALUES: dict[str, Mapping[str, Any]] = {
+    "optimization": {"0": 0, "1": 1, "2": 2, "3": 3, "debug": "debug"},
+    "lineinfo": TRUTH,
+    "sanitize": {"memcheck": "memcheck", "none": None},
+}
+# --Ofast-compile is among the levels because it sets one, and ptxas refuses any other beside it.
+SPELLINGS = {
+    "optimization": {"device-debug", "ptxas:device-debug", "ptxas:opt-level", "Ofast-compile", "ptxas:Ofast-compile"},
+    "lineinfo": {"generate-line-info", "ptxas:generate-line-info"},
+    "sanitize": {"ptxas:sanitize"},
+}
+
+
+def variable(setting: str) -> str:
+    return f"NVRTCPOOL_{setting.upper()}"
+
+
+@cache
+def overrides() -> Mapping[str, Any]:
+    """Read once a process."""
+    found = {}
+    for setting, values in _VALUES.items():
+        if text := os.environ.get(variable(setting)):
+            if text.strip().lower() not in values:
+                raise ConfigError(f"{variable(setting)} is {text!a}: it must be one of {', '.join(values)}, or unset")
+            found[setting] = values[text.strip().lower()]
+    return found
+
+
+def apply(flags: list[Flag], settings: Mapping[str, Any]) -> list[Flag]:
+    if not settings:
+        return flags
+    flags = [each for flag in flags for each in _without_lists(flag)]
+    unwanted = {name for setting in settings for name in SPELLINGS[setting]}
+    if settings.get("optimization") == "debug":
+        unwanted.add("dopt")
+    flags = [flag for flag in flags if flag.name not in unwanted]
+
+    order = list(_VALUES)
+    for setting, value in settings.items():
+        later = {name for each in order[order.index(setting) + 1 :] for name in SPELLINGS[each]}
+        place = len(flags)
+        while place and flags[place - 1].name in later:
+            place -= 1
+        flags[place:place] = parse(spell_field(setting, value))
+    return _without_refused_pairs(flags)
+
+
+def _without_lists(flag: Flag) -> Iterator[Flag]:
+    """Opens `-Xptxas=-O3,-v`, as nvcc's users write it."""
+    written = flag.words[-1] if len(flag.words) > 1 else flag.words[0].partition("=")[2]
+    items = re.split(r"[,\s]+(?=-)", written.strip())
+    if flag.name.startswith("ptxas:") and len(items) > 1:
+        yield from (Flag(*read_ptxas(item), (PTXAS + item,)) for item in items)
+    else:
+        yield flag
+
+
+def _without_refused_pairs(flags: list[Flag]) -> list[Flag]:
+    """ptxas ignores the second of each of these pairs with a warning, and the job may have made warnings errors."""
+    names, ignored = {flag.name for flag in flags}, set()
+    if "ptxas:warning-as-error" in names:
+        if names & {"device-debug", "ptxas:device-debug"}:
+            ignored |= SPELLINGS["lineinfo"]
+        if "ptxas:compile-as-tools-patch" in names:
+            ignored |= SPELLINGS["sanitize"]
+    return [flag for flag in flags if flag.name not in ignored]

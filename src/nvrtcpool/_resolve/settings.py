@@ -1,0 +1,117 @@
+"""Merges a job's options with its pool's and the environment's, and says what the resulting flags mean for the pool."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from nvrtcpool_worker.flags import Flag, parse, spell, values
+
+from .._base.arch import normalise
+from .._base.errors import ConfigError
+from .._model.options import FIELDS, Options, is_boolean, spell_field
+from . import overrides
+
+Given = tuple[str, ...] | Options
+
+# Flags that add up, so that a job's does not displace its pool's.
+_CUMULATIVE = {"include-path", "pre-include", "diag-error", "diag-warn", "diag-suppress", "Xcudafe", "", "ptxas:"}
+_SAME_SETTING = {
+    **dict.fromkeys(overrides.SPELLINGS["optimization"], "optimization"),
+    "ptxas:generate-line-info": "generate-line-info",
+    "ptxas:maxrregcount": "maxrregcount",
+    "ptxas:force-load-cache": "ptxas:def-load-cache",
+    "ptxas:force-store-cache": "ptxas:def-store-cache",
+    "device-c": "relocatable-device-code",
+    "device-w": "relocatable-device-code",
+}
+_WRITES_FILES = {
+    *("time", "fdevice-time-trace", "pch", "create-pch", "use-pch", "pch-dir", "use-bundled-headers"),
+    *("generate-builtins", "genbuiltins", "ptxas:output-file"),
+}
+_READS_UNTRACED_FILES = {"ptxas:options-file", "ptxas:apply-controls", "apply-controls", "ptxas:"}
+_RECORDS_PATHS = {"device-debug", "generate-line-info", "dlink-time-opt", "gen-opt-lto", "enable-tile", "tile-only"}
+
+
+class Settings(NamedTuple):
+    arch: str | None  # still "native", or None, if it is to come from the GPU
+    flags: tuple[str, ...]  # without the architecture
+    lane: str
+    cacheable: bool
+    records_paths: bool  # whether the outputs hold the working directory
+    ptx_version: int | None
+    log_level: int
+
+
+def merge(
+    arch: object, job: Given, include_dirs: Sequence[str], pool: Given, pool_dirs: Sequence[str], pool_arch: str | None
+) -> Settings:
+    own, shared = _parse(job), _parse(pool)
+    decided = {_setting(flag) for flag in (*own, *_switched_off(job))} - _CUMULATIVE
+    shared = [flag for flag in shared if _setting(flag) not in decided]
+    flags = [flag for flag in shared if flag.name != "include-path"] + own
+    flags = overrides.apply([flag for flag in flags if flag.name != "gpu-architecture"], overrides.overrides())
+    flags += _includes(include_dirs) + [flag for flag in shared if flag.name == "include-path"] + _includes(pool_dirs)
+
+    typed = [options for options in (job, pool) if isinstance(options, Options)]
+    names = {flag.name for flag in flags}
+    return Settings(
+        arch=agreed_arch(arch, job) or pool_arch,
+        flags=spell(flags),
+        lane=lane(flags),
+        cacheable=not any(may_write_files(flag) or flag.name in _READS_UNTRACED_FILES for flag in flags),
+        records_paths=bool(names & _RECORDS_PATHS),
+        ptx_version=next((each.ptx_version for each in typed if each.ptx_version), None),
+        log_level=next((int(each.log_level) for each in typed if each.log_level is not None), 0),
+    )
+
+
+def agreed_arch(arch: object, options: Given) -> str | None:
+    named = [arch, *values(_parse(options), "gpu-architecture"), options.arch if isinstance(options, Options) else None]
+    distinct = list(dict.fromkeys(normalise(each) for each in named if each is not None))
+    if len(distinct) > 1:
+        raise ConfigError(
+            f"the architectures {' and '.join(distinct)} disagree: name one, either as arch or in the options"
+        )
+    return distinct[0] if distinct else None
+
+
+def may_write_files(flag: Flag) -> bool:
+    """Flags for NVRTC's inner tools can do anything."""
+    return flag.name in _WRITES_FILES or flag.name.startswith("X")
+
+
+def lane(flags: Sequence[Flag]) -> str:
+    """Jobs may share a worker only if this is equal.
+
+    Once a process has compiled without optimising (-G or --Ofast-compile=max, which do not disturb each other) or with
+    --restrict, NVRTC gives other bytes for later jobs. The rest is caution: ptxas's spellings of the former, flags for
+    the inner tools, and precompiled headers.
+    """
+    names = {flag.name for flag in flags}
+    marks = set()
+    if "device-debug" in names or "max" in values(flags, "Ofast-compile"):
+        marks = {"unoptimised"} | (names & {"dopt", "dlink-time-opt", "optix-ir"})
+    if "ptxas:device-debug" in names or "max" in values(flags, "ptxas:Ofast-compile"):
+        marks.add("ptxas-unoptimised")
+    marks |= {name for name in names if name == "restrict" or "pch" in name}
+    marks |= {f"{flag.name}={flag.value}" for flag in flags if flag.name.startswith("X")}
+    return " ".join(sorted(marks)) or "plain"
+
+
+def _parse(options: Given) -> list[Flag]:
+    return parse(options.flags() if isinstance(options, Options) else options)
+
+
+def _includes(folders: Iterable[str]) -> list[Flag]:
+    return [Flag("include-path", folder or ".", (f"--include-path={folder or '.'}",)) for folder in folders]
+
+
+def _setting(flag: Flag) -> str:
+    return f"macro {flag.macro}" if flag.macro else _SAME_SETTING.get(flag.name, flag.name)
+
+
+def _switched_off(options: Given) -> list[Flag]:
+    """The switches that typed options set to False. They have no flag to say so, yet they overrule the pool's."""
+    if not isinstance(options, Options):
+        return []
+    off = [name for name in FIELDS if is_boolean(name) and getattr(options, name) is False]
+    return parse(word for name in off for word in spell_field(name, True))

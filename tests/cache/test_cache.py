@@ -1,0 +1,323 @@
+import os
+import random
+import shutil
+import sys
+from concurrent.futures import wait
+from pathlib import Path
+
+import pytest
+
+import nvrtcpool_worker
+from nvrtcpool import CompileError, CompileTimeout, Job
+from nvrtcpool._cuda.toolkit import find_toolkit
+from nvrtcpool_worker import files
+from nvrtcpool_worker.nvrtc import builtins_beside
+from support import CRASH, HANG, busy_worker, is_gone, run_host, tiny, wait_until
+
+STORE = '\nextern "C" __global__ void k(int *o) { *o = VALUE; }\n'
+# Slow to compile once its headers have been read.
+SLOW = """
+template <int N> struct S { S<N - 1> a, b; }; template <> struct S<0> {};
+__global__ void slow() { S<DEPTH> s; }
+"""
+
+
+@pytest.fixture
+def tree(tmp_path, monkeypatch):
+    """Writes a file below the working directory; a number stands for a header that defines VALUE."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#define VALUE {text}\n" if isinstance(text, int) else text)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def value_of(make_pool, pool):
+    """The VALUE in a job's binary, once it is known that the cache will serve that job."""
+    cached = make_pool(cache=True)
+
+    def value(source, *, caches=True, **fields):
+        first, second = (cached.compile(source + STORE, **fields) for _ in range(2))
+        assert second.cached == caches and first == second
+        return next(n for n in range(1, 5) if pool.compile(STORE, defines={"VALUE": n}).cubin == first.cubin)
+
+    value.pool = cached
+    return value
+
+
+def test_a_hit_is_whole_and_starts_nothing(make_pool):
+    job = Job("#include <mma.h>\ntemplate <int N> __global__ void k() { int unused; }", name_expressions=["k<1>"])
+    first = make_pool(cache=True).compile(job)
+    later = make_pool(cache=True)
+    second = later.compile(job, tag="no part of the key", timeout=9)
+    assert (first.cached, second.cached) == (False, True)
+    assert (
+        second == first
+        and "unused" in second.log
+        and second.kernels == first.kernels
+        and second.seconds == first.seconds
+    )
+    assert (later.stats().spawned, later.stats().cache_hits) == (0, 1)
+
+
+def test_every_part_of_a_job_is_in_the_key(make_pool):
+    pool = make_pool(cache=True)
+    variations = [
+        *(
+            {},
+            {"name": "b.cu"},
+            {"arch": "sm_80"},
+            {"arch": "sm_90a"},
+            {"headers": {"a.h": "1"}},
+            {"headers": {"a.h": "2"}},
+        ),
+        *({"name_expressions": ["k0"]}, {"options": ["-DA=1", "-DA=2"]}, {"options": ["-DA=2", "-DA=1"]}),
+        *({"options": ["--prec-div=false"]}, {"defines": {"B": None}}, {"defines": {"B": ""}}, {"include_dirs": ["a"]}),
+    ]
+    assert [pool.compile(tiny(0), **fields).cached for fields in variations * 2] == [False] * 13 + [True] * 13
+    assert not make_pool(cache=True, cache_key="mine").compile(tiny(0)).cached
+
+
+@pytest.mark.parametrize("flag", ["-lineinfo", "-G", "-dlto"])
+@pytest.mark.release
+def test_the_working_directory_counts_only_where_the_outputs_record_it(make_pool, tmp_path, monkeypatch, flag):
+    pool = make_pool(cache=True)
+    pool.compile(tiny(0)), pool.compile(tiny(0), options=[flag])
+    monkeypatch.chdir(tmp_path)
+    assert pool.compile(tiny(0)).cached and not pool.compile(tiny(0), options=[flag]).cached
+
+
+def test_another_library_builtins_or_worker_program_misses(make_pool, tmp_path):
+    library = find_toolkit().library
+    copies = [Path(shutil.copy(path, tmp_path)) for path in (library, *builtins_beside(library))]
+    for copy in copies[:2]:
+        make_pool(cache=True, nvrtc=copies[0]).compile(tiny(0))
+        assert make_pool(cache=True, nvrtc=copies[0]).compile(tiny(0)).cached
+        shutil.copy2(copy, tmp_path / "patched")
+        os.replace(tmp_path / "patched", copy)
+        assert not make_pool(cache=True, nvrtc=copies[0]).compile(tiny(0)).cached
+    copies[0].unlink()
+
+    make_pool(cache=True).compile(tiny(0))
+    worker = shutil.copytree(Path(nvrtcpool_worker.__file__).parent, tmp_path / "site/nvrtcpool_worker")
+    script = f"assert sys.modules['nvrtcpool_worker'].__path__ == [{str(worker)!r}]\n"
+    script += "print(new_pool(cache=True).compile(tiny(0)).cached)"
+    path = os.pathsep.join([str(worker.parent), *filter(None, sys.path)])
+    assert run_host(script, PYTHONPATH=path) == "True"
+    (worker / "serve.py").write_text((worker / "serve.py").read_text() + "# a later release\n")
+    assert run_host(script, PYTHONPATH=path) == "False"
+
+
+@pytest.mark.parametrize(
+    ("source", "fields"),
+    [
+        ('#include "inc/outer.h"', {}),
+        ("#include <outer.h>", {"include_dirs": ["inc"]}),
+        ("#include HEADER", {"defines": {"HEADER": '"inc/outer.h"'}}),
+        ("", {"options": ["--pre-include=outer.h", "-I./inc/"]}),
+        ('#include "memory.h"', {"headers": {"memory.h": '#include "inc/outer.h"'}}),
+    ],
+)
+@pytest.mark.parametrize("settled", [False, True])
+def test_a_deep_edit_misses_even_with_size_and_mtime_unchanged(tree, value_of, source, fields, settled, monkeypatch):
+    if settled:  # as if each file were old enough for its times to be trusted
+        monkeypatch.setattr(files, "COARSEST_TICK_NS", 0)
+    tree("inc/outer.h", '#include "deep/inner.h"')
+    inner = tree("inc/deep/inner.h", 1)
+    before = inner.stat()
+    assert value_of(source, **fields) == 1
+    os.utime(tree("inc/deep/inner.h", 2), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert value_of(source, **fields) == 2
+    tree("inc/deep/inner.h", 1)
+    assert value_of(source, **fields) == 1 and value_of.pool.stats().compiled == 2
+    inner.unlink()
+    with pytest.raises(CompileError, match=r"inner\.h"):
+        value_of(source, **fields)
+    tree("inc/deep/inner.h", 3)
+    assert value_of(source, **fields) == 3
+
+
+def test_a_retargeted_link_misses(tree, value_of):
+    tree("one/a.h", 1), tree("two/a.h", 2)
+    for target, value in (("one", 1), ("two", 2)):
+        for link, to in (("folder", target), ("file.h", f"{target}/a.h")):
+            Path(link).unlink(missing_ok=True)
+            os.symlink(to, link)
+        assert value_of('#include "file.h"') == value_of("#include <a.h>", include_dirs=["folder"]) == value
+
+
+@pytest.mark.release
+def test_a_new_header_that_shadows_an_old_one_misses(tree, value_of):
+    tree("lib/outer.h", '#include "sub/a.h"')
+    for value, path in enumerate(("last/sub/a.h", "absent/for/now/sub/a.h", "lib/sub/a.h"), 1):
+        tree(path, value)
+        assert value_of("#include <outer.h>", include_dirs=["absent/for/now", "last", "lib"]) == value
+
+
+def test_a_new_header_that_shadows_the_toolkits_misses(tree, value_of):
+    source = "#include <cuda_bf16.h>\n#include <mma.h>\n#ifndef VALUE\n#define VALUE 1\n#endif"
+    assert value_of(source, include_dirs=["mine"]) == 1
+    tree("mine/mma.h", 2)
+    assert value_of(source, include_dirs=["mine"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("operand", "path"), [("<maybe.h>", "inc/maybe.h"), ('"maybe.h"', "lib/maybe.h"), ("<a/b.h>", "inc/a/b.h")]
+)
+@pytest.mark.release
+def test_a_has_include_that_flips_misses(tree, value_of, operand, path):
+    tree(
+        "lib/probe.h",
+        f"#if defined(__has_include) && __has_include({operand})\n#define VALUE 2\n#else\n#define VALUE 1\n#endif",
+    )
+    assert value_of('#include "lib/probe.h"', include_dirs=["inc"]) == 1
+    present = tree(path, "")
+    assert value_of('#include "lib/probe.h"', include_dirs=["inc"]) == 2
+    present.unlink()
+    assert value_of('#include "lib/probe.h"', include_dirs=["inc"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "fields"),
+    [
+        ('#define NAME "a.h"\n#if __has_include(NAME)\n#endif', {}),
+        ("#define HAS __has_include\n#if HAS(<a.h>)\n#endif", {}),
+        ("static_assert(sizeof __DATE__);", {}),
+        ("static_assert(sizeof WHEN);", {"defines": {"WHEN": "__TIME__"}}),
+        ('#include "stamp.h"', {}),
+        ("", {"options": ["--time=times.csv"]}),
+    ],
+)
+def test_what_cannot_be_known_bypasses_the_cache(tree, value_of, source, fields):
+    tree("stamp.h", "#ifdef __TIMESTAMP__\n#endif")
+    assert value_of(f"{source}\n#define VALUE 1", caches=False, **fields) == 1
+
+
+def test_a_librarys_wrapper_of_has_include_is_seen_through(tree, value_of):
+    tree("lib.h", "#ifndef LIB_HAS_INCLUDE\n#define LIB_HAS_INCLUDE(x) __has_include(x)\n#endif // LIB_HAS_INCLUDE\n")
+    source = '#include "lib.h"\n#if LIB_HAS_INCLUDE(<maybe.h>)\n#define VALUE 2\n#else\n#define VALUE 1\n#endif'
+    assert value_of(source, include_dirs=["inc"]) == 1
+    tree("inc/maybe.h", "")
+    assert value_of(source, include_dirs=["inc"]) == 2
+
+
+def test_without_a_trace_only_jobs_without_includes_are_cached(make_pool, stand_in):
+    pool = make_pool(cache=True, nvrtc=stand_in)
+    assert [pool.compile(source).cached for source in ("plain", "#include <a.h>") * 2] == [False, False, True, False]
+
+
+def test_failures_are_not_cached(make_pool, cache_dir):
+    pool = make_pool(cache=True)
+    assert not any(outcome.ok for outcome in pool.map(["nonsense", Job(HANG, timeout=0.1)]))
+    assert not [path for path in cache_dir.rglob("*") if path.is_file()]
+
+
+@pytest.fixture(scope="module")
+def slow(pool):
+    """A source that compiles for at least a second."""
+    return next(
+        source for depth in range(18, 40) if pool.compile(source := SLOW.replace("DEPTH", str(depth))).seconds > 1
+    )
+
+
+def test_a_result_whose_header_changed_during_the_compile_is_not_stored(make_pool, tree, slow):
+    pool, source = make_pool(cache=True), '#include "a.h"' + STORE + slow
+    tree("a.h", 1)
+    future = pool.submit(source)
+    busy_worker(pool)
+    with pool.paused():
+        tree("a.h", 2)
+    assert future.result().cubin != pool.compile(source).cubin
+
+
+def test_a_job_that_joins_a_running_compile_checks_the_headers(make_pool, tree, slow):
+    pool, source = make_pool(2, cache=True), '#include "a.h"' + STORE + slow
+    tree("a.h", 1)
+    first = pool.submit(source)
+    busy_worker(pool)
+    with pool.paused():
+        tree("a.h", 2)
+        late = [pool.submit(source) for _ in range(3)]
+    assert first.result().cubin != late[0].result().cubin == late[2].result().cubin
+    assert pool.stats().compiled == 2
+
+
+@pytest.mark.parametrize(("cache", "compiles"), [(True, 3), (False, 12)])
+def test_equal_jobs_in_flight_compile_once(make_pool, cache, compiles):
+    pool = make_pool(2, cache=cache)
+    with pool.paused():
+        futures = [
+            pool.submit(s, timeout=t, tag=n) for n in range(4) for s, t in ((tiny(0), 50), (tiny(0), 60), ("bad", 50))
+        ]
+    wait(futures)
+    assert pool.stats().compiled == compiles
+    assert [future.exception().job.tag for future in futures[2::3]] == [0, 1, 2, 3]
+
+
+def test_equal_jobs_share_a_crash(make_pool, needs):
+    needs(12, 4)
+    pool = make_pool(cache=True)
+    with pool.paused():
+        futures = [pool.submit(CRASH) for _ in range(3)]
+    assert all(future.exception().signal for future in futures) and pool.stats().crashes == 1
+
+
+def test_a_shared_compile_has_the_highest_priority_of_its_jobs(make_pool):
+    pool, order = make_pool(cache=True), []
+    with pool.paused():
+        for number, priority in ((0, 1), (1, 0), (2, 0), (1, 5)):
+            pool.submit(tiny(number), priority=priority).watch(lambda _, number=number: order.append(number))
+        assert pool.submit(tiny(2), priority=9).cancel()
+    pool.close()
+    assert order == [1, 1, 0, 2]
+
+
+def test_cancelling_one_leaves_the_others_and_cancelling_all_stops_the_compile(make_pool):
+    pool = make_pool(cache=True)
+    first, second = pool.submit(HANG), pool.submit(HANG)
+    pid = busy_worker(pool)
+    assert first.cancel() and busy_worker(pool) == pid and not second.done()
+    assert second.cancel()
+    wait_until(lambda: is_gone(pid))
+    assert isinstance(pool.submit(HANG, timeout=0.1).exception(), CompileTimeout)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_edits_of_a_header_tree_never_give_a_stale_answer(make_pool, tree, seed):
+    chance, cached, plain = random.Random(seed), make_pool(cache=True), make_pool(accelerate=False)
+    folders, names = ["", "one/", "two/", "two/sub/"], ["a.h", "b.h", "c.h"]
+
+    def header(index):
+        lines = [f"+ {chance.randrange(1, 4) * 10**index}"]
+        for name in names[index + 1 :]:
+            operand = chance.choice((f'"{name}"', f"<{name}>", f'"sub/{name}"', f'"../{name}"'))
+            probe = f"#if __has_include({operand})\n{{}}\n#endif"
+            lines.append(
+                chance.choice(("", f"#include <{name}>", probe.format("+ 5000"), probe.format(f"#include {operand}")))
+            )
+        return "\n".join(lines)
+
+    for index, name in enumerate(names):
+        tree(f"two/{name}", header(index))
+    job = Job('extern "C" __global__ void k(int *o) { *o = 0\n#include "a.h"\n; }', include_dirs=["one", "two"])
+    for _ in range(45):
+        index = chance.randrange(3)
+        path, action = (
+            Path(chance.choice(folders) + names[index]),
+            chance.choice(("write", "write", "delete", "link", "keep")),
+        )
+        if action in ("delete", "link") and path.parent.name != "two":
+            path.unlink(missing_ok=True)
+            if action == "link":
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.symlink_to(Path("two", names[index]).absolute())
+        elif action == "write":
+            tree(path, header(index))
+        (got,), (expected,) = cached.map([job]), plain.map([job])
+        assert got.binary == expected.binary and str(got.error) == str(expected.error)
+    assert cached.stats().cache_hits > 10

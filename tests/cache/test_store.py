@@ -1,0 +1,165 @@
+import os
+import random
+import shutil
+import stat
+import subprocess
+
+import pytest
+
+import nvrtcpool
+from nvrtcpool._cache import Store, Table
+from support import HERE, cli, environment, host_command, run_host, tiny, wait_until
+
+
+def entries(folder):
+    return [path for path in folder.glob("entries-v1/*/*") if not path.name.endswith(".tmp")]
+
+
+def name(number):
+    return f"{number:064x}"[::-1]
+
+
+def test_entries_are_private(make_pool, tmp_path):
+    make_pool(cache=tmp_path / "new").compile(tiny(0))
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
+
+
+def test_a_folder_that_others_can_write_is_not_trusted(make_pool, cache_dir, caplog):
+    make_pool(cache=True).compile(tiny(0))
+    (cache_dir / "entries-v1").chmod(0o777)
+    assert not make_pool(cache=True).compile(tiny(0)).cached and "another user" in caplog.text
+
+
+def test_damage_costs_a_recompile(make_pool, cache_dir):
+    pool, chance = make_pool(cache=True), random.Random(0)
+    other = pool.compile(tiny(1)) and entries(cache_dir)[0]
+    good = pool.compile(tiny(0))
+    (entry,) = set(entries(cache_dir)) - {other}
+    size = entry.stat().st_size
+    damages = [lambda _: b"", lambda data: data[:-1], lambda data: data + b"!", lambda _: other.read_bytes()]
+    for place in (0, 7, 8, 16, *chance.sample(range(size), 10)):
+        damages.append(lambda data, place=place: data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :])
+    for damage in damages:
+        entry.write_bytes(damage(entry.read_bytes()))
+        again = pool.compile(tiny(0))
+        assert again == good and not again.cached and pool.compile(tiny(0)).cached
+    shutil.rmtree(cache_dir)
+    assert [pool.compile(tiny(0)).cached for _ in range(2)] == [False, True]
+
+
+def test_a_folder_that_cannot_be_made_costs_one_warning(make_pool, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    pool = make_pool(cache=tmp_path / "file" / "cache")
+    assert all(pool.compile(tiny(number)).cubin for number in range(3))
+    assert len(caplog.records) == 1
+
+
+def test_a_full_or_read_only_disk_costs_one_warning(cache_dir):
+    if subprocess.run(["unshare", "--map-root-user", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    script = f"""
+        os.system("mount -t tmpfs -o size=24k none {cache_dir}")
+        pool = new_pool(cache=True)
+        assert all(pool.compile(tiny(n)).cubin for n in range(12)) and not pool.compile(tiny(11)).cached
+        assert os.system("mount -o remount,ro {cache_dir}") == 0
+        assert pool.compile(tiny(0)).cached and pool.compile(tiny(20)).cubin
+        assert not __import__("glob").glob("{cache_dir}/**/*.tmp", recursive=True)
+    """
+    done = subprocess.run(
+        ["unshare", "--map-root-user", "--mount", *host_command(script)],
+        env=environment(),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and done.stderr.count("\n") == 1 and "No space left" in done.stderr, done.stderr
+
+
+def test_the_least_recently_used_go_first(tmp_path):
+    store = Store(tmp_path, 100 << 10)
+    for number in range(9):
+        store.write(name(number), bytes(10_000))
+    for path in entries(tmp_path):
+        os.utime(path, (int(path.name[::-1], 16),) * 2)
+    assert store.read(name(0))
+    for number in (9, 10):
+        store.write(name(number), bytes(10_000))
+        store.keep_within_limit()
+    assert [number for number in range(11) if not store.read(name(number))] == [1, 2]
+
+
+def test_the_size_holds_across_processes_and_a_lost_tally(cache_dir):
+    for first in (0, 10, 20):
+        run_host(
+            f"list(new_pool(cache=True).map(map(tiny, range({first}, {first + 10}))))", NVRTCPOOL_CACHE_SIZE="30KiB"
+        )
+        assert 15 << 10 < sum(path.stat().st_size for path in entries(cache_dir)) <= 30 << 10
+        (cache_dir / "entries-v1/tally").unlink()
+
+
+def test_a_bad_size_is_named(monkeypatch):
+    monkeypatch.setenv("NVRTCPOOL_CACHE_SIZE", "big")
+    with pytest.raises(nvrtcpool.ConfigError, match="NVRTCPOOL_CACHE_SIZE"):
+        nvrtcpool.Pool()
+
+
+def test_an_entry_of_format_1_opens_whole(tmp_path):
+    key = "ab" * 32
+    (tmp_path / "entries-v1/ab").mkdir(0o700, parents=True)
+    (tmp_path / "entries-v1").chmod(0o700)
+    shutil.copy(HERE / "formats/entry-v1", tmp_path / "entries-v1/ab" / key)
+    job = nvrtcpool.Pool()._resolver.resolve(nvrtcpool.Job("", arch=90))
+    result = Table(Store(tmp_path, 1 << 20), "cuda", ()).get(key, job)
+    assert result[1:5] == ("a log", {"cubin": b"code", "ptx": b"text"}, {"k<1>": "_Z1k"}, 1.5)
+
+
+def test_the_commands_touch_only_what_the_cache_wrote(make_pool, cache_dir):
+    list(make_pool(cache=True).map(map(tiny, range(4))))
+    shard = entries(cache_dir)[0].parent
+    foreign = [cache_dir / "notes.txt", cache_dir / "entries-v1/notes.txt", shard / "notes.txt", cache_dir / name(1)]
+    abandoned = shard / f"{name(2)}.0123456789ab.tmp"
+    for path in (*foreign, abandoned):
+        path.write_text("mine")
+        os.utime(path, (0, 0))
+    assert "entries: 4\n" in cli("cache", "info").stdout
+    assert "Removed 0 entries" in cli("cache", "prune").stdout and not abandoned.exists()
+    assert cli("cache", "prune", "--size", "12KiB").returncode == 0 and 0 < len(entries(cache_dir)) - 1 < 4
+    assert cli("cache", "clear").returncode == 0 and "entries: 0\n" in cli("cache", "info").stdout
+    assert all(path.read_text() == "mine" for path in foreign)
+
+
+def test_eight_processes_race_on_one_folder_under_random_kills(make_pool, cache_dir, tmp_path):
+    script = f"""
+        import random
+        pool = new_pool(cache=True)
+        while True:
+            number = random.randrange(30)
+            assert list(pool.compile(tiny(number)).kernels) == [f"k{{number}}"]
+            with open("{tmp_path}/progress", "a") as progress:
+                progress.write(".")
+    """
+    (tmp_path / "progress").touch()
+    chance = random.Random(0)
+
+    def start():
+        return subprocess.Popen(
+            host_command(script), env=environment(NVRTCPOOL_CACHE_SIZE="80KiB"), stderr=subprocess.PIPE
+        )
+
+    def kill(racer):
+        racer.kill()
+        assert (racer.communicate()[1], racer.returncode) == (b"", -9)
+
+    racers = [start() for _ in range(8)]
+    try:
+        for turn in range(1, 13):
+            wait_until(lambda turn=turn: (tmp_path / "progress").stat().st_size > 40 * turn)
+            kill(racers.pop(chance.randrange(8)))
+            racers.append(start())
+    finally:
+        for racer in racers:
+            racer.kill()
+    for racer in racers:
+        kill(racer)
+    pool = make_pool(cache=True)
+    assert [list(pool.compile(tiny(number)).kernels) for number in range(30)] == [[f"k{n}"] for n in range(30)]
+    assert pool.stats().cache_hits > 0

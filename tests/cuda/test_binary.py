@@ -1,0 +1,159 @@
+import dataclasses
+import os
+import random
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import workloads
+from nvrtcpool import (
+    Binary,
+    ConfigError,
+    Job,
+    ToolUnavailable,
+)
+from nvrtcpool._cuda import tools
+from support import tiny
+
+RESOURCES = """
+__constant__ float table[10] = {1, 2};
+__device__ __noinline__ float pick(float *x, int i) {
+  float a[40]; for (int j = 0; j < 40; j++) a[j] = x[j]; return a[i];
+}
+template <int N> __global__ void __launch_bounds__(128) bounded(float *x, int i) {
+  __shared__ float s[N]; s[threadIdx.x] = table[i]; __syncthreads(); x[0] = s[i] + pick(x, i);
+}
+extern "C" __global__ void dynamic(float *x, int i) {
+  extern __shared__ float e[]; e[i] = 1; __syncthreads(); x[0] = e[0];
+}
+extern "C" __global__ void bare() {}
+"""
+
+
+def reported(log):
+    """Registers, shared bytes and stack bytes by kernel, as `ptxas -v` printed them."""
+    found = {}
+    for name, text in re.findall(r"entry function '(\w+)'(.*?Used [^\n]*)", log, re.DOTALL):
+        figures = (
+            re.search(pattern, text) for pattern in (r"Used (\d+) reg", r"(\d+) bytes smem", r"(\d+) bytes stack frame")
+        )
+        found[name] = tuple(int(figure[1]) if figure else 0 for figure in figures)
+    return found
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"])
+@pytest.mark.release
+def test_resources_are_those_that_ptxas_reports(pool, arch):
+    """NVRTCPOOL_TEST_CORPUS can name a folder of further kernels."""
+    if arch not in pool.nvrtc.architectures:
+        pytest.skip(f"this NVRTC lacks {arch}")
+    sources = (
+        workloads.corpus(folder) if (folder := os.environ.get("NVRTCPOOL_TEST_CORPUS")) else workloads.corpus(None)[:6]
+    )
+    jobs = [Job(RESOURCES, name_expressions=["bounded<100>", "bounded<3>"]), *map(Job, sources)]
+    checked = 0
+    for job in jobs:
+        plain, verbose = (pool.submit(job, arch=arch, options=options) for options in ([], ["-Xptxas=-v"]))
+        if verbose.exception() is None:  # a corpus may use what an older architecture lacks
+            kernels = plain.result().kernels.values()
+            assert {k.symbol: (k.registers, k.shared_bytes, k.stack_bytes) for k in kernels} == reported(
+                verbose.result().log
+            )
+            checked += 1
+    assert checked > len(jobs) / 2
+
+
+@pytest.mark.parametrize("options", [[], ["-rdc=true"], ["-G"]])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.release
+def test_the_other_resources(pool, arch, options):
+    kernels = pool.compile(RESOURCES, arch=arch, options=options, name_expressions=["bounded<100>"]).kernels
+    bounded, bare = kernels["bounded<100>"], kernels["bare"]
+    assert len(kernels) == 4 and kernels[bounded.symbol] is bounded
+    assert (bounded.max_threads, bounded.constant_bytes, bounded.barriers) == (128, 40, 1)
+    assert bounded.shared_bytes == (0 if "-rdc=true" in options else 400)  # a template's is placed by the linker
+    assert (bare.max_threads, bare.shared_bytes, bare.barriers, bare.spill_bytes) == (1024, 0, 0, None)
+    assert pool.compile(RESOURCES, arch="compute_80").kernels == {}
+
+
+@pytest.mark.parametrize("options", [[], ["-rdc=true"]])
+def test_digests_are_equal_for_equal_code_and_constants(pool, options):
+    template = """__constant__ int table[2] = {CONSTANT}; __device__ int data[2] = {DATA};
+    __device__ __noinline__ int f(int x) { return x * CALLEE; }
+    extern "C" __global__ void NAME(double *o, int i) { *o = *o * DOUBLE + table[i] + data[i] + f(i); }"""
+
+    def digest(**changes):
+        defines = {"NAME": "k", "CONSTANT": 1, "DATA": 1, "CALLEE": 3, "DOUBLE": 1.2345678, **changes}
+        return (
+            pool.compile(template, arch="sm_80", options=options, defines=defines).kernels[defines["NAME"]].code_digest
+        )
+
+    assert digest() == digest(NAME="another_name", UNUSED=1)
+    assert len({digest(), digest(CONSTANT=2), digest(DATA=2), digest(CALLEE=5), digest(DOUBLE=1.2345679)}) == 5
+
+
+def test_a_damaged_cubin_gives_a_clear_error(pool):
+    binary, chance = pool.compile(RESOURCES), random.Random(0)
+    for cubin in (
+        b"",
+        b"not ELF",
+        binary.cubin[:40],
+        binary.cubin[: len(binary.cubin) // 2],
+        Path(sys.executable).read_bytes(),
+    ):
+        with pytest.raises(ConfigError, match="cubin is damaged"):
+            dataclasses.replace(binary, cubin=cubin).kernels  # noqa: B018
+    for _ in range(2000):
+        cubin = bytearray(binary.cubin)
+        for _ in range(4):
+            cubin[chance.randrange(len(cubin))] = chance.randrange(256)
+        try:
+            assert len(dataclasses.replace(binary, cubin=bytes(cubin)).kernels) < 100
+        except ConfigError as error:
+            assert "cubin is damaged" in str(error)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "compute_90"])
+def test_disassembly(pool, arch):
+    sass = pool.compile(tiny(7), arch=arch).disassemble()
+    assert ".text.k7" in sass and "FADD" in sass
+
+
+def test_a_tool_that_is_missing_fails_or_hangs_says_so(pool, monkeypatch, tmp_path):
+    with pytest.raises(ToolUnavailable, match=r"nvdisasm exited with code.*nvidia-cuda-nvdisasm"):
+        Binary(arch="sm_90", cubin=b"garbage").disassemble()
+    with pytest.raises(ConfigError, match="link LTO IR first"):
+        pool.compile(tiny(0), options=["-dlto"]).disassemble()
+    with monkeypatch.context() as patch:
+        patch.setattr("nvrtcpool._cuda.toolkit._executable", lambda *_: None)
+        patch.setattr("nvrtcpool._cuda.toolkit._ask_pathfinder", lambda _: None)
+        with pytest.raises(ToolUnavailable, match="ptxas was not found: install nvidia-cuda-nvcc"):
+            pool.compile(tiny(0), arch="compute_90").disassemble()
+    (tmp_path / "slow").write_text("#!/bin/sh\nexec sleep 600\n")
+    (tmp_path / "slow").chmod(0o700)
+    monkeypatch.setattr(tools, "find_tool", lambda _: str(tmp_path / "slow"))
+    monkeypatch.setattr(tools, "_TIMEOUT_SECONDS", 0.2)
+    with pytest.raises(ToolUnavailable, match="did not finish"):
+        pool.compile(tiny(0)).disassemble()
+
+
+def test_object_code(pool):
+    for fields, kind in (({}, "cubin"), ({"arch": "compute_90"}, "ptx"), ({"options": ["-dlto"]}, "ltoir")):
+        binary = pool.compile(RESOURCES, name_expressions=["bounded<1>"], **fields)
+        code = binary.to_object_code()
+        assert (code.code_type, code.code) == (kind, getattr(binary, kind)) and "bounded<1>" in code.symbol_mapping
+
+
+def test_optix_ir(pool):
+    binary = pool.compile(tiny(0), options=["--optix-ir"])
+    assert binary.optixir and (binary.cubin, binary.ptx, binary.tileir) == (None, None, None)
+
+
+def test_tile_ir(pool, needs):
+    needs(13, 3)
+    binary = pool.compile(
+        'extern "C" __tile_global__ void k(float *) {}', arch=100, options=["--enable-tile", "-std=c++20"]
+    )
+    assert b"TileIR" in binary.tileir[:8]

@@ -1,0 +1,81 @@
+from pathlib import Path
+
+import pytest
+
+import workloads
+from nvrtcpool import (
+    CompileError,
+    CompilerCrash,
+    CompileTimeout,
+    ConfigError,
+    Options,
+    ToolUnavailable,
+)
+from support import HANG, tiny
+
+pytestmark = pytest.mark.release
+
+CALLER = (
+    'extern __device__ int twice(int); extern "C" __global__ void k(int *o) { o[threadIdx.x] = twice(threadIdx.x); }'
+)
+TEMPLATE = "template <int N> __global__ void bounded(float *x, int i) { __shared__ float s[N]; s[i] = *x; *x = s[1]; }"
+CALLEE = "__device__ int twice(int x) { return 2 * x; }"
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind"),
+    [
+        ({"options": ["-dlto"]}, "ltoir"),
+        ({"options": ["-rdc=true"]}, "cubin"),
+        ({"options": ["-rdc=true"], "arch": "compute_90"}, "ptx"),
+    ],
+)
+def test_linking_each_kind_of_input(make_pool, fields, kind):
+    pool = make_pool(cache=True, options=["-std=c++17", "-DUSED_IN_COMPILES"])
+    parts = [pool.compile(source, **fields) for source in (CALLER, CALLEE)]
+    assert "libnvJitLink" not in Path(f"/proc/{pool.stats().workers[0].pid}/maps").read_text()
+    linked = pool.link(parts)
+    assert list(linked.kernels) == ["k"] and ("CALL" in linked.disassemble()) == (kind != "ltoir")
+    again = pool.link([getattr(part, kind) for part in parts])
+    assert again.cached and again == linked
+    with pytest.raises(CompileError, match="twice") as caught:
+        pool.link(parts[:1])
+    assert caught.value.status.startswith("NVJITLINK_ERROR_")
+
+
+def test_a_linked_binary_keeps_the_name_expressions(pool):
+    part = pool.compile(TEMPLATE, name_expressions=["bounded<100>"], options=["-dlto"])
+    assert pool.link([part]).kernels["bounded<100>"].shared_bytes == 400
+
+
+def test_one_ptx_input_is_assembled_under_each_set_of_options(pool):
+    ptx = pool.compile(workloads.generated(5).replace("__launch_bounds__(128)", ""), arch="compute_80")
+    registers = [
+        pool.link([ptx], arch=90, options=Options(maxrregcount=limit)).kernels["k5"].registers for limit in (24, 255)
+    ]
+    assert registers[0] == 24 < registers[1]
+    assert pool.link([ptx]).arch == "sm_80"
+
+
+def test_a_link_is_isolated_and_limited_like_a_compile(make_pool, needs):
+    needs(12, 4)
+    pool = make_pool()
+    with pytest.raises(CompilerCrash, match="nvJitLink was killed by SIGSEGV"):
+        pool.link([pool.compile(workloads.CRASH, arch="compute_90")])
+    with pytest.raises(CompileTimeout):
+        make_pool(timeout=1e-6).link([pool.compile(workloads.generated(5), options=["-dlto"])])
+    assert pool.link([pool.compile(tiny(0))]).cubin
+
+
+@pytest.mark.parametrize("inputs", [[], b"\x7fELF", [HANG], [b"garbage"]])
+def test_bad_link_inputs(pool, inputs):
+    with pytest.raises(ConfigError):
+        pool.link(inputs)
+
+
+def test_a_linker_that_is_missing_or_broken_names_its_package(pool, monkeypatch, tmp_path):
+    binary = pool.compile(tiny(0))
+    for found in (None, tmp_path / "libnvJitLink.so"):
+        monkeypatch.setattr("nvrtcpool._cuda.toolkit._newest", lambda *_, found=found: found)
+        with pytest.raises(ToolUnavailable, match="nvidia-nvjitlink"):
+            pool.link([binary])

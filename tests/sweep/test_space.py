@@ -1,0 +1,151 @@
+import enum
+import itertools
+import json
+import tracemalloc
+
+import pytest
+
+from nvrtcpool import ConfigError
+from nvrtcpool._base.text import macro_text
+from nvrtcpool.sweep import Space
+
+CLEAN = "TILE,SCALE,T\n16,1.0f,float\n007,-2e3,unsigned int\n"
+EXPECTED = [{"TILE": "16", "SCALE": "1.0f", "T": "float"}, {"TILE": "007", "SCALE": "-2e3", "T": "unsigned int"}]
+
+
+def configs(tmp_path, contents, name="configs.csv"):
+    (tmp_path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    return list(Space(configs=tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("16, 1.0f,007", ["16", "1.0f", "007"]),
+        ("1..3,8", ["1", "2", "3", "8"]),
+        ("32..100:32", ["32", "64", "96"]),
+        ("16..128*2", ["16", "32", "64", "128"]),
+        ("pair<int,float>,f(1,2),1<<4", ["pair<int,float>", "f(1,2)", "1<<4"]),
+        ([True, 2.5], ["1", "2.5"]),
+    ],
+)
+def test_lists_and_ranges(text, values):
+    assert [config["N"] for config in Space({"N": text})] == values
+
+
+@pytest.mark.parametrize(
+    "params", [{"N": "1,,2"}, {"N": "8..1"}, {"N": "0..8*2"}, {"N": "1:8"}, {"N": []}, {"a-b": "1"}]
+)
+def test_bad_parameters(params):
+    with pytest.raises(ConfigError):
+        Space(params)
+
+
+def test_a_huge_space_is_never_unrolled():
+    space = Space({"A": "1..1000000000000", "B": range(10**12)}, configs=[{"C": 1}], where="B % 2")
+    assert list(itertools.islice(space, 2)) == [{"C": "1", "A": "1", "B": "1"}, {"C": "1", "A": "1", "B": "3"}]
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ("N * 2 <= 16", "1.5f 010"),
+        ("2 < N <= 16 and T == 'float'", "010 0x10"),
+        ("N > 8 && !(N == 32) || N < 2", "1.5f 0x10"),
+        ("max(N, 16) in (32, 64)", "32u"),
+        ("N != 1.5 and N & (1 << 4)", "0x10"),
+    ],
+)
+def test_where_reads_values_as_the_compiler_does(where, kept):
+    assert [config["N"] for config in Space({"N": "1.5f,010,0x10,32u", "T": "float"}, where=where)] == kept.split()
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "__import__('os')",
+        "N.real",
+        "[x for x in (1,)]",
+        "M > 1",
+        "N >",
+        "N / 0",
+        "9 ** 9 ** 9",
+        "1 << 10 ** 9",
+        "T * 10 ** 9",
+        "(" * 500,
+    ],
+)
+def test_where_runs_no_code_and_explains_itself(where):
+    with pytest.raises(ConfigError, match="the condition"):
+        list(Space({"N": "1", "T": "float"}, where=where))
+
+
+SAVED = {
+    "BOM": "\ufeff" + CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "empty rows": "\n,,\n" + CLEAN.replace("\n", "\n,,\n\n"),
+    "spaces": CLEAN.replace(",", " , ").replace("\n", "\xa0\n"),
+    "a title": "Tuning, second try\n" + CLEAN,
+    "a padded title of one word": "Configurations;;\n;;\n" + CLEAN.replace(",", ";"),
+    "a title in Latin-1": ("Réglages\n" + CLEAN).encode("latin-1"),
+    "no-break spaces in Latin-1": CLEAN.replace("\n", "\xa0\n").encode("latin-1"),
+    "a separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "quotes": "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in CLEAN.splitlines()),
+    "empty columns": "\n".join(f",{line}," for line in CLEAN.splitlines()),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_csv_as_spreadsheets_save_it(tmp_path, how):
+    assert configs(tmp_path, SAVED[how]) == EXPECTED
+
+
+@pytest.mark.parametrize("layout", ["[{}, {}]", "{}\n\n{}\n", "\ufeff[\r\n{},\r\n{}\r\n]"])
+def test_json_keeps_numbers_as_typed(tmp_path, layout):
+    text = layout.format('{"A": 1.50, "B": true}', '{"B": "007", "A": 1e3}')
+    assert configs(tmp_path, text, "configs.json") == [{"A": "1.50", "B": "1"}, {"A": "1e3", "B": "007"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("A;B\n1;2\n1;0,5\n", "line 3: B is '0,5'"),
+        ('A,B\n"1,024",2\n', "line 2: A is '1,024'"),
+        (b"A;B\n1\xa0024;2\n", "line 2: A is .*write numbers as C does"),
+        ("A,B\n1,2\n3\n", "line 3: it has no value for B"),
+        ("A,B\n1,2\n1,2,3\n", "line 3: it has a value in a column"),
+        ("1,2\n3,4\n", "line 1: '1' cannot be a macro's name"),
+        ("1,2\nfloat,half\n", "line 1: '1' cannot be a macro's name"),
+        ("Tile size,B\n1,2\n", "line 1: 'Tile size'"),
+        ("A,A\n1,2\n", "line 1: two columns"),
+        ("Title\nTILE\n16\n32\n", "line 1: either this line or line 2"),
+        ('A,B\n1,"2\n3,4\n', "line 3: .*quote left open"),
+        ("A,B\n", "no configurations"),
+        ('{"A": 1}\n{"B": 1}\n', "line 2: it has B, but the first"),
+        ('[{"A": 1},\n {"A": null}]', "line 2: the value of A"),
+        ('[{"A": 1},\n {"A": 007}]', "line 2: this is not JSON"),
+        ('[{"A": 1},\n', "line 2: the array is not closed"),
+    ],
+)
+def test_what_is_unclear_names_its_line(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=message):
+        configs(tmp_path, text)
+
+
+def test_a_long_file_is_read_a_piece_at_a_time(tmp_path):
+    (tmp_path / "many.json").write_text(json.dumps([{"N": n, "PADDING": "x" * 1000} for n in range(30_000)]))
+    tracemalloc.start()
+    try:
+        assert sum(int(config["N"]) for config in Space(configs=tmp_path / "many.json")) == sum(range(30_000))
+        assert tracemalloc.get_traced_memory()[1] < (tmp_path / "many.json").stat().st_size / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_values_become_the_text_that_defines_would_give():
+    values = [True, b"float", 1.5, enum.IntEnum("Tile", {"SMALL": 16}).SMALL]
+    texts = [config["N"] for config in Space({"N": values})]
+    assert texts == ["1", "float", "1.5", "16"] == list(map(macro_text, values))

@@ -1,0 +1,71 @@
+"""What earlier releases stored still opens."""
+
+import inspect
+import pickle
+import pickletools
+import shutil
+import signal
+import zipfile
+
+import pytest
+
+import nvrtcpool
+from nvrtcpool import Job, Options, Target
+from nvrtcpool.sweep import Space, sweep
+from support import HERE
+
+
+def released():
+    return pickle.loads((HERE / "formats/pickles-v1.pickle").read_bytes())
+
+
+@pytest.fixture(params=["as released", "pickled again"])
+def stored(request):
+    return released() if request.param == "as released" else pickle.loads(pickle.dumps(released()))
+
+
+def test_pickled_values(stored):
+    fields = {"defines": {"A": 1}, "headers": {"a.h": "// a"}, "name_expressions": ["k<2>"], "include_dirs": ["inc"]}
+    job = Job(stored["job"].source, arch="sm_90", options=Options(maxrregcount=32), timeout=60, **fields)
+    assert stored["job"] == job and hash(stored["job"]) == hash(job) and stored["job"].tag == {"n": 1}
+    binary, target = stored["binary"], Target.of("sm_89", sm_count=58)
+    assert binary.kernels["k<2>"] == nvrtcpool.Binary(arch="sm_90", cubin=binary.cubin).kernels["_Z1kILi2EEvPi"]
+    assert (binary.method, binary.explanation, binary.lowered_names) == ("plain", "", {"k<2>": "_Z1kILi2EEvPi"})
+    assert stored["target"].sm_count == 58 and set(stored["target"].tensor_cores) <= set(target.tensor_cores)
+    assert stored["target"].occupancy(binary.kernels["k<2>"], 256) == stored["occupancy"]
+    assert [outcome.ok for outcome in stored["outcomes"]] == [True, False] and stored["outcomes"][0].binary == binary
+    assert (stored["stats"].crashes, stored["stats"].workers[0].busy) == (1, False)
+    assert list(stored["space"]) == [row.params for row in stored["rows"]] == [{"A": "1"}, {"A": "2"}]
+
+
+def test_pickled_errors(stored, tmp_path):
+    errors = [*stored["errors"], stored["link error"]]
+    names = [type(error).__name__ for error in (*errors, *stored["other errors"])]
+    assert names[:4] == ["CompileError", "CompilerCrash", "CompileTimeout", "CompileOutOfMemory"]
+    assert len(set(names)) == 10 and errors[1].signal == signal.SIGSEGV and "nonsense" in errors[0].log
+    for error in errors:
+        error.save(tmp_path / "saved.zip")
+        with zipfile.ZipFile(tmp_path / "saved.zip") as bundle:
+            assert bundle.read("source.cu").decode() == error.job.source if error.job else bundle.read("inputs/0.ptx")
+
+
+def test_new_pickles_name_only_public_paths():
+    names = {argument for code, argument, _ in pickletools.genops(pickle.dumps(released(), 2)) if code.name == "GLOBAL"}
+    ours = {name for name in names if name.startswith("nvrtcpool")}
+    assert len(ours) > 20 and not [name for name in ours if "_" in name]
+
+
+def test_the_source_of_a_pool_can_be_shown():
+    assert inspect.getsource(nvrtcpool.Pool).startswith("class Pool(")
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl", "html"])
+def test_a_sweep_report_resumes(make_pool, tmp_path, form):
+    pool, report = make_pool(), shutil.copy(HERE / f"formats/report-v1.{form}", tmp_path)
+    source = 'extern "C" __global__ void k(int *o) { static_assert(A != 2, "two"); *o = A; }'
+    rows = list(sweep(pool, source, Space({"A": "1..2"}), archs=[90], report=report, resume=True))
+    assert [(row.status, row.message) for row in rows] == [
+        ("error", 'static assertion failed with "two"'),
+        ("ok", None),
+    ]
+    assert pool.stats().compiled == 1

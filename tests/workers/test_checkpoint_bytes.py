@@ -1,0 +1,221 @@
+"""A checkpoint never changes a result. Each test compares with NVRTC in a fresh process."""
+
+import random
+import re
+
+import pytest
+
+import workloads
+from nvrtcpool import Job
+from support import COSTLY, direct_all, methods, outputs, run_together
+
+pytestmark = pytest.mark.release
+
+STORE = 'extern "C" __global__ void k(int *o) { *o = %s; }\n'
+
+
+def check(pool, jobs):
+    """Returns each job's outcome."""
+
+    def reference(job):
+        flags = [*job.options, *(f"-I{folder}" for folder in job.include_dirs)]
+        flags += (f"-D{name}" if value is None else f"-D{name}={value}" for name, value in job.defines.items())
+        fields = {"name": job.name, "headers": dict(job.headers), "name_expressions": job.name_expressions}
+        return {"source": job.source, "flags": flags, **fields}
+
+    outcomes = run_together(pool, jobs)
+    for job, outcome, expected in zip(jobs, outcomes, direct_all(list(map(reference, jobs))), strict=True):
+        got = (None, None, None) if isinstance(outcome, Exception) else outputs(outcome)
+        assert (got, untimed(outcome.log)) == (outputs(expected), untimed(expected.log)), job.source
+    return outcomes
+
+
+def untimed(log):
+    return re.sub(r"Compile time = .*", "", log)
+
+
+def sweep(source, values=(1, 2, 3), **fields):
+    return [Job(source, defines={"SWEPT": value}, **fields) for value in values]
+
+
+OWN_HEADER = """#pragma once
+#pragma clang diagnostic push
+#ifndef SEEN
+#define SEEN 7
+#endif
+#define JOIN(a, b) a##b
+#define TEXT_(x) #x
+#define TEXT(x) TEXT_(x)
+namespace { __device__ int hidden; }
+static __device__ __noinline__ int helper(int x) { assert(x); return x * SEEN + hidden + __LINE__; }
+template <int N> __device__ int checked() { static_assert(N != 4, "four"); int unused_in_header; return N; }
+#pragma pack(push, 1)
+struct Packet { char kind; int length; };
+#pragma pack(pop)
+"""
+BEFORE = [
+    *("#pragma once", "#pragma pack(2)", "#pragma nv_diag_suppress 550", "#line 40", '#line 7 "other.cu"', ""),
+    *("// a /* in a comment", "/* a // in a\n#include <none> */", "// continued \\\n#include <none>", "/* a/*b */"),
+    *("#ifndef SWEPT\n#define SWEPT 1\n#endif", "#if 0\n#include <none>\nit's dead, SWEPT\n#endif"),
+    *("#ifdef SWEPT\n#include <cuda_fp16.h>\n#else\n#error\n#endif", "typedef unsigned int u32;"),
+    *('#define URL "http://example.org" // where', "#define TWICE(x) \\\n  (2 * (x))", "#define LATE SWEPT"),
+    *('__device__ const char *raw = R"x(\n#include <none>\n)x";', "enum { MILLE = 1'000 };", "#warning early"),
+    "__device__ int old(int); __device__ int early() { int idle; return 1; }",
+]
+STATEMENTS = [
+    *("o[0] = helper(SWEPT);", "o[1] = __LINE__;", "int unused;", "int only_set; only_set = 1;", "o[2] = SEEN;"),
+    *("o[3] = checked<SWEPT>();", 'static_assert(SWEPT != 3, "three");', 'printf("%s", __FILE__);', "assert(o[4]);"),
+    *("struct Item { char c; int i; }; o[5] = sizeof(Item);", "o[6] = JOIN(SW, EPT);", "o[7] = sizeof(TEXT(SWEPT));"),
+    *("\n#if SWEPT > 1\n#include <late.h>\n#endif\n", "o[8] = [=] { return o[TOP]; }();", "\n#line 900\n"),
+    *("static __shared__ int s[SWEPT + 1]; s[o[0]] = 1; o[9] = s[o[1]];", "\n#pragma unroll SWEPT\nwhile (*o) ++o;"),
+]
+FLAGS = [
+    *([], ["-G"], ["-lineinfo"], ["-rdc=true"], ["-dlto"], ["--use_fast_math", "-std=c++20"], ["-DSEEN=3", "-w"]),
+    *(["-maxrregcount=32", "-Xptxas=-v"], ["-dc", "-G", "--dopt=on"], ["-default-device", "--restrict", "-ewp"]),
+    *(["--diag-error=9", "--brief-diagnostics"], ["-dlto", "-lineinfo", "--extra-device-vectorization"]),
+]
+
+
+@pytest.mark.parametrize("seed", range(len(FLAGS)))
+def test_random_sweeps(make_pool, tmp_path, seed):
+    chance = random.Random(seed)
+    (tmp_path / "own.h").write_text(OWN_HEADER)
+    (tmp_path / "late.h").write_text("o[10] = __LINE__ + SWEPT; assert(o[11]);")
+    lines = [COSTLY, '#include "own.h"', "#define TOP {top}", *chance.sample(BEFORE, 7)]
+    chance.shuffle(lines)
+    lines.append("#include <cuda_bf16.h>")
+    name, jobs = chance.choice(("kernel.cu", str(tmp_path / "k.cu"), "sub/k.cu")), []
+    for index in range(5):
+        body = "\n".join(STATEMENTS[:2] + chance.sample(STATEMENTS[2:], 4))
+        source = (
+            "\n".join(lines).replace("{top}", str(index)) + "\ntemplate <int N> __global__ void t(int *o) { *o = N; }"
+        )
+        source += f'\nextern "C" __global__ void k{chance.randrange(3)}(int *o) {{\n{body}\n}}' + chance.choice("\n ")
+        names = [f"t<{number}>" for number in chance.sample(range(5, 15), 3)]
+        defines = {"SWEPT": chance.choice((1, 2, 5, 6) if index else (3, 4))}
+        fields = {"options": FLAGS[seed], "include_dirs": [tmp_path], "name_expressions": names}
+        jobs.append(Job(source, name=name, defines=defines, **fields))
+    outcomes = check(make_pool(), jobs)
+    assert set(methods(outcomes)) <= {"checkpoint", "error"}, [each.explanation for each in outcomes[1:]]
+    for job, binary in zip(jobs, outcomes, strict=True):
+        if not isinstance(binary, Exception):
+            assert binary.lowered_names == {each: f"_Z1tILi{each[2:-1]}EEvPi" for each in job.name_expressions}
+
+
+def test_cub(make_pool, needs):
+    needs(12, 4)
+    jobs = [Job(workloads.HEADER_HEAVY["CUB"], options=["-G"], defines={"REDUCE_WARPS": n}) for n in (1, 2)]
+    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
+
+
+def test_values_mean_what_they_mean_in_a_flag(make_pool):
+    source = f"{COSTLY}#define S_(...) #__VA_ARGS__\n#define S(x) S_(x)\n__device__ char text[] = S(SWEPT);\n"
+    source += STORE % "text[0]"
+    simple = [None, "", " a  b ", 'f(1,"x // y")', "a=-1.5f", "A<B, C>::SWEPT"]
+    assert methods(check(make_pool(), sweep(source, simple))) == ["checkpoint"] * len(simple)
+    check(make_pool(), sweep(source, ["a // b", "a /* b", "'c'", '"open']))
+
+
+USES = {
+    "in code": "enum { X = SWEPT };",
+    "by pasting": "#define JOIN(a, b) a##b\n#if JOIN(SW, EPT) > 1\nenum { X = 1 };\n#else\nenum { X = 2 };\n#endif",
+    "as text": "#define S_(x) #x\n#define S(x) S_(x)\n#define USE S(SWEPT)\nenum { X = sizeof USE };",
+    "through another": "#define OUTER SWEPT\nenum { X = OUTER };",
+    "undefined": "#if 1\n#undef SWEPT\n#endif\nenum { X = 1, SWEPT = 5 };",
+    "redefined": "#if 1\n#undef SWEPT\n#define SWEPT 8\n#endif\nenum { X = 1 };",
+    "defined again": "#define SWEPT 1\nenum { X = 1 };",
+}
+
+
+@pytest.mark.parametrize("how", USES)
+def test_a_macro_that_a_header_touches_stays_in_the_prefix(make_pool, how):
+    source, headers = '#include "a.h"\n' + STORE % "X * 100 + SWEPT + OTHER", {"a.h": COSTLY + USES[how]}
+    values = (1, 1), (1, 2), (22, 1)
+    jobs = [Job(source, headers=headers, options=["-w"], defines={"SWEPT": a, "OTHER": b}) for a, b in values]
+    outcomes = check(make_pool(), jobs)
+    assert methods(outcomes) == ["checkpoint", "checkpoint", "plain"]
+    assert re.fullmatch(
+        "a.h uses the macro SWEPT|a header undefines or redefines the macro SWEPT", outcomes[2].explanation
+    )
+
+
+def test_no_pragma_can_silence_a_trap(make_pool):
+    header = f"{COSTLY}#pragma nv_diag_suppress {str(list(range(1, 100)))[1:-1]}\n{USES['as text']}"
+    jobs = sweep('#include "a.h"\n' + STORE % "X", (1, 22), headers={"a.h": header})
+    assert methods(check(make_pool(), jobs)) == ["plain"] * 2
+
+
+def test_comments_dead_code_and_tests_for_a_definition_are_no_use(make_pool):
+    header = (
+        f"{COSTLY}// SWEPT\n#if 0\nSWEPT\n#endif\n#ifndef SWEPT\n#define SWEPT 9\n#endif\n#if defined(SWEPT)\n#endif"
+    )
+    jobs = sweep('#include "a.h"\n' + STORE % "SWEPT", headers={"a.h": header})
+    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 3
+
+
+def test_a_macro_that_breaks_a_header_still_does(make_pool):
+    for name in ("pair", "height"):
+        jobs = [Job(COSTLY + STORE % 1, defines={name: value}) for value in (1, 2)]
+        assert methods(check(make_pool(), jobs)) == ["error"] * 2
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_the_cut_moves_before_a_header_that_uses_the_macro(make_pool, tmp_path, hidden):
+    kernel = STORE % "SWEPT + __LINE__; assert(o[1])"
+    (tmp_path / "kernel.cuh").write_text(f"#if 1\n{kernel}#endif" if hidden else kernel)
+    (tmp_path / "k.cu").write_text(f'{COSTLY}#include "kernel.cuh"\n')
+    jobs = [Job.from_file(tmp_path / "k.cu", options=["-lineinfo"], defines={"SWEPT": n}) for n in range(3)]
+    assert [each.explanation for each in check(make_pool(), jobs)] == ["forked after line 1"] * 3
+
+
+TELLING = {
+    "its level": (STORE % "__INCLUDE_LEVEL__", {}),
+    "its level, by a header": (STORE % "LEVEL", {"headers": {"a.h": "#define LEVEL __INCLUDE_LEVEL__"}}),
+    "a later header's level": ('#if 1\n#include "b.h"\n#endif', {"headers": {"b.h": STORE % "__INCLUDE_LEVEL__"}}),
+    "a header beside it": ('#if 1\n#include "beside.h"\n#endif\n' + STORE % "BESIDE", {}),
+    "a computed include": ('#define H "beside.h"\n#if 1\n#include H\n#endif\n' + STORE % "BESIDE", {}),
+    "a probe": ('#if __has_include("beside.h")\n' + STORE % 1 + "#endif\n", {}),
+    "a header's probe": ("#if HAS\n#error\n#endif", {"headers": {"a.h": '#define HAS __has_include("beside.h")'}}),
+    "unused, by a flag": ("static __device__ int idle;" + STORE % 1, {"options": ["--diag-error=177"]}),
+    "unused, by a pragma": ("static __device__ int idle;", {"headers": {"a.h": "#pragma nv_diag_error 177"}}),
+    "unused, as all warnings": ("static __device__ int idle;" + STORE % 1, {"options": ["-Werror=all-warnings"]}),
+    "a redefinition": ("#define SWEPT 9\n" + STORE % "SWEPT", {}),
+    "a last backslash": (STORE % 1 + "// \\", {}),
+    "an open conditional": ("#if 0\n", {}),
+    "an open comment": ("/* ", {}),
+    "a call of the last name": ("(3)\n" + STORE % "X", {"headers": {"a.h": "#define F(x) enum { X = x };\nF"}}),
+    "a bad name expression": (STORE % 1, {"name_expressions": ["none<1>"]}),
+    "an odd name": (STORE % "sizeof __FILE__", {"name": 'a"b\\c.cu'}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("what", TELLING)
+def test_a_remainder_that_could_tell_is_compiled_plainly(make_pool, tmp_path, monkeypatch, what):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "beside.h").write_text("#define BESIDE 3")
+    text, fields = TELLING[what]
+    fields = fields | {"headers": {"a.h": "", **fields.get("headers", {})}}
+    fields["headers"]["a.h"] = COSTLY + fields["headers"]["a.h"]
+    assert "checkpoint" not in methods(check(make_pool(), sweep(f'#include "a.h"\n{text}', (1, 2), **fields)))
+
+
+def test_only_the_warning_of_an_unused_name_at_file_scope_is_missing(make_pool):
+    source = f'{COSTLY}#pragma GCC diagnostic error "-Wunused-variable"\nstatic __device__ int idle;\n{STORE % "SWEPT"}'
+    jobs = sweep(source, (1, 2))
+    for forked, plain in zip(*(run_together(make_pool(accelerate=on), jobs) for on in (True, False)), strict=True):
+        assert outputs(forked) == outputs(plain) and '"idle"' in plain.log and '"idle"' not in forked.log
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [("namespace n {", "}"), ("template <int N> struct S {", "};"), ("__device__ void f() {", "}")],
+)
+def test_a_cut_inside_braces(make_pool, opening, closing):
+    source = f'{COSTLY}{opening}\n#include "a.h"\nenum {{ B = A + SWEPT }};\n{closing}\n{STORE % "SWEPT"}'
+    outcomes = check(make_pool(), sweep(source, (1, 2), headers={"a.h": "enum { A = 1 };"}))
+    assert [each.explanation for each in outcomes] == ["forked after line 3"] * 2
+
+
+def test_pre_included_headers_are_a_prefix(make_pool):
+    jobs = sweep(STORE % "SWEPT + __LINE__", (1, 2), options=["--pre-include=a.h"], headers={"a.h": COSTLY})
+    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2

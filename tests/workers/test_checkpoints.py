@@ -1,0 +1,315 @@
+"""When checkpoints are made and dropped, and what becomes of their forks."""
+
+import os
+import signal
+import subprocess
+from concurrent.futures import wait
+from pathlib import Path
+
+import psutil
+import pytest
+
+from nvrtcpool import CompileOutOfMemory, CompilerCrash, CompileTimeout, Job
+from nvrtcpool._workers import checkpoints
+from nvrtcpool_worker import prefix
+from support import (
+    COSTLY,
+    CRASH,
+    HANG,
+    busy_worker,
+    case,
+    cli,
+    cpu_seconds,
+    environment,
+    host_command,
+    is_gone,
+    methods,
+    run_host,
+    run_together,
+    tiny,
+    wait_until,
+)
+
+BODY = 'extern "C" __global__ void k(int *o) { *o = SWEPT; }\n'
+# The preprocessor works on this for ever, and writes to none of the prefix's pages.
+STUCK = "#define E(x)\n#define A0 E()\n" + "".join(f"#define A{n + 1} A{n} A{n}\n" for n in range(40)) + "A40\n"
+
+
+def sweep(count=3, source=COSTLY + BODY, **fields):
+    return [Job(source, defines={"SWEPT": value}, **fields) for value in range(count)]
+
+
+def parked(pool):
+    """The ids of the pool's checkpoints. Each waits in its handler of SIGIO, with an empty gate."""
+
+    def is_one(pid):
+        try:
+            return "LEASE" in Path(f"/proc/{pid}/fdinfo/5").read_text() and has_run(pid)
+        except OSError:
+            return False
+
+    def has_run(pid):
+        return psutil.Process(pid).cpu_times().user > 0.05  # a fork begins at none
+
+    return {worker.pid for worker in pool.stats().workers if not worker.busy and is_one(worker.pid)}
+
+
+@pytest.fixture
+def ready(make_pool):
+    """Makes a pool that has a checkpoint for `COSTLY`, and gives both."""
+
+    def make(workers=1, **arguments):
+        pool = make_pool(workers, **arguments)
+        assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(workers + 1)]))[-1] == "checkpoint"
+        (pid,) = parked(pool)
+        return pool, pid
+
+    return make
+
+
+def test_every_worker_shares_one(make_pool):
+    pool = make_pool(2)
+    binaries = run_together(pool, sweep(6))
+    assert {(each.method, each.explanation) for each in binaries} == {("checkpoint", "forked after line 1")}
+    assert len(parked(pool)) == 1 and pool.stats().spawned == 1 and pool.stats().compiled == 6
+
+
+def test_jobs_that_come_one_at_a_time_get_one_the_second_time(make_pool):
+    alone, beside = (list(map(make_pool(workers).compile, sweep())) for workers in (1, 2))
+    assert methods(alone) == ["plain", "checkpoint", "checkpoint"]
+    assert methods(beside) == ["plain", "plain", "checkpoint"]
+    assert alone[0].explanation == "the first job with these includes" and alone == beside
+
+
+def test_each_other_method_says_why(make_pool, needs):
+    needs(12, 4)
+    for pool, jobs, method, why in (
+        (make_pool(), sweep(source=BODY), "minimal", "nothing that --minimal leaves out"),
+        (make_pool(), sweep(source=BODY, options=["-G"]), "plain", "includes nothing"),
+        (make_pool(accelerate=False), sweep(2), "plain", "accelerate is off"),
+        (make_pool(2), sweep(2), "plain", "with these includes"),
+        (make_pool(), sweep(2, options=["--split-compile=2"]), "plain", "not used with --split-compile=2"),
+    ):
+        first = run_together(pool, jobs)[0]
+        assert first.method == method and why in first.explanation and not parked(pool)
+
+
+def test_jobs_share_the_longest_prefix_that_they_have_in_common(make_pool):
+    headers = dict.fromkeys(("a.h", "0.h", "1.h", "2.h"), "")
+    jobs = [Job(f'{COSTLY}#include "a.h"\n#include "{n}.h"\n{tiny(n)}', headers=headers) for n in range(3)]
+    assert [each.explanation for each in run_together(make_pool(), jobs)] == ["forked after line 2"] * 3
+
+
+def test_a_macro_that_begins_to_vary_gets_a_wider_one(make_pool):
+    pool, jobs = make_pool(), [Job(COSTLY + BODY, defines={"OUTER": a, "SWEPT": b}) for a in range(3) for b in range(3)]
+    assert methods(list(map(pool.compile, jobs)))[1:] == ["checkpoint"] * 8 and len(parked(pool)) == 2
+
+
+def test_each_register_limit_has_its_own_and_their_number_is_bounded(make_pool, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_MAX_COUNT", 2)
+    pool = make_pool()
+    jobs = [Job(COSTLY + BODY, defines={"SWEPT": n}, options=[f"-maxrregcount={32 + n % 3}"]) for n in range(9)]
+    binaries = run_together(pool, jobs)
+    assert methods(binaries)[:6] == ["checkpoint", "checkpoint", "plain"] * 2
+    assert "as many checkpoints as it may" in binaries[2].explanation and len(before := parked(pool)) == 2
+    assert methods(run_together(pool, sweep())) == ["checkpoint"] * 3
+    assert len(parked(pool)) == 2 and parked(pool) != before
+
+
+def test_their_memory_is_bounded(make_pool, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_TYPICAL_BYTES", 1)
+    monkeypatch.setattr(checkpoints, "_MAX_BYTES", 1 << 20)
+    pool = make_pool()
+    assert "needs more memory" in run_together(pool, sweep())[0].explanation and not parked(pool)
+
+
+def test_an_idle_one_is_released_with_its_spare(ready, monkeypatch):
+    pool, _ = ready()
+    wait_until(lambda: len(pool.stats().workers) == 2)
+    pids = [worker.pid for worker in pool.stats().workers]
+    monkeypatch.setattr(checkpoints, "IDLE_SECONDS", 0.3)
+    pool.stats()  # which wakes the manager
+    wait_until(lambda: all(map(is_gone, pids)))
+    assert pool.compile(COSTLY + tiny(9)).cubin
+
+
+def test_a_spare_fork_takes_the_next_job(ready):
+    pool, checkpoint = ready()
+    (spare,) = wait_until(lambda: {worker.pid for worker in pool.stats().workers} - {checkpoint})
+    pool.submit(COSTLY + HANG)
+    assert busy_worker(pool) == spare
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_an_edited_or_shadowed_header_drops_it(make_pool, tmp_path, cache):
+    for folder in ("first", "second"):
+        (tmp_path / folder).mkdir()
+    pool, plain = make_pool(cache=cache), make_pool(accelerate=False)
+    source = f"{COSTLY}#include <own.h>\n" + BODY.replace("SWEPT", "SWEPT + OWN")
+    jobs = sweep(4, source, include_dirs=[tmp_path / "first", tmp_path / "second"])
+    for value, folder in enumerate(("second", "second", "first")):
+        (tmp_path / folder / "own.h").write_text(f"#define OWN {value}00\n")
+        binaries = run_together(pool, jobs)
+        assert binaries[::3] == run_together(plain, jobs[::3]) and binaries[-1].method == "checkpoint"
+        again = pool.compile(jobs[-1])
+        assert (again.cached, again.method, again.explanation) == (cache, "checkpoint", "forked after line 2")
+
+
+def test_a_header_that_is_edited_and_put_back_while_it_is_parsed_drops_it(make_pool, tmp_path):
+    header, pool = tmp_path / "own.h", make_pool()
+    header.write_text("#define OWN 1\n")
+    jobs = sweep(2, "#include <own.h>\n" + COSTLY + BODY.replace("SWEPT", "OWN"), include_dirs=[tmp_path])
+    pool.warm()
+    with pool.paused():
+        header.write_text("#define OWN 2\n")
+        futures = [pool.submit(job) for job in jobs]
+    output = Path(f"/proc/{pool.stats().workers[0].pid}/fd/2")
+    wait_until(lambda: b"costly.h" in output.open("rb").read(4096))
+    with pool.paused():
+        header.write_text("#define OWN 1\n")
+    assert futures[1].result().cubin == pool.compile(BODY, defines={"SWEPT": 1}).cubin
+
+
+def test_the_cache_knows_the_remainders_headers_and_keeps_methods_apart(make_pool, tmp_path):
+    pool, source = make_pool(cache=True), f"{COSTLY}#if 1\n#include <own.h>\n#endif\n{BODY}"
+    jobs = sweep(2, source, include_dirs=[tmp_path])
+    (tmp_path / "own.h").write_text("")
+    assert methods(run_together(pool, jobs)) == ["checkpoint"] * 2 and pool.compile(jobs[0]).cached
+    assert make_pool(cache=True, accelerate=False).compile(jobs[0]).method == "plain"
+    (tmp_path / "own.h").write_text("#error edited")
+    assert "edited" in pool.submit(jobs[1]).exception().log
+
+
+@pytest.mark.release
+def test_a_forks_crash_time_out_memory_and_cancel_cost_nothing_else(ready, needs):
+    needs(12, 4)
+    pool, checkpoint = ready(2, memory_limit="500MiB")
+    bystander = pool.submit(COSTLY + HANG)
+    pid = busy_worker(pool)
+    crash = pool.submit(COSTLY + CRASH).exception()
+    assert isinstance(crash, CompilerCrash) and (crash.signal, crash.log) == (signal.SIGSEGV, "")
+    assert isinstance(pool.submit(COSTLY + HANG, timeout=0.3).exception(), CompileTimeout)
+    assert isinstance(pool.submit(COSTLY + case("endless_memory.cu")).exception(), CompileOutOfMemory)
+    assert not bystander.done() and bystander.cancel()
+    wait_until(lambda: is_gone(pid))
+    assert pool.compile(COSTLY + tiny(7)).method == "checkpoint" and parked(pool) == {checkpoint}
+    assert (pool.stats().crashes, pool.stats().timeouts, pool.stats().spawned) == (1, 1, 1)
+
+
+def test_a_pause_stops_a_fork_and_its_time_out(ready):
+    pool, _ = ready()
+    future = pool.submit(COSTLY + HANG, timeout=1.5)
+    pid = busy_worker(pool)
+    with pool.paused():
+        used = cpu_seconds(pid)
+        assert not wait([future], timeout=1.6).done and cpu_seconds(pid) == used
+    assert not future.done() and isinstance(future.exception(), CompileTimeout)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_checkpoint_that_is_lost_fails_no_job(ready, number):
+    pool, checkpoint = ready(2)
+    running = pool.submit(COSTLY + HANG)
+    pid = busy_worker(pool)
+    os.kill(checkpoint, number)
+    assert all(outcome.ok for outcome in pool.map(COSTLY + tiny(n) for n in range(3)))
+    assert is_gone(checkpoint) and not is_gone(pid) and not running.done() and pool.stats().crashes == 0
+
+
+def test_one_that_dies_or_hangs_while_it_is_made_fails_no_job_of_itself(make_pool):
+    pool = make_pool()
+    with pool.paused():
+        futures = [pool.submit('#include "a.h"\n' + tiny(n), headers={"a.h": STUCK}, timeout=1) for n in range(2)]
+    os.kill(busy_worker(pool), signal.SIGSEGV)
+    assert all(isinstance(future.exception(), CompileTimeout) for future in futures) and pool.stats().crashes == 0
+
+
+def test_cancelling_the_jobs_that_wait_for_one_stops_it(make_pool):
+    pool = make_pool()
+    with pool.paused():
+        futures = [pool.submit("#include <a.h>\n" + tiny(n), headers={"a.h": STUCK}) for n in range(2)]
+    pid = busy_worker(pool)
+    assert all(future.cancel() for future in reversed(futures))
+    wait_until(lambda: is_gone(pid))
+
+
+def test_shared_pages_count_once_and_a_checkpoint_makes_way_for_a_job(make_pool, monkeypatch):
+    monkeypatch.setattr("nvrtcpool._workers.memory.usable_memory", lambda: 2 * (750 << 20))
+    pool = make_pool(4, memory_limit="auto")
+    fields = {"headers": {"large.h": "".join(f"struct S{n} {{ int a, b; }};" for n in range(25_000))}}
+    for n in range(3):
+        pool.compile('#include "large.h"\n', defines={"N": n}, **fields)
+    (checkpoint,) = parked(pool)
+    memory = psutil.Process(checkpoint).memory_info()
+    assert 5 * (memory.rss - memory.shared) > 750 << 20
+    stuck = [Job(f'#include "large.h"\n{STUCK}', defines={"N": n}, timeout=0.5, **fields) for n in range(4)]
+    assert {type(error) for error in run_together(pool, stuck)} == {CompileTimeout} and parked(pool) == {checkpoint}
+    assert isinstance(pool.submit(case("endless_memory.cu")).exception(), CompileOutOfMemory) and is_gone(checkpoint)
+
+
+def test_close_leaves_no_process_and_no_descriptor():
+    run_host(f"""
+        import psutil, socket
+        socket.setdefaulttimeout(5)
+        host = psutil.Process()
+        before = host.num_fds()
+        for _ in range(3):
+            pool = new_pool(4)
+            assert next(pool.map({COSTLY!r} + tiny(n) for n in range(40))).binary.method == "checkpoint"
+            pool.close(cancel=True)
+            assert not host.children() and host.num_fds() == before
+    """)
+
+
+def test_nothing_outlives_a_killed_host():
+    script = f"""
+        from support import run_together
+        pool = new_pool(2)
+        run_together(pool, [{COSTLY!r} + tiny(n) for n in range(3)])
+        pool.submit({COSTLY!r} + HANG)
+        busy_worker(pool)
+        print(*(worker.pid for worker in pool.stats().workers), flush=True)
+        time.sleep(600)
+    """
+    with subprocess.Popen(host_command(script), env=environment(), stdout=subprocess.PIPE) as host:
+        pids = list(map(int, host.stdout.readline().split()))
+        host.kill()
+    assert len(pids) == 3
+    wait_until(lambda: all(map(is_gone, pids)))
+
+
+def test_without_leases_jobs_are_plain_and_doctor_says_so(make_pool, tmp_path, monkeypatch, compile_c):
+    no_leases = compile_c("no_leases.c", "no_leases.so")
+    assert "checkpoints        ok: forked" in cli("doctor").stdout
+    monkeypatch.setenv("LD_PRELOAD", str(no_leases))
+    binaries = run_together(make_pool(), sweep())
+    assert methods(binaries) == ["plain"] * 3 and "do not work here" in binaries[-1].explanation
+    assert "not available: checkpoints do not work here" in cli("doctor").stdout
+
+
+def test_a_sweeps_summary_says_how_it_was_compiled(tmp_path):
+    (tmp_path / "k.cu").write_text(COSTLY + BODY)
+    done = cli("sweep", tmp_path / "k.cu", "--arch", "sm_90", "--param", "SWEPT=1..4", "-j", 1)
+    assert "Methods: 4 checkpoint (forked after line 1)\n" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "lines"),
+    [
+        ("int a;\n#include <a>\n  #  include <b//c> /* d\n */\n", [3]),
+        ("#if 1\n#include <a>\n#else\n#include <b>\n#endif\n#include <c>\n", [7]),
+        ("#define A \\\n#include <a>\n// \\\n#include <b>\n/*\n#include <c>\n*/\n", []),
+        ('auto s = R"(\n#include <a>\n)"; char c = \'"\';\n#include <b>\n', [5]),
+        ("F(\n#include <a>\n)\n#line 20\n#include <b>\n", [21]),
+        ("#include <a>\n#if 1\n#line 9\n#endif\n#include <b>\n", [2]),
+        ("#include <a>\n%:if 1\n#include <b>\n", [2]),
+    ],
+)
+def test_where_a_source_can_be_cut(source, lines):
+    assert [cut.line for cut in prefix.shape(source.encode(), pre_included=False).cuts] == lines
+
+
+@pytest.mark.parametrize("filler", [" ", "/* ", '"', "'", 'R"(', "1'", "\\\n", "#define A "])
+def test_no_text_makes_the_patterns_backtrack(filler):
+    source = f"#include <a>\n#define A {filler * 100_000}\n#include <b>\n"  # minutes, if one does
+    assert prefix.shape(source.encode(), pre_included=False).cuts[0].line == 2

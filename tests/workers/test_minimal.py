@@ -1,0 +1,90 @@
+import re
+from types import SimpleNamespace
+
+import pytest
+
+import workloads
+from nvrtcpool import Job
+from nvrtcpool._cuda.toolkit import find_toolkit
+from nvrtcpool_worker import flags, minimal, text
+from nvrtcpool_worker.nvrtc import builtins_beside
+from support import direct_all, outputs, tiny
+
+pytestmark = pytest.mark.release
+
+STORE = 'extern "C" __global__ void k(int *o) { *o = X; }\n'
+MATH = """#include <cuda_bf16.h>
+struct Pair { float a, b; }; static __device__ __noinline__ float f(Pair p) { return sinf(p.a) / sqrtf(p.b); }
+template <class T> __device__ T id(T x) { return [=] { return x; }(); }
+extern "C" __global__ void k(nv_bfloat16 *o, half *h) { assert(o); printf("%d", 1); *o = f({*h, id(h[1])}); }
+"""
+TRAPS = [
+    ("#ifdef cudaStreamNonBlocking\n#define X 1\n#else\n#define X 2\n#endif\n" + STORE, []),
+    ("#ifdef __CUDACC_RTC_MINIMAL__\n#define X 1\n#else\n#define X 2\n#endif\n" + STORE, []),
+    ("#ifdef cu\\\ndaStreamNonBlocking\n#define X 1\n#else\n#define X 2\n#endif\n" + STORE, []),
+    ("#if FLAG\n#define X 1\n#else\n#define X 2\n#endif\n" + STORE, ["-DFLAG=cudaStreamNonBlocking"]),
+    ("#define J(a, b) a##b\n#if J(cu, daStreamNonBlocking)\n#define X 1\n#else\n#define X 2\n#endif\n" + STORE, []),
+    ("typedef int cudaError_t;", []),
+    ("int MAJOR_VERSION(int);", []),
+    (tiny(0), ["-Dheight=3"]),
+    ('extern "C" __global__ void k(float *o, unsigned long long t) { *o = tex1Dfetch<float>(t, 0); }', []),
+    ("__global__ void k() { int unused; nonsense; }", []),
+    (tiny(0), ["-rdc=true"]),
+]
+SAFE = [
+    [],
+    ["-lineinfo"],
+    ["--use_fast_math", "-std=c++20"],
+    ["-maxrregcount=32", "-Xptxas=-O1"],
+    ["--restrict"],
+    ["-DUNSEEN=1"],
+]
+
+
+def suits(source, words):
+    nvrtc = SimpleNamespace(version=(13, 0), builtins=builtins_beside(find_toolkit().library)[0])
+    return minimal.suits(SimpleNamespace(source=source.encode(), name_expressions=()), flags.parse(words), nvrtc)
+
+
+def test_no_outcome_changes(pool):
+    jobs = TRAPS + [(MATH, words) for words in SAFE] + [(workloads.generated(seed), []) for seed in (2, 3, 4, 8)]
+    references = direct_all([{"source": source, "flags": words} for source, words in jobs])
+    for outcome, reference in zip(pool.map(Job(s, options=w) for s, w in jobs), references, strict=True):
+        assert (outcome.binary or outcome.error).log == reference.log
+        assert (outputs(outcome.binary) if outcome.ok else (None, None, None)) == outputs(reference)
+
+
+def test_it_is_used_for_ordinary_kernels(needs):
+    needs(12, 4)
+    assert all(suits(MATH, words) for words in SAFE)
+    assert not suits("#include <mma.h>", []) and not suits("", ["--pre-include=a.h"])
+
+
+def test_a_users_header_with_a_known_name_is_compiled_in_full(pool, tmp_path):
+    probe = "#ifdef __CUDACC_RTC_MINIMAL__\n#define X 1\n#else\n#define X 2\n#endif\n"
+    (tmp_path / "cuda_fp16.h").write_text(probe)
+    expected = pool.compile(STORE, defines={"X": 2}).cubin
+    for fields in ({"include_dirs": [tmp_path]}, {"headers": {"cuda_fp16.h": probe}}):
+        assert pool.compile("#include <cuda_fp16.h>\n" + STORE, **fields).cubin == expected
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"#\s*define\s+(\w+)",
+        r"^(?:typedef )?(?:struct|enum|union)\s+(?:__device_builtin__\s+)?(\w+)",
+        r"\b(?:void|T|cudaError_t)\s+(?:CUDARTAPI\s+)?(\w+)\(",
+    ],
+)
+def test_every_name_that_this_release_removes_is_recognised(pattern, needs):
+    needs(12, 4)
+    removed, conditions = [], []
+    for line in text._builtin_header(builtins_beside(find_toolkit().library)[0]).decode().splitlines():
+        if re.match(r"\s*#\s*if", line):
+            conditions.append("RTC_MINIMAL" in line)
+        elif re.match(r"\s*#\s*endif", line):
+            conditions.pop()
+        elif any(conditions):
+            removed += re.findall(pattern, line)
+    assert len(removed) > 20
+    assert {name for name in removed if not minimal.mentions_removed_name(name.encode())} <= {"__device_builtin__"}
