@@ -10,7 +10,7 @@ wheels_13 = 'nvidia-cuda-nvrtc==$(1).*' 'nvidia-cuda-cccl==$(call series,$(1)).*
 	$(foreach name,cuda-runtime cuda-crt nvjitlink,'nvidia-$(name)==$(call series,$(1)).*')
 wheels_12 = $(foreach name,cuda-nvrtc cuda-runtime cuda-cccl cuda-nvcc nvjitlink,'nvidia-$(name)-cu12==$(1).*')
 
-.PHONY: bytecode demo test test-versions test-integrations test-ray lint bench bench-ray soak
+.PHONY: bytecode demo test test-versions test-lowest test-integrations test-ray lint bench bench-ray soak
 
 demo: $(VENV)/.has-test
 	$(BIN)/nvrtcpool sweep examples/matmul.cu --arch sm_90 --block TX,TY \
@@ -28,6 +28,16 @@ test-versions: $(VERSIONS:%=test-version-%)
 
 test-version-%: $(VENV)/.has-test .toolkits/%/.installed
 	NVRTC_PATH=$$(echo $(CURDIR)/.toolkits/$*/nvidia/*/lib/libnvrtc.so.*) $(PYTEST) -m release $(ARGS)
+
+# The command, on the lowest release of each dependency that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv --clear build/lowest
+	build/lowest/bin/pip install --quiet --disable-pip-version-check . \
+		$$(sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml) \
+		$(call wheels_12,12.9)
+	for command in --help 'sweep --help' doctor targets \
+		'sweep tests/cases/changed_by_debug.cu --arch sm_90 --no-cache --report build/lowest/sweep.html'; \
+		do build/lowest/bin/nvrtcpool $$command >/dev/null || exit; done
 
 test-integrations: $(VENV)/.has-integrations
 	$(BIN)/pytest tests/integrations $(ARGS)

@@ -45,6 +45,7 @@ _LAZY = {
     "Kernel": "._cuda.cubin",
     **dict.fromkeys(("Target", "Occupancy", "TensorCore"), "._model.target"),
     **dict.fromkeys(("Stats", "WorkerStats"), "._model.stats"),
+    "FlagRefused": "._model.errors",
     "FrozenMap": "._base.frozen",
     "Reproducer": "._bundle.reproducer",
 }

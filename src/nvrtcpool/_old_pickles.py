@@ -13,8 +13,8 @@ def install() -> None:
 class Evidence:
     """It was a named tuple."""
 
-    def __new__(cls, *fields: Any) -> Any:
-        return __getattr__("Reproducer")(*fields)
+    def __new__(cls, request: Any, timeout: float, version: Any, read: tuple[str, ...]) -> Any:
+        return __getattr__("Reproducer")(request, timeout, version, read or None)
 
 
 def __getattr__(name: str) -> Any:

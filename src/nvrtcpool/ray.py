@@ -6,6 +6,7 @@ from functools import partial
 
 try:
     import ray
+    from ray.util.client import ray as client
 except ImportError as error:
     raise ImportError("compiling on Ray needs the extra: pip install 'nvrtcpool[ray]'") from error
 
@@ -51,6 +52,11 @@ class RayPool(BasePool[Cluster]):
 
 
 def _connect(address: str | None) -> None:
+    if client.is_connected():  # through ray://, which hides the cluster's own address
+        connected = f"ray://{client.client_worker._conn_str}"
+        if address not in (None, "auto", "local", connected):
+            raise WorkerStartError(f"this process is connected to Ray at {connected}, so it cannot use {address}")
+        return
     if ray.is_initialized():
         connected = ray.get_runtime_context().gcs_address
         if address not in (None, "auto", "local") and not _leads_to(address, connected):

@@ -1,6 +1,8 @@
+import dataclasses
 import json
 import os
 import pickle
+import shlex
 import shutil
 import zipfile
 
@@ -8,6 +10,7 @@ import pytest
 
 from direct import locate
 from nvrtcpool import CompileError, Job
+from nvrtcpool._bundle.format import Bundle
 from support import CRASH, HANG, HERE, case, cli
 
 
@@ -110,3 +113,38 @@ def test_nothing_is_written_outside_the_target_folder(tmp_path):
 def test_a_damaged_or_newer_bundle_gets_a_message(tmp_path, changes):
     done = cli("replay", rewritten(tmp_path, **changes))
     assert done.returncode == 2 and "is not a bundle that can be replayed" in done.stderr
+
+
+@pytest.mark.parametrize("ending", ["nonsense", HANG], ids=["error", "time-out"])
+def test_a_bundle_holds_only_files_that_were_read(pool, tmp_path, ending):
+    for name in ("named.h", "secret.h", "dead.h", "probed.h"):
+        (tmp_path / name).write_text(f"// {name}\n")
+    lines = '#include HEADER\n#if !__has_include("probed.h")\n#include "dead.h"\n#endif\n'
+    (tmp_path / "k.cu").write_text(lines + ending)
+    job = Job.from_file(tmp_path / "k.cu", defines={"HEADER": '"named.h"'}, timeout=1)
+    pool.submit(job).exception().save(tmp_path / "saved.zip")
+    saved = Bundle.load(tmp_path / "saved.zip")
+    assert saved.files == {f"{tmp_path}/named.h": b"// named.h\n", f"{tmp_path}/probed.h": b""} and not saved.note
+    assert "cannot open" not in cli("replay", tmp_path / "saved.zip").stderr
+
+
+def test_a_bundle_says_when_it_cannot_know_what_was_read(make_pool, stand_in, tmp_path, caplog):
+    for name in ("named.h", "secret.h"):
+        (tmp_path / name).write_text("")
+    job = Job('#include "named.h"\n#include HEADER\n', name=str(tmp_path / "k.cu"))
+    error = make_pool(nvrtc=stand_in).submit("exit").exception()
+    error._reproducer = dataclasses.replace(error._reproducer, request=make_pool()._resolver.resolve(job).request)
+    error.save(tmp_path / "saved.zip")
+    assert list(Bundle.load(tmp_path / "saved.zip").files) == [f"{tmp_path}/named.h"] and "not known" in caplog.text
+    assert "not known which headers" in cli("replay", tmp_path / "saved.zip").stdout
+
+
+def test_a_replay_names_the_flags_that_it_leaves_out(tmp_path):
+    (tmp_path / "mine").write_text("mine")
+    writes = f"--fdevice-time-trace={tmp_path}/mine"
+    dropped = [f"-Xptxas={writes}", f"-Xptxas=-O1 {writes}", f"-Xptxas=-O1,{writes}", writes, "--never-heard-of"]
+    with zipfile.ZipFile(HERE / "formats/bundle-v1.zip") as old:
+        flags = json.loads(old.read("bundle.json"))["flags"]
+    done = cli("replay", rewritten(tmp_path, flags=[*flags, "-Xptxas=-O2", *dropped], timeout=60))
+    assert f"harmless: {shlex.join(dropped)}\n" in done.stdout and "It compiled" in done.stdout
+    assert sorted(os.listdir(tmp_path)) == ["bundle.zip", "mine"] and (tmp_path / "mine").read_text() == "mine"

@@ -24,9 +24,10 @@ def test_entries_are_private(make_pool, tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
 
 
-def test_a_folder_that_others_can_write_is_not_trusted(make_pool, cache_dir, caplog):
+@pytest.mark.parametrize("folder", [".", "entries-v1"])
+def test_a_folder_that_others_can_write_is_not_trusted(make_pool, cache_dir, caplog, folder):
     make_pool(cache=True).compile(tiny(0))
-    (cache_dir / "entries-v1").chmod(0o777)
+    (cache_dir / folder).chmod(0o777)
     assert not make_pool(cache=True).compile(tiny(0)).cached and "another user" in caplog.text
 
 

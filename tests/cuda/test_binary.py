@@ -157,3 +157,21 @@ def test_tile_ir(pool, needs):
         'extern "C" __tile_global__ void k(float *) {}', arch=100, options=["--enable-tile", "-std=c++20"]
     )
     assert b"TileIR" in binary.tileir[:8]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("options", [[], ["-rdc=true"]])
+def test_spills_include_those_of_called_functions(pool, options):
+    source = """__device__ __noinline__ float leaf(float *x, int n) {
+      float v[64], sum = 0;
+      _Pragma("unroll") for (int j = 0; j < 64; j++) v[j] = x[j * n + threadIdx.x];
+      _Pragma("unroll 1") for (int i = 0; i < n; i++)
+        _Pragma("unroll") for (int j = 0; j < 64; j++) v[j] = v[j] * v[(j + 1) % 64] + 1.5f;
+      _Pragma("unroll") for (int j = 0; j < 64; j++) sum += v[j];
+      return sum;
+    }
+    extern "C" __global__ void calls(float *x, int n) { *x = leaf(x, n); }
+    extern "C" __global__ void alone(float *x) { *x = 1; }"""
+    binary = pool.compile(source, options=["-Xptxas=-v", "-maxrregcount=32", *options])
+    of_leaf = max(map(int, re.findall(r"(\d+) bytes spill stores", binary.log)))
+    assert binary.kernels["calls"].spill_bytes == of_leaf > 100 and binary.kernels["alone"].spill_bytes == 0

@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from nvrtcpool import CompileError, ConfigError, Options, Target
-from support import direct, outputs, tiny, wait_until
+from support import COSTLY, direct, methods, outputs, run_together, tiny, wait_until
 
 SOURCE = """
 __device__ __noinline__ float pick(float *x, int i) {
@@ -248,3 +248,37 @@ def test_program_options_are_taken_as_they_are(pool):
     )
     binary = pool.compile("static_assert(N == 2);" + SOURCE, options=options)
     assert binary.arch == "sm_80" and binary.kernels["k"].registers == 32 and b"mine.cu" in binary.ptx
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("flag", "hint"),
+    [
+        ("--use-fast-math", "Did you mean --use_fast_math?"),
+        ("-maxregcount=32", "Did you mean --maxrregcount=32?"),
+        ("-O3", "Did you mean -Xptxas=-O3?"),
+        ("--std=c++99", "invalid value for --std"),
+        ("-Xptxas=--no-such", "Unknown option"),
+    ],
+)
+def test_a_flag_that_nvrtc_refuses_is_both_kinds_of_error(pool, flag, hint):
+    error = pickle.loads(pickle.dumps(pool.submit(tiny(0), options=[flag]).exception()))
+    assert isinstance(error, ConfigError) and isinstance(error, CompileError) and hint in str(error)
+    assert error.job.options == (flag,) and error.log and error.status
+
+
+def test_automatic_pch_is_served_by_checkpoints_and_leaves_nothing(make_pool, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    pool = make_pool(cache=True, options=["--pch", f"--pch-dir={tmp_path}", "--pch-verbose=true"])
+    assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
+    assert pool.compile(COSTLY + tiny(0)).cached and not list(tmp_path.iterdir())
+
+
+def test_an_explicit_pch_passes_through(make_pool, tmp_path, monkeypatch, needs):
+    needs(12, 8)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with make_pool() as pool:
+        for flag, said in (("create-pch", "creating"), ("use-pch", "using")):
+            options = [f"--{flag}={tmp_path}/mine.pch", "--pch"]
+            assert f"{said} precompiled header" in pool.compile(COSTLY + tiny(0), options=options).log
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.pch"]

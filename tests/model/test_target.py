@@ -8,6 +8,7 @@ import pytest
 from direct import locate
 from nvrtcpool import ConfigError, Job, Kernel, Target
 from nvrtcpool._cuda.hardware import MULTIPROCESSORS
+from nvrtcpool.sweep import Space, sweep
 from support import HERE
 
 
@@ -160,3 +161,19 @@ def test_the_widest_access_and_the_most_arguments_compile_and_one_more_does_not(
             for more in (0, 1)
         ]
     assert [(o.job.arch, o.job.source) for o in pool.map(jobs) if o.ok != o.job.tag] == []
+
+
+def test_a_grid_must_be_a_multiple_of_the_cluster(pool):
+    source = 'template <int X> __global__ void __cluster_dims__(X, 2, 1) k() {} extern "C" __global__ void free_() {}'
+    kernels, target = pool.compile(source, name_expressions=["k<2>", "k<16>"]).kernels, Target.of(90)
+    assert (kernels["k<2>"].cluster_dims, kernels["free_"].cluster_dims) == ((2, 2, 1), None)
+    assert target.violations(kernels["k<2>"], (4, 6), 32) == []
+    assert target.violations(kernels["k<2>"], 4, 32) == ["the grid's y is 1, which is no multiple of the cluster's 2"]
+    assert target.violations(kernels["k<16>"], (16, 2), 32) == ["the cluster has 32 blocks, over the limit of 16"]
+    (row,) = sweep(pool, Job(source, name_expressions=["k<2>"]), Space())
+    assert row.occupancy > 0
+
+
+def test_ada_has_every_form_of_fp8():
+    forms = {(core.shape[2], core.accumulator_type) for core in Target.of(89).tensor_cores if core.input_type == "e4m3"}
+    assert forms == {(16, "f16"), (16, "f32"), (32, "f16"), (32, "f32")}

@@ -14,7 +14,7 @@ import pytest
 
 from contract import PoolContract
 from direct import locate
-from nvrtcpool import CompileError, Job, NvrtcUnavailable, WorkerStartError
+from nvrtcpool import CompileError, ConfigError, Job, NvrtcUnavailable, WorkerStartError
 from nvrtcpool_worker.nvrtc import builtins_beside
 from support import ARCH, CRASH, HANG, busy_worker, cli, environment, run_host, tiny, wait_until
 
@@ -33,7 +33,9 @@ class Cluster:
     def __init__(self, folder):
         self.private, self.nodes = folder / "private", []
         self.private.mkdir()
-        self._start("--head", "--port=6399", "--num-cpus=1", "--include-dashboard=false")
+        self._start(
+            "--head", "--port=6399", "--ray-client-server-port=10001", "--num-cpus=1", "--include-dashboard=false"
+        )
         wait_until(lambda: socket.socket().connect_ex((HOST, 6399)) == 0)
         ray.init(address=ADDRESS, log_to_driver=False, _node_ip_address=HOST)
         self.add()
@@ -230,3 +232,27 @@ def test_with_no_address_a_local_instance_starts():
             print(*pool.compile(tiny(4)).kernels)
     """
     assert run_host(script).endswith("k4")
+
+
+def test_a_folder_too_long_to_copy_fails_its_job_and_costs_no_node(make_pool, private):
+    while len(os.getcwd()) < 4060:
+        os.mkdir(name := "d" * min(200, 4060 - len(os.getcwd())))
+        os.chdir(name)
+    Path("a.h").write_text(tiny(0))
+    pool = make_pool()
+    for source in ('#include "a.h"', tiny(1)) * 2:
+        with pytest.raises(ConfigError, match="cannot copy the files"):
+            pool.compile(source)
+    os.chdir(private)
+    fill(pool, 2)
+
+
+def test_a_second_pool_through_the_ray_client(cluster):
+    script = f"""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Ray announces itself
+        from nvrtcpool.ray import RayPool
+        for number in range(2):
+            with RayPool("ray://{HOST}:10001", arch=ARCH, cache=False) as pool:
+                print(*pool.compile(tiny(number)).kernels)
+    """
+    assert run_host(script).endswith("k0\nk1")

@@ -1,8 +1,10 @@
+import re
 from pathlib import Path
 
 import pytest
 
 import workloads
+from direct import locate
 from nvrtcpool import (
     CompileError,
     CompilerCrash,
@@ -11,6 +13,7 @@ from nvrtcpool import (
     Options,
     ToolUnavailable,
 )
+from nvrtcpool._cuda.options import NVRTC
 from support import HANG, tiny
 
 pytestmark = pytest.mark.release
@@ -79,3 +82,67 @@ def test_a_linker_that_is_missing_or_broken_names_its_package(pool, monkeypatch,
         monkeypatch.setattr("nvrtcpool._cuda.toolkit._newest", lambda *_, found=found: found)
         with pytest.raises(ToolUnavailable, match="nvidia-nvjitlink"):
             pool.link([binary])
+
+
+VALUES = {
+    **dict.fromkeys(("relocatable-device-code", "ftz", "prec-sqrt", "prec-div", "fmad", "modify-stack-limit"), "true"),
+    **dict.fromkeys(("device-stack-protector", "builtin-move-forward", "builtin-initializer-list"), "true"),
+    **dict.fromkeys(("pch-verbose", "pch-messages", "instantiate-templates-in-pch", "brief-diagnostics"), "true"),
+    **dict.fromkeys(("diag-error", "diag-suppress", "diag-warn"), "177"),
+    **dict.fromkeys(("time", "fdevice-time-trace", "create-pch", "use-pch"), "file"),
+    **dict.fromkeys(("define-macro", "undefine-macro"), "A"),
+    "gpu-architecture": "sm_90",
+    "tile-preview": "SIMT",
+    "dopt": "on",
+    "Ofast-compile": "min",
+    "std": "c++20",
+    "ptxas-options": "-O2",
+    "maxrregcount": "32",
+    "jump-table-density": "10",
+    "frandom-seed": "1",
+    "pch-dir": ".",
+    "include-path": ".",
+    "pre-include": "cuda_fp16.h",
+    "warning-as-error": "all-warnings",
+    "fmax-errors": "3",
+    "optimization-info": "inline",
+    "split-compile": "2",
+    "use-bundled-headers": "bundled",
+}
+
+
+def test_every_documented_option_goes_through_a_compile_and_a_link(make_pool, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    documented = re.findall(
+        r"(?m)^ \* {5}- \\c --([\w-]+)", next(Path(locate()[1][0]).parent.parent.glob("*/include/nvrtc.h")).read_text()
+    )
+    assert len(documented) > 30 and set(documented) <= set(NVRTC)
+    pool, linked = make_pool(), 0
+    part = pool.compile(tiny(0), options=["-dlto"])
+    for name in dict.fromkeys(documented):
+        options = [f"--{name}={VALUES[name]}" if name in VALUES else f"--{name}"]
+        if name != "use-bundled-headers" and (error := pool.submit(tiny(0), options=options).exception()):
+            assert "tile" in name or name in ("gen-opt-lto", "use-pch"), error  # these need a companion
+        linked += list(pool.link([part], options=options).kernels) == ["k0"]
+    assert linked == len(set(documented))
+
+
+def test_a_pools_compile_options_do_not_stop_its_links(make_pool):
+    pool = make_pool(options=["--brief-diagnostics=true", "-Xcudafe", "--diag_suppress=177", "--no-version-ident"])
+    assert pool.link([b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry k() { ret; }"]).cubin
+
+
+@pytest.mark.parametrize(("field", "instruction"), [("fmad", b"fma."), ("ftz", b".ftz")])
+def test_a_setting_beside_fast_math_wins(pool, field, instruction):
+    source = 'extern "C" __global__ void k(float *x) { *x = x[1] * x[2] + x[3]; }'
+    for value in (True, False):
+        options = Options(lto=True, fast_math=True, **{field: value})
+        part = pool.compile(source, options=options)
+        assert pool.link([part], options=options).cubin
+        assert (instruction in pool.link([part], options=[*options.flags(), "-ptx"]).ptx) == value
+
+
+def test_a_flag_that_the_linker_refuses_is_a_config_error(pool):
+    with pytest.raises(ConfigError, match="nvJitLink refused a flag") as caught:
+        pool.link([pool.compile(tiny(0))], options=["-kernel-used=k0"])
+    assert isinstance(caught.value, CompileError)

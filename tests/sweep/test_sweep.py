@@ -143,6 +143,7 @@ def test_an_interrupt_leaves_a_valid_report_and_the_next_run_resumes(report, num
     [
         ("--param MODE=1", 1, "1 error"),
         ("--param SIZE=8 --arch sm_20", 2, "It has sm_"),
+        ("--param SIZE=1..100000 --options extra=--use-fast-math", 2, "Did you mean --use_fast_math?"),
         ("--param SIZE", 2, "give each parameter once"),
         ("--param SIZE=8 --where SIZE>9", 2, "leaves no configuration"),
         ("--param SIZE=8 --name-expression k<{TILE}>", 2, "not a parameter"),

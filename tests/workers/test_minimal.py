@@ -6,7 +6,7 @@ import pytest
 import workloads
 from nvrtcpool import Job
 from nvrtcpool._cuda.toolkit import find_toolkit
-from nvrtcpool_worker import flags, minimal, text
+from nvrtcpool_worker import builtin_header, flags, minimal
 from nvrtcpool_worker.nvrtc import builtins_beside
 from support import direct_all, outputs, tiny
 
@@ -26,6 +26,7 @@ TRAPS = [
     ("#define J(a, b) a##b\n#if J(cu, daStreamNonBlocking)\n#define X 1\n#else\n#define X 2\n#endif\n" + STORE, []),
     ("typedef int cudaError_t;", []),
     ("int MAJOR_VERSION(int);", []),
+    ("struct CUuuid { char bytes[16]; };", []),
     (tiny(0), ["-Dheight=3"]),
     ('extern "C" __global__ void k(float *o, unsigned long long t) { *o = tex1Dfetch<float>(t, 0); }', []),
     ("__global__ void k() { int unused; nonsense; }", []),
@@ -42,7 +43,7 @@ SAFE = [
 
 
 def suits(source, words):
-    nvrtc = SimpleNamespace(version=(13, 0), builtins=builtins_beside(find_toolkit().library)[0])
+    nvrtc = SimpleNamespace(version=(13, 0), counts_calls=False, builtins=builtins_beside(find_toolkit().library)[0])
     return minimal.suits(SimpleNamespace(source=source.encode(), name_expressions=()), flags.parse(words), nvrtc)
 
 
@@ -57,6 +58,7 @@ def test_no_outcome_changes(pool):
 def test_it_is_used_for_ordinary_kernels(needs):
     needs(12, 4)
     assert all(suits(MATH, words) for words in SAFE)
+    assert suits("__global__ void k(int count, float *height, int cuda_stream) {}", [])
     assert not suits("#include <mma.h>", []) and not suits("", ["--pre-include=a.h"])
 
 
@@ -68,23 +70,18 @@ def test_a_users_header_with_a_known_name_is_compiled_in_full(pool, tmp_path):
         assert pool.compile("#include <cuda_fp16.h>\n" + STORE, **fields).cubin == expected
 
 
-@pytest.mark.parametrize(
-    "pattern",
-    [
-        r"#\s*define\s+(\w+)",
-        r"^(?:typedef )?(?:struct|enum|union)\s+(?:__device_builtin__\s+)?(\w+)",
-        r"\b(?:void|T|cudaError_t)\s+(?:CUDARTAPI\s+)?(\w+)\(",
-    ],
-)
-def test_every_name_that_this_release_removes_is_recognised(pattern, needs):
+def test_every_name_that_the_flag_changes_is_known(needs):
+    """NVRTC itself tells, by which declarations clash and which macros are defined only without the flag."""
     needs(12, 4)
-    removed, conditions = [], []
-    for line in text._builtin_header(builtins_beside(find_toolkit().library)[0]).decode().splitlines():
-        if re.match(r"\s*#\s*if", line):
-            conditions.append("RTC_MINIMAL" in line)
-        elif re.match(r"\s*#\s*endif", line):
-            conditions.pop()
-        elif any(conditions):
-            removed += re.findall(pattern, line)
-    assert len(removed) > 20
-    assert {name for name in removed if not minimal.mentions_removed_name(name.encode())} <= {"__device_builtin__"}
+    builtins = builtins_beside(find_toolkit().library)[0]
+    words = sorted(set(re.findall(r"\b[A-Za-z_]\w*", builtin_header._text(builtins).decode())))
+    unknown = [word for word in words if word.encode() not in builtin_header.removed_names(builtins)]
+    probe = "#ifdef {0}\n#warning {0}\n#else\nnamespace {0} {{}}\n#endif\n"
+    sources = ["".join(map(probe.format, unknown[start : start + 40])) for start in range(0, len(unknown), 40)]
+    logs = [
+        re.findall(r"(?m)^kernel\.cu\(\d+\): \w+", result.log)
+        for result in direct_all(
+            [{"source": each, "flags": words} for each in sources for words in ([], ["--minimal"])]
+        )
+    ]
+    assert logs[::2] == logs[1::2] and any(logs) and len(unknown) < len(words) - 1000

@@ -2,16 +2,15 @@ import os
 import shutil
 import signal
 import sys
-from concurrent.futures import wait
 from pathlib import Path
 
 import psutil
 import pytest
 
 import nvrtcpool_worker
-from nvrtcpool import CompilerCrash, Job, NvrtcUnavailable, WorkerStartError
+from nvrtcpool import CompilerCrash, NvrtcUnavailable, WorkerStartError
 from nvrtcpool_worker import wire
-from support import CRASH, HANG, busy_worker, case, direct_all, is_gone, outputs, run_host, tiny, wait_until
+from support import CRASH, HANG, busy_worker, is_gone, run_host, tiny, wait_until
 
 
 def idle_worker(pool):
@@ -209,31 +208,6 @@ def test_running_out_of_descriptors_is_a_start_error_and_leaks_none():
     """)
 
 
-LEAKING = [["-G"], ["--device-debug"], [" -G"], ["-G", "--dopt=on"], ["--restrict"], ["-restrict"], ["-Xptxas", "-g"]]
-LEAKING_FROM_12_5 = [["-Ofc=max"], ["-Ofc", "max"], ["--Ofast-compile=max"], ["-Ofc=mid"]]
-
-
-@pytest.mark.release
-def test_a_result_never_depends_on_earlier_jobs(make_pool, needs):
-    source = case("changed_by_debug.cu") + 'extern "C" __global__ void r(float *a, float *b) { *a = *b; a[1] = *b; }'
-    special = LEAKING + (LEAKING_FROM_12_5 if needs.version >= (12, 5) else [])
-    sequence = [flags for _ in range(2) for each in special for flags in (each, [])]
-    binaries = [outcome.binary for outcome in make_pool().map(Job(source, options=flags) for flags in sequence)]
-    assert list(map(outputs, binaries)) == list(
-        map(outputs, direct_all([{"source": source, "flags": f} for f in sequence]))
-    )
-
-
-def test_debug_jobs_do_not_each_start_a_process(make_pool):
-    pool = make_pool()
-    for number in range(6):
-        pool.compile(tiny(number), options=["-G"] * (number % 2))
-    assert pool.stats().spawned == 2
-    pool = make_pool(2)
-    wait([pool.submit(tiny(number), options=["-G"] * (number % 3 == 0)) for number in range(60)])
-    assert len(pool.stats().workers) <= 3 and pool.stats().spawned < 12
-
-
 def test_a_worker_that_stays_swollen_is_replaced(make_pool, stand_in):
     pool = make_pool(nvrtc=stand_in)
     pid = idle_worker(pool)
@@ -259,3 +233,20 @@ def test_crashes_leave_nothing_behind(tmp_path, needs):
         TMPDIR=tmp_path,
     )
     assert not list(tmp_path.iterdir())
+
+
+def test_a_small_limit_on_file_sizes_is_named():
+    run_host("""
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        pool = new_pool()
+        error = pool.submit(tiny(0)).exception()
+        assert isinstance(error, nvrtcpool.WorkerStartError) and "ulimit -f" in str(error), error
+    """)
+
+
+def test_a_trace_that_overflows_leaves_nothing_in_the_log(make_pool, tmp_path):
+    header = tmp_path / f"{'long' * 50}.h"
+    header.write_text(";")
+    binary = make_pool(cache=True).compile(f'#include "{header}"\n' * 40_000 + tiny(0))
+    assert binary.log == "" and binary.cubin

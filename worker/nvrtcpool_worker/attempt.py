@@ -48,4 +48,7 @@ def attempt(nvrtc: Nvrtc, request: Compile, extra_flags: Sequence[str] = (), *, 
     text = printed.readable(log) + printed.readable(output)
     if status and printed.reports_no_memory(text):
         status = OUT_OF_MEMORY
-    return Attempt(Result(status, text, outputs, names, seconds), trace, complete, parsed_at)
+    read = printed.files_in(trace) if status and traced else None
+    return Attempt(
+        Result(status, text, outputs, names, seconds, read=read, read_all=complete), trace, complete, parsed_at
+    )

@@ -76,9 +76,11 @@ class _Checkpoint:
     def _reached(self) -> None:
         seconds = time.process_time() - self._cpu_at_start
         self._printed = printed.take(2)
-        self._trace, _, _ = printed.split_trace(self._printed, self._first.directory, self._first.headers)
+        self._trace, _, untraced = printed.split_trace(self._printed, self._first.directory, self._first.headers)
         if seconds < wire.COSTLY_SECONDS:
             self._give_up(Declined("its includes take too little time to be worth a checkpoint"))
+        elif untraced or printed.is_cut_off(self._printed):
+            self._give_up(Declined("the list of its headers is incomplete"))
         elif not gate.can_fork():
             self._give_up(Declined("NVRTC had other threads or open files after the includes"))
         elif not self._swept:
@@ -172,7 +174,10 @@ class _Checkpoint:
         if (text := remainder.anchored(job, split.remainder)) is None:
             _end(Declined(_BESIDE))
         os.write(2, self._printed)
-        gate.open_on(split.definitions + text)
+        try:
+            gate.open_on(split.definitions + text)
+        except OSError as error:
+            _end(Declined(f"its remainder could not be written: {error}"))
 
         def finish(done: Attempt) -> NoReturn:
             result = done.result

@@ -74,7 +74,7 @@ def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: 
         scans = {path: _scan_file(path, digest) for path, (digest, _) in seen.items() if files.is_contents(digest)}
     except OSError:
         return None
-    own_files = [path for path in read if not _in_toolkit(path, request)]
+    own_files = [path for path in read if not in_toolkit(path, request)]
     own_scans = [_scan(given), *(scans[path] for path in own_files if path in scans)]
     if any(scan.volatile for scan in scans.values()) or any(s.volatile or s.computed_probe for s in own_scans):
         return None
@@ -102,7 +102,12 @@ def is_unknowable(text: bytes) -> bool:
     return scan.volatile or scan.computed_probe
 
 
-def _in_toolkit(path: str, request: Compile) -> bool:
+def probed_by(text: bytes, beside: set[str], search: Sequence[str]) -> Iterator[str]:
+    """The paths at which the text's `__has_include` could look."""
+    return _probed(_scan(text), beside, search)
+
+
+def in_toolkit(path: str, request: Compile) -> bool:
     return any(path.startswith(f"{folder}/") for folder in request.toolkit_dirs) and "/../" not in path
 
 

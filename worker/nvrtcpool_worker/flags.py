@@ -27,6 +27,9 @@ _LONG_NAMES = {
     "-default-device": "device-as-default-execution-space",
     "-opt-info": "optimization-info",
     "-jtd": "jump-table-density",
+    "-err-no": "display-error-number",
+    "-no-err-no": "no-display-error-number",
+    "-brief-diag": "brief-diagnostics",
 }
 _PTXAS_LONG_NAMES = {
     "-O": "opt-level",
@@ -37,6 +40,7 @@ _PTXAS_LONG_NAMES = {
     "-w": "disable-warnings",
     "-c": "compile-only",
     "-e": "entry",
+    "-arch": "gpu-name",
     "-o": "output-file",
     "-optf": "options-file",
     "-Werror": "warning-as-error",

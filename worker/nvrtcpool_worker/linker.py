@@ -28,7 +28,7 @@ class _Linker:
             version = (major.value, minor.value)
         # Early releases export only versioned names.
         self.prefix, self.suffix = ("", "") if hasattr(self.library, "nvJitLinkCreate") else ("__", "_12_0")
-        self.flags = ("-no-cache",) if version >= (12, 3) else ()
+        self.flags = ("-no-cache",) if version >= (12, 5) else ()
         getattr(self.library, f"{self.prefix}nvJitLinkCreate{self.suffix}")
 
     def call(self, name: str, *arguments: object) -> int:

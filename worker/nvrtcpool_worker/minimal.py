@@ -8,21 +8,15 @@ declares a removed name itself, or defines a macro that would have broken the re
 import re
 from collections.abc import Sequence
 
+from . import builtin_header
 from .flags import Flag
 from .nvrtc import Nvrtc, to_c
-from .text import builtin_header_sees, spliced
+from .text import spliced
 from .wire import Compile
 
-# Matched in lower case. Every name that the flag removes from the global scope holds one of these, or "cuda".
-_REMOVED = (
-    *(b"tex1d", b"tex2d", b"tex3d", b"texcubemap", b"surf1d", b"surf2d", b"surf3d", b"surfcubemap"),
-    *(b"__nv_itex", b"__nv_isurf", b"__nv_tex", b"__cdprt", b"_h__", b"resource_abi_bytes", b"__deprecated__"),
-    *(b"librarypropertytype", b"major_version", b"minor_version", b"patch_level", b"cu_uuid"),
-    *(b"##", b"%:", b"??="),  # pasting can spell any name, and the other two can spell a directive
-)
-_HARMLESS = rb'#[ \t]*include[ \t]*[<"]cuda_(?:fp16|bf16)\.h[>"]|\b__CUDA_ARCH__\b'
-_CUDA_NAME = rb"cuda(?:\w|(?<=\wcuda))"
-_DRIVER_TYPE = rb"CU[a-z]\w*_st"
+_HARMLESS = rb'#[ \t]*include[ \t]*[<"]cuda_(?:fp16|bf16)\.h[>"]'
+_SPELLING = b"##", b"%:", b"??="  # pasting can spell any name, and the other two can spell a directive
+_WORDS_ONLY = bytes(byte if chr(byte).isalnum() or byte == ord("_") else ord(" ") for byte in range(256))
 
 # With any other flag, the outputs are not known to stay the same. Those of -rdc and -G do not.
 _SAFE_FLAGS = frozenset(
@@ -41,19 +35,18 @@ def suits(request: Compile, flags: Sequence[Flag], nvrtc: Nvrtc) -> bool:
         return False
     macros = [flag for flag in flags if flag.macro]
     words = [*request.name_expressions, *(flag.value for flag in macros)]
-    if mentions_removed_name(b"\n".join([request.source, *map(to_c, words)])):
+    text = spliced(b"\n".join([request.source, *map(to_c, words)]))
+    # A discarded attempt would be history to the plain compile that follows.
+    if hides_names(text) or (nvrtc.counts_calls and b"include" in text):
         return False
-    return not any(builtin_header_sees(nvrtc.builtins, flag.macro) for flag in macros if flag.macro)
+    removed = builtin_header.removed_names(nvrtc.builtins)
+    if removed is None or not removed.isdisjoint(text.translate(_WORDS_ONLY).split()):
+        return False
+    return not any(builtin_header.sees(nvrtc.builtins, flag.macro) for flag in macros if flag.macro)
 
 
-def mentions_removed_name(text: bytes) -> bool:
-    """Includes count too, other than those known to work."""
-    text = spliced(text)
-    if b"cuda_" in text or b"__CUDA_" in text:
-        text = re.sub(_HARMLESS, b"", text)
-    lower = text.lower()
-    if b"include" in lower and re.search(rb"(?:#\s*|\*/\s*|has_)include", lower):
+def hides_names(text: bytes) -> bool:
+    """Whether it can reach a name that it does not hold: by pasting, or through a header not known to work."""
+    if b"include" in text and re.search(rb"(?:#\s*|\*/\s*|has_)include", re.sub(_HARMLESS, b"", text)):
         return True
-    if (b"cuda" in lower and re.search(_CUDA_NAME, lower)) or (b"_st" in text and re.search(_DRIVER_TYPE, text)):
-        return True
-    return any(word in lower for word in _REMOVED)
+    return any(each in text for each in _SPELLING)

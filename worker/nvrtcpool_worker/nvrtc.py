@@ -56,6 +56,8 @@ class Nvrtc:
         major, minor = c_int(), c_int()
         self.call("nvrtcVersion", byref(major), byref(minor))
         self.version = (major.value, minor.value)
+        # These number the calls in PTX from one compile to the next, which line tables carry into the cubin.
+        self.counts_calls = self.version < (12, 8)
         # Some releases have no RPATH, and fail every compile unless their builtins are loaded already.
         self.builtins = next((name for name in builtins if name.endswith(f".so.{major.value}.{minor.value}")), None)
         if self.builtins:

@@ -4,7 +4,10 @@ Descriptors 1 and 2 are one file that the pool holds too. So printing never bloc
 """
 
 import os
+import resource
 from collections.abc import Container
+from functools import cache
+from itertools import takewhile
 
 from .wire import GATE, MAX_PRINTED
 
@@ -12,7 +15,6 @@ from .wire import GATE, MAX_PRINTED
 TRACE_FLAGS = ("-Xcudafe", "--trace_includes")
 BUILTIN_HEADER = "__nv_nvrtc_builtin_header.h"
 _TRACE_END = "__nv_name_map"
-_MAX_EXAMINED = 20_000  # lines of a trace that was cut short, each of which costs a look at the disk
 _AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}
 
 # Each included file, with its depth, in the order of reading.
@@ -35,6 +37,14 @@ def take(descriptor: int) -> bytes:
         return b""
     os.lseek(descriptor, 0, os.SEEK_SET)
     return os.pread(descriptor, min(size, MAX_PRINTED), 0)
+
+
+def is_cut_off(output: bytes) -> bool:
+    return len(output) in (MAX_PRINTED, resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+
+
+def files_in(trace: Trace) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(path for _, path in trace))
 
 
 def readable(log: bytes) -> str:
@@ -61,14 +71,13 @@ def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tup
         end = lines.index(_TRACE_END)
         traced, rest = lines[:end], lines[end + 1 :]
     else:
-        files = {
-            line
-            for line in set(lines[:_MAX_EXAMINED])
-            if (path := line.lstrip(" ")) in (BUILTIN_HEADER, GATE)
-            or path in in_memory
-            or os.path.isfile(os.path.join(directory, path))
-        }
-        traced, rest = [line for line in lines if line in files], [line for line in lines if line not in files]
+        is_file = cache(lambda path: path in in_memory or os.path.isfile(os.path.join(directory, path)))
+        traced = list(
+            takewhile(lambda line: (path := line.lstrip(" ")) in (BUILTIN_HEADER, GATE) or is_file(path), lines)
+        )
+        rest = lines[len(traced) :]
+        if len(rest) == 1 and is_cut_off(output):  # in the middle of the trace's last line
+            rest = []
     trace = tuple((len(line) - len(path), path) for line in traced if (path := line.lstrip(" ")) != BUILTIN_HEADER)
     if (0, GATE) in trace:  # what a fork's remainder includes, the source includes
         gate = trace.index((0, GATE))

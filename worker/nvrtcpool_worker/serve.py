@@ -26,8 +26,11 @@ def main(library: str, allocation_cap: str) -> None:
     compiler = Compiler(nvrtc)
     while (request := _next_request()) is not None:
         channel.send(wire.Started())
-        channel.send_result(_answer(nvrtc, compiler, request))
-        del request
+        answer = _answer(nvrtc, compiler, request)
+        channel.send_result(answer)
+        if nvrtc.counts_calls and _may_have_counted_calls(answer):
+            return
+        del request, answer
         if process.private_memory() > _SWOLLEN_IN_BURST and _stays_swollen():
             return
 
@@ -43,6 +46,15 @@ def _answer(nvrtc: Nvrtc, compiler: Compiler, request: wire.Message) -> wire.Res
         return park(nvrtc, request)
     assert isinstance(request, wire.Compile)
     return compiler.compile(request)
+
+
+def _may_have_counted_calls(answer: wire.Result | wire.Declined) -> bool:
+    """A failure in the assembler leaves no PTX to look at. A link's shows only in its line tables."""
+    if isinstance(answer, wire.Declined):
+        return False
+    if answer.status:
+        return "ptxas" in answer.log
+    return any(b"callseq" in output for output in answer.outputs.values())
 
 
 def _next_request() -> wire.Message | None:

@@ -107,6 +107,8 @@ class Result(NamedTuple):
     method: Method = "plain"
     explanation: str = ""
     parse_seconds: float = 0.0  # until the end of the source was reached
+    read: tuple[str, ...] | None = None  # the files that a failed compile read, if it has a trace
+    read_all: bool = False  # whether it had reached the end of the source by then
     system_seconds: float = 0.0  # of a fork, most of them page faults that a worker would not have had
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import math
 import os
 import shlex
@@ -23,6 +24,13 @@ from .relocated import RelocatedTree
 
 _FORMAT = 1
 _MANIFEST = "bundle.json"
+_NOT_KNOWN = (
+    "It is not known which headers the compile read. The bundle holds every one that an include spells out, "
+    "and none that a macro names."
+)
+_NOT_ALL = "The compile ended before the end of the source. The bundle holds the headers that it had read by then."
+
+_log = logging.getLogger("nvrtcpool")
 
 
 def save(
@@ -31,7 +39,8 @@ def save(
     request: Compile | Link,
     timeout: float,
     version: tuple[int, int] | None,
-    traced: tuple[str, ...],
+    read: tuple[str, ...] | None,
+    read_all: bool,
 ) -> None:
     members: dict[str, bytes] = {}
 
@@ -51,7 +60,13 @@ def save(
     if isinstance(request, Link):
         manifest["inputs"] = [add(f"inputs/{n}.{kind}", data) for n, (kind, data) in enumerate(request.inputs)]
     else:
-        files = snapshot.take(snapshot.Outline.of(request), traced).files
+        outline = snapshot.Outline.of(request)
+        files = snapshot.take(outline, guess=False).files if read is None else snapshot.of_files_read(request, read)
+        if read is None and (files or outline.computed):
+            _log.warning("%s: %s", path, _NOT_KNOWN)
+            manifest["note"] = _NOT_KNOWN
+        elif read is not None and not read_all:
+            manifest["note"] = _NOT_ALL
         manifest |= {
             "name": request.name,
             "directory": request.directory,
@@ -75,6 +90,7 @@ class Bundle:
     nvrtc: str
     message: str
     log: str
+    note: str
 
     @classmethod
     def load(cls, path: Path) -> "Bundle":
@@ -128,6 +144,7 @@ class Bundle:
             nvrtc=str(manifest["nvrtc"]),
             message=str(manifest["message"]),
             log=str(manifest["log"]),
+            note=str(manifest.get("note", "")),
         )
 
     def unpack(self, folder: Path) -> None:
@@ -135,7 +152,12 @@ class Bundle:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise ConfigError(f"{folder} is not empty: name a new folder")
-        lines = [self.message, f"NVRTC: {self.nvrtc}", f"Flags: {shlex.join(self.request.flags)}"]
+        lines = [
+            self.message,
+            *filter(None, [self.note]),
+            f"NVRTC: {self.nvrtc}",
+            f"Flags: {shlex.join(self.request.flags)}",
+        ]
         if isinstance(self.request, Link):
             for index, (kind, data) in enumerate(self.request.inputs):
                 RelocatedTree(folder, "/").write(f"input{index}.{kind if kind.isalnum() else 'bin'}", data)

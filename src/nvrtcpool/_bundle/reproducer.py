@@ -22,12 +22,13 @@ class Reproducer:
     request: Compile | Link
     timeout: float
     version: tuple[int, int] | None
-    traced: tuple[str, ...]  # files that the compile is known to have read
+    read: tuple[str, ...] | None  # the files that the compile read, if that is known
+    read_all: bool = True  # whether it reached the end of the source
 
     def save(self, path: StrPath, error: CompileError) -> None:
         from .format import save  # it brings zipfile and json, which few programs need
 
-        save(path, error, self.request, self.timeout, self.version, self.traced)
+        save(path, error, self.request, self.timeout, self.version, self.read, self.read_all)
 
     def __getstate__(self) -> dict[str, Any]:
         request = {name: value for name, value in self.request._asdict().items() if name in _KEPT}

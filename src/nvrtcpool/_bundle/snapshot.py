@@ -7,6 +7,7 @@ a compile reads and, unless a macro builds a file's name from pieces, never fewe
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -68,14 +69,31 @@ class Outline:
         )
 
 
-def take(outline: Outline, also: Iterable[str] = ()) -> Snapshot:
-    """`also` names files that are known to have been read."""
+def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
+    """The user's among them, and an empty file for each that only `__has_include` has found."""
+    own = {}
+    for path in read:
+        if path not in request.headers and not dependencies.in_toolkit(path, request):
+            with suppress(OSError):  # it has been deleted since
+                own[path] = Path(request.directory, path).read_bytes()
+    folders = {os.path.dirname(path) for path in (request.name, *own)}
+    search = values(parse(request.flags), "include-path")
+    texts = request.source, *request.headers.values(), *own.values()
+    probed = (path for text in texts for path in dependencies.probed_by(text, folders, search))
+    places = {os.path.normpath(os.path.join(request.directory, path)): path for path in probed}
+    for path in own:
+        places.pop(os.path.normpath(os.path.join(request.directory, path)), None)
+    return {path: b"" for place, path in places.items() if os.path.isfile(place)} | own
+
+
+def take(outline: Outline, *, guess: bool = True) -> Snapshot:
+    """Where a macro names an include, `guess` adds every header that it could be."""
     seen: dict[str, tuple[bytes, tuple[int, ...] | None]] = {}
     own: dict[str, bytes] = {}
     computed, volatile, size = outline.computed, outline.volatile, 0
     asked = set(outline.operands)
-    waiting = [*also, *(path for operand in asked for path in _candidates(outline, *operand))]
-    guessed = False
+    waiting = [path for operand in asked for path in _candidates(outline, *operand)]
+    guessed = not guess
     while waiting or (computed and not guessed):
         if not waiting:
             waiting, guessed = list(_likely_headers(outline)), True

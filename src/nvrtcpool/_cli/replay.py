@@ -1,5 +1,6 @@
 """`nvrtcpool replay`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ from typer import Option
 
 from .. import CompileError, Pool
 from .._bundle.format import Bundle
+from .._triage.replay import dropped_flags
 from .._triage.replay import replay as replay_bundle
 from . import common
 from .terminal import JOB_FAILED, complain, say
@@ -23,10 +25,14 @@ def replay(
     """Compile a saved failure again, perhaps with another NVRTC. Exits with 1 if it still fails."""
     saved = Bundle.load(bundle)
     say(f"Saved with NVRTC {saved.nvrtc}: {saved.message}")
+    if saved.note:
+        say(saved.note)
     if unpack:
         saved.unpack(unpack)
         say(f"Unpacked into {unpack}; see {unpack / 'README.txt'}")
         return
+    if dropped := dropped_flags(saved):
+        say(f"Left out, because they are not known to be harmless: {shlex.join(dropped)}")
     timeout = saved.timeout if timeout is None else timeout
     with common.open_pool(1, timeout, memory_limit, False, nvrtc) as pool:
         assert isinstance(pool, Pool)

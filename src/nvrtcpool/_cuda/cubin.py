@@ -16,11 +16,12 @@ _ENTRY = 0x10  # in a symbol's `other`
 
 # Attributes in the .nv.info sections, under the names that `cuobjdump -elf` prints after EIATTR_.
 _MAX_THREADS, _REQNTID, _FRAME_SIZE, _MIN_STACK_SIZE, _REGCOUNT, _NUM_BARRIERS = 0x05, 0x10, 0x11, 0x12, 0x2F, 0x4C
+_CTA_PER_CLUSTER = 0x3D
 _SIZED = 4  # the format of an attribute whose two value bytes give the length of what follows
 _UNKNOWN = 0xFFFFFFFF
 
 _RESERVED_SHARED = 1024  # from sm_90, a kernel's section includes the driver's share
-_SPILLS = re.compile(r"Function properties for (\S+)\n.*?(\d+) bytes spill stores")
+_SPILLS = re.compile(r"entry function '(\S+)'|Function properties for (\S+)\n.*?(\d+) bytes spill stores")
 
 
 @public
@@ -34,11 +35,16 @@ class Kernel:
     max_threads: int  # a block: what its launch bounds and its registers allow
     barriers: int
     code_digest: str  # equal for equal machine code and constants, whatever the kernels' names
-    spill_bytes: int | None  # spill stores; known only from the log of `verbose`
+    spill_bytes: int | None  # spill stores, with the functions that it calls; known only from the log of `verbose`
+    cluster_dims: tuple[int, int, int] | None = None  # as `__cluster_dims__` fixes them
 
 
 def read_kernels(cubin: bytes, log: str) -> dict[str, Kernel]:
-    spills = {symbol: int(count) for symbol, count in _SPILLS.findall(log)}
+    spills, entry = {}, ""
+    for compiling, function, count in _SPILLS.findall(log):
+        entry = compiling or entry
+        if function:  # a kernel may have its own copy of a function, whose symbol is then $KERNEL$FUNCTION
+            spills[function] = spills[f"${entry}${function}"] = int(count)
     try:
         return {kernel.symbol: kernel for kernel in _kernels(Elf(cubin), spills)}
     except (ValueError, LookupError, struct.error) as error:
@@ -72,8 +78,20 @@ def _kernels(elf: Elf, spills: dict[str, int]) -> Iterator[Kernel]:
             max_threads=min([threads_that_fit(elf.sm, registers), *bounds]),
             barriers=own[_NUM_BARRIERS][0] if _NUM_BARRIERS in own else symbol.section.flags >> 20 & 0x1F,
             code_digest=_digest(elf, symbol.name, registers, shared),
-            spill_bytes=spills.get(symbol.name),
+            spill_bytes=_spills(elf, symbol.name, spills),
+            cluster_dims=struct.unpack("<3I", own[_CTA_PER_CLUSTER]) if _CTA_PER_CLUSTER in own else None,
         )
+
+
+def _spills(elf: Elf, kernel: str, spills: dict[str, int]) -> int | None:
+    if kernel not in spills:
+        return None
+    reached = [kernel]
+    for name in reached:  # which grows as we go
+        callees = (symbol.name for _, _, symbol, _ in elf.relocations(f".text.{name}"))
+        reached += (each for each in dict.fromkeys(callees) if each not in reached and f".text.{each}" in elf.sections)
+    copies = (symbol.name for symbol in elf.symbols if symbol.name.startswith(f"${kernel}$"))
+    return sum(spills.get(name, 0) for name in (*reached, *copies))
 
 
 def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:

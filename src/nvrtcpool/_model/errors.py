@@ -69,3 +69,8 @@ class CompileTimeout(CompileError):
 @public
 class CompileOutOfMemory(CompileError):
     """The compile passed the memory limit, or could not allocate."""
+
+
+@public
+class FlagRefused(ConfigError, CompileError):
+    """The library does not take one of the job's flags."""

@@ -21,6 +21,7 @@ from .options import Options
 Limit = Literal["threads", "blocks", "registers", "shared", "barriers"]
 
 _STATIC_SHARED = 48 << 10
+_CLUSTER_MAX_OPTIN = 16
 
 # The first architecture of each warp-level shape (PTX's mma.sync): m, n and k, its inputs, and their accumulators.
 _TENSOR_CORES = (
@@ -34,7 +35,8 @@ _TENSOR_CORES = (
     (80, (16, 8, 16), "s8", "s32"),
     (80, (16, 8, 32), "s8", "s32"),
     (80, (8, 8, 4), "f64", "f64"),
-    (89, (16, 8, 32), "e4m3 e5m2", "f32"),
+    (89, (16, 8, 16), "e4m3 e5m2", "f16 f32"),
+    (89, (16, 8, 32), "e4m3 e5m2", "f16 f32"),
     (90, (16, 8, 4), "f64", "f64"),
     (90, (16, 8, 8), "f64", "f64"),
     (90, (16, 8, 16), "f64", "f64"),
@@ -144,12 +146,21 @@ class Target:
     def violations(
         self, kernel: Kernel, grid: int | Sequence[int], block: int | Sequence[int], dynamic_shared: int = 0
     ) -> list[str]:
-        """Why a launch would fail; empty if it would not. Shared memory above `shared_max` still needs the opt-in."""
+        """Why a launch would fail; empty if it would not.
+
+        Shared memory above `shared_max` still needs its opt-in, and so does a cluster of over 8 blocks.
+        """
         found = []
         for what, sizes, limits in (("grid", grid, self.global_max), ("block", block, self.local_max)):
             for axis, size, limit in zip("xyz", _axes(sizes, what), limits, strict=False):
                 if not 1 <= size <= limit:
                     found.append(f"the {what}'s {axis} is {size}, outside 1 to {limit}")
+        cluster = kernel.cluster_dims or (1, 1, 1)
+        for axis, size, step in zip("xyz", (*_axes(grid, "grid"), 1, 1), cluster, strict=False):
+            if size % step:
+                found.append(f"the grid's {axis} is {size}, which is no multiple of the cluster's {step}")
+        if math.prod(cluster) > _CLUSTER_MAX_OPTIN:
+            found.append(f"the cluster has {math.prod(cluster)} blocks, over the limit of {_CLUSTER_MAX_OPTIN}")
         threads = math.prod(_axes(block, "block"))
         if threads > hardware.MAX_BLOCK_THREADS:
             found.append(f"the block has {threads} threads, over the limit of {hardware.MAX_BLOCK_THREADS}")

@@ -3,12 +3,13 @@
 import re
 
 from nvrtcpool_worker.flags import Flag, parse, values
-from nvrtcpool_worker.wire import Compile, Hello
+from nvrtcpool_worker.wire import Compile, Hello, Link, Result
 
+from .._cuda.options import LINKER, NVRTC
 from .._cuda.toolkit import INSTALL_NVRTC, header_version, missing_headers
 
 # The first release that takes each flag, found by trying them all from 12.0 on.
-_FIRST_RELEASE = {
+_FIRST_RELEASE: dict[str, tuple[int, ...]] = {
     "brief-diagnostics": (12, 1),
     "ptxas:suppress-async-bulk-multicast-advisory-warning": (12, 2),
     **dict.fromkeys(("jump-table-density", "ptxas:maxntid", "ptxas:minnctapersm"), (12, 3)),
@@ -18,7 +19,7 @@ _FIRST_RELEASE = {
     **dict.fromkeys(("pch", "create-pch", "use-pch", "pch-dir", "pch-messages"), (12, 8)),
     "ptxas:g-tensor-memory-access-check": (12, 8),
     **dict.fromkeys(("no-cache", "frandom-seed", "ptxas:sanitize"), (12, 9)),
-    "ptxas:gno-tensor-memory-access-check": (13, 0),
+    "ptxas:gno-tensor-memory-access-check": (13, 0, 88),
     **dict.fromkeys(("std=c++23", "enable-tile"), (13, 3)),
 }
 # The newest release that writes each PTX ISA. From 9.0 on, release 13.N writes 9.N.
@@ -43,21 +44,26 @@ _IN_LIBCUDACXX = {
 }
 _HOST_ONLY = {"stdio.h", "cstdio", "stdbool.h", "stdarg.h", "iostream", "string", "vector", "map", "stdexcept"}
 _CUDA_HEADERS = ("cuda", "cub/", "crt/", "nv/", "thrust/", "mma.h", "cooperative_groups")
+_REFUSALS = "NVRTC_ERROR_INVALID_OPTION", "NVJITLINK_ERROR_UNRECOGNIZED_OPTION"
+_INNER_REFUSAL = r"(?m)^(?:ptxas fatal *: (?:Unknown option|Value .* for option)|Command-line error: invalid option)"
 _MISSING = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 
 
-def misconfiguration(request: Compile, arch: str, log: str, hello: Hello) -> str | None:
+def misconfiguration(request: Compile, arch: str, result: Result, hello: Hello) -> str | None:
     """What is wrong, if the failure is not the source's fault."""
-    release = "NVRTC {}.{}".format(*hello.version)
+    log, release = result.log, "NVRTC {}.{}".format(*hello.version)
     if "invalid value for --gpu-architecture" in log:
         has = ", ".join(f"sm_{number}" for number in hello.architectures)
         return f"{release} cannot compile for {arch}. It has {has}: choose one, or set NVRTC_PATH to another release"
     flags = parse(request.flags)
-    if re.search(r"Unknown option|unrecognized option|invalid value|not defined for option", log):
+    if refuses_a_flag(result):
         for flag in flags:
-            if (needed := _first_release(flag)) > hello.version:
+            # `nvrtcVersion` does not tell patch releases apart, so there the log has to name the flag.
+            needed = _first_release(flag)
+            if needed[:2] > hello.version or (needed > hello.version and flag.name.removeprefix("ptxas:") in log):
+                first = ".".join(map(str, needed))
                 return (
-                    f"{' '.join(flag.words)} needs NVRTC {needed[0]}.{needed[1]} or later, and this is {release}: drop "
+                    f"{' '.join(flag.words)} needs NVRTC {first} or later, and this is {release}: drop "
                     f"the option, or set NVRTC_PATH to a newer library"
                 )
     for folder in (*values(flags, "include-path"), *request.toolkit_dirs):
@@ -70,6 +76,27 @@ def misconfiguration(request: Compile, arch: str, log: str, hello: Hello) -> str
                     f"or set NVRTC_PATH to the library that they belong to\n{log}"
                 )
     return None
+
+
+def refuses_a_flag(result: Result) -> bool:
+    """NVRTC hands some flags to its inner tools unread, and gives their refusal the status of a compile error."""
+    return result.status in _REFUSALS or re.search(_INNER_REFUSAL, result.log) is not None
+
+
+def flag_hint(request: Compile | Link, log: str) -> str:
+    from difflib import get_close_matches
+
+    if not (unknown := re.search(r"unrecognized option:? +(.*?)(?: found)?$", log, re.MULTILINE)):
+        return ""
+    word = unknown[1]
+    if " -" in word:
+        return f". It takes {word!r} for one flag: give each as an item of its own"
+    if re.fullmatch(r"-O\d", word):
+        return f". Did you mean -Xptxas={word}?"
+    known = [f"--{name}" for name in NVRTC] if isinstance(request, Compile) else [f"-{name}" for name in LINKER]
+    name, equals, value = word.partition("=")
+    nearest = get_close_matches(f"--{name.lstrip('-')}", known, n=1)
+    return f". Did you mean {nearest[0]}{equals}{value}?" if nearest and nearest[0] != name else ""
 
 
 def hint(request: Compile, log: str) -> str:
@@ -85,8 +112,6 @@ def hint(request: Compile, log: str) -> str:
             return f". CUDA's headers are missing or incomplete: {INSTALL_NVRTC}, or set CUDA_PATH"
     if marked := re.search(r"^(.+)\(1\): error: unrecognized token\n *(?:\ufeff|\xff\xfe|\xfe\xff)", log, re.MULTILINE):
         return f". {marked[1]} begins with a byte-order mark, which NVRTC cannot read: save it as plain UTF-8"
-    if "unrecognized option" in log and (joined := next((f for f in request.flags if " -" in f and f in log), None)):
-        return f". NVRTC takes {joined!r} for one flag: give each as an item of its own"
     return ""
 
 
@@ -99,5 +124,5 @@ def ptx_too_new(isa: int, newest: int) -> str:
     )
 
 
-def _first_release(flag: Flag) -> tuple[int, int]:
+def _first_release(flag: Flag) -> tuple[int, ...]:
     return _FIRST_RELEASE.get(flag.name) or _FIRST_RELEASE.get(f"{flag.name}={flag.value}", (0, 0))

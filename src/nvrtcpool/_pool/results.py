@@ -12,7 +12,7 @@ from .._base.frozen import FrozenMap
 from .._bundle.reproducer import Reproducer
 from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES
 from .._model.binary import Binary
-from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout
+from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout, FlagRefused
 from .._model.job import Job
 from .._resolve.backend import Cause, Death, Reply
 from .._resolve.resolver import ResolvedJob
@@ -25,11 +25,14 @@ def to_result(
     job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None, *, cached: bool = False
 ) -> Binary | Error:
     outcome: Binary | Error
-    traced: tuple[str, ...] = ()
+    read, read_all = (reply.read, reply.read_all) if isinstance(reply, wire.Result) else (None, False)
     if isinstance(reply, Error):
         outcome = copy.copy(reply)  # many jobs may share one, and each raise adds to its traceback
     elif isinstance(reply, Death):
-        outcome, traced = _death(resolved, reply, hello)
+        in_memory = resolved.request.headers if isinstance(resolved.request, wire.Compile) else {}
+        trace, read_all, output = printed.split_trace(reply.printed, resolved.directory, in_memory)
+        read = printed.files_in(trace) if reply.printed.startswith(printed.BUILTIN_HEADER.encode()) else None
+        outcome = _death(resolved, reply, printed.readable(output), hello)
         outcome._seconds = reply.seconds
     elif reply.status:
         outcome = _failure(resolved, reply, hello)
@@ -37,7 +40,8 @@ def to_result(
         outcome = _binary(resolved, reply, cached=cached)
     if isinstance(outcome, CompileError):
         outcome.job = job
-        outcome._reproducer = Reproducer(resolved.request, resolved.timeout, hello.version if hello else None, traced)
+        version = hello.version if hello else None
+        outcome._reproducer = Reproducer(resolved.request, resolved.timeout, version, read, read_all)
     return outcome
 
 
@@ -76,9 +80,18 @@ def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) ->
     if result.status == wire.OUT_OF_MEMORY:
         kind = CompileOutOfMemory
         message = f"{_actor(job)} ran out of memory {_doing(job)}: shrink the kernel, or raise memory_limit"
+    elif (
+        isinstance(request, wire.Compile)
+        and hello
+        and (wrong := advice.misconfiguration(request, job.arch, result, hello))
+    ):
+        return ConfigError(wrong)
+    elif advice.refuses_a_flag(result):
+        kind = FlagRefused
+        message = (
+            f"{_actor(job)} refused a flag while {_doing(job)} ({result.status}){advice.flag_hint(request, result.log)}"
+        )
     elif isinstance(request, wire.Compile):
-        if hello and (mistake := advice.misconfiguration(request, job.arch, result.log, hello)):
-            return ConfigError(mistake)
         message = f"{request.name} did not compile for {job.arch} ({result.status}){advice.hint(request, result.log)}"
     else:
         message = f"the link for {job.arch} failed ({result.status})"
@@ -87,11 +100,7 @@ def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) ->
     return error
 
 
-def _death(job: ResolvedJob, death: Death, hello: wire.Hello | None) -> tuple[CompileError, tuple[str, ...]]:
-    """The error, and the files that the compile had read by then."""
-    in_memory = job.request.headers if isinstance(job.request, wire.Compile) else {}
-    trace, _, output = printed.split_trace(death.printed, job.directory, in_memory)
-    log = printed.readable(output)
+def _death(job: ResolvedJob, death: Death, log: str, hello: wire.Hello | None) -> CompileError:
     fate = "was stopped" if death.detail else describe_exit(death.exit_status)
     message = f"{_actor(job)} {fate} while {_doing(job)}"
     if death.detail:
@@ -108,7 +117,7 @@ def _death(job: ResolvedJob, death: Death, hello: wire.Hello | None) -> tuple[Co
         status = death.exit_status
         code = status if status is not None and status >= 0 else None
         error = CompilerCrash(message, log=log, signal=signal_of(status), exit_code=code)
-    return error, tuple(dict.fromkeys(path for _, path in trace))
+    return error
 
 
 def _actor(job: ResolvedJob) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from nvrtcpool_worker import files, wire
 from nvrtcpool_worker.nvrtc import builtins_beside
 
-from .._base.errors import Error
+from .._base.errors import ConfigError, Error
 from .._bundle.relocated import RelocatedTree, as_text
 from .._cuda.toolkit import Toolkit, find_toolkit, header_version
 from .._model.binary import Binary
@@ -51,6 +51,7 @@ class Node:
         self._folder = tempfile.TemporaryDirectory(prefix="nvrtcpool-")
         self._root = Path(self._folder.name)
         self._trees: dict[str, Tree] = {}
+        self._uncopied: dict[str, OSError] = {}
         self._contents: dict[bytes, bytes] = {}
         try:
             toolkit = find_toolkit(library if os.path.isfile(library) and not os.environ.get("NVRTC_PATH") else None)
@@ -68,7 +69,10 @@ class Node:
         """Ray runs a call after those whose results it is passed, which is all that `_after` is for."""
         self._contents |= new_contents
         self._trees[key] = tree
-        RelocatedTree(self._root / key, tree.directory).write_headers(self._texts(tree.files))
+        try:
+            RelocatedTree(self._root / key, tree.directory).write_headers(self._texts(tree.files))
+        except OSError as error:
+            self._uncopied[key] = error
 
     async def compile(
         self, request: wire.Compile, key: str, timeout: float, priority: int, in_place: bool, _after: None
@@ -77,18 +81,10 @@ class Node:
         tree = self._trees[key]
         request = request._replace(headers=self._texts(tree.in_memory))
         in_place = in_place and self._sees(tree)
-        if in_place:
-            job = Job(
-                as_text(request.source),
-                name=request.name,
-                options=request.flags,
-                headers={name: as_text(text) for name, text in request.headers.items()},
-                name_expressions=request.name_expressions,
-                timeout=timeout,
-            )
-        else:
-            job = RelocatedTree(self._root / key, tree.directory).job(request, self._texts(tree.files), timeout)
-        os.chdir(tree.directory if in_place else RelocatedTree(self._root / key, tree.directory).place(""))
+        try:
+            job = self._enter(request, key, timeout, in_place)
+        except OSError as error:  # the job's own doing, such as a path that is too long, and no reason to lose a node
+            return ConfigError(f"cannot copy the files of {request.name} to {socket.gethostname()}: {error}"), in_place
         try:
             return await self._pool.acompile(job, priority=priority), in_place
         except Error as error:
@@ -105,6 +101,26 @@ class Node:
         if hasattr(self, "_pool"):
             self._pool.close(cancel=True)
         self._folder.cleanup()
+
+    def _enter(self, request: wire.Compile, key: str, timeout: float, in_place: bool) -> Job:
+        """Changes to the job's working directory on this node."""
+        tree = self._trees[key]
+        if in_place:
+            os.chdir(tree.directory)
+            return Job(
+                as_text(request.source),
+                name=request.name,
+                options=request.flags,
+                headers={name: as_text(text) for name, text in request.headers.items()},
+                name_expressions=request.name_expressions,
+                timeout=timeout,
+            )
+        if key in self._uncopied:
+            raise self._uncopied[key]
+        relocated = RelocatedTree(self._root / key, tree.directory)
+        job = relocated.job(request, self._texts(tree.files), timeout)
+        os.chdir(relocated.place(""))
+        return job
 
     def _texts(self, digests: dict[str, bytes]) -> dict[str, bytes]:
         return {name: self._contents[digest] for name, digest in digests.items()}

@@ -11,10 +11,12 @@ from nvrtcpool_worker.wire import Link
 from .._base.arch import NATIVE, real
 from .._base.errors import ConfigError
 from .._cuda import devices
+from .._cuda.options import LINKER, NVRTC
 from .._model.binary import Binary
 from .._model.job import MAX_TEXT_BYTES, AnyOptions, checked_options
+from .lanes import CLEAN_IN_LINKS, lane
 from .resolver import ResolvedJob, Resolver, check_words, given
-from .settings import agreed_arch
+from .settings import agreed_arch, parse_options
 
 _ELF, _RELOCATABLE = b"\x7fELF", struct.pack("<H", 1)
 _LTO_IR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
@@ -22,14 +24,12 @@ _PTX = re.compile(rb"^[ \t]*\.version\s+\d", re.MULTILINE)
 
 _SWITCHES = {"device-debug": "-g", "generate-line-info": "-lineinfo", "dlink-time-opt": "-lto"}
 _ON_OFF = {"ftz": "-ftz", "prec-div": "-prec-div", "prec-sqrt": "-prec-sqrt", "fmad": "-fma"}
-_VALUED = {"maxrregcount": "-maxrregcount", "split-compile": "-split-compile", "Ofast-compile": "-Ofc"}
-# These speak of C++, which a link never sees. A pool's options may well hold them.
-_FRONT_END = {
-    *("define-macro", "undefine-macro", "include-path", "pre-include", "std", "minimal", "restrict", "dopt"),
-    *("relocatable-device-code", "device-c", "device-w", "extensible-whole-program", "disable-warnings"),
-    *("device-as-default-execution-space", "device-int128", "device-float128", "extra-device-vectorization"),
-    *("diag-error", "diag-warn", "diag-suppress", "builtin-move-forward", "builtin-initializer-list", "no-cache"),
+_VALUED = {
+    "Ofast-compile": "-Ofc",
+    **{name: f"-{name}" for name in ("maxrregcount", "split-compile", "jump-table-density")},
 }
+_FAST_MATH = {"-ftz": "1", "-prec-div": "0", "-prec-sqrt": "0", "-fma": "1"}
+_REPEATABLE = ("-Xptxas", "-kernels-used", "-variables-used")
 
 
 def checked_inputs(inputs: Iterable[Binary | bytes]) -> list[Binary | bytes]:
@@ -50,14 +50,13 @@ def resolve_link(resolver: Resolver, items: list[Binary | bytes], arch: object, 
     target = named or (of_inputs.pop() if len(of_inputs) == 1 else settings.arch) or NATIVE
     target = devices.gpu(0).arch if target == NATIVE else target
 
-    flags = [f"-arch={target}", *(word for flag in parse(settings.flags) for word in _translate(flag))]
+    flags = [f"-arch={target}", *_linker_flags(parse(settings.flags), parse_options(given(options)))]
     if any(kind == "ltoir" for kind, _ in parts) and "-lto" not in flags:
         flags.append("-lto")
     elif not any(kind == "ltoir" for kind, _ in parts) and "-lto" in flags:
         flags.remove("-lto")
     check_words(tuple(flags))
-    if {"-g", "-O0", "-Ofc=max"}.intersection(flags):
-        settings = settings._replace(lane="unoptimised link")
+    settings = settings._replace(lane=lane(parse(flags), CLEAN_IN_LINKS))
     request = Link(resolver.toolkit.linker(), parts, tuple(flags))
     return ResolvedJob(request, target, resolver.timeout, settings, resolver.toolkit)
 
@@ -78,19 +77,28 @@ def _part(item: Any, index: int) -> tuple[str, bytes]:
     raise ConfigError(f"input {index} of the link is not PTX, a cubin or LTO IR, as bytes or in a Binary: {item!r:.60}")
 
 
+def _linker_flags(flags: list[Flag], own: list[Flag]) -> list[str]:
+    """nvJitLink refuses a setting that is given twice. A flag of the link's own that nobody knows is passed on."""
+    settings = {
+        name: f"{name}={value}" for name, value in _FAST_MATH.items() if any(f.name == "use_fast_math" for f in flags)
+    }
+    for flag in flags:
+        unknown = flag in own and flag.name not in NVRTC and not flag.name.startswith("X")
+        for word in _translate(flag) or (flag.words if unknown else ()):
+            settings[word if word.startswith(_REPEATABLE) else word.partition("=")[0]] = word
+    return list(settings.values())
+
+
 def _translate(flag: Flag) -> list[str]:
-    if flag.name in _FRONT_END:
-        return []
+    """Empty for what speaks of C++, which a link never sees."""
     if flag.name in _SWITCHES:
         return [_SWITCHES[flag.name]]
     if flag.name in _ON_OFF:
         return [f"{_ON_OFF[flag.name]}={ {'true': '1', 'false': '0'}.get(flag.value, flag.value) }"]
     if flag.name in _VALUED:
         return [] if (flag.name, flag.value) == ("Ofast-compile", "0") else [f"{_VALUED[flag.name]}={flag.value}"]
-    if flag.name == "use_fast_math":
-        return ["-ftz=1", "-prec-div=0", "-prec-sqrt=0", "-fma=1"]
     if flag.name == "device-stack-protector":
-        return [] if flag.value == "false" else ["-device-stack-protector"]
+        return [] if flag.value == "false" else ["--device-stack-protector=true"]
     if flag.name.startswith("ptxas:"):
         return [f"-Xptxas=--{flag.name.removeprefix('ptxas:')}" + (f"={flag.value}" if flag.value else "")]
-    return list(flag.words)  # nvJitLink's own
+    return list(flag.words) if flag.name in LINKER or (flag.name, flag.value) == ("time", "") else []

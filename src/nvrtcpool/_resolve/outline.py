@@ -38,7 +38,7 @@ def outline(job: wire.Compile | wire.Link) -> Outline | str:
         return NO_INCLUDES
     flags = parse(job.flags)
     pre_included = bool(values(flags, "pre-include"))
-    if not pre_included and not minimal.mentions_removed_name(job.source):
+    if not pre_included and not minimal.hides_names(job.source):
         return "its includes are too small for a checkpoint, and --minimal does not suit it"
     cuts, in_source = prefix.shape(job.source, pre_included=pre_included)
     if not cuts:

@@ -7,8 +7,10 @@ from nvrtcpool_worker.flags import Flag, parse, spell, values
 
 from .._base.arch import normalise
 from .._base.errors import ConfigError
+from .._cuda.options import WITH_FILES
 from .._model.options import FIELDS, Options, is_boolean, spell_field
 from . import overrides
+from .lanes import lane
 
 Given = tuple[str, ...] | Options
 
@@ -23,10 +25,8 @@ _SAME_SETTING = {
     "device-c": "relocatable-device-code",
     "device-w": "relocatable-device-code",
 }
-_WRITES_FILES = {
-    *("time", "fdevice-time-trace", "pch", "create-pch", "use-pch", "pch-dir", "use-bundled-headers"),
-    *("generate-builtins", "genbuiltins", "ptxas:output-file"),
-}
+_PCH_SETTINGS = {"pch-dir", "pch-verbose", "pch-messages", "instantiate-templates-in-pch"}
+_WRITES_FILES = {*WITH_FILES, "generate-builtins", "genbuiltins", "ptxas:output-file", "ptxas:fdevice-time-trace"}
 _READS_UNTRACED_FILES = {"ptxas:options-file", "ptxas:apply-controls", "apply-controls", "ptxas:"}
 _RECORDS_PATHS = {"device-debug", "generate-line-info", "dlink-time-opt", "gen-opt-lto", "enable-tile", "tile-only"}
 
@@ -44,12 +44,13 @@ class Settings(NamedTuple):
 def merge(
     arch: object, job: Given, include_dirs: Sequence[str], pool: Given, pool_dirs: Sequence[str], pool_arch: str | None
 ) -> Settings:
-    own, shared = _parse(job), _parse(pool)
+    own, shared = parse_options(job), parse_options(pool)
     decided = {_setting(flag) for flag in (*own, *_switched_off(job))} - _CUMULATIVE
     shared = [flag for flag in shared if _setting(flag) not in decided]
     flags = [flag for flag in shared if flag.name != "include-path"] + own
     flags = overrides.apply([flag for flag in flags if flag.name != "gpu-architecture"], overrides.overrides())
     flags += _includes(include_dirs) + [flag for flag in shared if flag.name == "include-path"] + _includes(pool_dirs)
+    flags = _without_automatic_pch(flags)
 
     typed = [options for options in (job, pool) if isinstance(options, Options)]
     names = {flag.name for flag in flags}
@@ -57,7 +58,7 @@ def merge(
         arch=agreed_arch(arch, job) or pool_arch,
         flags=spell(flags),
         lane=lane(flags),
-        cacheable=not any(may_write_files(flag) or flag.name in _READS_UNTRACED_FILES for flag in flags),
+        cacheable=not any(_may_write_files(flag) or flag.name in _READS_UNTRACED_FILES for flag in flags),
         records_paths=bool(names & _RECORDS_PATHS),
         ptx_version=next((each.ptx_version for each in typed if each.ptx_version), None),
         log_level=next((int(each.log_level) for each in typed if each.log_level is not None), 0),
@@ -65,7 +66,11 @@ def merge(
 
 
 def agreed_arch(arch: object, options: Given) -> str | None:
-    named = [arch, *values(_parse(options), "gpu-architecture"), options.arch if isinstance(options, Options) else None]
+    named = [
+        arch,
+        *values(parse_options(options), "gpu-architecture"),
+        options.arch if isinstance(options, Options) else None,
+    ]
     distinct = list(dict.fromkeys(normalise(each) for each in named if each is not None))
     if len(distinct) > 1:
         raise ConfigError(
@@ -74,30 +79,18 @@ def agreed_arch(arch: object, options: Given) -> str | None:
     return distinct[0] if distinct else None
 
 
-def may_write_files(flag: Flag) -> bool:
+def _may_write_files(flag: Flag) -> bool:
     """Flags for NVRTC's inner tools can do anything."""
     return flag.name in _WRITES_FILES or flag.name.startswith("X")
 
 
-def lane(flags: Sequence[Flag]) -> str:
-    """Jobs may share a worker only if this is equal.
-
-    Once a process has compiled without optimising (-G or --Ofast-compile=max, which do not disturb each other) or with
-    --restrict, NVRTC gives other bytes for later jobs. The rest is caution: ptxas's spellings of the former, flags for
-    the inner tools, and precompiled headers.
-    """
-    names = {flag.name for flag in flags}
-    marks = set()
-    if "device-debug" in names or "max" in values(flags, "Ofast-compile"):
-        marks = {"unoptimised"} | (names & {"dopt", "dlink-time-opt", "optix-ir"})
-    if "ptxas:device-debug" in names or "max" in values(flags, "ptxas:Ofast-compile"):
-        marks.add("ptxas-unoptimised")
-    marks |= {name for name in names if name == "restrict" or "pch" in name}
-    marks |= {f"{flag.name}={flag.value}" for flag in flags if flag.name.startswith("X")}
-    return " ".join(sorted(marks)) or "plain"
+def _without_automatic_pch(flags: list[Flag]) -> list[Flag]:
+    """It only asks for speed, which checkpoints give. Workers would each leave its files behind, or clash over them."""
+    explicit = any(flag.name in ("create-pch", "use-pch") for flag in flags)
+    return [flag for flag in flags if flag.name != "pch" and (explicit or flag.name not in _PCH_SETTINGS)]
 
 
-def _parse(options: Given) -> list[Flag]:
+def parse_options(options: Given) -> list[Flag]:
     return parse(options.flags() if isinstance(options, Options) else options)
 
 

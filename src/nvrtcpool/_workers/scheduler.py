@@ -6,8 +6,9 @@ The rules:
 2. Higher priorities start first, and equal ones in the order of their submission.
 3. A worker serves one lane, that of its first job, because some flags change what NVRTC makes of later jobs.
 4. An idle worker is used before a new one starts, and the last used first.
-5. There are at most `width` workers, and one more for each further lane. Beyond that, an idle worker of another lane
-   is replaced. To make that rare, a job for an idle worker may pass a few of equal priority whose lane is running.
+5. There are at most `width` workers, and one more for each of up to two further lanes. Beyond that, an idle worker of
+   another lane is replaced. To make that rare, a job for an idle worker may pass a few of equal priority whose lane is
+   running.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from typing import Generic, Protocol, TypeVar
 
 from .queue import J, JobQueue
 
+_MAX_EXTRA = 2
 _PASSING = 8  # how far, for each worker, a job may move up under rule 5
 
 
@@ -86,7 +88,7 @@ class Scheduler(Generic[J, W]):
         if worker := self._idle_in(lane):
             return Place(worker)
         lanes = {worker.lane for worker in self.workers} - {None, lane}
-        if self.can_spawn and len(self.workers) < self.width + len(lanes):
+        if self.can_spawn and len(self.workers) < self.width + min(len(lanes), _MAX_EXTRA):
             return Place()
         return Place(retire=self.idle[0]) if self.idle else None
 

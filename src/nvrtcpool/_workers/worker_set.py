@@ -1,5 +1,6 @@
 """The set of worker processes: starting, polling, pausing and reaping them. It knows nothing of the queue."""
 
+import errno
 import select
 import signal
 import time
@@ -64,7 +65,8 @@ class WorkerSet:
         try:
             process = Process.spawn(self._python, self._program, (self._library, str(self._limit.allocation_cap)))
         except (OSError, ValueError, MemoryError) as error:
-            raise WorkerStartError(f"cannot start a worker with {self._python!r}: {error}. {_CURE}") from None
+            cure = _CURE_FOR_SIZE if getattr(error, "errno", None) == errno.EFBIG else _CURE
+            raise WorkerStartError(f"cannot start a worker with {self._python!r}: {error}. {cure}") from None
         return self._add(Worker(process, self.now()))
 
     def fork(self, checkpoint: Checkpoint) -> Worker:
@@ -198,3 +200,4 @@ _CURE = (
     "If that is not a Python 3.10 or later, set NVRTCPOOL_PYTHON to one; otherwise the machine may be short of "
     "memory, processes or file descriptors."
 )
+_CURE_FOR_SIZE = "Its program does not fit under the limit on the size of a file: raise `ulimit -f` to at least 8 MiB."

@@ -48,8 +48,7 @@ class _Program:
         self.name_expressions, self.method = name_expressions, method
 
     def compile(self, options: Sequence[str] = (), log_stream: TextIO | None = None) -> tuple[bytes, Any]:
-        # The pool has its checkpoints, and NVRTC's precompiled headers would keep the job out of the cache.
-        flags, arch = split_arch([os.fsdecode(option) for option in options if option != "--pch"])
+        flags, arch = split_arch(list(map(os.fsdecode, options)))
         try:
             binary = self._pool.compile(
                 self.src,

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
-from .. import Binary, CompileError, Job, Outcome, Pool
+from .. import Binary, CompileError, ConfigError, Job, Outcome, Pool
 from ._seam import Seam, loaded_nvrtc, split_arch
 
 __all__ = ["install", "uninstall"]
@@ -84,6 +84,8 @@ class _Tuner:
         """As `CudaFunctions.compile`, but it loads a cubin: a driver that assembles PTX can crash its caller."""
         try:
             binary = self._binary(self._job(device, instance), f"sm_{device.cc}")
+        except ConfigError:  # a refused flag is a CompileError too, and would fail every configuration
+            raise
         except CompileError as error:
             expected = "uses too much shared data" in error.log  # which Kernel Tuner, too, skips in silence
             _log.log(logging.INFO if expected else logging.WARNING, "%s failed: %s", instance.params, error)

@@ -58,8 +58,12 @@ class Recipe:
         self._dynamic_shared = Expression(str(dynamic_shared), names, "the dynamic shared memory")
         # What holds no parameter is the same for all, so a mistake in it stops the sweep before it starts.
         fixed = [item for item in re.split(r",(?!\s*[\d{])", self._options) if not _PLACEHOLDER.search(item)]
+        self._fixed_options = ",".join(fixed)
         if job.arch is not None:
-            Options.parse(",".join(fixed), job.arch)
+            Options.parse(self._fixed_options, job.arch)
+
+    def common_options(self, arch: str | int) -> Options:
+        return _combined(self._job.options, Options.parse(self._fixed_options, arch))
 
     def job(self, config: Config, arch: str) -> Job:
         """Raises `ConfigError` if the configuration fills an option with a bad value."""
@@ -106,7 +110,7 @@ class Recipe:
         except ConfigError:  # an architecture newer than our figures
             return resources
         (shared,) = _sizes(self._dynamic_shared(job.tag))
-        if violations := target.violations(kernel, 1, block, shared):
+        if violations := target.violations(kernel, kernel.cluster_dims or 1, block, shared):
             return resources | {"blocks_per_sm": 0, "occupancy": 0.0, "message": f"cannot launch: {violations[0]}"}
         occupancy = target.occupancy(kernel, block, shared)
         return resources | {

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from .. import Binary, ConfigError, Job, Options, Outcome, Target
+from .. import Binary, CompileError, ConfigError, Job, Options, Outcome, Target
 from . import _report
 from ._recipe import Recipe
 from ._row import COLUMNS, Row, as_record, column_of
@@ -122,13 +122,21 @@ class _Sweep:
             with closing(self._pool.map(jobs(), ordered=False)) as outcomes:
                 for outcome in outcomes:
                     if isinstance(outcome.error, ConfigError) and outcome.job.arch not in usable:
-                        self._pool.compile("", arch=outcome.job.arch)  # raises if NVRTC lacks the architecture
+                        self._check_common_flags(str(outcome.job.arch))
                         usable.add(outcome.job.arch)
                     yield self._recipe.row(outcome)
                     while refused:
                         yield refused.popleft()
             while refused:
                 yield refused.popleft()
+
+    def _check_common_flags(self, arch: str) -> None:
+        """Raises if NVRTC lacks the architecture, or refuses a flag that every configuration has."""
+        try:
+            self._pool.compile("", arch=arch, options=self._recipe.common_options(arch))
+        except CompileError as error:
+            if isinstance(error, ConfigError):
+                raise
 
     def _read_failures(self, report: Path) -> None:
         self._failed_before = Scratch()
