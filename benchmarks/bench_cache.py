@@ -1,7 +1,11 @@
 """The cache, beside cuda.core's file cache."""
 
 import os
+import pickle
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import mean, median
 
@@ -74,3 +78,39 @@ def scale(figures, _):
         small, large = middle(times[10_000]), middle(times[100_000])
         detail = f"{large * 1e6:.0f} us against {small * 1e6:.0f} us"
         figures.add(f"time to {what} an entry, among 100,000 / among 10,000", large / small, "times", detail)
+
+
+_RANK = """
+import pickle, sys, time, nvrtcpool
+sources = pickle.load(sys.stdin.buffer)
+pool = nvrtcpool.Pool(arch="sm_90", cache=sys.argv[1])
+pool.warm()
+print(flush=True), sys.stdin.buffer.read()
+assert all(outcome.ok for outcome in pool.map(sources))
+print(time.time(), pool.stats().compiled)
+"""
+
+
+def ranks(figures, corpus):
+    """Processes that start on one empty cache at the same moment, with the same kernels."""
+
+    def run(count):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-c", _RANK, folder]
+            started = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(count)]
+            for rank in started:
+                rank.stdin.write(pickle.dumps(corpus[:10]))
+                rank.stdin.flush()
+            for rank in started:
+                rank.stdout.readline()
+            began = time.time()
+            for rank in started:
+                rank.stdin.close()
+            ends, compiles = zip(*(map(float, rank.stdout.read().split()) for rank in started), strict=True)
+            assert not any(rank.wait() for rank in started)
+        return max(ends) - began, sum(compiles)
+
+    runs = [(run(8), run(1)) for _ in range(5)]
+    detail = f"{max(many[1] for many, _ in runs):.0f} compiles in all, at most"
+    ratio = median(many[0] / one[0] for many, one in runs)
+    figures.add("the time of 8 processes with the same 10 kernels, over that of one", ratio, "times", detail)

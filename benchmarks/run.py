@@ -27,6 +27,7 @@ SECTIONS = {
     "throughput": bench_cores.throughput,
     "manager": bench_cores.manager,
     "hits": bench_cache.hits,
+    "ranks": bench_cache.ranks,
     "scale": bench_cache.scale,
     "limits": bench_limits.limits,
 }

@@ -92,25 +92,42 @@ def test_the_working_directory_counts_only_where_the_outputs_record_it(make_pool
     assert pool.compile(tiny(0)).cached and not pool.compile(tiny(0), options=[flag]).cached
 
 
-def test_another_library_builtins_or_worker_program_misses(make_pool, tmp_path):
+def test_the_library_is_known_by_its_contents(make_pool, tmp_path):
     library = find_toolkit().library
-    copies = [Path(shutil.copy(path, tmp_path)) for path in (library, *builtins_beside(library))]
+    make_pool(cache=True).compile(tiny(0))
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "include").symlink_to(find_toolkit().include_dirs[0])
+    copies = [Path(shutil.copy(path, tmp_path / "lib")) for path in (library, *builtins_beside(library))]
+    assert make_pool(cache=True, nvrtc=copies[0]).compile(tiny(0)).cached
     for copy in copies[:2]:
-        make_pool(cache=True, nvrtc=copies[0]).compile(tiny(0))
-        assert make_pool(cache=True, nvrtc=copies[0]).compile(tiny(0)).cached
-        shutil.copy2(copy, tmp_path / "patched")
-        os.replace(tmp_path / "patched", copy)
+        with copy.open("ab") as file:
+            file.write(b"a patch release")
         assert not make_pool(cache=True, nvrtc=copies[0]).compile(tiny(0)).cached
     copies[0].unlink()
 
+
+def test_an_upgrade_keeps_the_cache_unless_it_raises_the_number(make_pool, tmp_path, monkeypatch):
     make_pool(cache=True).compile(tiny(0))
     worker = shutil.copytree(Path(nvrtcpool_worker.__file__).parent, tmp_path / "site/nvrtcpool_worker")
+    (worker / "serve.py").write_text((worker / "serve.py").read_text() + "# a later release\n")
     script = f"assert sys.modules['nvrtcpool_worker'].__path__ == [{str(worker)!r}]\n"
     script += "print(new_pool(cache=True).compile(tiny(0)).cached)"
-    path = os.pathsep.join([str(worker.parent), *filter(None, sys.path)])
-    assert run_host(script, PYTHONPATH=path) == "True"
-    (worker / "serve.py").write_text((worker / "serve.py").read_text() + "# a later release\n")
-    assert run_host(script, PYTHONPATH=path) == "False"
+    assert run_host(script, PYTHONPATH=os.pathsep.join([str(worker.parent), *filter(None, sys.path)])) == "True"
+    monkeypatch.setattr("nvrtcpool._cache.table.RESULTS_VERSION", 0)
+    assert not make_pool(cache=True).compile(tiny(0)).cached
+
+
+def test_each_miss_is_logged_with_its_reason(make_pool, tree, caplog):
+    pool, header = make_pool(cache=True), tree("a.h", 1)
+    with caplog.at_level("DEBUG", "nvrtcpool"):
+        pool.compile('#include "a.h"' + STORE)
+        tree("a.h", 2)
+        pool.compile('#include "a.h"' + STORE)
+        pool.compile(tiny(0), options=["--time=times.csv"])
+        if pool.compile(tiny(0)).method == "minimal":
+            make_pool(cache=True, accelerate=False).compile(tiny(0))
+            assert "made with a speed-up (minimal), and accelerate is off" in caplog.text
+    assert all(words in caplog.text for words in ("no entry has", f"{header} has changed", "its flags write files"))
 
 
 @pytest.mark.parametrize(
@@ -214,7 +231,7 @@ def test_without_a_trace_only_jobs_without_includes_are_cached(make_pool, stand_
 def test_failures_are_not_cached(make_pool, cache_dir):
     pool = make_pool(cache=True)
     assert not any(outcome.ok for outcome in pool.map(["nonsense", Job(HANG, timeout=0.1)]))
-    assert not [path for path in cache_dir.rglob("*") if path.is_file()]
+    assert not list(cache_dir.glob("entries-v2/*/*"))
 
 
 @pytest.fixture(scope="module")
@@ -288,12 +305,12 @@ def test_cancelling_one_leaves_the_others_and_cancelling_all_stops_the_compile(m
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_edits_of_a_header_tree_never_give_a_stale_answer(make_pool, tree, seed):
+def test_random_edits_and_moves_of_a_header_tree_never_give_a_stale_answer(make_pool, tree, tmp_path, seed):
     chance, cached, plain = random.Random(seed), make_pool(cache=True), make_pool(accelerate=False)
     folders, names = ["", "one/", "two/", "two/sub/"], ["a.h", "b.h", "c.h"]
 
     def header(index):
-        lines = [f"+ {chance.randrange(1, 4) * 10**index}"]
+        lines = [chance.choice([f"+ {number * 10**index}" for number in range(1, 9)] + ["+ sizeof __FILE__", "+ 0.5"])]
         for name in names[index + 1 :]:
             operand = chance.choice((f'"{name}"', f"<{name}>", f'"sub/{name}"', f'"../{name}"'))
             probe = f"#if __has_include({operand})\n{{}}\n#endif"
@@ -302,10 +319,15 @@ def test_random_edits_of_a_header_tree_never_give_a_stale_answer(make_pool, tree
             )
         return "\n".join(lines)
 
+    os.chdir(tree("first/k.cu", "").parent)
     for index, name in enumerate(names):
-        tree(f"two/{name}", header(index))
-    job = Job('extern "C" __global__ void k(int *o) { *o = 0\n#include "a.h"\n; }', include_dirs=["one", "two"])
-    for _ in range(45):
+        tree(Path.cwd() / "two" / name, header(index))
+    source = 'extern "C" __global__ void k(int *o) { *o = 0\n#include "a.h"\n; }'
+    for turn in range(45):
+        if chance.random() < 0.2:
+            os.chdir(shutil.copytree(Path.cwd(), tmp_path / ("m" * (turn + 1)), symlinks=chance.random() < 0.5))
+        here = Path.cwd() if seed else Path()
+        job = Job(source, name=str(here / "k.cu"), include_dirs=[here / "one", here / "two"])
         index = chance.randrange(3)
         path, action = (
             Path(chance.choice(folders) + names[index]),
@@ -317,7 +339,7 @@ def test_random_edits_of_a_header_tree_never_give_a_stale_answer(make_pool, tree
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.symlink_to(Path("two", names[index]).absolute())
         elif action == "write":
-            tree(path, header(index))
+            tree(path.absolute(), header(index))
         (got,), (expected,) = cached.map([job]), plain.map([job])
         assert got.binary == expected.binary and str(got.error) == str(expected.error)
     assert cached.stats().cache_hits > 10

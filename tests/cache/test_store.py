@@ -1,8 +1,11 @@
+import dataclasses
 import os
 import random
 import shutil
 import stat
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +15,7 @@ from support import HERE, cli, environment, host_command, run_host, tiny, wait_u
 
 
 def entries(folder):
-    return [path for path in folder.glob("entries-v1/*/*") if not path.name.endswith(".tmp")]
+    return [path for path in folder.glob("entries-v2/*/*") if not path.name.endswith(".tmp")]
 
 
 def name(number):
@@ -24,7 +27,7 @@ def test_entries_are_private(make_pool, tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
 
 
-@pytest.mark.parametrize("folder", [".", "entries-v1"])
+@pytest.mark.parametrize("folder", [".", "entries-v2"])
 def test_a_folder_that_others_can_write_is_not_trusted(make_pool, cache_dir, caplog, folder):
     make_pool(cache=True).compile(tiny(0))
     (cache_dir / folder).chmod(0o777)
@@ -52,6 +55,7 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(make_pool, tmp_path, cap
     (tmp_path / "file").touch()
     pool = make_pool(cache=tmp_path / "file" / "cache")
     assert all(pool.compile(tiny(number)).cubin for number in range(3))
+    pool.close()
     assert len(caplog.records) == 1
 
 
@@ -59,11 +63,12 @@ def test_a_full_or_read_only_disk_costs_one_warning(cache_dir):
     if subprocess.run(["unshare", "--map-root-user", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
     script = f"""
-        os.system("mount -t tmpfs -o size=24k none {cache_dir}")
+        os.system("mount -t tmpfs -o size=32k,mode=700 none {cache_dir}")
         pool = new_pool(cache=True)
         assert all(pool.compile(tiny(n)).cubin for n in range(12)) and not pool.compile(tiny(11)).cached
         assert os.system("mount -o remount,ro {cache_dir}") == 0
         assert pool.compile(tiny(0)).cached and pool.compile(tiny(20)).cubin
+        pool.close()
         assert not __import__("glob").glob("{cache_dir}/**/*.tmp", recursive=True)
     """
     done = subprocess.run(
@@ -94,7 +99,7 @@ def test_the_size_holds_across_processes_and_a_lost_tally(cache_dir):
             f"list(new_pool(cache=True).map(map(tiny, range({first}, {first + 10}))))", NVRTCPOOL_CACHE_SIZE="30KiB"
         )
         assert 15 << 10 < sum(path.stat().st_size for path in entries(cache_dir)) <= 30 << 10
-        (cache_dir / "entries-v1/tally").unlink()
+        (cache_dir / "entries-v2/tally").unlink()
 
 
 def test_a_bad_size_is_named(monkeypatch):
@@ -103,20 +108,71 @@ def test_a_bad_size_is_named(monkeypatch):
         nvrtcpool.Pool()
 
 
-def test_an_entry_of_format_1_opens_whole(tmp_path):
-    key = "ab" * 32
-    (tmp_path / "entries-v1/ab").mkdir(0o700, parents=True)
-    (tmp_path / "entries-v1").chmod(0o700)
-    shutil.copy(HERE / "formats/entry-v1", tmp_path / "entries-v1/ab" / key)
-    job = nvrtcpool.Pool()._resolver.resolve(nvrtcpool.Job("", arch=90))
-    result = Table(Store(tmp_path, 1 << 20), "cuda", ()).get(key, job)
+def planted(folder, version):
+    path = folder / f"entries-v{version}/ab" / ("ab" * 32)
+    for each in reversed(path.parents[:2]):
+        each.mkdir(0o700)
+    return Path(shutil.copy(HERE / f"formats/entry-v{version}", path))
+
+
+def test_an_entry_of_format_2_opens_whole(tmp_path):
+    job = nvrtcpool.Pool(cache=False)._resolver.resolve(nvrtcpool.Job("", arch=90))
+    job = dataclasses.replace(job, request=job.request._replace(toolkit_dirs=("/cuda/include",)))
+    result = Table(Store(tmp_path, 1 << 20), "cuda", []).get(planted(tmp_path, 2).name, job)
     assert result[1:5] == ("a log", {"cubin": b"code", "ptx": b"text"}, {"k<1>": "_Z1k"}, 1.5)
+    assert (result.method, result.explanation) == ("checkpoint", "forked after line 1")
+
+
+def test_an_entry_of_format_1_is_not_read_but_counted_and_removed(cache_dir):
+    for command in (["prune", "--size", "1"], ["clear"]):
+        entry = planted(cache_dir, 1)
+        assert Store(cache_dir, 1 << 20).read(entry.name) is None and "entries: 1\n" in cli("cache", "info").stdout
+        assert "Removed 1 entries" in cli("cache", *command).stdout and not entry.exists()
+        shutil.rmtree(cache_dir / "entries-v1")
+
+
+def test_a_teams_cache_follows_the_umask_and_may_be_written_by_its_group(cache_dir, tmp_path, caplog, make_pool):
+    team = tmp_path / "team"
+    script = f"os.umask(0o002); print(new_pool(cache={str(team)!r}).compile(tiny(0)).cached)"
+    assert [run_host(script, NVRTCPOOL_CACHE_SHARED=1) for _ in range(2)] == ["False", "True"]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (team, *team.rglob("*"))} == {0o664, 0o775}
+    if os.geteuid() == 0:
+        os.chown(team, 65534, 65534)
+        assert not make_pool(cache=team).compile(tiny(0)).cached and "NVRTCPOOL_CACHE_SHARED=1" in caplog.text
+        assert run_host(script, NVRTCPOOL_CACHE_SHARED=1) == "True"
+
+
+def test_a_cache_that_root_built_serves_another_user_after_one_chmod():
+    if os.geteuid():
+        pytest.skip("needs to become another user")
+    with tempfile.TemporaryDirectory() as folder:
+        script = f"""
+            pool = new_pool(cache="{folder}")
+            if "READER" in os.environ:
+                os.setgid(65534), os.setuid(65534)
+            print(pool.compile(tiny(0)).cached)
+        """
+        assert run_host(script) == "False"
+        subprocess.run(["chmod", "-R", "go+rX", folder], check=True)
+        assert run_host(script, READER=1) == "True"
+
+
+def test_a_warm_start_does_not_hash_the_library(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    script = """
+        import psutil
+        before = psutil.Process().io_counters().read_chars
+        new_pool(cache=True)
+        print(psutil.Process().io_counters().read_chars - before > 10_000_000)
+    """
+    assert [run_host(script) for _ in range(2)] == ["True", "False"]
+    assert cli("cache", "clear").returncode == 0 and run_host(script) == "True"
 
 
 def test_the_commands_touch_only_what_the_cache_wrote(make_pool, cache_dir):
     list(make_pool(cache=True).map(map(tiny, range(4))))
     shard = entries(cache_dir)[0].parent
-    foreign = [cache_dir / "notes.txt", cache_dir / "entries-v1/notes.txt", shard / "notes.txt", cache_dir / name(1)]
+    foreign = [cache_dir / "notes.txt", cache_dir / "entries-v2/notes.txt", shard / "notes.txt", cache_dir / name(1)]
     abandoned = shard / f"{name(2)}.0123456789ab.tmp"
     for path in (*foreign, abandoned):
         path.write_text("mine")

@@ -95,7 +95,7 @@ OF_NVRTC = [
     "--no-cache",
 ]
 OF_LINKER = ["-lto", "-ftz=1", "-prec-div=0", "-prec-sqrt=0", "-fma=0", "-maxrregcount=32", "-lineinfo"]
-LEAKING = [["-G"], [" -G"], ["-G", "--dopt=on"], ["-restrict"], ["-Xptxas", "-g"], ["-Xptxas=-O0,-g"]]
+LEAKING = [["-G"], [" -G"], ["-G", "--dopt=on"], ["-restrict"], ["-Xptxas", "-g"], ["-Xptxas=-O0", "-Xptxas=-g"]]
 LEAKING += [["-Ofc=max"], ["-Ofc", "mid"], ["--optimization-info=inline"]]
 
 

@@ -64,7 +64,7 @@ def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: 
         if b"include" in spliced(given) or b"import" in spliced(given) or values(flags, "pre-include"):
             return None
         trace = ()
-    search = tuple(_tidy(folder) for folder in (*values(flags, "include-path"), *request.toolkit_dirs))
+    search = tuple(tidy(folder) for folder in (*values(flags, "include-path"), *request.toolkit_dirs))
     read = {path for _, path in trace}
 
     seen = {path: files.look(path) for path in read}
@@ -87,7 +87,8 @@ def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: 
     if any(_folder_changed(path, began) for path in own_probes):
         return None
 
-    for path in _shorten_absent((own_probes | probes | _earlier_candidates(request.name, trace, search)) - read):
+    stops = {*search, tidy(os.path.dirname(request.name))}
+    for path in _shorten_absent((own_probes | probes | _earlier_candidates(request.name, trace, search)) - read, stops):
         seen[path] = files.look(path)
     if any(digest == files.UNREADABLE for digest, _ in seen.values()):
         return None
@@ -152,7 +153,7 @@ def _earlier_candidates(main: str, trace: Trace, search: tuple[str, ...]) -> fro
 
     candidates: set[str] = set()
     for beside, written in includes:
-        order, path = (_tidy(beside), *search), _tidy(written)
+        order, path = (tidy(beside), *search), tidy(written)
         for index, folder in enumerate(order):
             prefix = os.path.join(folder, "")
             if path.startswith(prefix) and not (name := path[len(prefix) :]).startswith("/"):
@@ -160,19 +161,23 @@ def _earlier_candidates(main: str, trace: Trace, search: tuple[str, ...]) -> fro
     return frozenset(candidates)
 
 
-def _tidy(path: str) -> str:
+def tidy(path: str) -> str:
     """Without "." and doubled slashes. ".." must stay, because it follows symbolic links."""
     return "/" * path.startswith("/") + "/".join(part for part in path.split("/") if part not in ("", "."))
 
 
-def _shorten_absent(paths: set[str]) -> set[str]:
-    """One absent folder stands for all that would lie below it, which spares a hit thousands of look-ups."""
+def _shorten_absent(paths: set[str], stops: set[str]) -> set[str]:
+    """One absent folder stands for all that would lie below it, which spares a hit thousands of look-ups.
+
+    None lies above the `stops`, which may be elsewhere when the result is next wanted.
+    """
     shortest: dict[str, str] = {}
 
     def shorten(path: str) -> str:
         if path not in shortest:
             parent = os.path.dirname(path)
-            shortest[path] = path if parent in ("", "/") or os.access(parent, os.F_OK) else shorten(parent)
+            is_last = parent in ("", "/") or path in stops
+            shortest[path] = path if is_last or os.access(parent, os.F_OK) else shorten(parent)
         return shortest[path]
 
     return set(map(shorten, paths))

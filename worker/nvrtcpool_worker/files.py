@@ -26,14 +26,14 @@ def look(path: str) -> tuple[bytes, tuple[int, ...] | None]:
         return ABSENT, None
     if not stat.S_ISREG(info.st_mode):
         return FOLDER if stat.S_ISDIR(info.st_mode) else UNREADABLE, None
-    signature = _signature(info)
+    signature = signature_of(info)
     if digest := _digests.get(signature):
         return digest, signature
     settled = time.time_ns() - info.st_ctime_ns > COARSEST_TICK_NS
     try:
         with open(path, "rb", buffering=0) as file:
             digest = digest_of(file.read())
-            settled &= _signature(os.fstat(file.fileno())) == signature
+            settled &= signature_of(os.fstat(file.fileno())) == signature
     except OSError:
         return UNREADABLE, None
     if not settled:
@@ -53,24 +53,28 @@ def is_contents(digest: bytes) -> bool:
 
 
 def unchanged(dependencies: Iterable[Dependency], directory: str) -> bool:
+    return first_change(dependencies, directory) is None
+
+
+def first_change(dependencies: Iterable[Dependency], directory: str) -> str | None:
     for path, digest, signature in dependencies:
         if path[0] != "/":
             path = f"{directory}/{path}"
         if digest == ABSENT:
             if os.access(path, os.F_OK):
-                return False
+                return path
         elif not (signature and _has_signature(path, signature)) and look(path)[0] != digest:
-            return False
-    return True
+            return path
+    return None
 
 
 def _has_signature(path: str, signature: tuple[int, ...]) -> bool:
     try:
-        return _signature(os.stat(path)) == signature
+        return signature_of(os.stat(path)) == signature
     except OSError:
         return False
 
 
-def _signature(info: os.stat_result) -> tuple[int, ...]:
+def signature_of(info: os.stat_result) -> tuple[int, ...]:
     # A program can restore a file's size and mtime, but not its ctime.
     return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns

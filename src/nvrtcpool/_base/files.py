@@ -7,15 +7,18 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+from .errors import ConfigError
+from .text import TRUTH
+
 # The cache's folder for the worker program, on systems where it cannot run from memory.
 PROGRAMS = "programs-v1"
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o600) -> None:
+def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int | None = None) -> None:
     """A reader sees the old file or the new one. A killed writer leaves only a file named PATH.<random>.tmp."""
     temporary = f"{path}.{os.urandom(6).hex()}.tmp"
     try:
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode or file_mode()), "wb") as file:
             file.write(data)
         os.replace(temporary, path)
     except BaseException:
@@ -24,20 +27,39 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o60
         raise
 
 
-def private_folder(folder: Path) -> Path:
-    """Makes `folder` if need be. Whoever can write there chooses the code that we run, so nobody else may."""
-    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-    folder.mkdir(0o700, exist_ok=True)
-    check_private(folder.parent)
-    check_private(folder)
+def is_shared() -> bool:
+    """Whether the cache is a team's."""
+    text = os.environ.get("NVRTCPOOL_CACHE_SHARED") or "0"
+    if (shared := TRUTH.get(text.strip().lower())) is None:
+        raise ConfigError(f"NVRTCPOOL_CACHE_SHARED is {text!a}: it must be 1, 0 or unset")
+    return shared
+
+
+def file_mode() -> int:
+    return 0o666 if is_shared() else 0o600
+
+
+def folder_mode() -> int:
+    return 0o777 if is_shared() else 0o700
+
+
+def trusted_folder(folder: Path) -> Path:
+    """Makes a folder of the cache if need be. Whoever can write there chooses the code that we run."""
+    for each in (folder.parent, folder):
+        each.mkdir(folder_mode() & ~stat.S_IWOTH, parents=True, exist_ok=True)
+        check_trusted(each)
     return folder
 
 
-def check_private(folder: Path) -> None:
+def check_trusted(folder: Path) -> None:
     info = folder.stat()
+    if info.st_mode & stat.S_IWOTH:
+        raise PermissionError(f"{folder} can be written by another user: by anyone, in fact")
     by_group = info.st_mode & stat.S_IWGRP and not _is_own_group(info.st_gid)
-    if info.st_uid not in (os.geteuid(), 0) or info.st_mode & stat.S_IWOTH or by_group:
-        raise PermissionError(f"{folder} can be written by another user")
+    if (info.st_uid not in (os.geteuid(), 0) or by_group) and not is_shared():
+        raise PermissionError(
+            f"{folder} can be written by another user; if you trust them, set NVRTCPOOL_CACHE_SHARED=1"
+        )
 
 
 def _is_own_group(gid: int) -> bool:

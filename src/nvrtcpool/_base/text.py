@@ -4,6 +4,8 @@ import os
 
 from .errors import ConfigError
 
+TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
 
 def decode(data: bytes, what: str) -> str:
     """Lines end in LF. Bytes that are not UTF-8 become surrogates, which `for_nvrtc` turns back into them."""

@@ -1,4 +1,4 @@
-"""A size-limited folder of checksummed files, shared by many processes without locks.
+"""A size-limited folder of checksummed files, shared by many processes.
 
 Reading and writing never fail: whatever goes wrong with the disk makes a miss.
 """
@@ -14,17 +14,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .._base.files import PROGRAMS, private_folder, write_atomically
+from .._base.files import PROGRAMS, file_mode, folder_mode, is_shared, trusted_folder, write_atomically
+from .libraries import DIGESTS
 
 _log = logging.getLogger("nvrtcpool")
 
-_ENTRIES = "entries-v1"
-_MAGIC = b"nvrtcp\x00\x01"
+_ENTRIES = "entries-v2"
+_OLD_ENTRIES = "entries-v1"  # never read, since some hold wrong bytes, but counted and removed like any other
+_MAGIC = b"nvrtcp\x00\x02"
 _HEADER = struct.Struct("<8sQI")  # the magic, the payload's length, and its CRC-32
 
 _TEMPORARY = r"(?P<temporary>\.[0-9a-f]{12}\.tmp)?"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(?:-[0-9a-f]{16})?" + _TEMPORARY)
 _PROGRAM_NAME = re.compile(r"[0-9a-f]{40}\.image" + _TEMPORARY)
+_DIGEST_NAME = re.compile(r"\d+(?:--?\d+){4}" + _TEMPORARY)
 _ABANDONED_SECONDS = 3600
 
 # The tally is a file that grows by one byte for each unit stored, so any process learns the total from its size.
@@ -41,10 +44,12 @@ class Usage(NamedTuple):
 
 class Store:
     def __init__(self, folder: Path, limit: int) -> None:
+        is_shared()  # a bad value is best heard of now
         self.folder, self.limit = folder, limit
         self.entries = folder / _ENTRIES
         self._root = str(self.entries)
         self._trusted = False
+        self._unreported: OSError | None = None
         self._prune_to: int | None = None
 
     def read(self, name: str) -> memoryview | None:
@@ -75,8 +80,8 @@ class Store:
             try:
                 write_atomically(path, data)
             except FileNotFoundError:  # the first of its folder, or the cache has been cleared
-                private_folder(self.entries)
-                path.parent.mkdir(0o700, exist_ok=True)
+                trusted_folder(self.entries)
+                path.parent.mkdir(folder_mode(), exist_ok=True)
                 write_atomically(path, data)
             self._count(len(data))
         except OSError as error:
@@ -86,6 +91,10 @@ class Store:
     def needs_pruning(self) -> bool:
         return self._prune_to is not None
 
+    @property
+    def has_trouble(self) -> bool:
+        return self._unreported is not None
+
     def keep_within_limit(self) -> None:
         """Does the pruning that writes have made necessary, which can take seconds."""
         limit, self._prune_to = self._prune_to, None
@@ -94,6 +103,13 @@ class Store:
                 self.prune(limit)
         except OSError as error:
             self._warn(error)
+            self.report_trouble()
+
+    def report_trouble(self) -> None:
+        """Logs the first fault of the disk. A handler may block, so this is for the caller to place."""
+        error, self._unreported = self._unreported, None
+        if error:
+            _log.warning("nvrtcpool cannot use its cache in %s, so it will compile again: %s", self.folder, error)
 
     def usage(self) -> Usage:
         sizes = [info.st_size for _, info, temporary in self._entries() if not temporary]
@@ -120,13 +136,16 @@ class Store:
         return Usage(entries=len(removed), size=sum(removed))
 
     def clear(self) -> Usage:
-        for path, _, _ in _files(self.folder / PROGRAMS, _PROGRAM_NAME):
+        for path, _, _ in (
+            *_files(self.folder / PROGRAMS, _PROGRAM_NAME),
+            *_files(self.folder / DIGESTS, _DIGEST_NAME),
+        ):
             _remove(path)
         return self.prune(0)
 
     def _count(self, size: int) -> None:
         """Appends can be lost on NFS, and a replaced entry is counted twice. Each prune sets the tally right."""
-        descriptor = os.open(f"{self._root}/{_TALLY}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        descriptor = os.open(f"{self._root}/{_TALLY}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, file_mode())
         try:
             os.write(descriptor, bytes(_units(size)))
             units = os.fstat(descriptor).st_size
@@ -143,12 +162,13 @@ class Store:
         return 0
 
     def _entries(self) -> Iterator[tuple[str, os.stat_result, bool]]:
-        for prefix in range(256):
-            yield from _files(Path(self._root, f"{prefix:02x}"), _ENTRY_NAME)
+        for folder in filter(os.path.isdir, (self.entries, self.folder / _OLD_ENTRIES)):
+            for prefix in range(256):
+                yield from _files(folder / f"{prefix:02x}", _ENTRY_NAME)
 
     def _open(self) -> bool:
         try:
-            private_folder(self.entries)
+            trusted_folder(self.entries)
         except OSError as error:
             self._warn(error)
         else:
@@ -158,7 +178,7 @@ class Store:
     def _warn(self, error: OSError) -> None:
         if self.folder not in _warned:
             _warned.add(self.folder)
-            _log.warning("nvrtcpool cannot use its cache in %s, so it will compile again: %s", self.folder, error)
+            self._unreported = error
 
 
 def _header(payload: bytes | memoryview) -> bytes:

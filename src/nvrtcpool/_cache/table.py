@@ -2,7 +2,7 @@
 
 The key covers all that is known before compiling. Which files a compile reads is known only afterwards, so an entry
 lists them, and serves only while they are unchanged. One key can thus have several entries: the newest lies under the
-key itself, and names the earlier ones.
+key itself, and names the earlier ones. docs/cache.md describes the format.
 """
 
 import os
@@ -10,12 +10,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nvrtcpool_worker import files, wire
-from nvrtcpool_worker.nvrtc import identity
+from nvrtcpool_worker.nvrtc import builtins_beside, identity
 
-from .._base.errors import ConfigError
+from .._base.errors import ConfigError, NvrtcUnavailable
 from .._base.machine import absolute, cache_folder, parse_size
+from .._cuda.toolkit import Toolkit
 from .._resolve.resolver import ResolvedJob
+from .libraries import digests_of
+from .places import Grouped, Pins, grouped, pins, places_of
 from .store import Store
+
+# Raise this with any change of ours that can alter a result or what it is known to depend on. Old entries then miss.
+RESULTS_VERSION = 1
 
 _DEFAULT_SIZE = 4 << 30
 _MAX_EARLIER = 32
@@ -24,57 +30,68 @@ _MAX_EARLIER = 32
 class _Entry(NamedTuple):
     key: str
     earlier: tuple[str, ...]
-    dependencies: tuple[wire.Dependency, ...]
+    pins: Pins
+    dependencies: Grouped
     log: str
     outputs: dict[str, bytes]
     lowered_names: dict[str, str]
     seconds: float
-    method: wire.Method = "plain"
-    explanation: str = ""
+    method: wire.Method
+    explanation: str
 
     @property
     def variant(self) -> str:
-        return files.digest_of(wire.pack([each[:2] for each in self.dependencies]))[:8].hex()
+        contents = [[each[:2] for each in group] for group in self.dependencies]
+        return files.digest_of(wire.pack((self.pins, contents)))[:8].hex()
 
 
 class Table:
-    def __init__(self, store: Store, name: str, salt: object) -> None:
-        """`salt` stands for all that results depend on besides the job."""
+    def __init__(self, store: Store, name: str, library: list[bytes]) -> None:
         import hashlib  # it loads OpenSSL, which a pool without a cache need not wait for
 
         self.store = store
-        self._salted = hashlib.sha256(wire.pack((name, salt)))
+        self._salted = hashlib.sha256(wire.pack((name, library, RESULTS_VERSION)))
 
     def key(self, job: ResolvedJob) -> str:
         request, digest = job.request, self._salted.copy()
         if isinstance(request, wire.Link):
-            digest.update(wire.pack(("link", _identity_or_none(request.library), request.flags, request.inputs)))
+            digest.update(wire.pack(("link", self._linker(request.library), request.flags, request.inputs)))
         else:
             directory = request.directory if job.settings.records_paths else None
-            headers = sorted(request.headers.items())
-            words = request.name, request.name_expressions, request.flags, request.toolkit_dirs
-            digest.update(wire.pack(("compile", words, headers, directory)))
+            flags = request.flags[0], request.flags[1 + len(job.settings.flags) :]  # the layout has those in between
+            words = places_of(job).layout, request.name.rpartition("/")[1:], request.name_expressions, flags
+            digest.update(wire.pack(("compile", words, sorted(request.headers.items()), directory)))
             digest.update(request.source)
         return digest.hexdigest()
 
-    def get(self, key: str, job: ResolvedJob) -> wire.Result | None:
-        any_method = isinstance(job.request, wire.Link) or job.request.accelerate
+    def get(self, key: str, job: ResolvedJob) -> wire.Result | str:
+        """The result, or the reason for the miss."""
+        reason = None
         for entry in self._entries(key):
-            if (any_method or entry.method == "plain") and files.unchanged(entry.dependencies, job.directory):
+            if (objection := _objection(entry, job)) is None:
                 made = entry.log, entry.outputs, entry.lowered_names, entry.seconds
                 return wire.Result(None, *made, None, entry.method, entry.explanation)
-        return None
+            reason = reason or objection
+        return reason or "no entry has this source, these flags and this NVRTC"
 
-    def put(self, key: str, result: wire.Result) -> None:
+    def put(self, key: str, job: ResolvedJob, result: wire.Result) -> None:
         assert result.status is None and result.dependencies is not None
-        made = result.log, result.outputs, result.lowered_names, result.seconds
-        entry = _Entry(key, (), result.dependencies, *made, result.method, result.explanation)
-        if entry.dependencies and (newest := self._read(key, key)):
+        places = places_of(job)
+        groups = grouped(result.dependencies, places)
+        made = result.log, result.outputs, result.lowered_names, result.seconds, result.method, result.explanation
+        entry = _Entry(key, (), pins(job, places, groups, result), groups, *made)
+        if (result.dependencies or any(entry.pins)) and (newest := self._read(key, key)):
             if newest.variant != entry.variant:
                 self.store.write(f"{key}-{newest.variant}", wire.pack(newest))
             earlier = [each for each in dict.fromkeys((newest.variant, *newest.earlier)) if each != entry.variant]
             entry = entry._replace(earlier=tuple(earlier[:_MAX_EARLIER]))
         self.store.write(key, wire.pack(entry))
+
+    def _linker(self, library: str) -> list[bytes] | None:
+        try:
+            return digests_of([library], self.store.folder)
+        except OSError:  # then the link will fail, and say why
+            return None
 
     def _entries(self, key: str) -> Iterator[_Entry]:
         if newest := self._read(key, key):
@@ -99,14 +116,32 @@ def open_store(cache: object = True) -> Store:
     return Store(absolute(cache) if isinstance(cache, (str, os.PathLike)) else cache_folder(), limit)
 
 
-def open_table(cache: object, name: object, salt: object) -> Table | None:
+def open_table(cache: object, name: object, toolkit: Toolkit) -> Table | None:
     if not isinstance(name, str):
         raise ConfigError(f"cache_key must be a string, not {name!r}")
-    return None if cache is False or cache is None else Table(open_store(cache), name, salt)
-
-
-def _identity_or_none(library: str) -> tuple[int, ...] | None:
-    try:
-        return identity(library)
-    except OSError:  # then the link will fail, and say why
+    if cache is False or cache is None:
         return None
+    store = open_store(cache)
+    try:
+        paths = toolkit.library, *builtins_beside(toolkit.library)
+        library = digests_of(paths, store.folder)
+        if identity(*paths) != toolkit.identity:
+            raise OSError("it is being replaced")
+    except OSError as error:
+        raise NvrtcUnavailable(
+            f"cannot read NVRTC at {toolkit.library} ({error}): try again, or name another"
+        ) from None
+    return Table(store, name, library)
+
+
+def _objection(entry: _Entry, job: ResolvedJob) -> str | None:
+    if entry.method != "plain" and isinstance(job.request, wire.Compile) and not job.request.accelerate:
+        return f"its entry was made with a speed-up ({entry.method}), and accelerate is off"
+    roots = places_of(job).roots
+    for pin, root in zip(entry.pins, roots, strict=True):
+        if pin not in (None, root):
+            return f"its entry may record the path {pin}, which is now {root}"
+    for group, folder in zip(entry.dependencies, (*roots, job.directory), strict=True):
+        if group and (path := files.first_change(group, folder)):
+            return f"{path} has changed, appeared or gone"
+    return None

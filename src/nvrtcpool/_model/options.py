@@ -19,8 +19,6 @@ PTXAS = "--ptxas-options="
 # Turns a value, or the text of one, into what the field holds. Raises ValueError, saying what it would take.
 Check = Callable[[Any], Any]
 
-TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
-
 
 def _boolean(value: Any) -> bool:
     if not isinstance(value, bool):

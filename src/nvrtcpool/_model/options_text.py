@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from .._base.errors import ConfigError
-from .options import FIELDS, TRUTH, is_boolean
+from .._base.text import TRUTH
+from .options import FIELDS, is_boolean
 
 _ALIASES = {
     "capability": "arch",

@@ -6,6 +6,7 @@ On the caller's thread a job is resolved, is looked up in the cache, and joins a
 from __future__ import annotations
 
 import dataclasses
+import logging
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable
@@ -33,6 +34,8 @@ from .results import to_result, write_log
 
 B = TypeVar("B", bound=Backend)
 P = TypeVar("P", bound="BasePool[Any]")
+
+_log = logging.getLogger("nvrtcpool")
 
 # Jobs that `map` keeps ahead for each worker: enough to show when a checkpoint pays and, where the order is
 # kept, to give the other workers something to do while a slow job holds up the line.
@@ -174,14 +177,21 @@ class BasePool(Generic[B]):
     ) -> tuple[str | None, Binary | Error | None]:
         """The job's key, if the cache may keep its result, and the result if it has."""
         table = self._config.table
-        if table is None or not resolved.settings.cacheable:
+        if table is None:
+            return None, None
+        if not resolved.settings.cacheable:
+            _log.debug("%s misses the cache: its flags write files, or read some that cannot be known", resolved.name)
             return None, None
         key = table.key(resolved)
         was_in_flight = delivery.in_flight.has(resolved, key)
         result = table.get(key, resolved)
-        if result is None and was_in_flight and not delivery.in_flight.has(resolved, key):  # so it is stored by now
+        if (
+            isinstance(result, str) and was_in_flight and not delivery.in_flight.has(resolved, key)
+        ):  # so it is stored by now
             result = table.get(key, resolved)
-        if result is None:
+        if isinstance(result, str):
+            _log.debug("%s misses the cache: %s", resolved.name, result)
+            table.store.report_trouble()
             return key, None
         with delivery.in_flight.lock:
             delivery.counts["cache_hits"] += 1

@@ -10,7 +10,7 @@ from .._base.numbers import whole_number
 from .._cache import Table, open_table
 from .._cuda.toolkit import Toolkit, find_toolkit
 from .._model.job import AnyOptions, Job, StrPath
-from .._workers import PROGRAM_DIGEST, MemoryLimit
+from .._workers import MemoryLimit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class PoolConfig:
         workers = None if workers is None else whole_number(workers, "workers", 1)
         limit = MemoryLimit.parse(memory_limit)
         toolkit = find_toolkit(nvrtc)
-        table = open_table(cache, cache_key, (toolkit.identity, PROGRAM_DIGEST))
+        table = open_table(cache, cache_key, toolkit)
         job = Job("", arch=arch, options=options, include_dirs=include_dirs, headers=headers or {}, timeout=timeout)
         arguments = {
             **{name: getattr(job, name) for name in ("arch", "options", "include_dirs", "headers", "timeout")},

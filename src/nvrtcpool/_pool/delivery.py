@@ -4,6 +4,7 @@ Nothing that can block runs here. Callbacks, logging handlers and pruning have t
 lock is held is tried again later. A result is stored first, so once a caller has a binary the cache has it too.
 """
 
+import logging
 import queue
 import threading
 import time
@@ -15,18 +16,21 @@ from typing import Generic, NamedTuple, TypeVar
 
 from nvrtcpool_worker import files, wire
 
-from .._base.errors import Error, WorkerStartError
+from .._base.errors import Error, PoolClosed, WorkerStartError
 from .._cache import Table
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout
 from .._resolve.backend import Backend, Cause, Death, Deliver, Reply, Submission
 from .._resolve.resolver import ResolvedJob
+from .claims import Claims
 from .futures import JobFuture
 from .helpers import Helpers
 from .in_flight import InFlight, SharedCompile
 from .results import to_result, write_log
 
 B = TypeVar("B", bound=Backend)
+
+_log = logging.getLogger("nvrtcpool")
 
 _CALLBACK_THREADS = 16
 _GRACE_SECONDS = 1.0  # for callbacks and handlers at the end: one that blocks may be waiting for the thread that closes
@@ -43,9 +47,11 @@ class _Postponed(NamedTuple):
 class Delivery(Generic[B]):
     def __init__(self, make_backend: Callable[[Deliver], B], table: Table | None) -> None:
         self.backend = make_backend(self._post_reply)
-        self.in_flight = InFlight(self.backend)
+        self.in_flight = InFlight(self.backend, self._post_question)
         self.counts: Counter[str] = Counter()
         self._table = table
+        on_hit = partial(self._deliver, cached=True)
+        self._claims = Claims(table, self.backend, self.in_flight, on_hit) if table else None
         self._steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._postponed: dict[JobFuture, _Postponed] = {}
@@ -78,6 +84,10 @@ class Delivery(Generic[B]):
     def _post_reply(self, submission: Submission, reply: Reply) -> None:
         self._steps.put(partial(self._deliver, submission, reply))
 
+    def _post_question(self, submission: Submission) -> None:
+        assert self._claims and isinstance(submission, SharedCompile)
+        self._steps.put(partial(self._claims.ask, submission))
+
     def _serve(self) -> None:
         while self._take_step():
             pass
@@ -85,10 +95,15 @@ class Delivery(Generic[B]):
         deadline = time.monotonic() + _GRACE_SECONDS
         while not self._steps.empty() or (self._postponed and time.monotonic() < deadline):
             self._take_step()
+        for compile in self._claims.close() if self._claims else ():
+            self._deliver(compile, PoolClosed("the pool ended while this job waited for another process"))
 
     def _take_step(self) -> bool:
         step: Callable[[], None] | None = self._retry
-        due = min((each.due for each in self._postponed.values()), default=None)
+        times = [each.due for each in self._postponed.values()]
+        due = min(
+            times if self._claims is None or self._claims.due is None else [*times, self._claims.due], default=None
+        )
         if due is None or due > time.monotonic():
             with suppress(queue.Empty):
                 step = self._steps.get(timeout=due and max(due - time.monotonic(), 0))
@@ -96,19 +111,22 @@ class Delivery(Generic[B]):
             step()
         return step is not None
 
-    def _deliver(self, compile: Submission, reply: Reply) -> None:
+    def _deliver(self, compile: Submission, reply: Reply, *, cached: bool = False) -> None:
         assert isinstance(compile, SharedCompile)
-        self.counts[_counter(reply)] += 1
-        if self._table and compile.key and isinstance(reply, wire.Result) and not reply.status:
-            self._store(self._table, compile.key, reply)
-        waiters = self.in_flight.finish(compile)
+        if self._table and compile.key and isinstance(reply, wire.Result) and not reply.status and not cached:
+            self._store(self._table, compile.key, compile.job, reply)
+        if self._claims:
+            self._claims.release(compile)
+        with self.in_flight.lock:
+            waiters = self.in_flight.finish(compile)
+            self.counts["cache_hits" if cached else _counter(reply)] += len(waiters) if cached else 1
         stale = any(waiter.late for waiter in waiters.values()) and not _still_holds(compile.job, reply)
         for future, waiter in waiters.items():
             try:
                 if waiter.late and stale:
                     self.in_flight.rejoin(future, waiter, compile.key)
                     continue
-                outcome = to_result(future.job, waiter.job, reply, self.backend.hello)
+                outcome = to_result(future.job, waiter.job, reply, self.backend.hello, cached=cached)
             except Exception as bug:  # its caller must hear of it, not wait for ever
                 self._settle(future, bug)
                 continue
@@ -118,10 +136,16 @@ class Delivery(Generic[B]):
             else:
                 self._settle(future, outcome)
 
-    def _store(self, table: Table, key: str, result: wire.Result) -> None:
+    def _store(self, table: Table, key: str, job: ResolvedJob, result: wire.Result) -> None:
         with suppress(MemoryError):  # the store has seen to the disk's faults, and this thread must not die
             if result.dependencies is not None:
-                table.put(key, result)
+                table.put(key, job, result)
+            elif _log.isEnabledFor(logging.DEBUG):
+                self._logs.run(
+                    partial(_log.debug, "%s is not kept: its files changed, or cannot all be known", job.name)
+                )
+        if table.store.has_trouble:
+            self._logs.run(table.store.report_trouble)
         if table.store.needs_pruning:
             self._pruning.run(table.store.keep_within_limit)
 
@@ -131,6 +155,8 @@ class Delivery(Generic[B]):
         self._steps.put(partial(self._resume, future))
 
     def _retry(self) -> None:
+        if self._claims:
+            self._claims.tick()
         now = time.monotonic()
         for future in [future for future, each in self._postponed.items() if each.due <= now]:
             self._resume(future)

@@ -6,6 +6,7 @@ import heapq
 import queue
 import threading
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .._base.errors import PoolClosed
@@ -24,11 +25,12 @@ class Waiter(NamedTuple):
 
 
 class SharedCompile(Submission):
-    __slots__ = ("_counts", "_priorities", "key", "waiters")
+    __slots__ = ("_counts", "_priorities", "holders_ended", "key", "turn", "waiters")
 
     def __init__(self, job: ResolvedJob, priority: int, key: str | None) -> None:
         super().__init__(job, priority, outline=outline(job.request))
         self.key = key
+        self.turn = self.holders_ended = 0  # see `claims`
         self.waiters: dict[JobFuture, Waiter] = {}
         self._counts: Counter[int] = Counter()
         self._priorities: list[int] = []  # a heap of the negated ones; those that nobody has go when they surface
@@ -50,8 +52,8 @@ class SharedCompile(Submission):
 
 
 class InFlight:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, ask: Callable[[Submission], None]) -> None:
+        self._backend, self._ask = backend, ask
         # Guards all below, and is never held across a wait. A signal handler may enter it again.
         self.lock = threading.RLock()
         self._compiles: dict[JobFuture, SharedCompile | None] = {}  # None while a future is being settled
@@ -85,7 +87,7 @@ class InFlight:
             new.join(future, job, priority)
             self._compiles[future] = new
             if key:
-                self._joinable[_identity(job, key)] = new
+                self._joinable[_identity(job, key)], new.ask = new, self._ask
             self._backend.submit(new)
 
     def withdraw(self, future: JobFuture) -> None:

@@ -93,6 +93,9 @@ class Cluster:
     def promote(self, submission: Submission, priority: int) -> None:
         self._commands.put(partial(self._queue.promote, submission, priority))
 
+    def proceed(self, submission: Submission) -> None:
+        """A cluster never asks."""
+
     def resume_all(self) -> None:
         """A cluster is never paused."""
 

@@ -43,6 +43,8 @@ class Submission:
     dispatched: bool = False  # set before any file is read on its behalf
     ticket: int = 0  # its place among those of equal priority, once it has been queued
     false_starts: int = 0
+    # If set, a backend may call this when it has a place for the job, and then waits for `proceed` or `cancel`.
+    ask: Callable[[Submission], None] | None = None
     outline: Outline | str = ""  # what it could share with others, or why it is compiled plainly
 
     @property
@@ -72,6 +74,8 @@ class Backend(Protocol):
     def submit(self, submission: Submission) -> None: ...
 
     def cancel(self, submission: Submission) -> None: ...
+
+    def proceed(self, submission: Submission) -> None: ...
 
     def promote(self, submission: Submission, priority: int) -> None: ...
 

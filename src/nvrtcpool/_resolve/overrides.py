@@ -9,7 +9,8 @@ from typing import Any
 from nvrtcpool_worker.flags import Flag, parse, read_ptxas
 
 from .._base.errors import ConfigError
-from .._model.options import PTXAS, TRUTH, spell_field
+from .._base.text import TRUTH
+from .._model.options import PTXAS, spell_field
 
 # In the order in which `Options` spells them, so that a typed option and an equal override give the same flags.
 _VALUES: dict[str, Mapping[str, Any]] = {

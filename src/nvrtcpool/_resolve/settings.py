@@ -28,7 +28,15 @@ _SAME_SETTING = {
 _PCH_SETTINGS = {"pch-dir", "pch-verbose", "pch-messages", "instantiate-templates-in-pch"}
 _WRITES_FILES = {*WITH_FILES, "generate-builtins", "genbuiltins", "ptxas:output-file", "ptxas:fdevice-time-trace"}
 _READS_UNTRACED_FILES = {"ptxas:options-file", "ptxas:apply-controls", "apply-controls", "ptxas:"}
-_RECORDS_PATHS = {"device-debug", "generate-line-info", "dlink-time-opt", "gen-opt-lto", "enable-tile", "tile-only"}
+_RECORDS_PATHS = {
+    "optix-ir",
+    "device-debug",
+    "generate-line-info",
+    "dlink-time-opt",
+    "gen-opt-lto",
+    "enable-tile",
+    "tile-only",
+}
 
 
 class Settings(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from .._base.errors import Error
-from .._base.files import check_private
+from .._base.files import check_trusted
 from .._base.machine import format_size, usable_cpus, usable_memory, worker_python
 from .._cache import open_store
 from .._cuda import devices, tools
@@ -68,14 +68,16 @@ class Examination:
             usage = store.usage()
             self.facts["cache"] |= {"entries": usage.entries, "size": format_size(usage.size)}
             nearest = next(folder for folder in (store.entries, *store.entries.parents) if folder.exists())
-            if nearest == store.entries:
-                check_private(nearest)
+            for folder in filter(os.path.exists, (store.folder, store.entries)):
+                check_trusted(folder)
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
                 raise PermissionError(f"{nearest} cannot be written")
         except Error as error:
-            self._problem("error", str(error), "export NVRTCPOOL_CACHE_SIZE=4GiB")
+            self._problem("error", str(error), f"unset {str(error).split()[0]}")
         except OSError as error:
-            self._problem("warning", f"the cache cannot be used: {error}", "export NVRTCPOOL_CACHE_DIR=$(mktemp -d)")
+            self._problem(
+                "warning", f"the cache cannot keep results: {error}", "export NVRTCPOOL_CACHE_DIR=$(mktemp -d)"
+            )
 
     def _headers(self, toolkit: Toolkit) -> None:
         version = header_version(toolkit.include_dirs[0]) if toolkit.include_dirs else None

@@ -2,6 +2,6 @@
 
 from .manager import Manager
 from .memory import MemoryLimit
-from .program import PROGRAM_DIGEST, Program
+from .program import Program
 
-__all__ = ["PROGRAM_DIGEST", "Manager", "MemoryLimit", "Program"]
+__all__ = ["Manager", "MemoryLimit", "Program"]

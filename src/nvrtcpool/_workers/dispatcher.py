@@ -1,7 +1,8 @@
 """Puts jobs on workers, and acts on what becomes of them. Only the manager's thread calls it.
 
-A job is in the scheduler's queue, held by a checkpoint that is being made, or a worker's `work`. A worker that is still
-starting only reserves its job a place: the job is routed afresh when it is ready, by which time more may be waiting.
+A job is in the scheduler's queue, asking whether to start, held by a checkpoint that is being made, or a worker's
+`work`. A worker that is still starting only reserves its job a place: the job is routed afresh when it is ready, by
+which time more may be waiting.
 
 A job ends in `_on_result`, `_on_lost_job` or `_on_failed_start`, or by being cancelled.
 """
@@ -68,11 +69,18 @@ class Dispatcher:
         self._scheduler.queue.add(job)
         self._checkpoints.enter(job)
 
+    def proceed(self, job: Submission) -> None:
+        if job in self._scheduler.asking:
+            self._scheduler.asking.remove(job)
+            self._scheduler.queue.add(job)
+            job.ask = None
+
     def promote(self, job: Submission, priority: int) -> None:
         self._scheduler.queue.promote(job, priority)
 
     def cancel(self, job: Submission) -> None:
         self._checkpoints.leave(job)
+        self._scheduler.asking.discard(job)
         if self._scheduler.queue.withdraw(job):
             return
         for each in list(self._checkpoints.all):
@@ -128,7 +136,12 @@ class Dispatcher:
                 self._scheduler.can_spawn, self._next_spawn = True, 0.0
             if (step := self._scheduler.next_step()) is None:
                 break
-            self._route(*step)
+            job, place = step
+            if job.ask:
+                self._scheduler.asking.add(job)
+                job.ask(job)
+            else:
+                self._route(job, place)
         self._prepare_spare()
 
     def warm(self, count: int) -> None:
@@ -164,6 +177,7 @@ class Dispatcher:
                 self._start(route.make, own_place)
 
     def _reserving(self) -> Iterator[Submission]:
+        yield from self._scheduler.asking
         for worker in self._scheduler.busy:
             if worker.state is State.STARTING and isinstance(worker.work, Submission):
                 yield worker.work

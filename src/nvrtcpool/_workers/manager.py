@@ -59,6 +59,9 @@ class Manager:
     def cancel(self, submission: Submission) -> None:
         self._mailbox.post(partial(self._cancel, submission), start=False)
 
+    def proceed(self, submission: Submission) -> None:
+        self._mailbox.post(partial(self._dispatcher.proceed, submission), start=False)
+
     def promote(self, submission: Submission, priority: int) -> None:
         self._mailbox.post(partial(self._dispatcher.promote, submission, priority), start=False)
 

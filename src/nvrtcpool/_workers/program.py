@@ -15,7 +15,7 @@ from nvrtcpool_worker.files import digest_of
 from nvrtcpool_worker.wire import PROGRAM_FD
 
 from .._base import fork
-from .._base.files import PROGRAMS, private_folder, write_atomically
+from .._base.files import PROGRAMS, trusted_folder, write_atomically
 from .._base.machine import cache_folder
 
 
@@ -30,7 +30,6 @@ def _read_modules() -> dict[str, tuple[bytes, bytes]]:
 
 _MARSHAL_VERSION = 2  # any Python reads it, and equal values give equal bytes
 _MODULES = _read_modules()
-PROGRAM_DIGEST = digest_of(b"\0".join(source for source, _ in _MODULES.values()))
 
 
 # The whole of a worker's command line. The image is data, because parsing it as a script would take 7 ms.
@@ -62,7 +61,7 @@ class Program:
         return str(self._write_file()), None
 
     def _write_file(self) -> Path:
-        folder = private_folder((self._fallback or cache_folder()) / PROGRAMS)
+        folder = trusted_folder((self._fallback or cache_folder()) / PROGRAMS)
         path = folder / f"{digest_of(_image()).hex()}.image"
         with suppress(OSError):
             if path.read_bytes() == _image():

@@ -41,6 +41,7 @@ class Scheduler(Generic[J, W]):
         self.can_spawn = True  # off for a while after a failed start
         self.idle: list[W] = []  # the last used at the end
         self.busy: set[W] = set()
+        self.asking: set[J] = set()  # each has a place, though no worker, while it asks whether to start
         self.queue: JobQueue[J] = JobQueue()
 
     @property
@@ -49,7 +50,7 @@ class Scheduler(Generic[J, W]):
 
     @property
     def free(self) -> int:
-        return max(self.width - len(self.busy), 0)
+        return max(self.width - len(self.busy) - len(self.asking), 0)
 
     def occupy(self, worker: W, lane: str | None) -> None:
         self.remove(worker)

@@ -1,0 +1,53 @@
+"""Identifies a library by its contents. Hashing one takes 0.15 s, so the digest is remembered by its `stat` figures."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from nvrtcpool_worker import files
+
+from .._base.files import trusted_folder, write_atomically
+from .._base.machine import temporary_folder
+
+DIGESTS = "digests-v2"
+_SIZE = 32
+
+_known: dict[tuple[int, ...], bytes] = {}
+
+
+def digests_of(paths: Iterable[str], cache: Path) -> list[bytes]:
+    """Raises OSError if one cannot be read."""
+    return sorted({_digest(path, cache) for path in paths})
+
+
+def _digest(path: str, cache: Path) -> bytes:
+    info = os.stat(path)
+    signature = files.signature_of(info)
+    name = "-".join(map(str, signature))
+    # A cache that is baked into an image cannot be written, and its notes are of another copy of the library.
+    folders = cache / DIGESTS, Path(temporary_folder(), f"nvrtcpool-{os.geteuid()}", DIGESTS)
+    for folder in folders:
+        with suppress(OSError):
+            if (folder / name).exists() and len(digest := (trusted_folder(folder) / name).read_bytes()) == _SIZE:
+                return digest
+    if time.time_ns() - info.st_ctime_ns <= files.COARSEST_TICK_NS:  # it could still change, and keep its figures
+        return _hash(path)
+    digest = _known[signature] = _known.get(signature) or _hash(path)
+    if files.signature_of(os.stat(path)) == signature:
+        for folder in folders:
+            with suppress(OSError):
+                write_atomically(trusted_folder(folder) / name, digest)
+                break
+    return digest
+
+
+def _hash(path: str) -> bytes:
+    import hashlib
+
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.digest()

@@ -1,0 +1,82 @@
+"""A cache serves in another place exactly what a compile there would give."""
+
+import pytest
+
+from nvrtcpool import Job
+from support import outputs
+
+STORE = 'extern "C" __global__ void k(int *o) { *o = VALUE; %s }\n'
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """Writes a project, and gives its job."""
+
+    def write(name, body="", header="", **fields):
+        for path, text in {
+            "src/k.cu": '#include <cuda_fp16.h>\n#include "near.h"\n' + STORE % body,
+            "src/near.h": "#include <far.h>",
+            "include/far.h": f"#define VALUE 1\n{header}",
+        }.items():
+            (tmp_path / name / path).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name / path).write_text(text)
+        folders = [tmp_path / name / "absent/for/now", tmp_path / name / "include"]
+        return Job.from_file(tmp_path / name / "src/k.cu", include_dirs=folders, **fields)
+
+    return write
+
+
+def test_another_checkout_hits_and_its_own_edits_and_shadows_are_seen(make_pool, checkout, tmp_path):
+    pool = make_pool(cache=True)
+    first, other = pool.compile(checkout("one")), checkout("another")
+    assert pool.compile(other).cached and pool.compile(other) == first
+    for value, path in enumerate(("include/far.h", "absent/for/now/far.h"), 2):
+        (tmp_path / "another" / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "another" / path).write_text(f"#define VALUE {value}")
+        assert pool.compile(other).cubin == pool.compile(STORE % "", defines={"VALUE": value}).cubin
+    assert pool.compile(checkout("one")).cached
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"body": "assert(o[1]);"},
+        {"body": "assert(o[1]);", "arch": "compute_90"},
+        {"body": "f(o);", "header": "__device__ void f(int *o) { assert(o[1]); }"},
+        {"body": "o[1] = sizeof __FILE__;"},
+        {"body": "o[1] = LENGTH;", "header": "enum { LENGTH = sizeof __FILE__ };"},
+        {"body": "int unused;"},
+        {"header": "#warning from a header"},
+        {"body": "o[1] = hidden++;", "header": "namespace { __device__ int hidden; }"},
+        {"body": "o[1] = hidden++;", "header": "static __device__ int hidden;", "options": ["-rdc=true"]},
+        *({"options": [flag]} for flag in ("-lineinfo", "-G", "-dlto")),
+    ],
+    ids=str,
+)
+def test_a_recorded_path_never_serves_in_another_place(make_pool, pool, checkout, fields):
+    cached, jobs = make_pool(cache=True), [checkout(name, **fields) for name in ("one", "another")]
+    for job in jobs:
+        got, expected = cached.compile(job), pool.compile(job)
+        assert (outputs(got), got.log) == (outputs(expected), expected.log)
+    assert all(cached.compile(job).cached for job in jobs)
+
+
+def test_an_absolute_include_does_not_move_with_its_checkout(make_pool, checkout, tmp_path):
+    pool, header = make_pool(cache=True), f'#include "{tmp_path}/one/include/fixed.h"'
+    jobs = [checkout(name, "o[1] = FIXED;", header) for name in ("one", "another")]
+    for name in ("one", "another"):
+        (tmp_path / name / "include/fixed.h").write_text("#define FIXED 1")
+    first = pool.compile(jobs[0])
+    (tmp_path / "one/include/fixed.h").write_text("#define FIXED 2")
+    assert pool.compile(jobs[1]).cubin != first.cubin
+
+
+def test_folders_that_lie_otherwise_within_each_other_miss(make_pool, tmp_path):
+    pool = make_pool(cache=True)
+    for value, (name, folder) in enumerate((("one", "one/inc"), ("another", "elsewhere"))):
+        for path, text in ((f"{name}/inc/a.h", 0), (f"{folder}/a.h", value)):
+            (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / path).write_text(f"#define VALUE {text}")
+        job = Job("#include <a.h>\n" + STORE % "", name=str(tmp_path / name / "k.cu"), include_dirs=[tmp_path / folder])
+        assert pool.compile(job).cubin == pool.compile(STORE % "", defines={"VALUE": value}).cubin

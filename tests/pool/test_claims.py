@@ -1,0 +1,114 @@
+"""Processes that share a cache compile each entry once."""
+
+import errno
+import fcntl
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+
+import nvrtcpool
+from nvrtcpool import CompileTimeout, PoolClosed
+from support import HANG, PATIENCE, busy_worker, environment, host_command, tiny, wait_until
+
+
+@pytest.fixture
+def start():
+    with ExitStack() as stack:
+
+        def start(script):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            host = stack.enter_context(subprocess.Popen(host_command(script), env=environment(), **pipes))
+            stack.callback(host.kill)
+            return host
+
+        yield start
+
+
+@pytest.fixture
+def holder(start):
+    """Another process, which is compiling `HANG` and does as it is told."""
+    host = start("""
+        pool = new_pool(cache=True)
+        future = pool.submit(HANG)
+        print(busy_worker(pool), flush=True)
+        for line in sys.stdin:
+            kept = eval(line)
+    """)
+    host.worker = int(host.stdout.readline())
+    return host
+
+
+def waiting(pool):
+    return wait_until(lambda: pool._delivery()._claims._waits)
+
+
+@pytest.mark.parametrize("how", ["list(pool.map(sources))", "list(map(pool.compile, sources))"])
+def test_ranks_with_the_same_kernels_compile_each_once(start, how):
+    script = f"""
+        from nvrtcpool._pool import claims
+        claims._STALLED_SECONDS = 60  # a loaded machine can stall any process for a second
+        pool, sources = new_pool(cache=True), list(map(tiny, range(10)))
+        print(flush=True), sys.stdin.readline()
+        assert len({how}) == 10
+        print(pool.stats().compiled, pool.stats().cache_hits, flush=True)
+    """
+    ranks = [start(script) for _ in range(4)]
+    for rank in ranks:
+        rank.stdout.readline()
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+    counts = [tuple(map(int, rank.stdout.readline().split())) for rank in ranks]
+    assert sum(compiled for compiled, _ in counts) == 10 and {sum(each) for each in counts} == {10}
+
+
+def test_waiting_uses_no_worker_and_cancel_and_close_work(make_pool, holder, monkeypatch):
+    monkeypatch.setattr("nvrtcpool._pool.claims._STALLED_SECONDS", PATIENCE)
+    pool = make_pool(cache=True)
+    first, second = pool.submit(HANG), pool.submit(HANG, timeout=200)
+    assert waiting(pool) and pool.stats().spawned == 0
+    assert pool.compile(tiny(0)).cubin and first.cancel() and not second.done()
+    pool.close(cancel=True)
+    assert second.cancelled()
+
+
+def test_a_dropped_pool_ends_its_waits(holder, monkeypatch):
+    monkeypatch.setattr("nvrtcpool._pool.claims._STALLED_SECONDS", PATIENCE)
+    pool = nvrtcpool.Pool(1, arch=90)
+    future = pool.submit(HANG)
+    waiting(pool)
+    del pool
+    assert isinstance(future.exception(PATIENCE), PoolClosed)
+
+
+def test_a_time_out_works_while_the_holder_hangs(make_pool, holder):
+    assert isinstance(make_pool(cache=True).submit(HANG, timeout=0.3).exception(PATIENCE), CompileTimeout)
+
+
+@pytest.mark.parametrize("fate", ["fails", "cancels", "pauses", "is killed", "is stopped"])
+def test_another_takes_over_when_the_holder(make_pool, holder, fate):
+    pool = make_pool(cache=True)
+    pool.submit(HANG)
+    waiting(pool)
+    if fate in ("cancels", "pauses"):
+        order = "future.cancel()" if fate == "cancels" else "(block := pool.paused(), block.__enter__())"
+        print(order, file=holder.stdin, flush=True)
+    else:
+        os.kill(holder.worker if fate == "fails" else holder.pid, signal.SIGSTOP if "stop" in fate else signal.SIGKILL)
+    assert busy_worker(pool)
+
+
+def test_without_locks_both_compile(make_pool, holder, monkeypatch):
+    real = fcntl.fcntl
+
+    def no_locks(descriptor, command, *rest):
+        if command in (fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK):
+            raise OSError(errno.ENOLCK, "No locks available")
+        return real(descriptor, command, *rest)
+
+    monkeypatch.setattr(fcntl, "fcntl", no_locks)
+    pool = make_pool(2, cache=True)
+    pool.submit(HANG)
+    assert busy_worker(pool) and pool.compile(tiny(0)).cubin
