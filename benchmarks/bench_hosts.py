@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import nvrtcpool
+from bench_service import RUN
 from bench_sweeps import contest
 from harness import timed
 
@@ -85,10 +86,10 @@ def kernel_tuner(figures, _):
 
 
 def cupy(figures, _):
-    def run(prelude, our_cache, *arguments):
+    def run(prelude, our_cache, *arguments, wrapper=()):
         with tempfile.TemporaryDirectory() as theirs:
             variables = {"CUPY_CACHE_DIR": theirs, "NVRTCPOOL_CACHE_DIR": our_cache, "CUDA_CACHE_DISABLE": "1"}
-            command = [sys.executable, "-c", prelude + _CUPY_SCRIPT, *arguments]
+            command = [*wrapper, sys.executable, "-c", prelude + _CUPY_SCRIPT, *arguments]
             return timed(subprocess.check_output, command, env=os.environ | variables)
 
     with tempfile.NamedTemporaryFile() as record:
@@ -100,6 +101,14 @@ def cupy(figures, _):
     for _ in range(3):
         with tempfile.TemporaryDirectory() as ours:
             rounds.append([run(prelude, ours) for prelude in ("", install, install)])
+            rounds[-1] += [run("", ours, wrapper=RUN) for _ in range(2)]
     assert len({output for runs in rounds for _, output in runs}) == 1
-    for index, name in enumerate(("without the pool", "with the pool", "with the pool, its cache warm")):
+    ways = (
+        "by itself",
+        "with the adapter",
+        "with the adapter, a second time",
+        "under `run`",
+        "under `run`, a second time",
+    )
+    for index, name in enumerate(ways):
         figures.add(f"a CuPy script from cold, {name}", median(runs[index][0] for runs in rounds), "s")

@@ -11,6 +11,7 @@ import bench_cores
 import bench_hosts
 import bench_limits
 import bench_ray
+import bench_service
 import bench_sweeps
 import bench_worker
 import workloads
@@ -29,6 +30,7 @@ SECTIONS = {
     "hits": bench_cache.hits,
     "ranks": bench_cache.ranks,
     "scale": bench_cache.scale,
+    "service": bench_service.service,
     "limits": bench_limits.limits,
 }
 ON_REQUEST = {

@@ -15,6 +15,9 @@ from support import CRASH, HANG, PATIENCE, busy_worker, direct, is_gone, outputs
 
 
 class PoolContract:
+    def worker_has_ended(self, pid):
+        return is_gone(pid)
+
     def test_it_gives_the_bytes_that_nvrtc_gives(self, make_pool):
         source = 'extern "C" __global__ void k(float *x) { int unused; assert(x); x[0] = x[1] / SCALE; }'
         binary = make_pool().compile(source, defines={"SCALE": 3}, options=["--use_fast_math"])
@@ -142,7 +145,7 @@ class PoolContract:
             futures = [pool.submit(HANG) for _ in range(3)]
             pid = busy_worker(pool)
             raise KeyError
-        assert all(future.cancelled() for future in futures) and is_gone(pid)
+        assert all(future.cancelled() for future in futures) and self.worker_has_ended(pid)
 
     def test_many_threads_each_get_their_own_binary(self, make_pool):
         pool = make_pool(2)

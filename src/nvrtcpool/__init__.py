@@ -18,6 +18,7 @@ from ._pool.local import Pool, compile
 if TYPE_CHECKING:
     from ._cuda.cubin import Kernel
     from ._model.target import Target
+    from ._service.client import connect
 
 __all__ = [
     "Binary",
@@ -38,10 +39,12 @@ __all__ = [
     "ToolUnavailable",
     "WorkerStartError",
     "compile",
+    "connect",
 ]
 
-# Compiling needs neither of the first two, and start-up time counts. The rest are here for pickles to name.
+# Compiling needs none of these, and start-up time counts. Those that are not in `__all__` are here for pickles to name.
 _LAZY = {
+    "connect": "._service.client",
     "Kernel": "._cuda.cubin",
     **dict.fromkeys(("Target", "Occupancy", "TensorCore"), "._model.target"),
     **dict.fromkeys(("Stats", "WorkerStats"), "._model.stats"),

@@ -118,7 +118,7 @@ def planted(folder, version):
 def test_an_entry_of_format_2_opens_whole(tmp_path):
     job = nvrtcpool.Pool(cache=False)._resolver.resolve(nvrtcpool.Job("", arch=90))
     job = dataclasses.replace(job, request=job.request._replace(toolkit_dirs=("/cuda/include",)))
-    result = Table(Store(tmp_path, 1 << 20), "cuda", []).get(planted(tmp_path, 2).name, job)
+    result = Table(Store(tmp_path, 1 << 20), "cuda").get(planted(tmp_path, 2).name, job)
     assert result[1:5] == ("a log", {"cubin": b"code", "ptx": b"text"}, {"k<1>": "_Z1k"}, 1.5)
     assert (result.method, result.explanation) == ("checkpoint", "forked after line 1")
 

@@ -44,7 +44,9 @@ SAFE = [
 
 def suits(source, words):
     nvrtc = SimpleNamespace(version=(13, 0), counts_calls=False, builtins=builtins_beside(find_toolkit().library)[0])
-    return minimal.suits(SimpleNamespace(source=source.encode(), name_expressions=()), flags.parse(words), nvrtc)
+    return minimal.suits(
+        SimpleNamespace(source=source.encode(), name_expressions=(), toolkit_dirs=("/cuda",)), flags.parse(words), nvrtc
+    )
 
 
 def test_no_outcome_changes(pool):

@@ -18,6 +18,7 @@ class Job:
     lane: str = "plain"
     priority: int = 0
     ticket: int = 0
+    client: int = 0
 
 
 @dataclass(eq=False)

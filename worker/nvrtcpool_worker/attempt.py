@@ -34,8 +34,9 @@ def attempt(nvrtc: Nvrtc, request: Compile, extra_flags: Sequence[str] = (), *, 
         with nvrtc.program(request) as program:
             status = program.compile(flags)
             log = program.log()
+            if status is None or request.verbatim:
+                outputs = program.outputs(request.verbatim)
             if status is None:
-                outputs = program.outputs()
                 names = {expression: program.lowered_name(expression) for expression in request.name_expressions}
     except LibraryError as error:
         status, outputs = str(error), {}
@@ -48,6 +49,8 @@ def attempt(nvrtc: Nvrtc, request: Compile, extra_flags: Sequence[str] = (), *, 
     text = printed.readable(log) + printed.readable(output)
     if status and printed.reports_no_memory(text):
         status = OUT_OF_MEMORY
+    if request.verbatim:
+        outputs |= {"log": log} | ({"printed": output} if output else {})
     read = printed.files_in(trace) if status and traced else None
     return Attempt(
         Result(status, text, outputs, names, seconds, read=read, read_all=complete), trace, complete, parsed_at

@@ -113,9 +113,11 @@ def in_toolkit(path: str, request: Compile) -> bool:
 
 
 def _may_read_own_files(request: Compile, flags: Sequence[Flag]) -> bool:
-    if any(flag.name in ("include-path", "pre-include") for flag in flags):
+    if values(flags, "pre-include") or request.headers:
         return True
-    return bool(request.headers) or re.search(rb"include(?!\s*<[^/])", request.source) is not None
+    if values(flags, "include-path"):
+        return b"include" in spliced(request.source) or any("include" in flag.value for flag in flags if flag.macro)
+    return re.search(rb"include(?!\s*<[^/])", request.source) is not None
 
 
 @lru_cache(maxsize=4096)

@@ -7,9 +7,8 @@ from functools import cache
 
 from . import printed
 from .nvrtc import fetch, string_array, to_c
-from .wire import LINKER_UNAVAILABLE, OUT_OF_MEMORY, Link, Result
+from .wire import LINK_INPUTS, LINKER_UNAVAILABLE, OUT_OF_MEMORY, Link, Result
 
-_INPUT_KINDS = {"cubin": 1, "ptx": 2, "ltoir": 3}
 _STATUSES = (
     *("SUCCESS", "UNRECOGNIZED_OPTION", "MISSING_ARCH", "INVALID_INPUT", "PTX_COMPILE", "NVVM_COMPILE", "INTERNAL"),
     *("THREADPOOL", "UNRECOGNIZED_INPUT", "FINALIZE", "NULL_INPUT", "INCOMPATIBLE_OPTIONS", "INCORRECT_INPUT_TYPE"),
@@ -54,7 +53,7 @@ def link(request: Link) -> Result:
     try:
         for index, (kind, data) in enumerate(request.inputs):
             size = c_size_t(len(data) + (kind == "ptx"))  # with the NUL that ends every bytes object
-            code = code or linker.call("AddData", handle, _INPUT_KINDS[kind], data, size, b"input%d" % index)
+            code = code or linker.call("AddData", handle, LINK_INPUTS[kind], data, size, b"input%d" % index)
         code = code or linker.call("Complete", handle)
         if handle:
             log = linker.get("ErrorLog", handle) + linker.get("InfoLog", handle)

@@ -36,8 +36,8 @@ def suits(request: Compile, flags: Sequence[Flag], nvrtc: Nvrtc) -> bool:
     macros = [flag for flag in flags if flag.macro]
     words = [*request.name_expressions, *(flag.value for flag in macros)]
     text = spliced(b"\n".join([request.source, *map(to_c, words)]))
-    # A discarded attempt would be history to the plain compile that follows.
-    if hides_names(text) or (nvrtc.counts_calls and b"include" in text):
+    # An attempt with includes stands only if they were the toolkit's, and a discarded one may leave its count behind.
+    if hides_names(text) or (b"include" in text and (nvrtc.counts_calls or not request.toolkit_dirs)):
         return False
     removed = builtin_header.removed_names(nvrtc.builtins)
     if removed is None or not removed.isdisjoint(text.translate(_WORDS_ONLY).split()):

@@ -103,9 +103,10 @@ class Program:
     def log(self) -> bytes:
         return fetch(self._library, "nvrtcGetProgramLog", self._handle)
 
-    def outputs(self) -> dict[str, bytes]:
+    def outputs(self, verbatim: bool) -> dict[str, bytes]:
         outputs = {kind: fetch(self._library, f"nvrtcGet{name}", self._handle) for kind, name in _OUTPUTS.items()}
-        outputs["ptx"] = outputs["ptx"].removesuffix(b"\0")
+        if not verbatim:
+            outputs["ptx"] = outputs["ptx"].removesuffix(b"\0")
         return {kind: data for kind, data in outputs.items() if data}
 
     def lowered_name(self, expression: str) -> str:

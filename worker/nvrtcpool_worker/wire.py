@@ -45,11 +45,12 @@ class Compile(NamedTuple):
     track: bool = False  # whether the result should list its dependencies
     submitted_ns: int = 0
     why_plain: str = ""  # the pool's reason for using no checkpoint
+    verbatim: bool = False  # whether the outputs, the log among them, are wanted just as the library gives them
 
 
 class Link(NamedTuple):
     library: str
-    inputs: tuple[tuple[str, bytes], ...]  # each a kind ("cubin", "ptx" or "ltoir") and its bytes
+    inputs: tuple[tuple[str, bytes], ...]  # each one of `LINK_INPUTS` and its bytes
     flags: tuple[str, ...]
 
 
@@ -109,12 +110,15 @@ class Result(NamedTuple):
     parse_seconds: float = 0.0  # until the end of the source was reached
     read: tuple[str, ...] | None = None  # the files that a failed compile read, if it has a trace
     read_all: bool = False  # whether it had reached the end of the source by then
+    cached: bool = False  # set by the pool
     system_seconds: float = 0.0  # of a fork, most of them page faults that a worker would not have had
 
 
 Request = Compile | Link | Park | Prefault
 Answer = Hello | Unavailable | Forked | Started | Parked | Declined | Result
 Message = Request | Answer
+
+LINK_INPUTS = {"cubin": 1, "ptx": 2, "ltoir": 3}  # with nvJitLink's numbers for them
 
 # Statuses of the worker's own, beside those of the libraries.
 OUT_OF_MEMORY = "NVRTC_ERROR_OUT_OF_MEMORY"

@@ -6,7 +6,7 @@ to each root whose path could have got into its result.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,12 +14,14 @@ from nvrtcpool_worker import files, wire
 from nvrtcpool_worker.dependencies import tidy
 from nvrtcpool_worker.flags import parse
 from nvrtcpool_worker.nvrtc import to_c
-from nvrtcpool_worker.text import spliced
+from nvrtcpool_worker.text import mentions, spliced
 
 from .._resolve.resolver import ResolvedJob
 
-# A program can compute with its own path, and leave no trace of it in the outputs. A macro can build an absolute one.
-_KNOWS_ITS_PLACE = rb"FILE__|__builtin_FILE|source_location|#[ \t]*include[ \t]+[A-Za-z_]"
+# A program can compute with a path, and leave no trace of it in the outputs. The first of these gives the path of the
+# file where it is expanded. The others can give any file's, and a macro can build an absolute include.
+_OWN_PATH, _ANY_PATH = b"__FILE__", (b"__BASE_FILE__", b"__builtin_FILE", b"source_location")
+_COMPUTED_INCLUDE = rb"#[ \t]*include[ \t]+[A-Za-z_]"
 
 Pins = tuple[str | None, ...]
 Grouped = tuple[tuple[wire.Dependency, ...], ...]  # for each root, and last for the working directory
@@ -34,7 +36,7 @@ class Places(NamedTuple):
 def places_of(job: ResolvedJob) -> Places:
     if isinstance(job.request, wire.Link):
         return Places((), 0, b"")
-    return _places(job.request.name.rpartition("/")[0], job.settings.flags, job.request.toolkit_dirs)
+    return _places(job.request.name.rpartition("/")[0], job.request.flags, job.request.toolkit_dirs)
 
 
 @lru_cache(maxsize=256)
@@ -47,7 +49,7 @@ def _places(source_folder: str, words: tuple[str, ...], toolkit_dirs: tuple[str,
     def relative(folder: str) -> object:
         return _locate(folder, roots) or folder
 
-    others = [relative(flag.value) if flag.name == "include-path" else flag.words for flag in flags]
+    others = [[relative(flag.value)] if flag.name == "include-path" else flag.words for flag in flags]
     return Places(roots, len(of_toolkit), wire.pack((relative(source_folder), others, [*map(relative, toolkit_dirs)])))
 
 
@@ -61,43 +63,76 @@ def grouped(dependencies: Iterable[wire.Dependency], places: Places) -> Grouped:
 
 def pins(job: ResolvedJob, places: Places, groups: Grouped, result: wire.Result) -> Pins:
     request, roots = job.request, places.roots
-    if isinstance(request, wire.Link) or job.settings.records_paths or _may_know_its_place(request, places, groups):
+    if isinstance(request, wire.Link) or job.settings.records_paths:
         return roots
+    known = _roots_known_to(request, places, groups)
     made = b"\n".join([*result.outputs.values(), to_c(result.log), *map(to_c, result.lowered_names.values())])
-    return tuple(root if any(form in made for form in _forms(root)) else None for root in roots)
+    return tuple(root if root in known or any(form in made for form in _forms(root)) else None for root in roots)
 
 
-def _may_know_its_place(request: wire.Compile, places: Places, groups: Grouped) -> bool:
+def _roots_known_to(request: wire.Compile, places: Places, groups: Grouped) -> Collection[str]:
+    """Those whose paths the user's code can see. The toolkit's only hands its own on, as `assert` does."""
     if any(path.startswith("/") for path, _, _ in groups[-1]):  # an absolute include, or a folder spelled otherwise
-        return True
+        return places.roots
+    of_toolkit, of_user = places.roots[: places.toolkit_roots], places.roots[places.toolkit_roots :]
     # A path that leads from a root of the user's into the toolkit holds only while the one lies within the other.
-    inner = (_locate(root, places.roots[places.toolkit_roots :]) for root in places.roots[: places.toolkit_roots])
-    paths = (*places.roots, *(found[1] for found in inner if found))
-    words = [*request.name_expressions, *(flag.value for flag in parse(request.flags) if flag.name != "include-path")]
-    if any(_knows_its_place(text, paths) for text in (request.source, *request.headers.values(), *map(to_c, words))):
-        return True
-    own = zip((*places.roots, request.directory)[places.toolkit_roots :], groups[places.toolkit_roots :], strict=True)
-    return any(
-        _file_knows_its_place(f"{root}/{path}", digest, paths)
-        for root, group in own
-        for path, digest, _ in group
-        if files.is_contents(digest)
+    inner = (found[1] for root in of_toolkit if (found := _locate(root, of_user)))
+    paths = tuple(map(to_c, (*places.roots, *inner)))
+    own = zip((*of_user, request.directory), groups[places.toolkit_roots :], strict=True)
+    headers = _read_headers(
+        tuple((root, *each[:2]) for root, group in own for each in group if files.is_contents(each[1]))
     )
 
-
-@lru_cache(maxsize=8192)
-def _file_knows_its_place(path: str, digest: bytes, paths: tuple[str, ...]) -> bool:
-    try:
-        with open(path, "rb") as file:
-            text = file.read()
-    except OSError:
-        return True
-    return files.digest_of(text) != digest or _knows_its_place(text, paths)
+    words = [*request.name_expressions, *(flag.value for flag in parse(request.flags) if flag.name != "include-path")]
+    given = spliced(b"\n".join([request.source, *request.headers.values(), *map(to_c, words)]))
+    if headers is None or re.search(_COMPUTED_INCLUDE, given) or _mentions(given, headers.names):
+        return places.roots
+    spelled_out = any(path in given or any(path in each for each in headers.operands) for path in paths)
+    return places.roots if spelled_out else headers.roots
 
 
-def _knows_its_place(text: bytes, paths: tuple[str, ...]) -> bool:
-    text = spliced(text)
-    return re.search(_KNOWS_ITS_PLACE, text) is not None or any(to_c(path) in text for path in paths)
+class _Headers(NamedTuple):
+    names: frozenset[bytes]  # the words, and the macros made of them, that give a path
+    roots: frozenset[str]  # below which code uses one
+    operands: frozenset[bytes]  # of the includes and probes that hold a slash
+
+
+@lru_cache(maxsize=32)
+def _read_headers(headers: tuple[tuple[str, str, bytes], ...]) -> _Headers | None:
+    """None if they can see any path."""
+    texts = []
+    for root, path, digest in headers:
+        try:
+            with open(f"{root}/{path}", "rb") as file:
+                text = file.read()
+        except OSError:
+            return None
+        if files.digest_of(text) != digest or re.search(_COMPUTED_INCLUDE, text := spliced(text)):
+            return None
+        texts.append((root, text))
+    everything = b"\n".join(text for _, text in texts)
+    macros = re.findall(rb"#[ \t]*define[ \t]+(\w+)(.*)", everything)
+    own_path, any_path = _with_macros({_OWN_PATH}, macros), _with_macros(set(_ANY_PATH), macros)
+    roots = set()
+    for root, text in texts:
+        if _mentions(text, own_path | any_path):
+            code = re.sub(rb"(?m)^[ \t]*#.*", b"", text)
+            if _mentions(code, any_path):
+                return None
+            roots |= {root} if _mentions(code, own_path) else set()
+    operands = re.findall(rb'(?:include|INCLUDE|define)[^"<\n]*["<]([^">\n]*/[^">\n]*)', everything)
+    return _Headers(frozenset(own_path | any_path), frozenset(roots), frozenset(operands))
+
+
+def _with_macros(names: set[bytes], macros: list[tuple[bytes, bytes]]) -> set[bytes]:
+    new = names
+    while new := {name for name, body in macros if name not in names and _mentions(body, new)}:
+        names = names | new
+    return names
+
+
+def _mentions(text: bytes, names: Iterable[bytes]) -> bool:
+    return any(name in text and mentions(text, name.decode()) for name in names)
 
 
 def _forms(root: str) -> tuple[bytes, ...]:

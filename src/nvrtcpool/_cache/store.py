@@ -26,7 +26,7 @@ _HEADER = struct.Struct("<8sQI")  # the magic, the payload's length, and its CRC
 
 _TEMPORARY = r"(?P<temporary>\.[0-9a-f]{12}\.tmp)?"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(?:-[0-9a-f]{16})?" + _TEMPORARY)
-_PROGRAM_NAME = re.compile(r"[0-9a-f]{40}\.image" + _TEMPORARY)
+_PROGRAM_NAME = re.compile(r"[0-9a-f]{40}\.(?:image|so)" + _TEMPORARY)
 _DIGEST_NAME = re.compile(r"\d+(?:--?\d+){4}" + _TEMPORARY)
 _ABANDONED_SECONDS = 3600
 

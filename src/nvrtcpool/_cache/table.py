@@ -7,7 +7,7 @@ key itself, and names the earlier ones. docs/cache.md describes the format.
 
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nvrtcpool_worker import files, wire
 from nvrtcpool_worker.nvrtc import builtins_beside, identity
@@ -46,23 +46,36 @@ class _Entry(NamedTuple):
 
 
 class Table:
-    def __init__(self, store: Store, name: str, library: list[bytes]) -> None:
-        import hashlib  # it loads OpenSSL, which a pool without a cache need not wait for
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self._name = store, name
+        self._salts: dict[tuple[int, ...], Any] = {}
 
-        self.store = store
-        self._salted = hashlib.sha256(wire.pack((name, library, RESULTS_VERSION)))
+    def salt(self, toolkit: Toolkit) -> Any:
+        """A hash that has begun with all that results depend on besides their jobs."""
+        if toolkit.identity not in self._salts:
+            import hashlib  # it loads OpenSSL, which a pool without a cache need not wait for
+
+            try:
+                paths = toolkit.library, *builtins_beside(toolkit.library)
+                library = digests_of(paths, self.store.folder)
+                if identity(*paths) != toolkit.identity:
+                    raise OSError("it is being replaced")
+            except OSError as error:
+                raise NvrtcUnavailable(f"cannot read NVRTC at {toolkit.library} ({error}): try again") from None
+            self._salts[toolkit.identity] = hashlib.sha256(wire.pack((self._name, library, RESULTS_VERSION)))
+        return self._salts[toolkit.identity].copy()
 
     def key(self, job: ResolvedJob) -> str:
-        request, digest = job.request, self._salted.copy()
+        request, digest = job.request, self.salt(job.toolkit)
         if isinstance(request, wire.Link):
             digest.update(wire.pack(("link", self._linker(request.library), request.flags, request.inputs)))
         else:
             directory = request.directory if job.settings.records_paths else None
-            flags = request.flags[0], request.flags[1 + len(job.settings.flags) :]  # the layout has those in between
-            words = places_of(job).layout, request.name.rpartition("/")[1:], request.name_expressions, flags
-            digest.update(wire.pack(("compile", words, sorted(request.headers.items()), directory)))
+            words = places_of(job).layout, request.name.rpartition("/")[1:], request.name_expressions
+            digest.update(wire.pack(("compile", words, sorted(request.headers.items()), directory, request.verbatim)))
             digest.update(request.source)
-        return digest.hexdigest()
+        key: str = digest.hexdigest()
+        return key
 
     def get(self, key: str, job: ResolvedJob) -> wire.Result | str:
         """The result, or the reason for the miss."""
@@ -70,7 +83,7 @@ class Table:
         for entry in self._entries(key):
             if (objection := _objection(entry, job)) is None:
                 made = entry.log, entry.outputs, entry.lowered_names, entry.seconds
-                return wire.Result(None, *made, None, entry.method, entry.explanation)
+                return wire.Result(None, *made, None, entry.method, entry.explanation, cached=True)
             reason = reason or objection
         return reason or "no entry has this source, these flags and this NVRTC"
 
@@ -116,22 +129,10 @@ def open_store(cache: object = True) -> Store:
     return Store(absolute(cache) if isinstance(cache, (str, os.PathLike)) else cache_folder(), limit)
 
 
-def open_table(cache: object, name: object, toolkit: Toolkit) -> Table | None:
+def open_table(cache: object, name: object) -> Table | None:
     if not isinstance(name, str):
         raise ConfigError(f"cache_key must be a string, not {name!r}")
-    if cache is False or cache is None:
-        return None
-    store = open_store(cache)
-    try:
-        paths = toolkit.library, *builtins_beside(toolkit.library)
-        library = digests_of(paths, store.folder)
-        if identity(*paths) != toolkit.identity:
-            raise OSError("it is being replaced")
-    except OSError as error:
-        raise NvrtcUnavailable(
-            f"cannot read NVRTC at {toolkit.library} ({error}): try again, or name another"
-        ) from None
-    return Table(store, name, library)
+    return None if cache is False or cache is None else Table(open_store(cache), name)
 
 
 def _objection(entry: _Entry, job: ResolvedJob) -> str | None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import typer
 
 from .. import Error
-from . import cache, compile, doctor, replay, sweep, targets
+from . import cache, compile, doctor, replay, service, sweep, targets
 from .terminal import BROKEN, INTERRUPTED, complain
 
 
@@ -43,8 +43,9 @@ def _group(description: str, *commands: Callable[..., None]) -> typer.Typer:
 def main() -> None:
     app = _group(
         "Compile CUDA C++ with NVRTC in a pool of worker processes.",
-        *(compile.compile, sweep.sweep, replay.replay, doctor.doctor, targets.targets),
+        *(compile.compile, sweep.sweep, service.serve, replay.replay, doctor.doctor, targets.targets),
     )
+    app.command(context_settings={"allow_interspersed_args": False})(_without_tracebacks(service.run))
     app.add_typer(_group("Look at the binary cache, or shrink it.", cache.info, cache.prune, cache.clear), name="cache")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a value or a path may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -28,15 +28,19 @@ Nvrtc = Annotated[Path | None, Option(metavar="PATH", help="The library. Default
 Ray = Annotated[str | None, Option("--ray", metavar="ADDRESS", help="Compile on a Ray cluster; 'local' starts one.")]
 
 
-def open_pool(
-    workers: int | None, timeout: float, memory_limit: str, cache: bool, nvrtc: Path | None, ray: str | None = None
-) -> "Pool | RayPool":
-    arguments: dict[str, Any] = {
+def pool_arguments(timeout: float, memory_limit: str, cache: bool, nvrtc: Path | None) -> dict[str, Any]:
+    return {
         "timeout": None if timeout == math.inf else timeout,
         "memory_limit": None if memory_limit.lower() == "none" else memory_limit,
         "cache": cache,
         "nvrtc": nvrtc,
     }
+
+
+def open_pool(
+    workers: int | None, timeout: float, memory_limit: str, cache: bool, nvrtc: Path | None, ray: str | None = None
+) -> "Pool | RayPool":
+    arguments = pool_arguments(timeout, memory_limit, cache, nvrtc)
     if ray is None:
         return Pool(workers, **arguments)
     try:

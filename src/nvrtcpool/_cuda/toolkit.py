@@ -42,20 +42,23 @@ class Toolkit(NamedTuple):
         raise ToolUnavailable(f"nvJitLink was not found: install {PACKAGES['nvJitLink']}, or set CUDA_PATH")
 
 
-def find_toolkit(nvrtc: str | os.PathLike[str] | None = None) -> Toolkit:
-    library, reason = _find_library(nvrtc)
-    include_dirs, include_reason = _find_headers(library)
+def find_toolkit(nvrtc: str | os.PathLike[str] | None = None, *, optional: bool = False) -> Toolkit:
+    """If it is `optional`, and none is named or found, its `library` is empty."""
     try:
-        stamp = identity(str(library), *builtins_beside(str(library)))
-    except OSError as error:
+        library, reason = _find_library(nvrtc)
+    except NvrtcUnavailable:
+        if nvrtc or os.environ.get("NVRTC_PATH") or not optional:
+            raise
+        return Toolkit("", "", (), (), "")
+    include_dirs, include_reason = _find_headers(library)
+    return Toolkit(str(library), reason, library_alone(str(library)).identity, include_dirs, include_reason)
+
+
+def library_alone(library: str) -> Toolkit:
+    try:
+        return Toolkit(library, "it was named", identity(library, *builtins_beside(library)), (), "none are wanted")
+    except (OSError, ValueError) as error:
         raise NvrtcUnavailable(f"cannot read NVRTC at {library} ({error}): set NVRTC_PATH to another") from None
-    return Toolkit(
-        library=str(library),
-        library_reason=reason,
-        identity=stamp,
-        include_dirs=include_dirs,
-        include_reason=include_reason,
-    )
 
 
 def find_tool(name: str) -> str:

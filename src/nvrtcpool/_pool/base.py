@@ -30,7 +30,7 @@ from .delivery import Delivery
 from .futures import JobFuture
 from .in_flight import InFlight, SharedCompile
 from .map import outcomes
-from .results import to_result, write_log
+from .results import Build, to_result, write_log
 
 B = TypeVar("B", bound=Backend)
 P = TypeVar("P", bound="BasePool[Any]")
@@ -45,13 +45,13 @@ _LOCK_SECONDS = 1.0
 
 
 class BasePool(Generic[B]):
-    def __init__(self, config: PoolConfig, make_backend: Callable[[Deliver], B]) -> None:
-        self._config = config
+    def __init__(self, config: PoolConfig, make_backend: Callable[[Deliver], B], build: Build = to_result) -> None:
+        self._config, self._build = config, build
         self._resolver = Resolver(
             config.defaults, config.toolkit, accelerate=config.accelerate, track=config.table is not None
         )
         self._closed = False  # unlike the delivery, this is inherited by a forked child
-        self._deliveries = fork.PerProcess(partial(Delivery, make_backend, config.table))
+        self._deliveries = fork.PerProcess(partial(Delivery, make_backend, config.table, build))
         # There is nothing to do at exit: workers die with the process, and the pool's threads are daemons.
         weakref.finalize(self, _abandon, self._deliveries).atexit = False
 
@@ -165,7 +165,11 @@ class BasePool(Generic[B]):
 
     def _launch(self, future: JobFuture, priority: int) -> None:
         assert future.job is not None
-        delivery, resolved = self._delivery(), self._resolver.resolve(future.job)
+        self._delivery()  # a closed pool says so before it finds fault with the job
+        self._launch_resolved(future, self._resolver.resolve(future.job), priority)
+
+    def _launch_resolved(self, future: JobFuture, resolved: ResolvedJob, priority: int) -> None:
+        delivery = self._delivery()
         key, hit = self._look_up(delivery, future.job, resolved)
         if hit:
             future.settle(hit)
@@ -195,7 +199,7 @@ class BasePool(Generic[B]):
             return key, None
         with delivery.in_flight.lock:
             delivery.counts["cache_hits"] += 1
-        hit = to_result(job, resolved, result, None, cached=True)
+        hit = self._build(job, resolved, result, None)
         if resolved.settings.log_level:
             write_log(resolved, hit)
         return key, hit

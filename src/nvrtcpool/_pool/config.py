@@ -26,22 +26,26 @@ class PoolConfig:
     @classmethod
     def checked(
         cls,
-        workers: int | None,
-        arch: str | int | None,
-        options: AnyOptions,
-        include_dirs: Sequence[StrPath],
-        headers: Mapping[str, str | bytes] | None,
-        timeout: float | None,
-        memory_limit: int | str | None,
-        cache: bool | StrPath,
-        cache_key: str,
-        accelerate: bool,
-        nvrtc: StrPath | None,
+        workers: int | None = None,
+        arch: str | int | None = None,
+        options: AnyOptions = (),
+        include_dirs: Sequence[StrPath] = (),
+        headers: Mapping[str, str | bytes] | None = None,
+        timeout: float | None = None,
+        memory_limit: int | str | None = "auto",
+        cache: bool | StrPath = True,
+        cache_key: str = "cuda",
+        accelerate: bool = True,
+        nvrtc: StrPath | None = None,
+        *,
+        clients_bring_nvrtc: bool = False,
     ) -> PoolConfig:
         workers = None if workers is None else whole_number(workers, "workers", 1)
         limit = MemoryLimit.parse(memory_limit)
-        toolkit = find_toolkit(nvrtc)
-        table = open_table(cache, cache_key, toolkit)
+        toolkit = find_toolkit(nvrtc, optional=clients_bring_nvrtc)
+        table = open_table(cache, cache_key)
+        if table and not clients_bring_nvrtc:
+            table.salt(toolkit)
         job = Job("", arch=arch, options=options, include_dirs=include_dirs, headers=headers or {}, timeout=timeout)
         arguments = {
             **{name: getattr(job, name) for name in ("arch", "options", "include_dirs", "headers", "timeout")},

@@ -26,7 +26,7 @@ from .claims import Claims
 from .futures import JobFuture
 from .helpers import Helpers
 from .in_flight import InFlight, SharedCompile
-from .results import to_result, write_log
+from .results import Build, write_log
 
 B = TypeVar("B", bound=Backend)
 
@@ -45,13 +45,12 @@ class _Postponed(NamedTuple):
 
 
 class Delivery(Generic[B]):
-    def __init__(self, make_backend: Callable[[Deliver], B], table: Table | None) -> None:
+    def __init__(self, make_backend: Callable[[Deliver], B], table: Table | None, build: Build) -> None:
         self.backend = make_backend(self._post_reply)
         self.in_flight = InFlight(self.backend, self._post_question)
         self.counts: Counter[str] = Counter()
-        self._table = table
-        on_hit = partial(self._deliver, cached=True)
-        self._claims = Claims(table, self.backend, self.in_flight, on_hit) if table else None
+        self._table, self._build = table, build
+        self._claims = Claims(table, self.backend, self.in_flight, self._deliver) if table else None
         self._steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._postponed: dict[JobFuture, _Postponed] = {}
@@ -111,8 +110,9 @@ class Delivery(Generic[B]):
             step()
         return step is not None
 
-    def _deliver(self, compile: Submission, reply: Reply, *, cached: bool = False) -> None:
+    def _deliver(self, compile: Submission, reply: Reply) -> None:
         assert isinstance(compile, SharedCompile)
+        cached = isinstance(reply, wire.Result) and reply.cached
         if self._table and compile.key and isinstance(reply, wire.Result) and not reply.status and not cached:
             self._store(self._table, compile.key, compile.job, reply)
         if self._claims:
@@ -126,7 +126,7 @@ class Delivery(Generic[B]):
                 if waiter.late and stale:
                     self.in_flight.rejoin(future, waiter, compile.key)
                     continue
-                outcome = to_result(future.job, waiter.job, reply, self.backend.hello, cached=cached)
+                outcome = self._build(future.job, waiter.job, reply, self.backend.hello_of(compile.library))
             except Exception as bug:  # its caller must hear of it, not wait for ever
                 self._settle(future, bug)
                 continue

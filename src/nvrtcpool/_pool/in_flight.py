@@ -28,7 +28,7 @@ class SharedCompile(Submission):
     __slots__ = ("_counts", "_priorities", "holders_ended", "key", "turn", "waiters")
 
     def __init__(self, job: ResolvedJob, priority: int, key: str | None) -> None:
-        super().__init__(job, priority, outline=outline(job.request))
+        super().__init__(job, priority, outline=outline(job.request, job.toolkit.library))
         self.key = key
         self.turn = self.holders_ended = 0  # see `claims`
         self.waiters: dict[JobFuture, Waiter] = {}

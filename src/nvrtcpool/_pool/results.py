@@ -3,6 +3,8 @@
 import copy
 import logging
 import re
+from collections.abc import Callable
+from typing import Any
 
 from nvrtcpool_worker import printed, wire
 
@@ -20,10 +22,11 @@ from . import advice
 
 _log = logging.getLogger("nvrtcpool")
 
+# Makes what a future is settled with.
+Build = Callable[[Job | None, ResolvedJob, Reply, wire.Hello | None], Any]
 
-def to_result(
-    job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None, *, cached: bool = False
-) -> Binary | Error:
+
+def to_result(job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Binary | Error:
     outcome: Binary | Error
     read, read_all = (reply.read, reply.read_all) if isinstance(reply, wire.Result) else (None, False)
     if isinstance(reply, Error):
@@ -37,7 +40,7 @@ def to_result(
     elif reply.status:
         outcome = _failure(resolved, reply, hello)
     else:
-        outcome = _binary(resolved, reply, cached=cached)
+        outcome = _binary(resolved, reply)
     if isinstance(outcome, CompileError):
         outcome.job = job
         version = hello.version if hello else None
@@ -45,7 +48,7 @@ def to_result(
     return outcome
 
 
-def _binary(job: ResolvedJob, result: wire.Result, *, cached: bool) -> Binary | ConfigError:
+def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
     outputs = result.outputs
     if (newest := job.settings.ptx_version) and (isa := _ptx_version(outputs.get("ptx", b""))) > newest:
         outputs = {kind: data for kind, data in outputs.items() if kind != "ptx"}
@@ -57,7 +60,7 @@ def _binary(job: ResolvedJob, result: wire.Result, *, cached: bool) -> Binary | 
         log=result.log,
         lowered_names=FrozenMap(result.lowered_names),
         seconds=result.seconds,
-        cached=cached,
+        cached=result.cached,
         method=result.method,
         explanation=result.explanation,
     )

@@ -77,6 +77,9 @@ class Cluster:
         self._next_survey = 0.0
         self._last_served = time.monotonic()
 
+    def hello_of(self, library: str) -> wire.Hello | None:
+        return self.hello
+
     def submit(self, submission: Submission) -> None:
         with self._lock:
             if not self._stopped:

@@ -52,6 +52,14 @@ class Submission:
         return self.job.settings.lane
 
     @property
+    def library(self) -> str:
+        return self.job.toolkit.library
+
+    @property
+    def client(self) -> int:
+        return self.job.client
+
+    @property
     def timeout(self) -> float:
         return self.job.timeout
 
@@ -71,6 +79,8 @@ class Backend(Protocol):
     def hello(self) -> Hello | None:
         """What the library said of itself, once a worker has loaded it."""
 
+    def hello_of(self, library: str) -> Hello | None: ...
+
     def submit(self, submission: Submission) -> None: ...
 
     def cancel(self, submission: Submission) -> None: ...
@@ -80,7 +90,7 @@ class Backend(Protocol):
     def promote(self, submission: Submission, priority: int) -> None: ...
 
     def stats(self) -> Stats:
-        """Its `workers` and `spawned`. The pool counts the rest."""
+        """Only its `workers` and `spawned` are used. The pool counts the rest."""
 
     def resume_all(self) -> None:
         """Ends every pause, for good."""
@@ -90,3 +100,17 @@ class Backend(Protocol):
 
     def join(self) -> None:
         """Waits, after `stop`, until its threads and processes are gone."""
+
+
+class BackendWithWorkers(Backend, Protocol):
+    """One whose workers are on this machine."""
+
+    def ready(self, count: int) -> Hello | None:
+        """What the library said, if that many workers are known to be ready."""
+
+    def warm(self, count: int) -> Hello: ...
+
+    def pause(self, token: object) -> None:
+        """Returns when the workers have stopped."""
+
+    def resume(self, token: object) -> None: ...

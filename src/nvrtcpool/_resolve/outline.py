@@ -28,7 +28,7 @@ class Outline(NamedTuple):
         return {name for name, macro in self.macros.items() if macro[1] <= cut and macro != other.macros.get(name)}
 
 
-def outline(job: wire.Compile | wire.Link) -> Outline | str:
+def outline(job: wire.Compile | wire.Link, library: str) -> Outline | str:
     """The text is the reason why no checkpoint can serve the job."""
     if isinstance(job, wire.Link):
         return "it is a link"
@@ -38,7 +38,7 @@ def outline(job: wire.Compile | wire.Link) -> Outline | str:
         return NO_INCLUDES
     flags = parse(job.flags)
     pre_included = bool(values(flags, "pre-include"))
-    if not pre_included and not minimal.hides_names(job.source):
+    if job.toolkit_dirs and not pre_included and not minimal.hides_names(job.source):
         return "its includes are too small for a checkpoint, and --minimal does not suit it"
     cuts, in_source = prefix.shape(job.source, pre_included=pre_included)
     if not cuts:
@@ -62,7 +62,9 @@ def outline(job: wire.Compile | wire.Link) -> Outline | str:
         else:
             settings.append(flag.words)  # type: ignore[arg-type]
     prefixes, position = [], 0
-    key = hash((job.directory, os.path.dirname(job.name), *values(flags, "include-path"), *job.headers.items()))
+    key = hash(
+        (library, job.directory, os.path.dirname(job.name), *values(flags, "include-path"), *job.headers.items())
+    )
     for index, cut in enumerate(cuts):
         for macro in in_source:
             if position < macro.start < cut.end and defined[macro.name] == 1:
@@ -71,7 +73,9 @@ def outline(job: wire.Compile | wire.Link) -> Outline | str:
         key, position = hash((key, job.source[position : cut.end] or tuple(values(flags, "pre-include")))), cut.end
         prefixes.append(key)
     names = len(set(job.name_expressions)) if traps.has_slots(job) else job.name_expressions
-    return Outline(hash((prefixes[0], job.name, names, *settings)), tuple(prefixes), range(first, len(cuts)), macros)
+    return Outline(
+        hash((prefixes[0], job.name, job.verbatim, names, *settings)), tuple(prefixes), range(first, len(cuts)), macros
+    )
 
 
 def _text_obstacle(job: wire.Compile, words: bytes) -> str | None:

@@ -33,6 +33,7 @@ class ResolvedJob:
     timeout: float
     settings: Settings
     toolkit: Toolkit
+    client: int = 0  # in a server, whose job it is
 
     @property
     def directory(self) -> str:

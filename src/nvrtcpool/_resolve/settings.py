@@ -58,18 +58,25 @@ def merge(
     flags = [flag for flag in shared if flag.name != "include-path"] + own
     flags = overrides.apply([flag for flag in flags if flag.name != "gpu-architecture"], overrides.overrides())
     flags += _includes(include_dirs) + [flag for flag in shared if flag.name == "include-path"] + _includes(pool_dirs)
-    flags = _without_automatic_pch(flags)
+    flags = without_automatic_pch(flags)
 
     typed = [options for options in (job, pool) if isinstance(options, Options)]
-    names = {flag.name for flag in flags}
-    return Settings(
+    return settings_of(flags)._replace(
         arch=agreed_arch(arch, job) or pool_arch,
+        ptx_version=next((each.ptx_version for each in typed if each.ptx_version), None),
+        log_level=next((int(each.log_level) for each in typed if each.log_level is not None), 0),
+    )
+
+
+def settings_of(flags: Sequence[Flag]) -> Settings:
+    return Settings(
+        arch=None,
         flags=spell(flags),
         lane=lane(flags),
         cacheable=not any(_may_write_files(flag) or flag.name in _READS_UNTRACED_FILES for flag in flags),
-        records_paths=bool(names & _RECORDS_PATHS),
-        ptx_version=next((each.ptx_version for each in typed if each.ptx_version), None),
-        log_level=next((int(each.log_level) for each in typed if each.log_level is not None), 0),
+        records_paths=any(flag.name in _RECORDS_PATHS for flag in flags),
+        ptx_version=None,
+        log_level=0,
     )
 
 
@@ -92,7 +99,7 @@ def _may_write_files(flag: Flag) -> bool:
     return flag.name in _WRITES_FILES or flag.name.startswith("X")
 
 
-def _without_automatic_pch(flags: list[Flag]) -> list[Flag]:
+def without_automatic_pch(flags: list[Flag]) -> list[Flag]:
     """It only asks for speed, which checkpoints give. Workers would each leave its files behind, or clash over them."""
     explicit = any(flag.name in ("create-pch", "use-pch") for flag in flags)
     return [flag for flag in flags if flag.name != "pch" and (explicit or flag.name not in _PCH_SETTINGS)]

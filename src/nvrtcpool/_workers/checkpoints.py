@@ -46,6 +46,7 @@ class Checkpoint:
     request: wire.Park
     timeout: float
     lane: str
+    library: str
     last_ticket: int
     last_used: float = 0.0
     worker: Worker | None = None
@@ -192,7 +193,8 @@ class Checkpoints:
             return Route(why_plain="the pool holds as many checkpoints as it may")
         request = job.job.request
         assert isinstance(request, wire.Compile)
-        made = Checkpoint(outline, wire.Park(request, cut, tuple(sorted(swept))), job.timeout, job.lane, job.ticket)
+        park = wire.Park(request, cut, tuple(sorted(swept)))
+        made = Checkpoint(outline, park, job.timeout, job.lane, job.library, job.ticket)
         if not crowded and free > len(now):
             made.wanted_ahead = True
             return Route(None, "a checkpoint for later jobs was made beside it", made, drop)

@@ -39,7 +39,7 @@ class Dispatcher:
         end: Deliver,
         start_failed: Callable[[Error], None],
     ) -> None:
-        self.hello: wire.Hello | None = None
+        self.hellos: dict[str, wire.Hello] = {}  # by library
         self.spawned = 0
         self._workers, self._end, self._start_failed = workers, end, start_failed
         self._scheduler: Scheduler[Submission, Worker] = Scheduler(width)
@@ -53,9 +53,9 @@ class Dispatcher:
     def _cores(self) -> int:
         return usable_cpus()
 
-    @property
-    def plain_workers(self) -> list[Worker]:
-        return [each for each in self._scheduler.workers if not each.origin and not isinstance(each.work, Checkpoint)]
+    def plain_workers(self, library: str) -> list[Worker]:
+        own = (each for each in self._scheduler.workers if each.library == library)
+        return [each for each in own if not each.origin and not isinstance(each.work, Checkpoint)]
 
     @property
     def needs_watching(self) -> bool:
@@ -72,7 +72,7 @@ class Dispatcher:
     def proceed(self, job: Submission) -> None:
         if job in self._scheduler.asking:
             self._scheduler.asking.remove(job)
-            self._scheduler.queue.add(job)
+            self._scheduler.queue.put_back(job)
             job.ask = None
 
     def promote(self, job: Submission, priority: int) -> None:
@@ -144,12 +144,12 @@ class Dispatcher:
                 self._route(job, place)
         self._prepare_spare()
 
-    def warm(self, count: int) -> None:
+    def warm(self, count: int, library: str) -> None:
         try:
-            while len(self.plain_workers) < count:
-                self._scheduler.release(self._spawn())
+            while len(self.plain_workers(library)) < count:
+                self._scheduler.release(self._spawn(library))
         except WorkerStartError as error:
-            self._on_failed_start(error)
+            self._on_failed_start(error, library)
 
     # Starting.
 
@@ -186,15 +186,15 @@ class Dispatcher:
         if place.retire:
             self._kill(place.retire, _RETIRED)
         try:
-            worker = place.worker or self._spawn()
+            worker = place.worker or self._spawn(work.library)
         except WorkerStartError as error:
             self._take_back(work)
-            self._on_failed_start(error)
+            self._on_failed_start(error, work.library)
         else:
             self._assign(worker, work, why_plain)
 
-    def _spawn(self) -> Worker:
-        worker = self._workers.spawn()
+    def _spawn(self, library: str) -> Worker:
+        worker = self._workers.spawn(library)
         self.spawned += 1
         return worker
 
@@ -235,12 +235,12 @@ class Dispatcher:
         )
 
     def _on_ready(self, worker: Worker) -> None:
-        if not worker.origin:
-            self.hello, self._killed_starts = worker.hello, 0
+        if worker.hello and not worker.origin:
+            self.hellos[worker.library], self._killed_starts = worker.hello, 0
         if isinstance(job := worker.work, Submission) and not worker.origin:
             worker.work = None
             self._scheduler.release(worker)
-            self.add(job)
+            self._scheduler.queue.put_back(job)
         elif worker.work or worker.origin:
             self._newcomers.append(worker)
 
@@ -354,14 +354,14 @@ class Dispatcher:
         by_chance = fault.blameless or (not fault.detail and status in (-signal.SIGKILL, -signal.SIGTERM))
         if not by_chance or self._killed_starts > self._scheduler.width + _MAX_FALSE_STARTS:
             how = f"was killed because {fault.detail}" if fault.detail else describe_exit(status)
-            self._on_failed_start(self._workers.start_error(worker, how))
+            self._on_failed_start(self._workers.start_error(worker, how), worker.library)
 
-    def _on_failed_start(self, error: Error) -> None:
-        """The workers that there are carry on. If there are none, every waiting job fails, and nothing is retried."""
+    def _on_failed_start(self, error: Error, library: str) -> None:
+        """The library's workers carry on. If there are none, every job that waits for one fails, and is not retried."""
         self._start_failed(error)
         self._scheduler.can_spawn, self._next_spawn = False, self._workers.now() + _SPAWN_BACKOFF_SECONDS
-        if not self._scheduler.workers:
-            for job in self._scheduler.queue.withdraw_all():
+        if not any(worker.library == library for worker in self._scheduler.workers):
+            for job in self._scheduler.queue.withdraw_all(lambda job: job.library == library):
                 self._checkpoints.leave(job)
                 self._end(job, error)
 

@@ -31,10 +31,10 @@ _REAP_SECONDS = 0.002
 
 class Manager:
     def __init__(self, width: int, library: str, limit: MemoryLimit, program: Program, deliver: Deliver) -> None:
-        self.width = width
+        self.width, self._library = width, library
         self._pass_on = deliver
         self._mailbox = Mailbox(self._serve)
-        self._workers = WorkerSet(library, limit, program)
+        self._workers = WorkerSet(limit, program)
         self._dispatcher = Dispatcher(width, self._workers, self._end, self._end_warming)
         self._unfinished: set[Submission] = set()
         self._replies: list[tuple[Submission, Reply]] = []
@@ -46,7 +46,10 @@ class Manager:
 
     @property
     def hello(self) -> wire.Hello | None:
-        return self._dispatcher.hello
+        return self.hello_of(self._library)
+
+    def hello_of(self, library: str) -> wire.Hello | None:
+        return self._dispatcher.hellos.get(library)
 
     # Called from any thread.
 
@@ -146,7 +149,7 @@ class Manager:
         return Stats(workers=workers, spawned=self._dispatcher.spawned)
 
     def _count_ready(self) -> int:
-        return sum(worker.state is not State.STARTING for worker in self._dispatcher.plain_workers)
+        return sum(worker.state is not State.STARTING for worker in self._dispatcher.plain_workers(self._library))
 
     def _stop(self, error: Error | None) -> None:
         self._stopping, self._last_error = True, error
@@ -199,7 +202,7 @@ class Manager:
         return None if due is None or self._workers.paused else max(max(due, self._next_check) - self._workers.now(), 0)
 
     def _warm_up(self) -> None:
-        self._dispatcher.warm(max(self._warming.values()))
+        self._dispatcher.warm(max(self._warming.values()), self._library)
         for ready, count in list(self._warming.items()):
             if self.hello and self._count_ready() >= count:
                 del self._warming[ready]

@@ -45,7 +45,8 @@ class Process:
                 python,
                 # -I -S: nothing of the host's (PYTHONPATH, sitecustomize) runs. -u: C's stdout survives a crash too.
                 [python, "-I", "-S", "-u", "-X", "utf8", "-c", LAUNCHER, path, *arguments],
-                {**os.environ, "CUDA_CACHE_DISABLE": "1"},
+                # Under `nvrtcpool run`, the server's address would have the worker send its job on.
+                {**os.environ, "CUDA_CACHE_DISABLE": "1", "NVRTCPOOL_SERVER": ""},
                 file_actions=[
                     (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                     *((os.POSIX_SPAWN_DUP2, descriptor, place) for place, descriptor in places.items()),

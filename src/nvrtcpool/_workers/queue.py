@@ -1,6 +1,11 @@
-"""The jobs that wait, for any backend. Higher priorities come first, and equal ones in the order of their arrival."""
+"""The jobs that wait, for any backend.
+
+Higher priorities come first, and equal ones in the order of their arrival. A server's clients take turns, whatever
+their priorities.
+"""
 
 import heapq
+from collections.abc import Callable
 from itertools import count
 from typing import Generic, Protocol, TypeVar
 
@@ -12,6 +17,9 @@ class Queued(Protocol):
     @property
     def lane(self) -> str: ...
 
+    @property
+    def client(self) -> int: ...
+
 
 J = TypeVar("J", bound=Queued)
 
@@ -20,8 +28,9 @@ class JobQueue(Generic[J]):
     def __init__(self) -> None:
         # Each job's live entry. Withdrawn entries stay in the heaps until they surface.
         self._entries: dict[J, int] = {}
-        self._heaps: dict[str, list[tuple[int, int, int, J]]] = {}
+        self._heaps: dict[tuple[int, str], list[tuple[int, int, int, J]]] = {}
         self._numbers = count(1)
+        self._last_turns: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -30,7 +39,7 @@ class JobQueue(Generic[J]):
         """A job that comes back keeps its place among its equals."""
         entry = self._entries[job] = next(self._numbers)
         job.ticket = job.ticket or entry
-        heap = self._heaps.setdefault(job.lane, [])
+        heap = self._heaps.setdefault((job.client, job.lane), [])
         heapq.heappush(heap, (-job.priority, job.ticket, entry, job))
         if len(heap) > 2 * len(self._entries) + 64:
             heap[:] = sorted(item for item in heap if self._entries.get(item[3]) == item[2])
@@ -45,16 +54,28 @@ class JobQueue(Generic[J]):
         waited = self._entries.pop(job, None) is not None
         if not self._entries:
             self._heaps.clear()
+            self._last_turns.clear()
         return waited
 
-    def withdraw_all(self) -> list[J]:
-        return [job for job in list(self._entries) if self.withdraw(job)]
+    def take(self, job: J) -> None:
+        """Withdraws the job, and ends its client's turn."""
+        self._last_turns[job.client] = next(self._numbers)
+        self.withdraw(job)
+
+    def put_back(self, job: J) -> None:
+        """For a job that was taken only to be made ready. Its client has its turn again."""
+        self._last_turns.pop(job.client, None)
+        self.add(job)
+
+    def withdraw_all(self, chosen: Callable[[J], bool] = lambda _: True) -> list[J]:
+        return [job for job in list(self._entries) if chosen(job) and self.withdraw(job)]
 
     def heads(self) -> list[J]:
-        """The next job of each lane, the most urgent first."""
-        for lane, heap in list(self._heaps.items()):
+        """The next job of each client in each lane, the most urgent first."""
+        for name, heap in list(self._heaps.items()):
             while heap and self._entries.get(heap[0][3]) != heap[0][2]:
                 heapq.heappop(heap)
             if not heap:
-                del self._heaps[lane]
-        return [item[3] for item in sorted(heap[0] for heap in self._heaps.values())]
+                del self._heaps[name]
+        firsts = ((self._last_turns.get(client, 0), heap[0]) for (client, _), heap in self._heaps.items())
+        return [item[3] for _, item in sorted(firsts)]

@@ -80,7 +80,7 @@ class Scheduler(Generic[J, W]):
                     break
         if place is None:
             return None
-        self.queue.withdraw(job)
+        self.queue.take(job)
         return job, place
 
     def place(self, lane: str) -> Place[W] | None:
@@ -94,5 +94,7 @@ class Scheduler(Generic[J, W]):
         return Place(retire=self.idle[0]) if self.idle else None
 
     def _idle_in(self, lane: str) -> W | None:
-        fitting = [worker for worker in reversed(self.idle) if worker.lane in (lane, None)]
+        # An unused worker has the pool's own library. The lane of a job for another begins with that one's path.
+        lanes = (lane,) if lane.startswith("/") else (lane, None)
+        fitting = [worker for worker in reversed(self.idle) if worker.lane in lanes]
         return max(fitting, key=lambda worker: worker.lane is not None, default=None)

@@ -62,8 +62,8 @@ class Lost(Exception):
 
 
 class Worker:
-    def __init__(self, process: Process, now: float, origin: Checkpoint | None = None) -> None:
-        self.process = process
+    def __init__(self, process: Process, library: str, now: float, origin: Checkpoint | None = None) -> None:
+        self.process, self.library = process, library
         self.origin = origin  # the checkpoint of which it is a fork
         self.state = State.STARTING
         self.lane: str | None = None

@@ -38,8 +38,8 @@ class DyingWorker:
 
 
 class WorkerSet:
-    def __init__(self, library: str, limit: MemoryLimit, program: Program) -> None:
-        self._library, self._limit, self._program = library, limit, program
+    def __init__(self, limit: MemoryLimit, program: Program) -> None:
+        self._limit, self._program = limit, program
         self._python = ""
         self._poll = select.poll()  # unlike select it takes any descriptor, and unlike epoll a fork does not share it
         self._by_descriptor: dict[int, Worker] = {}
@@ -60,26 +60,26 @@ class WorkerSet:
     def listen(self, descriptor: int) -> None:
         self._poll.register(descriptor, select.POLLIN)
 
-    def spawn(self) -> Worker:
+    def spawn(self, library: str) -> Worker:
         self._python = worker_python()
         try:
-            process = Process.spawn(self._python, self._program, (self._library, str(self._limit.allocation_cap)))
+            process = Process.spawn(self._python, self._program, (library, str(self._limit.allocation_cap)))
         except (OSError, ValueError, MemoryError) as error:
             cure = _CURE_FOR_SIZE if getattr(error, "errno", None) == errno.EFBIG else _CURE
             raise WorkerStartError(f"cannot start a worker with {self._python!r}: {error}. {cure}") from None
-        return self._add(Worker(process, self.now()))
+        return self._add(Worker(process, library, self.now()))
 
     def fork(self, checkpoint: Checkpoint) -> Worker:
         """Raises OSError."""
         assert checkpoint.worker is not None
-        return self._add(Worker(checkpoint.worker.process.fork(), self.now(), checkpoint))
+        return self._add(Worker(checkpoint.worker.process.fork(), checkpoint.library, self.now(), checkpoint))
 
     def start_error(self, worker: Worker, how: str) -> Error:
         """The error for a worker that died before its hello."""
         if worker.unavailable is not None:
             return NvrtcUnavailable(
-                f"cannot load {self._library} as NVRTC: {worker.unavailable}. Set NVRTC_PATH to a working libnvrtc.so, "
-                f"or {INSTALL_NVRTC}"
+                f"cannot load {worker.library} as NVRTC: {worker.unavailable}. Set NVRTC_PATH to a working "
+                f"libnvrtc.so, or {INSTALL_NVRTC}"
             )
         output = readable(worker.process.take_printed()[-2000:])
         return WorkerStartError(f"the worker {self._python!r} {how} before it was ready. {_CURE}\n{output}".rstrip())

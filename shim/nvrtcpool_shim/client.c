@@ -1,0 +1,114 @@
+/* One connection for each compile, so that threads and forked children need share nothing. */
+#define _GNU_SOURCE
+#include <endian.h>
+#include <errno.h>
+#include <poll.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "shim.h"
+
+#define POLL_MILLISECONDS 50 /* between calls of a program's callback */
+
+static void append(Buffer *buffer, const void *data, size_t size) {
+  if (buffer->size + size > buffer->capacity) {
+    char *larger = realloc(buffer->data, 2 * (buffer->size + size));
+    buffer->failed |= !larger;
+    if (!larger) return;
+    buffer->data = larger;
+    buffer->capacity = 2 * (buffer->size + size);
+  }
+  memcpy(buffer->data + buffer->size, data, size);
+  buffer->size += size;
+}
+
+void add_field(Buffer *message, const char *name, const char *text) {
+  uint32_t size = htole32(strlen(text));
+  append(message, name, strlen(name) + 1);
+  append(message, &size, sizeof size);
+  append(message, text, strlen(text) + 1);
+}
+
+bool next_field(const Buffer *message, Field *field) {
+  uint32_t size;
+  size_t position = field->value ? field->value - message->data + field->size + 1 : 0, left = message->size - position;
+  if (position >= message->size) return false;
+  field->name = message->data + position;
+  field->name_size = strnlen(field->name, left);
+  if (field->name_size + 1 + sizeof size > left) return false;
+  memcpy(&size, field->name + field->name_size + 1, sizeof size);
+  field->value = field->name + field->name_size + 1 + sizeof size;
+  field->size = le32toh(size);
+  return field->size < left - (field->value - field->name);
+}
+
+bool find_field(const Buffer *message, const char *name, Field *field) {
+  for (*field = (Field){0}; next_field(message, field);)
+    if (!strcmp(field->name, name)) return true;
+  return false;
+}
+
+static void add_frame(Buffer *stream, const Buffer *message) {
+  uint32_t size = htole32(message->size);
+  append(stream, &size, sizeof size);
+  append(stream, message->data, message->size);
+  stream->failed |= message->failed || message->size > UINT32_MAX;
+}
+
+static bool send_all(int socket, const char *data, size_t size) {
+  for (ssize_t count; size; data += count, size -= count)
+    if ((count = TEMP_FAILURE_RETRY(send(socket, data, size, MSG_NOSIGNAL))) < 0) return false;
+  return true;
+}
+
+static bool receive_all(int socket, void *data, size_t size) {
+  for (ssize_t count; size; data = (char *)data + count, size -= count)
+    if ((count = TEMP_FAILURE_RETRY(recv(socket, data, size, 0))) <= 0) return false;
+  return true;
+}
+
+static bool receive_frame(int socket, Buffer *message) {
+  uint32_t size;
+  if (!receive_all(socket, &size, sizeof size)) return false;
+  free(message->data);
+  *message = (Buffer){.data = malloc(le32toh(size)), .size = le32toh(size)};
+  return message->data && receive_all(socket, message->data, message->size);
+}
+
+static Exchange converse(int socket, const Buffer *request, Buffer *reply, bool (*cancelled)(void *), void *context) {
+  Buffer hello = {0}, stream = {0};
+  add_field(&hello, "type", "hello");
+  add_field(&hello, "version", "1");
+  add_frame(&stream, &hello);
+  add_frame(&stream, request);
+  bool sent = !stream.failed && send_all(socket, stream.data, stream.size);
+  free(hello.data);
+  free(stream.data);
+  if (!sent || !receive_frame(socket, reply)) return UNREACHABLE; /* the server's own hello */
+  for (struct pollfd watch = {socket, POLLIN, 0}; cancelled && poll(&watch, 1, POLL_MILLISECONDS) <= 0;)
+    if (cancelled(context)) return CANCELLED; /* closing the socket stops the compile */
+  return receive_frame(socket, reply) ? ANSWERED : UNREACHABLE;
+}
+
+/* Whoever listens there is given our sources and chooses our code. */
+static bool is_our_user(int socket) {
+  struct ucred peer;
+  socklen_t size = sizeof peer;
+  return !getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) && peer.uid == geteuid();
+}
+
+Exchange exchange(const char *path, const Buffer *request, Buffer *reply, bool (*cancelled)(void *), void *context) {
+  struct sockaddr_un address = {.sun_family = AF_UNIX};
+  strncpy(address.sun_path, path, sizeof address.sun_path - 1);
+  int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (connection < 0) return UNREACHABLE;
+  Exchange result = UNREACHABLE;
+  if (!TEMP_FAILURE_RETRY(connect(connection, (struct sockaddr *)&address, sizeof address)) && is_our_user(connection))
+    result = converse(connection, request, reply, cancelled, context);
+  close(connection);
+  return result;
+}

@@ -1,0 +1,120 @@
+"""Requests and replies as the fields of docs/protocol.md, in both directions."""
+
+from collections.abc import Iterator
+
+from nvrtcpool_worker import wire
+
+from .._base import errors
+from .._base.errors import Error, WorkerStartError
+from .._model.binary import OUTPUTS
+from .._model.stats import Stats, WorkerStats
+from .._resolve.backend import Cause, Death, Reply
+from .frames import Message, ProtocolError
+
+Fields = Iterator[tuple[str, object]]
+
+_METHODS: dict[str, wire.Method] = {"plain": "plain", "minimal": "minimal", "checkpoint": "checkpoint"}
+
+
+def request_fields(request: wire.Compile | wire.Link) -> Fields:
+    yield from (("flag", flag) for flag in request.flags)
+    if isinstance(request, wire.Link):
+        yield "linker", request.library
+        for kind, data in request.inputs:
+            yield from (("input_kind", kind), ("input", data))
+        return
+    yield from (("source", request.source), ("name", request.name), ("directory", request.directory))
+    yield from (("name_expression", expression) for expression in request.name_expressions)
+    for name, text in request.headers.items():
+        yield from (("header_name", name), ("header", text))
+    yield "accelerate", request.accelerate
+
+
+def read_request(message: Message, toolkit_dirs: tuple[str, ...]) -> wire.Compile | wire.Link:
+    if message.kind == "link":
+        inputs = tuple(message.pairs("input_kind", "input"))
+        if not all(kind in wire.LINK_INPUTS for kind, _ in inputs):
+            raise ProtocolError(f"an input_kind must be one of {', '.join(wire.LINK_INPUTS)}")
+        return wire.Link(message.text("linker"), inputs, message.texts("flag"))
+    verbatim = bool(message.number("verbatim", int, 0))
+    return wire.Compile(
+        source=message.one("source"),
+        name=message.text("name", "kernel.cu"),
+        headers=dict(message.pairs("header_name", "header")),
+        name_expressions=message.texts("name_expression"),
+        flags=message.texts("flag"),
+        toolkit_dirs=() if verbatim else toolkit_dirs,
+        directory=message.text("directory"),
+        accelerate=bool(message.number("accelerate", int, 1)),
+        verbatim=verbatim,
+    )
+
+
+def reply_fields(reply: Reply) -> Fields:
+    if isinstance(reply, Error):
+        yield from (("error_kind", type(reply).__name__), ("error", str(reply)))
+        return
+    yield "seconds", reply.seconds
+    if isinstance(reply, Death):
+        yield from (("death", reply.cause.name.lower()), ("detail", reply.detail), ("exit_status", reply.exit_status))
+        yield "last_output", reply.printed
+        return
+    yield from (("status", reply.status), ("cached", reply.cached), ("method", reply.method))
+    yield from (("explanation", reply.explanation), *({"log": reply.log} | reply.outputs).items())
+    for expression, symbol in reply.lowered_names.items():
+        yield from (("name_expression", expression), ("lowered_name", symbol))
+    if reply.read is not None:
+        yield "read_all", reply.read_all
+        yield from (("read", path) for path in reply.read)
+
+
+def read_reply(message: Message) -> Reply:
+    if "error" in message:
+        return read_error(message)
+    seconds = message.number("seconds", float)
+    if "death" in message:
+        status = message.number("exit_status", int) if "exit_status" in message else None
+        cause = Cause[message.text("death").upper()]
+        return Death(cause, message.text("detail"), status, message.one("last_output"), seconds)
+    return wire.Result(
+        status=message.text("status", "") or None,
+        log=message.text("log"),
+        outputs={kind: message.one(kind) for kind in OUTPUTS if kind in message},
+        lowered_names=dict(zip(message.texts("name_expression"), message.texts("lowered_name"), strict=True)),
+        seconds=seconds,
+        method=_METHODS[message.text("method")],
+        explanation=message.text("explanation"),
+        read=message.texts("read") if "read_all" in message else None,
+        read_all=bool(message.number("read_all", int, 0)),
+        cached=bool(message.number("cached", int)),
+    )
+
+
+def read_error(message: Message) -> Error:
+    kind: type[Error] = getattr(errors, message.text("error_kind", ""), WorkerStartError)
+    return kind(message.text("error"))
+
+
+def hello_fields(hello: wire.Hello | None) -> Fields:
+    if hello:
+        yield "nvrtc", "{}.{}".format(*hello.version)
+        yield from (("architecture", number) for number in hello.architectures)
+
+
+def read_hello(message: Message) -> wire.Hello | None:
+    if "nvrtc" not in message:
+        return None
+    major, minor = map(int, message.text("nvrtc").split("."))
+    return wire.Hello((major, minor), tuple(map(int, message.all("architecture"))), ())
+
+
+def stats_fields(stats: Stats) -> Fields:
+    yield from ((name, value) for name, value in vars(stats).items() if name != "workers")
+    yield from (("worker", f"{each.pid} {int(each.busy)} {each.rss}") for each in stats.workers)
+
+
+def read_stats(message: Message) -> Stats:
+    rows = (map(int, each.split()) for each in message.all("worker"))
+    workers = tuple(WorkerStats(pid=pid, busy=bool(busy), rss=rss) for pid, busy, rss in rows)
+    counts = {name: message.number(name, int) for name in vars(Stats()) if name != "workers"}
+    return Stats(workers=workers, **counts)
