@@ -33,6 +33,17 @@ class PoolContract:
         binary = pool.compile(source, headers={"b.h": "#define B 2"}, name_expressions=["k<A + B>", "k<3>"])
         assert binary.lowered_names == {"k<A + B>": "_Z1kILi3EEvPi", "k<3>": "_Z1kILi3EEvPi"}
 
+    def test_standard_headers(self, make_pool):
+        source = "#include <stdint.h>\n__global__ void k(uint32_t *o) { *o = UINT8_MAX; }"
+        assert make_pool(std_headers=True).compile(source).kernels["k"]
+
+    def test_a_fallback_rescues_a_crash(self, make_pool, needs):
+        needs(12, 4)
+        pool = make_pool(fallbacks=[["-DSTILL"], ["-DCURED"]])
+        assert pool.compile(f"#ifndef CURED\n{CRASH}\n#endif").fallback == ("-DCURED",)
+        with pytest.raises(CompilerCrash, match=r"SIGSEGV.*No fallback helped: -DSTILL crashed; -DCURED crashed$"):
+            pool.compile(CRASH)
+
     def test_a_compile_error_has_its_log_status_and_job(self, make_pool):
         job = Job("\n__global__ void k() { nonsense; }", name="bad.cu", tag=7)
         with pytest.raises(CompileError, match=r"^bad\.cu did not compile") as caught:

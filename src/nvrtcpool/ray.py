@@ -15,6 +15,7 @@ from ._model.job import AnyOptions, StrPath
 from ._pool.base import BasePool
 from ._pool.config import PoolConfig
 from ._ray.cluster import Cluster
+from ._resolve.fallbacks import Fallbacks
 
 __all__ = ["RayPool"]
 
@@ -43,9 +44,12 @@ class RayPool(BasePool[Cluster]):
         cache_key: str = "cuda",
         accelerate: bool = True,
         nvrtc: StrPath | None = None,
+        std_headers: bool = False,
+        fallbacks: Fallbacks = (),
     ) -> None:
         config = PoolConfig.checked(
-            workers, arch, options, include_dirs, headers, timeout, memory_limit, cache, cache_key, accelerate, nvrtc
+            *(workers, arch, options, include_dirs, headers, timeout, memory_limit),
+            *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks),
         )
         super().__init__(config, partial(Cluster, config))
         _connect(address)

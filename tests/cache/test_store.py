@@ -66,7 +66,9 @@ def test_a_full_or_read_only_disk_costs_one_warning(cache_dir):
         os.system("mount -t tmpfs -o size=32k,mode=700 none {cache_dir}")
         pool = new_pool(cache=True)
         assert all(pool.compile(tiny(n)).cubin for n in range(12)) and not pool.compile(tiny(11)).cached
+        pool.close()  # which lets go of the file of locks
         assert os.system("mount -o remount,ro {cache_dir}") == 0
+        pool = new_pool(cache=True)
         assert pool.compile(tiny(0)).cached and pool.compile(tiny(20)).cubin
         pool.close()
         assert not __import__("glob").glob("{cache_dir}/**/*.tmp", recursive=True)

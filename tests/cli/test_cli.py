@@ -1,3 +1,5 @@
+import importlib.metadata
+import json
 import os
 import pty
 import signal
@@ -75,6 +77,10 @@ def test_failed_jobs_give_1_and_stop_no_other(needs):
         ("a.cu --arch compute_90", {}, "use --emit ptx"),
         ("a.cu --arch 90 --options maxreg=3", {}, "did you mean"),
         ("a.cu --arch 90 --out a.cu", {}, "a.cu"),
+        ("a.cu --arch 90 -arch=sm_80", {}, "one architecture, not sm_90 and sm_80"),
+        ("a.cu --arch 90 --emit ptx --emit cubin -o a", {}, "-o names one output"),
+        ("a.cu --arch 90 -o a.cu", {}, "would be overwritten"),
+        ("a.cu --arch 90 --use-fast-math", {}, "Did you mean --use_fast_math"),
         ("a.cu --arch 90 --emit exe", {}, "exe"),
         ("a.cu --arch 90", {"NVRTC_PATH": "/no/such"}, "NVRTC_PATH"),
         ("a.cu --arch 90", {"NVRTCPOOL_PYTHON": "/bin/false"}, "NVRTCPOOL_PYTHON"),
@@ -95,7 +101,7 @@ def test_ctrl_c_gives_130():
     assert command.returncode == 130 and not worker.is_running()
 
 
-@pytest.mark.parametrize("arguments", ["compile a.cu", "sweep a.cu --param N=1"])
+@pytest.mark.parametrize("arguments", ["compile a.cu uses.cu -DN=2 -DONE -Iinc", "sweep a.cu --param N=1,2"])
 def test_a_terminal_gets_a_progress_bar(arguments):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "nvrtcpool", *arguments.split(), "--arch", "90"]
@@ -103,9 +109,64 @@ def test_a_terminal_gets_a_progress_bar(arguments):
     shown = os.read(ours, 1 << 16).decode(errors="replace")
     os.close(ours)
     os.close(theirs)
-    assert "1/1" in shown and "1 ok" in shown
+    assert "2/2" in shown and "2 ok" in shown
 
 
 def test_targets():
     rows = {line.split()[0]: line for line in cli("targets").stdout.splitlines()}
     assert "Ada" in rows["sm_89"] and "sm_90a" in rows["sm_90"] and "227" in rows["sm_90"]
+
+
+def test_nvrtcs_own_flags_and_the_standard_streams():
+    theirs = ["-std=c++20", "-Xptxas", "-O1", "--use_fast_math", "-maxrregcount", "32", "-U", "N", "-default-device"]
+    command = [sys.executable, "-m", "nvrtcpool", "compile", "-arch=sm_80", *theirs, "-", "-o", "-"]
+    done = subprocess.run(command, input=tiny(1).encode(), capture_output=True)
+    assert (done.stdout, done.stderr) == (direct(tiny(1), theirs, arch="sm_80", name="stdin.cu").cubin, b"")
+
+
+def test_it_fits_in_a_makefile():
+    Path("a b.h").write_text("#include <cuda_fp16.h>\nint host() { return 1; }")
+    Path("k.cu").write_text('#include "a b.h"\n#if 0\n#include "a.cu"\n#endif\n' + tiny(0))
+    recipe = f"{sys.executable} -m nvrtcpool compile $< -arch sm_90 --options default-device -o $@ --depfile k.d"
+    Path("Makefile").write_text(f"k.ptx: k.cu\n\t@{recipe}\n-include k.d\n")
+    for _ in range(2):  # the second is a hit
+        subprocess.run(["make", "--always-make"], check=True, stdout=subprocess.DEVNULL)
+        assert Path("k.d").read_text() == "k.ptx: {0}/k.cu {0}/a\\ b.h\n{0}/a\\ b.h:\n".format(Path.cwd())
+    assert ".entry k0" in Path("k.ptx").read_text() and subprocess.run(["make", "--question"]).returncode == 0
+    os.utime("a b.h", (2**31,) * 2)
+    assert subprocess.run(["make", "--question"]).returncode == 1
+
+
+def test_json_and_several_kinds():
+    Path("t.cu").write_text("template <int N> __global__ void t() { int idle; }")
+    done = cli(
+        "compile",
+        "t.cu",
+        "bad.cu",
+        "--arch",
+        90,
+        "--emit",
+        "ptx",
+        "--emit",
+        "cubin",
+        "--json",
+        "--name-expression",
+        "t<1>",
+    )
+    bad, good = sorted(map(json.loads, done.stdout.splitlines()), key=lambda record: record["file"])
+    assert (done.returncode, done.stderr, bad["status"], good["status"]) == (1, "", "error", "ok") and bad["log"]
+    assert good["outputs"] == {"ptx": "t.ptx", "cubin": "t.cubin"} and all(
+        map(os.path.exists, good["outputs"].values())
+    )
+    assert good["resources"][good["lowered_names"]["t<1>"]]["registers"] > 0 and "idle" in good["log"]
+
+
+@pytest.mark.parametrize("command", ["", "compile", "sweep", "run"])
+def test_help_is_whole_at_80_columns(command):
+    text = cli(*command.split(), "-h", COLUMNS=80).stdout
+    assert "--help" in text and max(map(len, text.splitlines())) <= 80 and "…" not in text
+    assert command != "sweep" or "16..256*2" in text
+
+
+def test_the_version():
+    assert cli("--version").stdout == f"nvrtcpool {importlib.metadata.version('nvrtcpool')}\n"

@@ -175,3 +175,19 @@ def test_spills_include_those_of_called_functions(pool, options):
     binary = pool.compile(source, options=["-Xptxas=-v", "-maxrregcount=32", *options])
     of_leaf = max(map(int, re.findall(r"(\d+) bytes spill stores", binary.log)))
     assert binary.kernels["calls"].spill_bytes == of_leaf > 100 and binary.kernels["alone"].spill_bytes == 0
+
+
+@pytest.mark.parametrize("options", [[], ["-rdc=true"]])
+def test_a_kernel_is_found_by_its_plain_name(pool, options):
+    source = """__global__ void axpy(float *) {} __global__ void twin(int) {} __global__ void twin(float) {}
+    namespace blas { __global__ void axpy(int) {} namespace l2 { __global__ void gemv() {} } }
+    namespace { __global__ void hidden() {} } static __global__ void own() {}
+    template <class T> __global__ void scale(T *) {}"""
+    kernels = pool.compile(source, options=options, name_expressions=["scale<float>", "hidden", "&own"]).kernels
+    assert [kernels[name].symbol for name in ("axpy", "blas::axpy")] == ["_Z4axpyPf", "_ZN4blas4axpyEi"]
+    assert kernels["gemv"] is kernels["l2::gemv"] is kernels["::blas::l2::gemv"] and "::gemv" not in kernels
+    assert kernels["scale"] is kernels["scale<float>"] and kernels["own"] is kernels["&own"]
+    with pytest.raises(KeyError, match=r"'twin' could be any of: twin \(_Z4twin.\), twin"):
+        kernels["twin"]
+    with pytest.raises(KeyError, match=r"no kernel 'axp'; there are: .*blas::l2::gemv"):
+        kernels["axp"]

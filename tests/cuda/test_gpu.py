@@ -8,6 +8,7 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 PRELUDE = """
         import numpy as np
+        from support import HERE, case
         from cuda.bindings import driver
         from cuda.core import Device, LaunchConfig, launch
         pool = nvrtcpool.Pool(cache=False)
@@ -35,9 +36,10 @@ def test_a_cubin_runs_and_is_found_by_its_name_expression():
 
 def test_a_linked_lto_kernel_runs():
     run_host(f"""{PRELUDE}
-        from test_binary import CALLEE, CALLER
+        CALLER = 'extern __device__ int twice(int); extern "C" __global__ void k(int *o) {{ *o = twice(21); }}'
+        CALLEE = "__device__ int twice(int n) {{ return 2 * n; }}"
         linked = pool.link([pool.compile(source, options=nvrtcpool.Options(lto=True)) for source in (CALLER, CALLEE)])
-        assert run(linked, "k") == list(range(0, 64, 2))
+        assert run(linked, "k")[0] == 42
     """)
 
 
@@ -54,6 +56,7 @@ def test_native_starts_cuda_neither_in_the_host_nor_in_a_worker():
 def test_resources_and_occupancy_are_the_drivers():
     run_host(f"""{PRELUDE}
         import workloads
+        sys.path.append(str(HERE / "cuda"))
         from test_binary import RESOURCES
         target, attribute = nvrtcpool.Target.native(), driver.CUfunction_attribute
         assert target.shared_max_optin == device.properties.max_shared_memory_per_block_optin
@@ -74,4 +77,12 @@ def test_resources_and_occupancy_are_the_drivers():
                     for dynamic in (0, 5000, 70_000, most):
                         blocks = ask(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, dynamic)
                         assert blocks == target.occupancy(k, threads, dynamic).blocks_per_sm, (k, threads, dynamic)
+    """)
+
+
+@pytest.mark.parametrize("option", ["-rdc=true", "-dlto"])
+def test_a_kernel_launches_a_kernel(option):
+    run_host(f"""{PRELUDE}
+        linked = pool.link([pool.compile(case("launches_a_kernel.cu"), options=["{option}"])])
+        assert run(linked, "parent")[0] == 42
     """)

@@ -128,9 +128,10 @@ def test_no_architecture_and_no_gpu(make_pool, monkeypatch):
 def test_obscure_compile_errors_get_a_hint(pool, tmp_path):
     (tmp_path / "marked.h").write_bytes(codecs.BOM_UTF8 + b"#pragma once\n")
     for source, fields, hint in (
-        ("#include <stdint.h>", {}, "<cuda/std/cstdint>"),
-        ("#include <type_traits>", {}, "<cuda/std/type_traits>"),
-        ("#include <stdio.h>", {}, "printf needs no header"),
+        ("#include <stdint.h>", {}, "<stdint.h> is a standard header.*std_headers=True"),
+        ("#include <iostream>", {}, "no stand-in"),
+        ("#include <b.h>", {"headers": {"lib/b.h": ""}}, "'lib/b.h' is meant"),
+        ("int f() { return 1; }", {}, "add the flag -default-device"),
         ("#include <marked.h>", {"include_dirs": [tmp_path]}, "byte-order mark"),
         ("", {"options": ["-G -w"]}, "for one flag"),
     ):

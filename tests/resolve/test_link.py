@@ -1,4 +1,6 @@
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,8 @@ from nvrtcpool import (
     ToolUnavailable,
 )
 from nvrtcpool._cuda.options import NVRTC
-from support import HANG, tiny
+from nvrtcpool._cuda.toolkit import find_toolkit
+from support import HANG, case, tiny
 
 pytestmark = pytest.mark.release
 
@@ -122,7 +125,9 @@ def test_every_documented_option_goes_through_a_compile_and_a_link(make_pool, tm
     for name in dict.fromkeys(documented):
         options = [f"--{name}={VALUES[name]}" if name in VALUES else f"--{name}"]
         if name != "use-bundled-headers" and (error := pool.submit(tiny(0), options=options).exception()):
-            assert "tile" in name or name in ("gen-opt-lto", "use-pch", "device-float128"), error  # each needs more
+            assert "tile" in name or name in ("gen-opt-lto", "use-pch", "device-float128", "utf-8"), (
+                error
+            )  # each needs more
         linked += list(pool.link([part], options=options).kernels) == ["k0"]
     assert linked == len(set(documented))
 
@@ -146,3 +151,26 @@ def test_a_flag_that_the_linker_refuses_is_a_config_error(pool):
     with pytest.raises(ConfigError, match="nvJitLink refused a flag") as caught:
         pool.link([pool.compile(tiny(0))], options=["-kernel-used=k0"])
     assert isinstance(caught.value, CompileError)
+
+
+@pytest.mark.parametrize("option", ["-rdc=true", "-dlto"])
+def test_a_kernel_that_launches_a_kernel_gets_the_device_runtime(make_pool, option):
+    if not find_toolkit().device_runtime():
+        pytest.skip("this toolkit has no libcudadevrt.a")
+    pool = make_pool(cache=True)
+    part = pool.compile(case("launches_a_kernel.cu"), options=[option])
+    assert "parent" in pool.link([part]).kernels and pool.link([part]).cached
+
+
+def test_what_nvcc_built_is_linked_from_bytes_or_paths(pool, tmp_path):
+    nvcc = Path(locate()[0]).parent.parent / "bin/nvcc"
+    if not (nvcc.exists() and shutil.which("c++")):
+        pytest.skip("needs nvcc and a C++ compiler")
+    (tmp_path / "twice.cu").write_text(CALLEE)
+    for command in ("-fatbin twice.cu -o t.fatbin", "-c twice.cu -o t.o", "-lib t.o -o t.a"):
+        subprocess.run([nvcc, "-arch=sm_90", "-rdc=true", *command.split()], cwd=tmp_path, check=True)
+    caller = pool.compile(CALLER, options=["-rdc=true"])
+    for path in (tmp_path / name for name in ("t.fatbin", "t.o", "t.a")):
+        assert (
+            pool.link([caller, path]) == pool.link([caller, path.read_bytes()]) and pool.link([caller, str(path)]).cubin
+        )

@@ -141,3 +141,10 @@ def test_without_a_c_compiler_it_says_how_to_get_one(tmp_path):
         pytest.skip("the extra is installed")
     done = cli("run", "/bin/true", PATH=tmp_path, CC="", NVRTCPOOL_CACHE_DIR=tmp_path)
     assert done.returncode == 2 and "nvrtcpool[run]" in done.stderr
+
+
+def test_standard_headers_and_fallbacks(program, needs):
+    needs(12, 9)
+    standard = "#include <stdint.h>\n__device__ uint32_t word;"
+    status, output, _ = output_of(*RUN, "--std-headers", "--fallback", program, standard, CRASH)
+    assert status == 7 and output.count("compiled: 0") == 1 and "No fallback helped: --Ofast-compile=min" in output

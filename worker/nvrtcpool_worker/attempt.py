@@ -51,7 +51,7 @@ def attempt(nvrtc: Nvrtc, request: Compile, extra_flags: Sequence[str] = (), *, 
         status = OUT_OF_MEMORY
     if request.verbatim:
         outputs |= {"log": log} | ({"printed": output} if output else {})
-    read = printed.files_in(trace) if status and traced else None
+    read = printed.files_in(trace) if traced else None
     return Attempt(
         Result(status, text, outputs, names, seconds, read=read, read_all=complete), trace, complete, parsed_at
     )

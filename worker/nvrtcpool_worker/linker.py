@@ -1,14 +1,17 @@
 """nvJitLink through ctypes."""
 
 import ctypes
+import re
 import time
 from ctypes import byref, c_size_t, c_uint, c_void_p
 from functools import cache
 
-from . import printed
+from . import files, printed
 from .nvrtc import fetch, string_array, to_c
 from .wire import LINK_INPUTS, LINKER_UNAVAILABLE, OUT_OF_MEMORY, Link, Result
 
+# A fatbin or LTO IR is compressed, so only a link tells what it needs.
+_NEEDS_RUNTIME = r"(?:Undefined reference to|Unresolved extern function) '_*cuda"
 _STATUSES = (
     *("SUCCESS", "UNRECOGNIZED_OPTION", "MISSING_ARCH", "INVALID_INPUT", "PTX_COMPILE", "NVVM_COMPILE", "INTERNAL"),
     *("THREADPOOL", "UNRECOGNIZED_INPUT", "FINALIZE", "NULL_INPUT", "INCOMPATIBLE_OPTIONS", "INCORRECT_INPUT_TYPE"),
@@ -46,6 +49,19 @@ def link(request: Link) -> Result:
     except (OSError, AttributeError) as error:
         return Result(LINKER_UNAVAILABLE, str(error), {}, {}, 0.0)
 
+    result = _link(linker, request)
+    if not (result.status and request.device_runtime and re.search(_NEEDS_RUNTIME, result.log)):
+        return result
+    try:
+        with open(request.device_runtime, "rb") as file:
+            archive = file.read()
+    except OSError:
+        return result
+    again = _link(linker, request._replace(inputs=(*request.inputs, ("archive", archive))))
+    return again._replace(dependencies=((request.device_runtime, files.digest_of(archive), None),))
+
+
+def _link(linker: _Linker, request: Link) -> Result:
     began = time.perf_counter()
     handle, log, outputs = c_void_p(), b"", {}
     flags = string_array(map(to_c, (*request.flags, *linker.flags)))

@@ -46,12 +46,14 @@ class Compile(NamedTuple):
     submitted_ns: int = 0
     why_plain: str = ""  # the pool's reason for using no checkpoint
     verbatim: bool = False  # whether the outputs, the log among them, are wanted just as the library gives them
+    std_headers: bool = False  # whether the last of `toolkit_dirs` holds our stand-ins
 
 
 class Link(NamedTuple):
     library: str
     inputs: tuple[tuple[str, bytes], ...]  # each one of `LINK_INPUTS` and its bytes
     flags: tuple[str, ...]
+    device_runtime: str = ""  # the archive to add if an input needs it
 
 
 class Park(NamedTuple):
@@ -108,9 +110,11 @@ class Result(NamedTuple):
     method: Method = "plain"
     explanation: str = ""
     parse_seconds: float = 0.0  # until the end of the source was reached
-    read: tuple[str, ...] | None = None  # the files that a failed compile read, if it has a trace
+    read: tuple[str, ...] | None = None  # the files that were read, if that is known
     read_all: bool = False  # whether it had reached the end of the source by then
     cached: bool = False  # set by the pool
+    fallback: tuple[str, ...] | None = None  # and so are these two
+    tried: tuple[str, ...] = ()
     system_seconds: float = 0.0  # of a fork, most of them page faults that a worker would not have had
 
 
@@ -118,7 +122,7 @@ Request = Compile | Link | Park | Prefault
 Answer = Hello | Unavailable | Forked | Started | Parked | Declined | Result
 Message = Request | Answer
 
-LINK_INPUTS = {"cubin": 1, "ptx": 2, "ltoir": 3}  # with nvJitLink's numbers for them
+LINK_INPUTS = {"cubin": 1, "ptx": 2, "ltoir": 3, "fatbin": 4, "object": 5, "archive": 6}  # nvJitLink's numbers
 
 # Statuses of the worker's own, beside those of the libraries.
 OUT_OF_MEMORY = "NVRTC_ERROR_OUT_OF_MEMORY"

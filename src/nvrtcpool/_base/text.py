@@ -1,5 +1,6 @@
 """Text as editors save it. NVRTC reads no UTF-16, and takes a byte-order mark for a syntax error."""
 
+import codecs
 import os
 
 from .errors import ConfigError
@@ -42,3 +43,10 @@ def _clean(text: str) -> str:
     if "\r" in text:
         text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
     return text
+
+
+def labelled(path: str, data: bytes) -> bytes:
+    """The text, with a first line that has NVRTC call it by `path`."""
+    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data  # it fails as it is, and should say why
+    return b'#line 1 "%s"\n%s' % (os.fsencode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"'), data)

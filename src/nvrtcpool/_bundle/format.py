@@ -71,6 +71,7 @@ def save(
             "name": request.name,
             "directory": request.directory,
             "name_expressions": request.name_expressions,
+            "std_headers": request.std_headers,
             "source": add("source.cu", request.source),
             "headers": {name: add(f"headers/{n}", text) for n, (name, text) in enumerate(request.headers.items())},
             "files": {name: add(f"files/{n}", text) for n, (name, text) in enumerate(sorted(files.items()))},
@@ -136,6 +137,7 @@ class Bundle:
                 flags=flags,
                 toolkit_dirs=(),
                 directory=_text(manifest["directory"]),
+                std_headers=bool(manifest.get("std_headers")),
             )
         return cls(
             request=request,

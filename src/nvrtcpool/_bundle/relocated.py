@@ -1,6 +1,5 @@
 """Rebuilds a job's files below another root, and points the job at them."""
 
-import codecs
 import os
 import re
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 from nvrtcpool_worker.flags import parse
 from nvrtcpool_worker.wire import Compile
 
+from .._base.text import labelled
 from .._model.job import Job
 
 
@@ -33,7 +33,7 @@ class RelocatedTree:
 
     def write_headers(self, files: Mapping[str, bytes]) -> None:
         for path, data in files.items():
-            self.write(path, _labelled(path, data))
+            self.write(path, labelled(path, data))
 
     def job(self, request: Compile, files: Mapping[str, bytes], timeout: float) -> Job:
         """The job for `write_headers(files)`. `__FILE__` and diagnostics keep the original paths."""
@@ -50,21 +50,16 @@ class RelocatedTree:
         named = {os.fsdecode(path) for text in texts for path in re.findall(rb'["<](/[^">\n]+)[">]', text)}
         absolute = {path: b'#include "%s"\n' % os.fsencode(self.place(path)) for path in named & files.keys()}
         return Job(
-            as_text(_labelled(request.name, request.source)),
+            as_text(labelled(request.name, request.source)),
             name=str(self.place(request.name)),
             options=options,
             headers={name: as_text(text) for name, text in (absolute | request.headers).items()},
             name_expressions=request.name_expressions,
             timeout=timeout,
+            std_headers=request.std_headers,
         )
 
 
 def as_text(data: bytes) -> str:
     """Text that a pool turns back into exactly these bytes."""
     return data.decode("utf-8", "surrogateescape")
-
-
-def _labelled(path: str, data: bytes) -> bytes:
-    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data  # it fails as it is, and should say why
-    return b'#line 1 "%s"\n%s' % (os.fsencode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"'), data)

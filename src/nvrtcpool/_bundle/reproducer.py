@@ -11,7 +11,7 @@ from .._model.job import StrPath
 
 # The fields of a request that outlive a release, and so are pickled.
 _KEPT = (
-    *("source", "name", "headers", "name_expressions", "flags", "toolkit_dirs", "directory"),
+    *("source", "name", "headers", "name_expressions", "flags", "toolkit_dirs", "directory", "std_headers"),
     *("library", "inputs"),
 )
 

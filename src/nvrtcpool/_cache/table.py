@@ -7,6 +7,7 @@ key itself, and names the earlier ones. docs/cache.md describes the format.
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from nvrtcpool_worker import files, wire
@@ -38,6 +39,7 @@ class _Entry(NamedTuple):
     seconds: float
     method: wire.Method
     explanation: str
+    fallback: tuple[str, ...] | None
 
     @property
     def variant(self) -> str:
@@ -80,19 +82,22 @@ class Table:
     def get(self, key: str, job: ResolvedJob) -> wire.Result | str:
         """The result, or the reason for the miss."""
         reason = None
-        for entry in self._entries(key):
+        for entry in chain(self._entries(key), self._entries(_rescued(key, job)) if job.fallbacks else ()):
             if (objection := _objection(entry, job)) is None:
                 made = entry.log, entry.outputs, entry.lowered_names, entry.seconds
-                return wire.Result(None, *made, None, entry.method, entry.explanation, cached=True)
+                how = entry.method, entry.explanation
+                return wire.Result(
+                    None, *made, None, *how, read=_read(entry, job), cached=True, fallback=entry.fallback
+                )
             reason = reason or objection
         return reason or "no entry has this source, these flags and this NVRTC"
 
     def put(self, key: str, job: ResolvedJob, result: wire.Result) -> None:
         assert result.status is None and result.dependencies is not None
-        places = places_of(job)
+        places, key = places_of(job), _rescued(key, job) if result.fallback else key
         groups = grouped(result.dependencies, places)
         made = result.log, result.outputs, result.lowered_names, result.seconds, result.method, result.explanation
-        entry = _Entry(key, (), pins(job, places, groups, result), groups, *made)
+        entry = _Entry(key, (), pins(job, places, groups, result), groups, *made, result.fallback)
         if (result.dependencies or any(entry.pins)) and (newest := self._read(key, key)):
             if newest.variant != entry.variant:
                 self.store.write(f"{key}-{newest.variant}", wire.pack(newest))
@@ -133,6 +138,20 @@ def open_table(cache: object, name: object) -> Table | None:
     if not isinstance(name, str):
         raise ConfigError(f"cache_key must be a string, not {name!r}")
     return None if cache is False or cache is None else Table(open_store(cache), name)
+
+
+def _rescued(key: str, job: ResolvedJob) -> str:
+    """Where a result lies that a fallback gave, for pools with the same fallbacks alone."""
+    return key[:24] + files.digest_of(wire.pack((key, job.fallbacks))).hex()
+
+
+def _read(entry: _Entry, job: ResolvedJob) -> tuple[str, ...]:
+    """The user's files among its dependencies."""
+    places = places_of(job)
+    groups = zip((*places.roots, "")[places.toolkit_roots :], entry.dependencies[places.toolkit_roots :], strict=True)
+    return tuple(
+        os.path.join(root, path) for root, group in groups for path, digest, _ in group if files.is_contents(digest)
+    )
 
 
 def _objection(entry: _Entry, job: ResolvedJob) -> str | None:

@@ -1,87 +1,238 @@
-"""`nvrtcpool compile`."""
+"""`nvrtcpool compile`. It reads its own arguments, so that it takes NVRTC's flags and starts without Typer."""
 
+import argparse
 import dataclasses
-from enum import Enum
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+from nvrtcpool_worker import flags
 
-from .. import Binary, ConfigError, Job, Options
-from . import common
+from .. import Binary, CompileError, ConfigError, Job, Options, Outcome
+from . import pools
 from .terminal import BROKEN, JOB_FAILED, complain, note, progress, say
 
+SUMMARY = "Compile each FILE to DIR/STEM.cubin. A file that fails does not stop the others."
+_KINDS = ("cubin", "ptx", "ltoir", "sass")
+_STREAM = Path("-")
+# NVRTC's flags whose value may be the next word. Any other word without a dash is a file.
+_WITH_VALUE = (
+    *("gpu-architecture", "define-macro", "undefine-macro", "include-path", "pre-include", "std", "ptxas-options"),
+    *("Xcudafe", "maxrregcount", "Ofast-compile", "dopt", "warning-as-error", "diag-error", "diag-warn"),
+    *("diag-suppress", "optimization-info", "jump-table-density", "split-compile", "frandom-seed"),
+)
 
-class Emit(str, Enum):
-    cubin = "cubin"
-    ptx = "ptx"
-    ltoir = "ltoir"
-    sass = "sass"
+
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
+    """The parser, and whether each of its options takes a value."""
+    parser = argparse.ArgumentParser(
+        prog="nvrtcpool compile",
+        usage="%(prog)s FILE... [options] [NVRTC's own flags]",
+        description=SUMMARY,
+        epilog="Other flags go to NVRTC, as in: nvrtcpool compile k.cu -arch=sm_80 -std=c++17 -lineinfo -o k.cubin",
+        allow_abbrev=False,
+    )
+    takes_value = {"-h": False, "--help": False}
+
+    def option(names: str, help: str, **how: Any) -> None:
+        action = parser.add_argument(*names.split(), help=help, **how)
+        takes_value.update(dict.fromkeys(action.option_strings, action.nargs != 0))
+
+    many: dict[str, Any] = {"action": "append", "default": []}
+    parser.add_argument(
+        "files", metavar="FILE", nargs="+", type=Path, help="a CUDA C++ source, or - for standard input"
+    )
+    option("--arch", "such as sm_90 (default: the first GPU's)", metavar="A", **many)
+    option("-D --define", "define a macro", metavar="N=V", **many)
+    option("-I --include-dir", "search here for headers", metavar="DIR", **many)
+    option("--options", "such as 'maxnreg=32,fast-math'", metavar="TEXT", **many)
+    option("--name-expression", "instantiate a template kernel", metavar="EXPR", **many)
+    option("--std-headers", "supply <stdint.h>, <utility> and the like", action="store_true")
+    option("--fallback", "try lower optimisation if NVRTC dies", action="store_true")
+    option("--emit", f"one or more of {', '.join(_KINDS)}", metavar="KIND", choices=_KINDS, **many)
+    option("--out", "where to write", metavar="DIR", type=Path)
+    option("-o", "write the one output here, or with - to standard output", metavar="FILE", dest="output", type=Path)
+    option("--depfile", "write a rule for make with the headers read", metavar="FILE", type=Path)
+    option("--json", "print a line of JSON for each file", action="store_true")
+    option("-j --jobs", "the most compiles at once (default: the CPUs)", metavar="N", type=int)
+    option("--timeout", "for each compile, or 'inf' (default: 300)", metavar="SECONDS", type=float, default=300)
+    option("--memory-limit", "for each worker, such as 4GiB, or 'auto' or 'none'", metavar="SIZE", default="auto")
+    option("--cache", "use the binary cache", action=argparse.BooleanOptionalAction, default=True)
+    option("--nvrtc", "the library (default: NVRTC_PATH, or else it is found)", metavar="PATH", type=Path)
+    option("--ray", "compile on a Ray cluster; 'local' starts one", metavar="ADDRESS")
+    return parser, takes_value
 
 
-def compile(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="CUDA C++ sources.")],
-    arch: Annotated[str | None, typer.Option(metavar="A", help="Such as sm_90. Default: the first GPU's.")] = None,
-    defines: common.Defines = None,
-    include_dirs: common.IncludeDirs = None,
-    options: common.OptionsText = "",
-    name_expressions: common.NameExpressions = None,
-    emit: Annotated[Emit, typer.Option(help="What to write.")] = Emit.cubin,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write it.")] = Path(),
-    workers: common.Workers = None,
-    timeout: common.Timeout = 300,
-    memory_limit: common.MemoryLimit = "auto",
-    cache: common.Cache = True,
-    nvrtc: common.Nvrtc = None,
-    ray: common.Ray = None,
-) -> None:
-    """Compile each FILE to DIR/STEM.cubin. A file that fails does not stop the others."""
-    typed = Options.parse(options, arch or common.arch_in(options) or "native")
-    if emit is Emit.ltoir:
-        typed = dataclasses.replace(typed, lto=True)
+def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Our arguments, and NVRTC's flags."""
+    parser, takes_value = _parser()
+    ours: list[str] = []
+    files: list[str] = []
+    theirs: list[str] = []
+    rest = iter(words)
+    for word in rest:
+        if word == "--":
+            files += rest
+        elif word == "-" or not word.startswith("-"):
+            files.append(word)
+        elif takes_value.get(word):
+            ours.append(word if (value := next(rest, None)) is None else f"{word}{'=' * (word[1] == '-')}{value}")
+        elif word.partition("=")[0] in takes_value or re.match(r"-[DI]|-j\d", word):
+            ours.append(word)
+        elif "=" not in word and word.lstrip("-") in ("Xptxas", "ptxas-options"):
+            theirs += word, next(rest, "")
+        else:
+            (flag,) = flags.parse([word])
+            theirs += (word, next(rest, "")) if flag.name in _WITH_VALUE and not flag.value else (word,)
+    return parser.parse_args([*ours, *["--"] * bool(files), *files]), theirs
+
+
+def compile(words: Sequence[str]) -> int:
+    given, own_flags = _read(words)
+    kinds = list(dict.fromkeys(given.emit)) or [_kind_of(given.output)]
     fields = {
-        "options": typed,
-        "defines": common.macros(defines),
-        "include_dirs": include_dirs or (),
-        "name_expressions": name_expressions or (),
+        "options": _options(given, own_flags, kinds),
+        "defines": pools.macros(given.define),
+        "include_dirs": given.include_dir,
+        "name_expressions": given.name_expression,
+        "std_headers": given.std_headers,
     }
-    jobs = [Job.from_file(file, tag=output, **fields) for output, file in _outputs(files, out, emit).items()]
-    out.mkdir(parents=True, exist_ok=True)
+    jobs = [
+        Job(sys.stdin.buffer.read(), name="stdin.cu", tag=outputs, **fields)
+        if file == _STREAM
+        else Job.from_file(file, tag=outputs, **fields)
+        for file, outputs in _outputs(given, kinds).items()
+    ]
+    if given.out:
+        given.out.mkdir(parents=True, exist_ok=True)
 
-    status, complaints = 0, set()
-    with common.open_pool(workers, timeout, memory_limit, cache, nvrtc, ray) as pool, progress(len(jobs)) as advance:
+    status, complaints, rules = 0, set(), []
+    settings = given.jobs, given.timeout, given.memory_limit, given.cache, given.nvrtc, given.ray
+    with pools.open_pool(*settings, fallback=given.fallback) as pool, progress(len(jobs)) as advance:
         for outcome in pool.map(jobs, ordered=False):
+            message = ""
             if outcome.binary is not None:
-                outcome.job.tag.write_bytes(_contents(outcome.binary, emit))
-                if outcome.binary.log.strip():
-                    note(outcome.binary.log.rstrip())
-                say(str(outcome.job.tag))
+                _write(outcome.job.tag, outcome.binary, quietly=given.json, named=given.output is not None)
+                rules += [_rule(outcome.job, outcome.binary)] if given.depfile else []
             else:
                 status = max(status, BROKEN if isinstance(outcome.error, ConfigError) else JOB_FAILED)
-                if str(outcome.error) not in complaints:  # a bad option is the same for every file
-                    complaints.add(str(outcome.error))
-                    complain(str(outcome.error))
+                message = f"{outcome.error}{_save_if_died(outcome)}"
+                if message not in complaints and not given.json:  # a bad option is the same for every file
+                    complaints.add(message)
+                    complain(message)
+            if given.json:
+                print(json.dumps(_record(outcome, message)), flush=True)
             advance("ok" if outcome.ok else "failed")
-    raise typer.Exit(status)
+    if rules:
+        given.depfile.write_bytes(os.fsencode("".join(sorted(rules))))
+    return status
 
 
-def _outputs(files: list[Path], out: Path, emit: Emit) -> dict[Path, Path]:
-    outputs: dict[Path, Path] = {}
-    sources = {file.resolve() for file in files}
-    for file in files:
-        output = out / f"{file.stem}.{emit.value}"
-        if outputs.setdefault(output, file).resolve() != file.resolve():
-            raise ConfigError(f"{outputs[output]} and {file} would both be written to {output}: compile them apart")
-        if output.resolve() in sources:
-            raise ConfigError(f"{output} is a source, and would be overwritten: choose another --out")
+def _kind_of(output: Path | None) -> str:
+    return output.suffix[1:] if output and output.suffix[1:] in _KINDS else "cubin"
+
+
+def _options(given: argparse.Namespace, own_flags: list[str], kinds: list[str]) -> Options:
+    text, parsed = ",".join(given.options), flags.parse(own_flags)
+    named = [*given.arch, *flags.values(parsed, "gpu-architecture")]
+    if len(archs := list(dict.fromkeys(Options(arch=each).arch for each in named))) > 1:
+        raise ConfigError(f"compile takes one architecture, not {' and '.join(map(str, archs))}: run it for each")
+    typed = Options.parse(text, archs[0] if archs else pools.arch_in(text) or "native")
+    extra = (*typed.extra, *flags.spell(flag for flag in parsed if flag.name != "gpu-architecture"))
+    wants_lto = "ltoir" in kinds and not flags.values(parsed, "dlink-time-opt")
+    return dataclasses.replace(typed, extra=extra, lto=True if wants_lto else typed.lto)
+
+
+def _outputs(given: argparse.Namespace, kinds: list[str]) -> dict[Path, dict[str, Path]]:
+    """For each source, where each kind goes."""
+    if given.output and (given.out or len(given.files) > 1 or len(kinds) > 1):
+        raise ConfigError("-o names one output: give one FILE, one --emit and no --out")
+    if given.output == _STREAM and (given.json or given.depfile):
+        raise ConfigError("with -o -, standard output holds the binary: name a file to have --json or --depfile")
+    sources = {file.resolve(): file for file in given.files}
+    outputs: dict[Path, dict[str, Path]] = {}
+    writers: dict[Path, Path] = {}
+    for file in sources.values():
+        stem = "stdin" if file == _STREAM else file.stem
+        outputs[file] = {kind: given.output or (given.out or Path()) / f"{stem}.{kind}" for kind in kinds}
+        for output in outputs[file].values():
+            if writers.setdefault(output, file) != file:
+                raise ConfigError(f"{writers[output]} and {file} would both be written to {output}: compile them apart")
+    for output in filter(None, (*writers, given.depfile)):
+        if output != _STREAM and output.resolve() in sources:
+            raise ConfigError(f"{output} is a source, and would be overwritten: choose another output")
     return outputs
 
 
-def _contents(binary: Binary, emit: Emit) -> bytes:
-    if emit is Emit.sass:
+def _write(outputs: dict[str, Path], binary: Binary, *, quietly: bool, named: bool) -> None:
+    if binary.log.strip() and not quietly:
+        note(binary.log.rstrip())
+    for kind, path in outputs.items():
+        contents = _contents(binary, kind)
+        if path == _STREAM:
+            sys.stdout.buffer.write(contents)
+            sys.stdout.flush()
+        else:
+            path.write_bytes(contents)
+        if not (quietly or named):
+            say(str(path))
+
+
+def _contents(binary: Binary, kind: str) -> bytes:
+    if kind == "sass":
         return binary.disassemble().encode()
-    contents: bytes | None = getattr(binary, emit.value)
+    contents: bytes | None = getattr(binary, kind)
     if contents is None:
-        made = " or ".join(f"--emit {kind}" for kind in ("cubin", "ptx", "ltoir") if getattr(binary, kind))
-        raise ConfigError(f"{binary.arch} with these options gives no {emit.value}" + (f": use {made}" if made else ""))
+        made = " or ".join(f"--emit {each}" for each in ("cubin", "ptx", "ltoir") if getattr(binary, each))
+        raise ConfigError(f"{binary.arch} with these options gives no {kind}" + (f": use {made}" if made else ""))
     return contents
+
+
+def _rule(job: Job, binary: Binary) -> str:
+    """As a C compiler's -MMD -MP: without the toolkit's headers, and with an empty rule for each of the user's."""
+    if (headers := vars(binary).get("_headers")) is None:
+        raise ConfigError(f"it is not known which headers {job.name} read, so there can be no --depfile")
+
+    def escaped(path: object) -> str:
+        return re.sub(r"([ #:])", r"\\\1", str(path)).replace("$", "$$")
+
+    needs = [*[job.name] * os.path.isabs(job.name), *headers]
+    rule = f"{' '.join(map(escaped, job.tag.values()))}: {' '.join(map(escaped, needs))}\n"
+    return rule + "".join(f"{escaped(header)}:\n" for header in headers)
+
+
+def _save_if_died(outcome: Outcome) -> str:
+    """What to add to the error's message."""
+    if not isinstance(outcome.error, CompileError) or pools.status_of(outcome.error) == "error":
+        return ""
+    output: Path = next(iter(outcome.job.tag.values()))
+    place = (
+        Path(Path(outcome.job.name).stem) if output == _STREAM or output.is_char_device() else output.with_suffix("")
+    )
+    bundle = f"{place}.failure.zip"
+    try:
+        outcome.error.save(bundle)
+    except OSError as error:
+        return f"\nThe job could not be saved: {error}"
+    return (
+        f"\nThe job is saved in {bundle}."
+        "\n  For a working binary, add --fallback."
+        f"\n  For a small report to send to NVIDIA: nvrtcpool shrink {shlex.quote(bundle)} --out report"
+    )
+
+
+def _record(outcome: Outcome, message: str) -> dict[str, object]:
+    record: dict[str, object] = {"file": outcome.job.name, "status": pools.status_of(outcome.error)}
+    if (binary := outcome.binary) is None:
+        return record | {"message": message, "log": getattr(outcome.error, "log", "")}
+    return record | {
+        "outputs": {kind: str(path) for kind, path in outcome.job.tag.items()},
+        "lowered_names": dict(binary.lowered_names),
+        "resources": {kernel.symbol: dataclasses.asdict(kernel) for kernel in binary.kernels.values()},
+        **{name: getattr(binary, name) for name in ("log", "arch", "seconds", "cached", "method", "fallback")},
+    }

@@ -11,7 +11,7 @@ from .. import CompileError, Pool
 from .._bundle.format import Bundle
 from .._triage.replay import dropped_flags
 from .._triage.replay import replay as replay_bundle
-from . import common
+from . import common, pools
 from .terminal import JOB_FAILED, complain, say
 
 
@@ -34,7 +34,7 @@ def replay(
     if dropped := dropped_flags(saved):
         say(f"Left out, because they are not known to be harmless: {shlex.join(dropped)}")
     timeout = saved.timeout if timeout is None else timeout
-    with common.open_pool(1, timeout, memory_limit, False, nvrtc) as pool:
+    with pools.open_pool(1, timeout, memory_limit, False, nvrtc) as pool:
         assert isinstance(pool, Pool)
         say("Replaying with NVRTC {}.{} ({})".format(*pool.nvrtc.version, pool.nvrtc.path))
         try:

@@ -12,7 +12,7 @@ import typer
 from typer import Option
 
 from .. import ConfigError
-from . import common
+from . import common, pools
 from .terminal import complain, note
 
 if TYPE_CHECKING:
@@ -29,12 +29,14 @@ def serve(
     memory_limit: common.MemoryLimit = "auto",
     cache: common.Cache = True,
     nvrtc: common.Nvrtc = None,
+    std_headers: common.StdHeaders = False,
+    fallback: common.Fallback = False,
 ) -> None:
     """Keep one pool for all your processes: see `run --server` and `nvrtcpool.connect`."""
     from .._service.listener import listening
     from .._service.server import Server
 
-    engine = _engine(workers, timeout, memory_limit, cache, nvrtc)
+    engine = _engine(workers, timeout, memory_limit, cache, nvrtc, std_headers, fallback)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with listening(socket) as listener:
@@ -52,12 +54,14 @@ def run(
     memory_limit: common.MemoryLimit = "auto",
     cache: common.Cache = True,
     nvrtc: common.Nvrtc = None,
+    std_headers: common.StdHeaders = False,
+    fallback: common.Fallback = False,
 ) -> None:
     """Run COMMAND with every NVRTC compile in it going through one pool, and exit as it does."""
     from .._service.run import run as run_command
 
-    settings = workers, timeout, memory_limit, cache, nvrtc
-    if server and settings != (None, 300, "auto", True, None):
+    settings = workers, timeout, memory_limit, cache, nvrtc, std_headers, fallback
+    if server and settings != (None, 300, "auto", True, None, False, False):
         raise ConfigError("with --server, the pool's options are the server's: give them to `nvrtcpool serve`")
     try:
         status, before, after = run_command(command, server or partial(_engine, *settings))
@@ -78,9 +82,17 @@ def run(
     raise typer.Exit(status)
 
 
-def _engine(workers: int | None, timeout: float, memory_limit: str, cache: bool, nvrtc: Path | None) -> "Engine":
+def _engine(
+    workers: int | None,
+    timeout: float,
+    memory_limit: str,
+    cache: bool,
+    nvrtc: Path | None,
+    std_headers: bool,
+    fallback: bool,
+) -> "Engine":
     from .._pool.config import PoolConfig
     from .._service.engine import Engine
 
-    arguments = common.pool_arguments(timeout, memory_limit, cache, nvrtc)
-    return Engine(PoolConfig.checked(workers, **arguments, clients_bring_nvrtc=True))
+    arguments = pools.pool_arguments(timeout, memory_limit, cache, nvrtc, fallback)
+    return Engine(PoolConfig.checked(workers, **arguments, std_headers=std_headers, clients_bring_nvrtc=True))

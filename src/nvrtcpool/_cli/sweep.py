@@ -12,7 +12,7 @@ from typer import Option
 from .. import ConfigError, Job
 from ..sweep import Row, Space, Summary
 from ..sweep import sweep as run_sweep
-from . import common
+from . import common, pools
 from .terminal import JOB_FAILED, progress, say, show_table, tally
 
 _COUNTING_SECONDS = 5  # a space that takes longer to count gets no estimate of the time left
@@ -30,7 +30,7 @@ def sweep(
     where: Annotated[list[str] | None, Option(metavar="EXPR", help="Keep those for which this is true.")] = None,
     defines: common.Defines = None,
     include_dirs: common.IncludeDirs = None,
-    options: common.OptionsText = "",
+    options_texts: common.OptionsText = None,
     name_expressions: common.NameExpressions = None,
     kernel: Annotated[str | None, Option(metavar="NAME", help="Whose resources to report.")] = None,
     block: Annotated[str | None, Option(metavar="EXPR", help="The block for occupancy, such as 'BX,BY'.")] = None,
@@ -48,17 +48,18 @@ def sweep(
     """Compile FILE across a space. Parameters are macros, and fill {NAME} in --name-expression and --options."""
     if report and report.resolve() in {path.resolve() for path in (file, configs) if path}:
         raise ConfigError(f"the report would overwrite {report}: name another file")
-    archs = [each for text in arch or [common.arch_in(options) or "native"] for each in text.split(",")]
+    options = ",".join(options_texts or ())
+    archs = [each for text in arch or [pools.arch_in(options) or "native"] for each in text.split(",")]
     condition = " and ".join(f"({each})" for each in where) if where and len(where) > 1 else "".join(where or ())
     space = Space(_parameters(params or []), configs=configs, where=condition)
     job = Job.from_file(
-        file, defines=common.macros(defines), include_dirs=include_dirs or (), name_expressions=name_expressions or ()
+        file, defines=pools.macros(defines), include_dirs=include_dirs or (), name_expressions=name_expressions or ()
     )
     if (count := _count(space)) == 0:
         raise ConfigError("--where leaves no configuration")
 
     summary, methods = Summary(), Counter[tuple[str, str]]()
-    with common.open_pool(workers, timeout, memory_limit, cache, nvrtc, ray) as pool:
+    with pools.open_pool(workers, timeout, memory_limit, cache, nvrtc, ray) as pool:
         rows = run_sweep(
             pool,
             job,

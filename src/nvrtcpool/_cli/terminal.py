@@ -1,17 +1,14 @@
 """Output. Compiler messages and parameter values may hold anything, so they are never read as markup or escapes."""
 
+import os
 import re
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
+from .. import Error
 
 JOB_FAILED, BROKEN, INTERRUPTED = 1, 2, 130
 
@@ -35,13 +32,37 @@ def complain(text: str) -> None:
     note(f"nvrtcpool: {text}")
 
 
+@contextmanager
+def without_tracebacks() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # the reader has gone, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(JOB_FAILED)
+    except (Error, OSError) as error:
+        complain(str(error))
+        sys.exit(BROKEN)
+    except KeyboardInterrupt:
+        complain("interrupted")
+        sys.exit(INTERRUPTED)
+
+
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
         table.add_column(Text(plain(column)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain("-" if cell is None else cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 1000, highlight=False).print(table)
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 def tally(counts: Counter[str]) -> str:
@@ -54,7 +75,10 @@ def tally(counts: Counter[str]) -> str:
 def progress(total: int | None) -> Iterator[Callable[[str], None]]:
     """Yields a function to call with each job's status. It draws a bar on a terminal, or else prints lines."""
     counts: Counter[str] = Counter()
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and total != 1:
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
         with Progress(*columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()) as bar:
             task = bar.add_task("", total=total)
@@ -73,7 +97,7 @@ def progress(total: int | None) -> Iterator[Callable[[str], None]]:
         counts[status] += 1
         if (now := time.monotonic()) - printed >= _LINE_SECONDS:
             printed, done = now, counts.total()
-            left = f", {timedelta(seconds=round((now - began) * (total - done) / done))} left" if total else ""
+            left = f", {clock((now - began) * (total - done) / done)} left" if total else ""
             note(f"{done:,} of {f'{total:,}' if total else 'many'}: {tally(counts)}{left}")
 
     yield print_line

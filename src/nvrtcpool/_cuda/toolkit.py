@@ -13,6 +13,7 @@ from .._base.errors import NvrtcUnavailable, ToolUnavailable
 from .._base.machine import absolute
 
 INSTALL_NVRTC = "pip install 'nvrtcpool[cu13]' (or [cu12] for CUDA 12)"
+STD_HEADERS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "std")  # our stand-ins for the standard headers
 PACKAGES = {
     "ptxas": "nvidia-cuda-nvcc (CUDA 12: nvidia-cuda-nvcc-cu12)",
     "nvdisasm": "nvidia-cuda-nvdisasm",
@@ -40,6 +41,15 @@ class Toolkit(NamedTuple):
             if found := _newest(folder, "libnvJitLink.so"):
                 return str(found)
         raise ToolUnavailable(f"nvJitLink was not found: install {PACKAGES['nvJitLink']}, or set CUDA_PATH")
+
+    def folders(self, std_headers: bool) -> tuple[str, ...]:
+        return (*self.include_dirs, STD_HEADERS) if std_headers else self.include_dirs
+
+    def device_runtime(self) -> str:
+        """The archive that lets a kernel launch a kernel, or nothing."""
+        beside = Path(self.library).parent
+        homes = (Path(folder).parent / name for folder in self.include_dirs for name in ("lib", "lib64"))
+        return next((str(path) for folder in (beside, *homes) if (path := folder / "libcudadevrt.a").is_file()), "")
 
 
 def find_toolkit(nvrtc: str | os.PathLike[str] | None = None, *, optional: bool = False) -> Toolkit:

@@ -21,7 +21,7 @@ OUTPUTS = ("cubin", "ptx", "ltoir", "optixir", "tileir")
 class Binary:
     """Each output is as NVRTC made it (PTX without its final NUL), or None.
 
-    A hit keeps the compile's `seconds`, `method` and `explanation`.
+    A hit keeps the compile's `seconds`, `method`, `explanation` and `fallback`.
     """
 
     arch: str
@@ -36,18 +36,23 @@ class Binary:
     cached: bool = field(default=False, compare=False)
     method: Literal["plain", "minimal", "checkpoint"] = field(default="plain", compare=False)
     explanation: str = field(default="", compare=False)
+    fallback: tuple[str, ...] | None = field(default=None, compare=False)  # the flags that rescued it
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:
-        """Each kernel's resources, by symbol and by name expression, read from the cubin. Empty without one."""
+        """Each kernel's resources, by symbol, name expression or plain name, read from the cubin. Empty without one."""
         from .._cuda.cubin import read_kernels
+        from .._cuda.symbols import Kernels
 
         # Not cached_property, whose lock (before Python 3.12) a fork could leave held.
-        kernels: Mapping[str, Kernel] | None = vars(self).get("_kernels")
+        kernels: Mapping[str, Kernel] | None = vars(self).get("_by_name")
         if kernels is None:
             found = {} if self.cubin is None else read_kernels(self.cubin, self.log)
             found |= {name: found[symbol] for name, symbol in self.lowered_names.items() if symbol in found}
-            kernels = vars(self)["_kernels"] = FrozenMap(found)
+            kernels = vars(self)["_by_name"] = Kernels(found)
         return kernels
 
     def disassemble(self) -> str:

@@ -50,6 +50,7 @@ class Job:
     headers: Mapping[str, str | bytes] = field(default=_NOTHING, repr=False)
     name_expressions: Sequence[str] = ()
     timeout: float | None = None
+    std_headers: bool | None = None
     tag: Any = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
@@ -70,6 +71,8 @@ class Job:
         if self.name_expressions != ():
             fields["name_expressions"] = _strings(self.name_expressions, "name_expressions", "['gemm<half, 64>']")
         check_timeout(self.timeout)
+        if self.std_headers not in (None, True, False):
+            raise ConfigError(f"std_headers must be True, False or None, not {self.std_headers!r}")
 
     @classmethod
     def from_file(cls, path: StrPath, **fields: Any) -> Job:

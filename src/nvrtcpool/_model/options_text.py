@@ -11,11 +11,13 @@ from .options import FIELDS, is_boolean
 _ALIASES = {
     "capability": "arch",
     "gpu_name": "arch",
+    "device_as_default_execution_space": "default_device",
     "maxnreg": "maxrregcount",
     "opt_level": "optimization",
     "generate_line_info": "lineinfo",
 }
 _DEBUG = "device_debug"  # not a field: it is optimization="debug"
+_DEFAULT_DEVICE = "default_device"  # nor is this: it goes into `extra`
 _REPEATABLE = ("extra", "entry")
 
 
@@ -34,6 +36,8 @@ def read_fields(text: str) -> dict[str, Any]:
             raise ConfigError(f"{name} is given twice in the options, as {fields[name]!r} and as {value!r}")
     if len(fields.get("entry", ())) == 1:
         (fields["entry"],) = fields["entry"]
+    if fields.pop(_DEFAULT_DEVICE, False):
+        fields["extra"] = (*fields.get("extra", ()), "--device-as-default-execution-space")
     if fields.pop(_DEBUG, False):
         if fields.get("optimization", 0) not in (0, "debug"):
             raise ConfigError(
@@ -46,7 +50,7 @@ def read_fields(text: str) -> dict[str, Any]:
 
 def _field_name(key: str) -> str:
     name = key.lstrip("-").replace("-", "_").lower()
-    known = [*FIELDS, *_ALIASES, _DEBUG]
+    known = [*FIELDS, *_ALIASES, _DEBUG, _DEFAULT_DEVICE]
     if name not in known:
         (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
         raise ConfigError(f"there is no option {key!r}: did you mean {nearest.replace('_', '-')!r}?")
@@ -54,7 +58,7 @@ def _field_name(key: str) -> str:
 
 
 def _value(name: str, key: str, written: str | None) -> object:
-    if name == _DEBUG or is_boolean(name):
+    if name in (_DEBUG, _DEFAULT_DEVICE) or is_boolean(name):
         if written is not None and written.lower() not in TRUTH:
             raise ConfigError(f"{key} must be true or false, not {written!r}")
         return written is None or TRUTH[written.lower()]

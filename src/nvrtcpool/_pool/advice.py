@@ -1,12 +1,13 @@
 """Recognises the failures that NVRTC words obscurely, and says their cause and cure."""
 
+import os
 import re
 
 from nvrtcpool_worker.flags import Flag, parse, values
 from nvrtcpool_worker.wire import Compile, Hello, Link, Result
 
 from .._cuda.options import LINKER, NVRTC
-from .._cuda.toolkit import INSTALL_NVRTC, header_version, missing_headers
+from .._cuda.toolkit import INSTALL_NVRTC, STD_HEADERS, header_version, missing_headers
 
 # The first release that takes each flag, found by trying them all from 12.0 on.
 _FIRST_RELEASE: dict[str, tuple[int, ...]] = {
@@ -35,14 +36,28 @@ _RELEASE_OF_ISA = {
     88: "12.9",
 }
 
-_C_HEADERS = {"assert", "ctype", "float", "inttypes", "limits", "math", "stddef", "stdint", "stdlib", "string", "time"}
-_IN_LIBCUDACXX = {
-    *(f"c{name}" for name in _C_HEADERS - {"ctype", "inttypes"}),
-    *("algorithm", "array", "atomic", "bit", "bitset", "chrono", "complex", "concepts", "functional", "iterator"),
-    *("initializer_list", "limits", "memory", "numbers", "numeric", "optional", "ratio", "span", "tuple"),
-    *("type_traits", "utility", "variant"),
+_HOST_ONLY = {
+    "stdbool.h",
+    "stdarg.h",
+    "ctype.h",
+    "inttypes.h",
+    "time.h",
+    "iostream",
+    "string",
+    "vector",
+    "map",
+    "stdexcept",
 }
-_HOST_ONLY = {"stdio.h", "cstdio", "stdbool.h", "stdarg.h", "iostream", "string", "vector", "map", "stdexcept"}
+# Names that nvcc knows without an include, since it includes the host's headers and the runtime's by itself.
+_HEADER_OF = {
+    r"INFINITY|NAN|HUGE_VALF?": "cuda/std/cmath",
+    r"(?:FLT|DBL)_[A-Z_0-9]+": "cuda/std/cfloat",
+    r"u?int(?:_least|_fast)?(?:8|16|32|64|ptr|max)_t|U?INT\d+_M(?:AX|IN)|SIZE_MAX": "cuda/std/cstdint",
+    r"U?(?:CHAR|SHRT|INT|L?LONG)_M(?:AX|IN)|CHAR_BIT": "cuda/std/climits",
+    r"cudaGridDependencySynchronize|cudaTriggerProgrammaticLaunchCompletion": "cuda_device_runtime_api.h",
+    r"M_(?:PI|E|SQRT|LN|LOG|[12]_)\w*": "math.h",
+}
+_STAND_INS = "std_headers=True (--std-headers)"
 _CUDA_HEADERS = ("cuda", "cub/", "crt/", "nv/", "thrust/", "mma.h", "cooperative_groups")
 _REFUSALS = "NVRTC_ERROR_INVALID_OPTION", "NVJITLINK_ERROR_UNRECOGNIZED_OPTION"
 _INNER_REFUSAL = r"(?m)^(?:ptxas fatal *: (?:Unknown option|Value .* for option)|Command-line error: invalid option)"
@@ -103,13 +118,20 @@ def hint(request: Compile, log: str) -> str:
     """A sentence to add to an ordinary compile error, or nothing."""
     if missing := _MISSING.search(log):
         header = missing[1]
-        twin = f"c{header[:-2]}" if header.removesuffix(".h") in _C_HEADERS and header.endswith(".h") else header
-        if twin in _IN_LIBCUDACXX:
-            return f". <{header}> is a host header, and NVRTC has none: include <cuda/std/{twin}>"
-        if header in _HOST_ONLY or twin != header:
-            return f". <{header}> is a host header, and NVRTC has none: use <cuda/std/...>; printf needs no header"
+        if header in os.listdir(STD_HEADERS) and not request.std_headers:
+            return f". <{header}> is a standard header, and NVRTC has none: for a stand-in, pass {_STAND_INS}"
+        if header in _HOST_ONLY:
+            return f". <{header}> is a host header, and has no stand-in for the device: see what <cuda/std/...> offers"
+        if twins := [name for name in request.headers if os.path.basename(name) == os.path.basename(header)]:
+            return f". No file is there. If the in-memory header {twins[0]!r} is meant, include it by that very name"
         if header.startswith(_CUDA_HEADERS) and missing_headers(request.toolkit_dirs):
             return f". CUDA's headers are missing or incomplete: {INSTALL_NVRTC}, or set CUDA_PATH"
+    for name in re.findall(r'identifier "(\w+)" is undefined', log):
+        if header := next((header for names, header in _HEADER_OF.items() if re.fullmatch(names, name)), None):
+            also = f", and pass {_STAND_INS}" if header == "math.h" and not request.std_headers else ""
+            return f". nvcc knows {name} without an include, and NVRTC does not: include <{header}>{also}"
+    if "is considered a host" in log:
+        return ". NVRTC refuses host code, even unused: add the flag -default-device, which makes it device code"
     if marked := re.search(r"^(.+)\(1\): error: unrecognized token\n *(?:\ufeff|\xff\xfe|\xfe\xff)", log, re.MULTILINE):
         return f". {marked[1]} begins with a byte-order mark, which NVRTC cannot read: save it as plain UTF-8"
     return ""

@@ -48,7 +48,11 @@ class BasePool(Generic[B]):
     def __init__(self, config: PoolConfig, make_backend: Callable[[Deliver], B], build: Build = to_result) -> None:
         self._config, self._build = config, build
         self._resolver = Resolver(
-            config.defaults, config.toolkit, accelerate=config.accelerate, track=config.table is not None
+            config.defaults,
+            config.toolkit,
+            accelerate=config.accelerate,
+            track=config.table is not None,
+            fallbacks=config.fallbacks,
         )
         self._closed = False  # unlike the delivery, this is inherited by a forked child
         self._deliveries = fork.PerProcess(partial(Delivery, make_backend, config.table, build))

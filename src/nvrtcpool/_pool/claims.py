@@ -103,9 +103,7 @@ class Claims:
 
     def _resume(self, compile: SharedCompile) -> None:
         if compile.waiters and not self._find(compile):
-            with self._in_flight.lock:
-                if compile.waiters:
-                    self._backend.submit(compile)
+            self._in_flight.resubmit(compile)
 
     def _find(self, compile: SharedCompile) -> bool:
         assert compile.key is not None

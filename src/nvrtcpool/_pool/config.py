@@ -10,6 +10,8 @@ from .._base.numbers import whole_number
 from .._cache import Table, open_table
 from .._cuda.toolkit import Toolkit, find_toolkit
 from .._model.job import AnyOptions, Job, StrPath
+from .._resolve.fallbacks import Fallbacks, checked_fallbacks
+from .._resolve.resolver import Ladder
 from .._workers import MemoryLimit
 
 
@@ -20,6 +22,7 @@ class PoolConfig:
     limit: MemoryLimit
     table: Table | None
     accelerate: bool
+    fallbacks: Ladder
     toolkit: Toolkit
     arguments: Mapping[str, Any]  # all but `workers`, for a like pool in another process
 
@@ -37,6 +40,8 @@ class PoolConfig:
         cache_key: str = "cuda",
         accelerate: bool = True,
         nvrtc: StrPath | None = None,
+        std_headers: bool = False,
+        fallbacks: Fallbacks = (),
         *,
         clients_bring_nvrtc: bool = False,
     ) -> PoolConfig:
@@ -46,7 +51,16 @@ class PoolConfig:
         table = open_table(cache, cache_key)
         if table and not clients_bring_nvrtc:
             table.salt(toolkit)
-        job = Job("", arch=arch, options=options, include_dirs=include_dirs, headers=headers or {}, timeout=timeout)
+        job = Job(
+            "",
+            arch=arch,
+            options=options,
+            include_dirs=include_dirs,
+            headers=headers or {},
+            timeout=timeout,
+            std_headers=std_headers,
+        )
+        ladder = checked_fallbacks(fallbacks)
         arguments = {
             **{name: getattr(job, name) for name in ("arch", "options", "include_dirs", "headers", "timeout")},
             "memory_limit": memory_limit,
@@ -54,6 +68,8 @@ class PoolConfig:
             "cache_key": cache_key,
             "accelerate": accelerate,
             "nvrtc": toolkit.library,
+            "std_headers": bool(std_headers),
+            "fallbacks": ladder,
         }
         return cls(
             workers=workers,
@@ -61,6 +77,7 @@ class PoolConfig:
             limit=limit,
             table=table,
             accelerate=bool(accelerate),
+            fallbacks=ladder,
             toolkit=toolkit,
             arguments=arguments,
         )

@@ -26,7 +26,8 @@ from .claims import Claims
 from .futures import JobFuture
 from .helpers import Helpers
 from .in_flight import InFlight, SharedCompile
-from .results import Build, write_log
+from .rescue import final_reply
+from .results import Build, wants_log, write_log
 
 B = TypeVar("B", bound=Backend)
 
@@ -113,13 +114,19 @@ class Delivery(Generic[B]):
     def _deliver(self, compile: Submission, reply: Reply) -> None:
         assert isinstance(compile, SharedCompile)
         cached = isinstance(reply, wire.Result) and reply.cached
+        if not cached:
+            self.counts[_counter(reply)] += 1
+        if (final := final_reply(compile, reply)) is None:
+            self.in_flight.resubmit(compile)
+            return
+        reply = final
         if self._table and compile.key and isinstance(reply, wire.Result) and not reply.status and not cached:
-            self._store(self._table, compile.key, compile.job, reply)
+            self._store(self._table, compile.key, compile.original, reply)
         if self._claims:
             self._claims.release(compile)
         with self.in_flight.lock:
             waiters = self.in_flight.finish(compile)
-            self.counts["cache_hits" if cached else _counter(reply)] += len(waiters) if cached else 1
+            self.counts["cache_hits"] += len(waiters) * cached
         stale = any(waiter.late for waiter in waiters.values()) and not _still_holds(compile.job, reply)
         for future, waiter in waiters.items():
             try:
@@ -130,7 +137,7 @@ class Delivery(Generic[B]):
             except Exception as bug:  # its caller must hear of it, not wait for ever
                 self._settle(future, bug)
                 continue
-            if waiter.job.settings.log_level:
+            if wants_log(waiter.job, outcome):
                 self._postponed[future] = _Postponed(outcome, time.monotonic() + _LOG_SECONDS, 0)
                 self._logs.run(partial(self._write_log, future, waiter.job, outcome))
             else:

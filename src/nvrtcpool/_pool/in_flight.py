@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .._base.errors import PoolClosed
-from .._resolve.backend import Backend, Submission
+from .._resolve.backend import Backend, Reply, Submission
 from .._resolve.outline import outline
-from .._resolve.resolver import ResolvedJob
+from .._resolve.resolver import Ladder, ResolvedJob
 from .futures import JobFuture
 
-_Identity = tuple[str, float, str]  # the cache key, the time-out, and the working directory
+_Identity = tuple[str, float, str, Ladder]  # the cache key, the time-out, the working directory and the fallbacks
 
 
 class Waiter(NamedTuple):
@@ -25,11 +25,12 @@ class Waiter(NamedTuple):
 
 
 class SharedCompile(Submission):
-    __slots__ = ("_counts", "_priorities", "holders_ended", "key", "turn", "waiters")
+    __slots__ = ("_counts", "_priorities", "failures", "holders_ended", "key", "original", "turn", "waiters")
 
     def __init__(self, job: ResolvedJob, priority: int, key: str | None) -> None:
         super().__init__(job, priority, outline=outline(job.request, job.toolkit.library))
-        self.key = key
+        self.key, self.original = key, job  # `job` becomes each of its fallbacks in turn
+        self.failures: list[Reply] = []  # of the original, and of each fallback so far
         self.turn = self.holders_ended = 0  # see `claims`
         self.waiters: dict[JobFuture, Waiter] = {}
         self._counts: Counter[int] = Counter()
@@ -40,6 +41,9 @@ class SharedCompile(Submission):
         while not self._counts[-self._priorities[0]]:
             heapq.heappop(self._priorities)
         return -self._priorities[0]
+
+    def fall_back(self, job: ResolvedJob) -> None:
+        self.job, self.outline, self.false_starts = job, outline(job.request, job.toolkit.library), 0
 
     def join(self, future: JobFuture, job: ResolvedJob, priority: int) -> None:
         self.waiters[future] = Waiter(job, priority, self.dispatched)
@@ -116,6 +120,11 @@ class InFlight:
             if future in self._compiles:
                 self.join(future, SharedCompile(waiter.job, waiter.priority, key))
 
+    def resubmit(self, compile: SharedCompile) -> None:
+        with self.lock:
+            if compile.waiters:
+                self._backend.submit(compile)
+
     def close(self) -> None:
         with self.lock:
             self.closed = True
@@ -133,9 +142,9 @@ class InFlight:
             return list(self._compiles)
 
     def _close_to_newcomers(self, compile: SharedCompile) -> None:
-        if compile.key and self._joinable.get(identity := _identity(compile.job, compile.key)) is compile:
+        if compile.key and self._joinable.get(identity := _identity(compile.original, compile.key)) is compile:
             del self._joinable[identity]
 
 
 def _identity(job: ResolvedJob, key: str) -> _Identity:
-    return key, job.timeout, job.directory
+    return key, job.timeout, job.directory, job.fallbacks

@@ -10,6 +10,7 @@ from .._base.machine import usable_cpus
 from .._base.public import public
 from .._model.binary import Binary
 from .._model.job import AnyOptions, Job, StrPath
+from .._resolve.fallbacks import Fallbacks
 from .._workers import Manager, Program
 from .config import PoolConfig
 from .with_workers import PoolWithWorkers
@@ -29,6 +30,8 @@ class Pool(PoolWithWorkers[Manager]):
         cache_key: Names a separate table in the cache.
         accelerate: Whether to use the speed-ups that leave results unchanged.
         nvrtc: The library's path. By default NVRTC_PATH, or else it is found.
+        std_headers: Whether to supply stand-ins for the C and C++ standard headers, to jobs that do not say.
+        fallbacks: Options to try in turn when NVRTC dies on a job, or "auto" for lower optimisation.
     """
 
     def __init__(
@@ -45,9 +48,12 @@ class Pool(PoolWithWorkers[Manager]):
         cache_key: str = "cuda",
         accelerate: bool = True,
         nvrtc: StrPath | None = None,
+        std_headers: bool = False,
+        fallbacks: Fallbacks = (),
     ) -> None:
         config = PoolConfig.checked(
-            workers, arch, options, include_dirs, headers, timeout, memory_limit, cache, cache_key, accelerate, nvrtc
+            *(workers, arch, options, include_dirs, headers, timeout, memory_limit),
+            *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks),
         )
         width, program = config.workers or usable_cpus(), Program(config.table.store.folder if config.table else None)
         super().__init__(config, partial(Manager, width, config.toolkit.library, config.limit, program))

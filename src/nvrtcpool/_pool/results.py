@@ -41,11 +41,29 @@ def to_result(job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.
         outcome = _failure(resolved, reply, hello)
     else:
         outcome = _binary(resolved, reply)
+    if not isinstance(reply, Error) and isinstance(outcome, Error) and reply.tried:
+        outcome.args = (with_tried(outcome.args[0], reply.tried),)
     if isinstance(outcome, CompileError):
         outcome.job = job
         version = hello.version if hello else None
         outcome._reproducer = Reproducer(resolved.request, resolved.timeout, version, read, read_all)
     return outcome
+
+
+def with_tried(message: str, tried: tuple[str, ...]) -> str:
+    return f"{message}. No fallback helped: {'; '.join(tried)}"
+
+
+def rescue_warning(job: ResolvedJob, fallback: tuple[str, ...]) -> str:
+    return f"NVRTC died on {job.name}, so it was compiled with {' '.join(fallback)}"
+
+
+def wants_log(job: ResolvedJob, outcome: object) -> bool:
+    return bool(job.settings.log_level) or _is_rescue(outcome)
+
+
+def _is_rescue(outcome: object) -> bool:
+    return isinstance(outcome, Binary) and outcome.fallback is not None and not outcome.cached
 
 
 def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
@@ -54,7 +72,7 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
         outputs = {kind: data for kind, data in outputs.items() if kind != "ptx"}
         if not outputs:
             return ConfigError(advice.ptx_too_new(isa, newest))
-    return Binary(
+    binary = Binary(
         **outputs,
         arch=job.arch,
         log=result.log,
@@ -63,7 +81,14 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
         cached=result.cached,
         method=result.method,
         explanation=result.explanation,
+        fallback=result.fallback,
     )
+    if isinstance(request := job.request, wire.Compile) and result.read is not None:  # for `compile --depfile`
+        own = (
+            path for path in result.read if not path.startswith(request.toolkit_dirs) and path not in request.headers
+        )
+        vars(binary)["_headers"] = tuple(own)
+    return binary
 
 
 def _ptx_version(ptx: bytes) -> int:
@@ -135,9 +160,11 @@ def _doing(job: ResolvedJob) -> str:
 
 def write_log(job: ResolvedJob, outcome: Binary | Error) -> None:
     def write(level: int, text: str) -> None:
-        if level >= job.settings.log_level:
+        if level >= job.settings.log_level > 0:
             _log.log(level, "%s: %s", job.name, text)
 
+    if isinstance(outcome, Binary) and _is_rescue(outcome):
+        _log.warning("%s", rescue_warning(job, outcome.fallback or ()))
     if isinstance(job.request, wire.Compile):
         write(logging.DEBUG, f"source:\n{printed.readable(job.request.source)}")
     write(logging.INFO, f"flags: {' '.join(job.request.flags)}")

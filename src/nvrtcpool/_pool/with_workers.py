@@ -15,7 +15,7 @@ from .._base.frozen import FrozenMap
 from .._model.binary import Binary
 from .._model.job import AnyOptions
 from .._resolve.backend import BackendWithWorkers
-from .._resolve.link import checked_inputs, resolve_link
+from .._resolve.link import LinkInput, checked_inputs, resolve_link
 from .base import BasePool
 
 B = TypeVar("B", bound=BackendWithWorkers)
@@ -49,10 +49,8 @@ class PoolWithWorkers(BasePool[B]):
         """The keyword arguments, all but `workers`, for a pool like this one in another process."""
         return dict(self._config.arguments)
 
-    def link(
-        self, inputs: Iterable[Binary | bytes], *, arch: str | int | None = None, options: AnyOptions = ()
-    ) -> Binary:
-        """Links PTX, relocatable cubins or LTO IR into one cubin, in a worker. One PTX input is just assembled."""
+    def link(self, inputs: Iterable[LinkInput], *, arch: str | int | None = None, options: AnyOptions = ()) -> Binary:
+        """Links PTX, cubins, LTO IR, fatbins, objects and archives into one cubin. One PTX input is just assembled."""
         items = checked_inputs(inputs)
         linked = self._wait_for(None, resolve_link(self._resolver, items, arch, options))
         names = (name for item in items if isinstance(item, Binary) for name in item.lowered_names.items())

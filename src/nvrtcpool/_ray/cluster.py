@@ -18,7 +18,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from nvrtcpool_worker import wire
+from nvrtcpool_worker import files, wire
 
 from .._base.errors import ConfigError, Error, NvrtcUnavailable, PoolClosed, WorkerStartError
 from .._model.binary import OUTPUTS, Binary
@@ -315,7 +315,9 @@ class Cluster:
         # Outputs that record the node's paths are not what a local pool gives, so they stay out of its cache.
         dependencies = shipment.dependencies if in_place or not submission.job.settings.records_paths else None
         made = outcome.log, outputs, dict(outcome.lowered_names), outcome.seconds
-        self._end(submission, wire.Result(None, *made, dependencies, outcome.method, outcome.explanation))
+        paths = (path for path, digest, _ in dependencies or () if files.is_contents(digest))
+        read = None if dependencies is None else tuple(paths)
+        self._end(submission, wire.Result(None, *made, dependencies, outcome.method, outcome.explanation, read=read))
 
     def _fail_waiting(self, error: Error) -> None:
         for submission in self._queue.withdraw_all():

@@ -114,6 +114,7 @@ class Node:
                 headers={name: as_text(text) for name, text in request.headers.items()},
                 name_expressions=request.name_expressions,
                 timeout=timeout,
+                std_headers=request.std_headers,
             )
         if key in self._uncopied:
             raise self._uncopied[key]

@@ -29,6 +29,7 @@ class Death(NamedTuple):
     exit_status: int | None  # negative for a signal; None if it was lost, or is the pool's own doing
     printed: bytes
     seconds: float
+    tried: tuple[str, ...] = ()  # each fallback, and how it failed
 
 
 Reply: TypeAlias = Result | Death | Error

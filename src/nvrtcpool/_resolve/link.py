@@ -1,5 +1,6 @@
 """Resolves a link: tells the inputs apart, and puts compile options into nvJitLink's words."""
 
+import os
 import re
 import struct
 from collections.abc import Iterable
@@ -18,7 +19,11 @@ from .lanes import CLEAN_IN_LINKS, lane
 from .resolver import ResolvedJob, Resolver, check_words, given
 from .settings import agreed_arch, parse_options
 
+LinkInput = Binary | bytes | str | os.PathLike[str]
+
 _ELF, _RELOCATABLE = b"\x7fELF", struct.pack("<H", 1)
+_FOR_A_GPU = struct.pack("<H", 190)
+_CONTAINERS = {b"\x50\xed\x55\xba": "fatbin", b"!<arch>\n": "archive"}
 _LTO_IR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 _PTX = re.compile(rb"^[ \t]*\.version\s+\d", re.MULTILINE)
 
@@ -32,13 +37,17 @@ _FAST_MATH = {"-ftz": "1", "-prec-div": "0", "-prec-sqrt": "0", "-fma": "1"}
 _REPEATABLE = ("-Xptxas", "-kernels-used", "-variables-used")
 
 
-def checked_inputs(inputs: Iterable[Binary | bytes]) -> list[Binary | bytes]:
-    if isinstance(inputs, (Binary, bytes, str)) or not isinstance(inputs, Iterable) or not (items := list(inputs)):
-        raise ConfigError("link takes a sequence of one or more inputs, each a Binary or bytes")
+def checked_inputs(inputs: Iterable[LinkInput]) -> list[LinkInput]:
+    if (
+        isinstance(inputs, (Binary, bytes, str, os.PathLike))
+        or not isinstance(inputs, Iterable)
+        or not (items := list(inputs))
+    ):
+        raise ConfigError("link takes a sequence of one or more inputs, each a Binary, bytes or a path")
     return items
 
 
-def resolve_link(resolver: Resolver, items: list[Binary | bytes], arch: object, options: AnyOptions) -> ResolvedJob:
+def resolve_link(resolver: Resolver, items: list[LinkInput], arch: object, options: AnyOptions) -> ResolvedJob:
     parts = tuple(_part(item, index) for index, item in enumerate(items))
     if sum(len(data) for _, data in parts) > MAX_TEXT_BYTES:
         raise ConfigError(f"the inputs of the link are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
@@ -53,11 +62,11 @@ def resolve_link(resolver: Resolver, items: list[Binary | bytes], arch: object, 
     flags = [f"-arch={target}", *_linker_flags(parse(settings.flags), parse_options(given(options)))]
     if any(kind == "ltoir" for kind, _ in parts) and "-lto" not in flags:
         flags.append("-lto")
-    elif not any(kind == "ltoir" for kind, _ in parts) and "-lto" in flags:
+    elif all(kind in ("ptx", "cubin") for kind, _ in parts) and "-lto" in flags:
         flags.remove("-lto")
     check_words(tuple(flags))
     settings = settings._replace(lane=lane(parse(flags), CLEAN_IN_LINKS))
-    request = Link(resolver.toolkit.linker(), parts, tuple(flags))
+    request = Link(resolver.toolkit.linker(), parts, tuple(flags), resolver.toolkit.device_runtime())
     return ResolvedJob(request, target, resolver.timeout, settings, resolver.toolkit)
 
 
@@ -66,15 +75,28 @@ def _part(item: Any, index: int) -> tuple[str, bytes]:
         # A finished cubin cannot be linked again, so its PTX stands in.
         relocatable = item.cubin if item.cubin and item.cubin[16:18] == _RELOCATABLE else None
         item = item.ltoir or relocatable or item.ptx or item.cubin
+    elif isinstance(item, (str, os.PathLike)):
+        try:
+            with open(item, "rb") as file:
+                item = file.read(MAX_TEXT_BYTES + 1)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise ConfigError(
+                f"cannot read {item!r:.200}, input {index} of the link ({reason}): give code as bytes"
+            ) from None
     if isinstance(item, (bytes, bytearray, memoryview)):
         data = bytes(item)
         if data.startswith(_ELF):
-            return "cubin", data
+            return "cubin" if data[18:20] == _FOR_A_GPU else "object", data
+        if kind := next((kind for magic, kind in _CONTAINERS.items() if data.startswith(magic)), None):
+            return kind, data
         if data.startswith(_LTO_IR):
             return "ltoir", data
         if _PTX.search(data) and b"\0" not in (text := data.rstrip(b"\0")):
             return "ptx", text
-    raise ConfigError(f"input {index} of the link is not PTX, a cubin or LTO IR, as bytes or in a Binary: {item!r:.60}")
+    raise ConfigError(
+        f"input {index} of the link is not PTX, a cubin, LTO IR, a fatbin, an object or an archive: {item!r:.60}"
+    )
 
 
 def _linker_flags(flags: list[Flag], own: list[Flag]) -> list[str]:

@@ -17,10 +17,13 @@ from .._cuda import devices
 from .._cuda.toolkit import Toolkit
 from .._model.job import DEFAULT_NAME, MAX_TEXT_BYTES, AnyOptions, Job
 from .._model.options import Options
+from .headers import with_kept_sources, with_relative_includes
 from .settings import Given, Settings, agreed_arch, merge
 
 MAX_WORDS = 100_000  # flags, name expressions and headers
 MAX_WORD_BYTES = 16 << 20
+
+Ladder = tuple[tuple[str, ...], ...]  # the flags of each fallback
 
 _MACRO = re.compile(r"(?:[^\W\d]|\$)[\w$]*(?:\([\w\s,.]*\))?")
 _merge = lru_cache(maxsize=1024)(merge)
@@ -33,6 +36,7 @@ class ResolvedJob:
     timeout: float
     settings: Settings
     toolkit: Toolkit
+    fallbacks: Ladder = ()
     client: int = 0  # in a server, whose job it is
 
     @property
@@ -45,15 +49,16 @@ class ResolvedJob:
 
 
 class Resolver:
-    def __init__(self, defaults: Job, toolkit: Toolkit, *, accelerate: bool, track: bool) -> None:
+    def __init__(self, defaults: Job, toolkit: Toolkit, *, accelerate: bool, track: bool, fallbacks: Ladder) -> None:
         """`defaults` holds the pool's arguments that apply to every job."""
         self.toolkit = toolkit
         self.timeout = math.inf if defaults.timeout is None else float(defaults.timeout)
         self._options = given(defaults.options)
         self._arch = agreed_arch(defaults.arch, self._options)
         self._include_dirs = defaults.include_dirs
+        self._std_headers = defaults.std_headers
         self._headers = _encode_headers(defaults.headers)
-        self._accelerate, self._track = bool(accelerate), track
+        self._accelerate, self._track, self.fallbacks = bool(accelerate), track, fallbacks
         check_words(self.settings(None, ()).flags)  # a bad override, too, is best heard of when the pool is made
 
     def settings(self, arch: object, options: AnyOptions, include_dirs: object = ()) -> Settings:
@@ -69,23 +74,25 @@ class Resolver:
         arch = settings.arch if settings.arch and settings.arch != NATIVE else devices.gpu(0).arch
         flags = (f"--gpu-architecture={arch}", *settings.flags, *(_define(*item) for item in job.defines.items()))
         headers = self._headers | _encode_headers(job.headers) if job.headers else self._headers
-        name = _name(job)
+        name, std_headers = _name(job), bool(self._std_headers if job.std_headers is None else job.std_headers)
         check_words((name, *flags, *job.name_expressions, *headers))
         request = Compile(
             for_nvrtc(job.source, name),
             name,
-            headers,
+            with_relative_includes(headers),
             tuple(job.name_expressions),
             flags,
-            self.toolkit.include_dirs,
+            self.toolkit.folders(std_headers),
             _working_directory(),
             self._accelerate,
             self._track and settings.cacheable,
             time.time_ns(),
+            std_headers=std_headers,
         )
-        return ResolvedJob(
-            request, arch, self.timeout if job.timeout is None else float(job.timeout), settings, self.toolkit
-        )
+        if settings.has_lines and (folder := os.environ.get("NVRTCPOOL_KEEP_SOURCES")):
+            request = with_kept_sources(request, folder)
+        timeout = self.timeout if job.timeout is None else float(job.timeout)
+        return ResolvedJob(request, arch, timeout, settings, self.toolkit, self.fallbacks)
 
 
 def check_words(words: tuple[str, ...]) -> None:

@@ -45,6 +45,7 @@ class Settings(NamedTuple):
     lane: str
     cacheable: bool
     records_paths: bool  # whether the outputs hold the working directory
+    has_lines: bool  # whether they have line tables
     ptx_version: int | None
     log_level: int
 
@@ -53,8 +54,7 @@ def merge(
     arch: object, job: Given, include_dirs: Sequence[str], pool: Given, pool_dirs: Sequence[str], pool_arch: str | None
 ) -> Settings:
     own, shared = parse_options(job), parse_options(pool)
-    decided = {_setting(flag) for flag in (*own, *_switched_off(job))} - _CUMULATIVE
-    shared = [flag for flag in shared if _setting(flag) not in decided]
+    shared = overruled(shared, [*own, *_switched_off(job)])
     flags = [flag for flag in shared if flag.name != "include-path"] + own
     flags = overrides.apply([flag for flag in flags if flag.name != "gpu-architecture"], overrides.overrides())
     flags += _includes(include_dirs) + [flag for flag in shared if flag.name == "include-path"] + _includes(pool_dirs)
@@ -68,6 +68,12 @@ def merge(
     )
 
 
+def overruled(flags: Sequence[Flag], by: Sequence[Flag]) -> list[Flag]:
+    """What is left of `flags` beside others that win."""
+    decided = set(map(_setting, by)) - _CUMULATIVE
+    return [flag for flag in flags if _setting(flag) not in decided]
+
+
 def settings_of(flags: Sequence[Flag]) -> Settings:
     return Settings(
         arch=None,
@@ -75,6 +81,7 @@ def settings_of(flags: Sequence[Flag]) -> Settings:
         lane=lane(flags),
         cacheable=not any(_may_write_files(flag) or flag.name in _READS_UNTRACED_FILES for flag in flags),
         records_paths=any(flag.name in _RECORDS_PATHS for flag in flags),
+        has_lines=any(flag.name in ("device-debug", "generate-line-info") for flag in flags),
         ptx_version=None,
         log_level=0,
     )

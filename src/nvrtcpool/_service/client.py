@@ -27,7 +27,7 @@ from .connection import Connection
 from .frames import Message, ProtocolError
 
 _HELLO_SECONDS = 30
-_DEFAULTS = ("arch", "options", "include_dirs", "headers", "timeout", "accelerate")
+_DEFAULTS = ("arch", "options", "include_dirs", "headers", "timeout", "accelerate", "std_headers", "fallbacks")
 
 _OnReply = Callable[[Message | Error], None]
 
@@ -37,8 +37,8 @@ def connect(address: StrPath | None = None, **defaults: Any) -> "ConnectedPool":
 
     Args:
         address: The path of the server's socket. By default NVRTCPOOL_SERVER.
-        defaults: Those of `Pool`'s arguments that describe jobs: arch, options, include_dirs, headers, timeout (by
-            default the server's) and accelerate.
+        defaults: Those of `Pool`'s arguments that describe jobs: arch, options, include_dirs, headers, accelerate,
+            and timeout, std_headers and fallbacks, which are by default the server's.
     """
     if unknown := defaults.keys() - _DEFAULTS:
         raise ConfigError(
@@ -56,7 +56,10 @@ class ConnectedPool(PoolWithWorkers["Remote"]):
         if not (library := hello.text("library")):
             raise ConfigError(f"the server on {path} has no NVRTC of its own: start it with NVRTC_PATH")
         timeout = hello.number("timeout", float) if "timeout" in hello else None
-        config = PoolConfig.checked(**{"timeout": timeout, "cache": False, "nvrtc": library, **defaults})
+        fallbacks = [rung.split("\0") for rung in hello.texts("fallback")]
+        theirs: dict[str, Any] = {"timeout": timeout, "fallbacks": fallbacks}
+        theirs["std_headers"] = bool(hello.number("std_headers", int))
+        config = PoolConfig.checked(cache=False, nvrtc=library, **theirs | defaults)
         config = dataclasses.replace(config, toolkit=config.toolkit._replace(include_dirs=hello.texts("include_dir")))
         super().__init__(config, partial(Remote, path, hello.number("workers", int)))
 
@@ -153,6 +156,7 @@ class Remote:
 
         request = submission.job.request
         fields = [*messages.request_fields(request), ("timeout", submission.timeout), ("priority", submission.priority)]
+        fields += (("fallback", "\0".join(rung)) for rung in submission.job.fallbacks or [()])
         if number := self._request("link" if isinstance(request, wire.Link) else "compile", fields, on_reply):
             self._submitted[submission] = number
 

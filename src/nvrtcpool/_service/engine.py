@@ -1,5 +1,6 @@
 """The pool behind a server. It takes jobs that a client has resolved, and gives replies as the workers do."""
 
+import dataclasses
 import os
 import time
 from functools import lru_cache, partial
@@ -14,11 +15,12 @@ from .._cuda.toolkit import Toolkit, library_alone
 from .._model.job import MAX_TEXT_BYTES, Job
 from .._pool.config import PoolConfig
 from .._pool.futures import JobFuture
-from .._pool.results import to_result
+from .._pool.results import rescue_warning, to_result
 from .._pool.with_workers import PoolWithWorkers
 from .._resolve.backend import Death, Reply
+from .._resolve.fallbacks import checked_fallbacks
 from .._resolve.lanes import CLEAN_IN_LINKS, lane
-from .._resolve.resolver import ResolvedJob, check_words
+from .._resolve.resolver import Ladder, ResolvedJob, check_words
 from .._resolve.settings import Settings, settings_of, without_automatic_pch
 from .._workers import Manager, Program
 
@@ -38,13 +40,22 @@ class Engine(PoolWithWorkers[Manager]):
         super().__init__(config, partial(Manager, self.width, config.toolkit.library, config.limit, program), _answer)
 
     def start(
-        self, request: wire.Compile | wire.Link, library: str | None, timeout: float | None, priority: Any, client: int
+        self,
+        request: wire.Compile | wire.Link,
+        library: str | None,
+        timeout: float | None,
+        fallbacks: Ladder | None,
+        priority: Any,
+        client: int,
     ) -> JobFuture:
         """The future's result is an `Answer`."""
         toolkit = library_alone(library) if library else self.toolkit
         if not toolkit.library:
             raise ConfigError("this server has no NVRTC of its own: start it with NVRTC_PATH")
         resolved = self._resolve(request, toolkit, self._resolver.timeout if timeout is None else timeout, client)
+        if isinstance(request, wire.Compile):
+            ladder = self._config.fallbacks if fallbacks is None else checked_fallbacks(fallbacks)
+            resolved = dataclasses.replace(resolved, fallbacks=ladder)
         future = JobFuture(None, self._delivery().in_flight)
         self._launch_resolved(future, resolved, priority)
         return future
@@ -64,7 +75,7 @@ class Engine(PoolWithWorkers[Manager]):
             request = request._replace(flags=flags, track=track, submitted_ns=time.time_ns())
         if toolkit.library != self.toolkit.library:
             settings = settings._replace(lane=f"{toolkit.library} {settings.lane}")
-        return ResolvedJob(request, arch, timeout, settings, toolkit, client)
+        return ResolvedJob(request, arch, timeout, settings, toolkit, client=client)
 
 
 @lru_cache(maxsize=256)
@@ -78,6 +89,9 @@ def _read_flags(words: tuple[str, ...], is_link: bool) -> tuple[tuple[str, ...],
 
 def _answer(_: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Answer:
     """To a program that thinks it is calling NVRTC, a death is a failed compile, and the log says the rest."""
+    if isinstance(reply, wire.Result) and reply.fallback and not reply.cached and "log" in reply.outputs:
+        warning = f"nvrtcpool: {rescue_warning(resolved, reply.fallback)}\n".encode(errors="replace")
+        reply = reply._replace(outputs=reply.outputs | {"printed": reply.outputs.get("printed", b"") + warning})
     died = isinstance(reply, Death) or (isinstance(reply, wire.Result) and reply.status in _OUR_STATUSES)
     if died and isinstance(resolved.request, wire.Compile) and resolved.request.verbatim:
         log = f"{resolved.name}: error: {to_result(None, resolved, reply, hello)}\n\0".encode(errors="replace")

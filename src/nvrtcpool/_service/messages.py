@@ -6,6 +6,7 @@ from nvrtcpool_worker import wire
 
 from .._base import errors
 from .._base.errors import Error, WorkerStartError
+from .._cuda.toolkit import STD_HEADERS
 from .._model.binary import OUTPUTS
 from .._model.stats import Stats, WorkerStats
 from .._resolve.backend import Cause, Death, Reply
@@ -19,7 +20,7 @@ _METHODS: dict[str, wire.Method] = {"plain": "plain", "minimal": "minimal", "che
 def request_fields(request: wire.Compile | wire.Link) -> Fields:
     yield from (("flag", flag) for flag in request.flags)
     if isinstance(request, wire.Link):
-        yield "linker", request.library
+        yield from (("linker", request.library), ("device_runtime", request.device_runtime))
         for kind, data in request.inputs:
             yield from (("input_kind", kind), ("input", data))
         return
@@ -27,23 +28,27 @@ def request_fields(request: wire.Compile | wire.Link) -> Fields:
     yield from (("name_expression", expression) for expression in request.name_expressions)
     for name, text in request.headers.items():
         yield from (("header_name", name), ("header", text))
-    yield "accelerate", request.accelerate
+    yield from (("accelerate", request.accelerate), ("std_headers", request.std_headers))
 
 
-def read_request(message: Message, toolkit_dirs: tuple[str, ...]) -> wire.Compile | wire.Link:
+def read_request(message: Message, toolkit_dirs: tuple[str, ...], std_headers: bool) -> wire.Compile | wire.Link:
     if message.kind == "link":
         inputs = tuple(message.pairs("input_kind", "input"))
         if not all(kind in wire.LINK_INPUTS for kind, _ in inputs):
             raise ProtocolError(f"an input_kind must be one of {', '.join(wire.LINK_INPUTS)}")
-        return wire.Link(message.text("linker"), inputs, message.texts("flag"))
+        return wire.Link(message.text("linker"), inputs, message.texts("flag"), message.text("device_runtime", ""))
     verbatim = bool(message.number("verbatim", int, 0))
+    std_headers = bool(message.number("std_headers", int, int(std_headers)))
+    if verbatim:  # the stand-ins need libcu++, which the program may not have on its path
+        toolkit_dirs *= std_headers
     return wire.Compile(
         source=message.one("source"),
         name=message.text("name", "kernel.cu"),
         headers=dict(message.pairs("header_name", "header")),
         name_expressions=message.texts("name_expression"),
         flags=message.texts("flag"),
-        toolkit_dirs=() if verbatim else toolkit_dirs,
+        toolkit_dirs=(*toolkit_dirs, *[STD_HEADERS] * std_headers),
+        std_headers=std_headers,
         directory=message.text("directory"),
         accelerate=bool(message.number("accelerate", int, 1)),
         verbatim=verbatim,
@@ -54,13 +59,14 @@ def reply_fields(reply: Reply) -> Fields:
     if isinstance(reply, Error):
         yield from (("error_kind", type(reply).__name__), ("error", str(reply)))
         return
-    yield "seconds", reply.seconds
+    yield from (("seconds", reply.seconds), *(("tried", each) for each in reply.tried))
     if isinstance(reply, Death):
         yield from (("death", reply.cause.name.lower()), ("detail", reply.detail), ("exit_status", reply.exit_status))
         yield "last_output", reply.printed
         return
     yield from (("status", reply.status), ("cached", reply.cached), ("method", reply.method))
     yield from (("explanation", reply.explanation), *({"log": reply.log} | reply.outputs).items())
+    yield from (("fallback", flag) for flag in reply.fallback or ())
     for expression, symbol in reply.lowered_names.items():
         yield from (("name_expression", expression), ("lowered_name", symbol))
     if reply.read is not None:
@@ -75,7 +81,7 @@ def read_reply(message: Message) -> Reply:
     if "death" in message:
         status = message.number("exit_status", int) if "exit_status" in message else None
         cause = Cause[message.text("death").upper()]
-        return Death(cause, message.text("detail"), status, message.one("last_output"), seconds)
+        return Death(cause, message.text("detail"), status, message.one("last_output"), seconds, message.texts("tried"))
     return wire.Result(
         status=message.text("status", "") or None,
         log=message.text("log"),
@@ -86,6 +92,8 @@ def read_reply(message: Message) -> Reply:
         explanation=message.text("explanation"),
         read=message.texts("read") if "read_all" in message else None,
         read_all=bool(message.number("read_all", int, 0)),
+        fallback=message.texts("fallback") or None,
+        tried=message.texts("tried"),
         cached=bool(message.number("cached", int)),
     )
 

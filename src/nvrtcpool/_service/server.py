@@ -131,9 +131,11 @@ class Server:
         client.greeted, client.decoder.limit = True, frames.MAX_FRAME
         toolkit = self._engine.toolkit
         fields = {"version": frames.VERSION, "workers": self._engine.width, "library": toolkit.library}
-        fields |= {"timeout": self._engine.arguments["timeout"]}
+        arguments = self._engine.arguments
+        fields |= {"timeout": arguments["timeout"], "std_headers": arguments["std_headers"]}
+        rungs = [("fallback", "\0".join(rung)) for rung in arguments["fallbacks"]]
         client.queue(
-            frames.encode("hello", [*fields.items(), *(("include_dir", each) for each in toolkit.include_dirs)])
+            frames.encode("hello", [*fields.items(), *rungs, *(("include_dir", each) for each in toolkit.include_dirs)])
         )
 
     def _act(self, client: _Client, number: bytes, message: Message) -> None:
@@ -161,9 +163,15 @@ class Server:
         timeout = message.number("timeout", float) if "timeout" in message else None
         if number in client.jobs or (timeout is not None and timeout <= 0):
             raise ProtocolError("the id is in use, or the timeout is not positive")
-        request = messages.read_request(message, self._engine.toolkit.include_dirs)
+        request = messages.read_request(
+            message, self._engine.toolkit.include_dirs, self._engine.arguments["std_headers"]
+        )
+        rungs = (tuple(rung.split("\0")) for rung in message.texts("fallback") if rung)
+        fallbacks = tuple(rungs) if "fallback" in message else None
         library, priority = message.text("library", ""), message.number("priority", float, 0.0)
-        future = client.jobs[number] = self._engine.start(request, library, timeout, priority, client.peer_pid)
+        future = client.jobs[number] = self._engine.start(
+            request, library, timeout, fallbacks, priority, client.peer_pid
+        )
         if future.done():
             self._finish(client, number, future)
         else:

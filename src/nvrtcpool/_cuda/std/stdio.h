@@ -1,0 +1,3 @@
+#pragma once
+// NVRTC declares printf by itself.
+#include "stddef.h"

@@ -1,0 +1,67 @@
+"""Lets a job's texts behave as files would: find each other by relative paths, and be opened by a debugger."""
+
+import os
+import re
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from nvrtcpool_worker.files import digest_of
+from nvrtcpool_worker.wire import Compile, pack
+
+from .._base.errors import ConfigError
+from .._base.files import write_atomically
+from .._base.machine import absolute
+from .._base.text import labelled
+
+_QUOTED_INCLUDE = rb'(?m)^([ \t]*#[ \t]*include[ \t]*")([^"\n]+)(?=")'
+
+
+def with_relative_includes(headers: dict[str, bytes]) -> dict[str, bytes]:
+    """NVRTC matches an operand with the names of in-memory headers letter by letter, so others are spelled out."""
+    return _with_relative_includes(tuple(headers.items())) if len(headers) > 1 else headers
+
+
+@lru_cache(maxsize=8)
+def _with_relative_includes(headers: tuple[tuple[str, bytes], ...]) -> dict[str, bytes]:
+    names = {name for name, _ in headers}
+    by_place = {os.path.normpath(name): name for name in names}
+
+    def spelled_out(name: str, text: bytes) -> bytes:
+        def replace(match: re.Match[bytes]) -> bytes:
+            operand = os.fsdecode(match[2])
+            beside = by_place.get(os.path.normpath(os.path.join(os.path.dirname(name), operand)))
+            return match[0] if operand in names or beside is None else match[1] + os.fsencode(beside)
+
+        return re.sub(_QUOTED_INCLUDE, replace, text)
+
+    return {name: spelled_out(name, text) for name, text in headers}
+
+
+def with_kept_sources(request: Compile, folder: str) -> Compile:
+    """Writes the texts that are no files below `folder`, by their contents, and has NVRTC call them by those paths."""
+    root = absolute(folder)
+
+    def keep(name: str, text: bytes) -> bytes:
+        path = root / digest_of(pack(text)).hex()[:16] / (os.path.basename(name).strip(".") or "kernel.cu")
+        if not _holds(path, text):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, text, 0o666)
+        return labelled(str(path), text)
+
+    try:
+        is_file = _holds(Path(request.directory, request.name), request.source)
+        source = request.source if is_file else keep(request.name, request.source)
+        return request._replace(
+            source=source, headers={name: keep(name, text) for name, text in request.headers.items()}
+        )
+    except OSError as error:
+        raise ConfigError(
+            f"cannot keep the sources in {root} ({error}): set NVRTCPOOL_KEEP_SOURCES to another"
+        ) from None
+
+
+def _holds(path: Path, text: bytes) -> bool:
+    with suppress(OSError):
+        return path.is_file() and path.read_bytes().replace(b"\r\n", b"\n") == text
+    return False
