@@ -53,6 +53,16 @@ def hits(figures, corpus):
         figures.add("a hit for CUB, as a share of the compile", 100 * hit / compile_seconds, "%", f"{hit * 1e3:.1f} ms")
 
 
+def command(figures, corpus):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.cu").write_text(corpus[0])
+        words = [sys.executable, "-m", "nvrtcpool", "compile", "k.cu", f"-arch={ARCH}", "-o", "k.cubin"]
+        variables = {**os.environ, "NVRTCPOOL_CACHE_DIR": f"{folder}/cache"}
+        hit = median(timed(subprocess.check_call, words, cwd=folder, env=variables)[0] for _ in range(21))
+        python = median(timed(subprocess.check_call, [sys.executable, "-c", ""])[0] for _ in range(21))
+    figures.add("a hit through the command", hit * 1e3, "ms", f"{python * 1e3:.0f} ms of it start Python")
+
+
 def _store(store, name, payload):
     store.write(name, payload)
     store.keep_within_limit()

@@ -28,6 +28,7 @@ SECTIONS = {
     "throughput": bench_cores.throughput,
     "manager": bench_cores.manager,
     "hits": bench_cache.hits,
+    "command": bench_cache.command,
     "ranks": bench_cache.ranks,
     "scale": bench_cache.scale,
     "service": bench_service.service,

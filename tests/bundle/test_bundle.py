@@ -81,6 +81,7 @@ def test_a_bundle_of_format_1_opens_whole(tmp_path):
     cli("replay", HERE / "formats/bundle-v1.zip", "--unpack", tmp_path)
     assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {
         "README.txt",
+        "reproduce.py",
         "kernel.cu",
         "disk.h",
         "memory.h",

@@ -55,7 +55,8 @@ def test_a_program_sees_what_it_sees_directly_with_the_library_that_it_loads(pro
     for _ in range(2):
         assert output_of(*RUN, "--server", server.path, program) == expected
     with nvrtcpool.connect(server.path) as pool:
-        assert pool.stats().compiled + pool.stats().cache_hits == 2 * 17 and pool.stats().cache_hits >= 12
+        counts = pool._delivery().backend.stats()  # the server's, where `stats` has the pool's own
+        assert counts.compiled + counts.cache_hits == 2 * 17 and counts.cache_hits >= 12
 
 
 def test_a_crash_and_a_hang_are_failed_compiles(program, needs):

@@ -122,6 +122,11 @@ def test_json_keeps_numbers_as_typed(tmp_path, layout):
         ("Tile size,B\n1,2\n", "line 1: 'Tile size'"),
         ("A,A\n1,2\n", "line 1: two columns"),
         ("Title\nTILE\n16\n32\n", "line 1: either this line or line 2"),
+        ("Sweep,Notes\nTILE,FAST\n16,1\n32,0\n", "line 1: either this line or line 2"),
+        ("Sweep,Notes\nIN,OUT\nfloat,int\n", "line 1: either this line or line 2"),
+        ("IN TYPE,OUT TYPE\nfloat,int\ndouble,int\n", "line 1: 'IN TYPE' cannot"),
+        ("float,int\ndouble,int\n", "line 1: 'float' cannot"),
+        ("FAST\nWAHR\nFALSCH\n", "line 2: FAST is WAHR"),
         ('A,B\n1,"2\n3,4\n', "line 3: .*quote left open"),
         ("A,B\n", "no configurations"),
         ('{"A": 1}\n{"B": 1}\n', "line 2: it has B, but the first"),
@@ -149,3 +154,34 @@ def test_values_become_the_text_that_defines_would_give():
     values = [True, b"float", 1.5, enum.IntEnum("Tile", {"SMALL": 16}).SMALL]
     texts = [config["N"] for config in Space({"N": values})]
     assert texts == ["1", "float", "1.5", "16"] == list(map(macro_text, values))
+
+
+@pytest.mark.parametrize("words", ["true false", "TRUE FALSE", "True False"])
+def test_truth_in_any_letter_case(tmp_path, words):
+    expected = [{"FAST": "true"}, {"FAST": "false"}]
+    assert configs(tmp_path, "\n".join(["FAST", *words.split()])) == expected
+    assert configs(tmp_path, json.dumps([{"FAST": word} for word in words.split()])) == expected
+    assert list(Space({"FAST": words.replace(" ", ",")})) == expected
+
+
+@pytest.mark.parametrize("values", [["float", "unsigned int"], ["Pixel", "float", "pair<int>"], ["ROWS", "COLUMNS"]])
+def test_one_column_of_words(tmp_path, values):
+    assert configs(tmp_path, "\n".join(["ELEM", *values])) == [{"ELEM": value} for value in values]
+
+
+def test_counting_tries_only_what_the_condition_uses():
+    space = Space(
+        {"A": range(10**20), "B": "1..10"}, configs=[{"C": 1}, {"C": 2}], where="B * C <= N", constants={"N": 4}
+    )
+    assert (space.count(), space.count(effort=19)) == (6 * 10**20, None)
+    assert space.estimate(10_000) == pytest.approx(6e20, rel=0.1)
+
+
+def test_a_sample_is_even_repeatable_and_within_the_space():
+    huge = Space({"A": range(10**15), "B": "1,2,8..9"}, templates={"T": "float"}, where="A % 7 == 0")
+    drawn = list(huge.sample(400, seed=1))
+    assert drawn == list(huge.sample(400, seed=1)) != list(huge.sample(400, seed=2))
+    assert len({config["A"] for config in drawn if int(config["A"]) % 7 == 0}) == 400
+    assert all(60 < sum(config["B"] == value for config in drawn) < 140 for value in "1289")
+    assert huge.sample(1).templates == ("T",)
+    assert sorted(config["N"] for config in Space({"N": "1..9"}, where="N > 6").sample(5)) == ["7", "8", "9"]

@@ -100,7 +100,7 @@ def test_values_stay_text_and_resuming_skips_the_failures(make_pool, report):
     space, pool = Space({"MODE": [0, 1], "SIZE": [32], "status": NASTY}), make_pool(cache=True)
     first = list(sweep(pool, Job.from_file("k.cu"), space, report=report, out="out"))
     assert {record["param.status"] for record in records(report)} == set(NASTY)
-    assert len(list(Path("out").iterdir())) == 6 and "<img" not in Path(report).read_text().replace(
+    assert len(list(Path("out").iterdir())) == 12 and "<img" not in Path(report).read_text().replace(
         ",</script><img", ""
     )
     if report == "r.csv":

@@ -5,14 +5,12 @@ import json
 import logging
 import math
 import os
-import shlex
 import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nvrtcpool_worker.flags import parse, values
 from nvrtcpool_worker.wire import Compile, Link
 
 from .._base.errors import ConfigError
@@ -20,7 +18,6 @@ from .._base.files import write_atomically
 from .._model.errors import CompileError
 from .._model.job import MAX_TEXT_BYTES
 from . import snapshot
-from .relocated import RelocatedTree
 
 _FORMAT = 1
 _MANIFEST = "bundle.json"
@@ -89,6 +86,7 @@ class Bundle:
     files: dict[str, bytes]
     timeout: float
     nvrtc: str
+    error: str  # the name of its class
     message: str
     log: str
     note: str
@@ -144,45 +142,11 @@ class Bundle:
             files=contents("files"),
             timeout=float(manifest["timeout"] or math.inf),
             nvrtc=str(manifest["nvrtc"]),
+            error=str(manifest["error"]),
             message=str(manifest["message"]),
             log=str(manifest["log"]),
             note=str(manifest.get("note", "")),
         )
-
-    def unpack(self, folder: Path) -> None:
-        """Writes the files as they were, with a description. `folder` must be empty, so no link leads out."""
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise ConfigError(f"{folder} is not empty: name a new folder")
-        lines = [
-            self.message,
-            *filter(None, [self.note]),
-            f"NVRTC: {self.nvrtc}",
-            f"Flags: {shlex.join(self.request.flags)}",
-        ]
-        if isinstance(self.request, Link):
-            for index, (kind, data) in enumerate(self.request.inputs):
-                RelocatedTree(folder, "/").write(f"input{index}.{kind if kind.isalnum() else 'bin'}", data)
-        else:
-            disk, memory = (
-                RelocatedTree(folder / "files", self.request.directory),
-                RelocatedTree(folder / "in-memory", "/"),
-            )
-            for path, data in self.files.items():
-                disk.write(path, data)
-            for name, data in self.request.headers.items():
-                memory.write(name, data)
-            source = disk.write(self.request.name, self.request.source)
-            lines += [
-                f"Source: {source.relative_to(folder)}",
-                f"Working directory: {disk.place('').relative_to(folder)}",
-            ]
-            lines += (
-                f"Include folder: {disk.place(path).relative_to(folder)}"
-                for path in values(parse(self.request.flags), "include-path")
-            )
-            lines += (f"Name expression: {expression}" for expression in self.request.name_expressions)
-        (folder / "README.txt").write_text("\n".join([*lines, "", self.log]), "utf-8", "replace")
 
 
 def _text(value: object) -> str:

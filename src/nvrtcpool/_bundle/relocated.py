@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from nvrtcpool_worker.flags import parse
@@ -35,14 +35,17 @@ class RelocatedTree:
         for path, data in files.items():
             self.write(path, labelled(path, data))
 
+    def flags(self, words: tuple[str, ...], files: Mapping[str, bytes], start: Path | None = None) -> Iterator[str]:
+        """With their paths moved, and given from `start` if there is one."""
+        for flag in parse(words):
+            if flag.name == "include-path" or (flag.name == "pre-include" and flag.value in files):
+                place = self.place(flag.value)
+                yield f"--{flag.name}={place.relative_to(start) if start else place}"
+            else:
+                yield from flag.words
+
     def job(self, request: Compile, files: Mapping[str, bytes], timeout: float) -> Job:
         """The job for `write_headers(files)`. `__FILE__` and diagnostics keep the original paths."""
-        options: list[str] = []
-        for flag in parse(request.flags):
-            if flag.name == "include-path" or (flag.name == "pre-include" and flag.value in files):
-                options.append(f"--{flag.name}={self.place(flag.value)}")
-            else:
-                options += flag.words
         for folder in (self.place(""), self.place(request.name).parent):
             folder.mkdir(parents=True, exist_ok=True)
         # An include that gives an absolute path would not look below the root, but in-memory headers come first.
@@ -52,7 +55,7 @@ class RelocatedTree:
         return Job(
             as_text(labelled(request.name, request.source)),
             name=str(self.place(request.name)),
-            options=options,
+            options=tuple(self.flags(request.flags, files)),
             headers={name: as_text(text) for name, text in (absolute | request.headers).items()},
             name_expressions=request.name_expressions,
             timeout=timeout,
@@ -63,3 +66,7 @@ class RelocatedTree:
 def as_text(data: bytes) -> str:
     """Text that a pool turns back into exactly these bytes."""
     return data.decode("utf-8", "surrogateescape")
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 Defines = Annotated[list[str] | None, Option("-D", "--define", metavar="N=V", help="Define a macro.")]
 IncludeDirs = Annotated[
@@ -21,3 +21,5 @@ Nvrtc = Annotated[Path | None, Option(metavar="PATH", help="The library. Default
 Ray = Annotated[str | None, Option("--ray", metavar="ADDRESS", help="Compile on a Ray cluster; 'local' starts one.")]
 StdHeaders = Annotated[bool, Option("--std-headers", help="Supply <stdint.h>, <utility> and the like.")]
 Fallback = Annotated[bool, Option("--fallback", help="Try lower optimisation if NVRTC dies on a job.")]
+BundleFile = Annotated[Path, Argument(metavar="BUNDLE", help="A file from error.save(), compile or a sweep.")]
+OwnTimeout = Annotated[float | None, Option("--timeout", metavar="SECONDS", help="Default: the job's own.")]

@@ -94,7 +94,7 @@ def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def compile(words: Sequence[str]) -> int:
     given, own_flags = _read(words)
-    kinds = list(dict.fromkeys(given.emit)) or [_kind_of(given.output)]
+    kinds = list(dict.fromkeys(given.emit)) or [kind_of(given.output)]
     fields = {
         "options": _options(given, own_flags, kinds),
         "defines": pools.macros(given.define),
@@ -133,7 +133,7 @@ def compile(words: Sequence[str]) -> int:
     return status
 
 
-def _kind_of(output: Path | None) -> str:
+def kind_of(output: Path | None) -> str:
     return output.suffix[1:] if output and output.suffix[1:] in _KINDS else "cubin"
 
 
@@ -173,7 +173,7 @@ def _write(outputs: dict[str, Path], binary: Binary, *, quietly: bool, named: bo
     if binary.log.strip() and not quietly:
         note(binary.log.rstrip())
     for kind, path in outputs.items():
-        contents = _contents(binary, kind)
+        contents = contents_of(binary, kind)
         if path == _STREAM:
             sys.stdout.buffer.write(contents)
             sys.stdout.flush()
@@ -183,7 +183,7 @@ def _write(outputs: dict[str, Path], binary: Binary, *, quietly: bool, named: bo
             say(str(path))
 
 
-def _contents(binary: Binary, kind: str) -> bytes:
+def contents_of(binary: Binary, kind: str) -> bytes:
     if kind == "sass":
         return binary.disassemble().encode()
     contents: bytes | None = getattr(binary, kind)

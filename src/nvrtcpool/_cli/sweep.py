@@ -1,7 +1,5 @@
 """`nvrtcpool sweep`."""
 
-import time
-from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -10,14 +8,14 @@ import typer
 from typer import Option
 
 from .. import ConfigError, Job
-from ..sweep import Row, Space, Summary
+from ..sweep import Row, Space
 from ..sweep import sweep as run_sweep
 from . import common, pools
-from .terminal import JOB_FAILED, progress, say, show_table, tally
+from .findings import Findings
+from .terminal import JOB_FAILED, progress, say
 
-_COUNTING_SECONDS = 5  # a space that takes longer to count gets no estimate of the time left
-_CAUSES_SHOWN = 10
-_METHODS_SHOWN = 3
+# How many times a condition may be tried, to count a space
+_EFFORT_WHEN_ASKED, _EFFORT_FOR_PROGRESS = 10_000_000, 300_000
 
 
 def sweep(
@@ -26,17 +24,27 @@ def sweep(
     params: Annotated[
         list[str] | None, Option("--param", metavar="N=V,V...", help="Values, and ranges: 1..8, 32..256:32, 16..256*2.")
     ] = None,
-    configs: Annotated[Path | None, Option(metavar="FILE", help="Configurations as CSV, JSON or JSON Lines.")] = None,
+    templates: Annotated[
+        list[str] | None, Option("--template", metavar="N=V,V...", help="A parameter that fills {N} and is no macro.")
+    ] = None,
+    configs: Annotated[Path | None, Option(metavar="FILE", help="Configurations: CSV, JSON, or a report.")] = None,
     where: Annotated[list[str] | None, Option(metavar="EXPR", help="Keep those for which this is true.")] = None,
+    keep: Annotated[list[str] | None, Option(metavar="EXPR", help="Report those with such results.")] = None,
+    only_count: Annotated[bool, Option("--count", help="Print the size of the space, and compile nothing.")] = False,
+    sample: Annotated[int | None, Option(metavar="N", min=1, help="Draw this many at random.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="For --sample.")] = 0,
     defines: common.Defines = None,
     include_dirs: common.IncludeDirs = None,
     options_texts: common.OptionsText = None,
     name_expressions: common.NameExpressions = None,
+    std_headers: common.StdHeaders = False,
     kernel: Annotated[str | None, Option(metavar="NAME", help="Whose resources to report.")] = None,
     block: Annotated[str | None, Option(metavar="EXPR", help="The block for occupancy, such as 'BX,BY'.")] = None,
     dynamic_shared: Annotated[str, Option(metavar="EXPR", help="Bytes of dynamic shared memory.")] = "0",
-    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the binaries and crash bundles here.")] = None,
-    report: Annotated[Path | None, Option(metavar="FILE", help="Write a .csv, .jsonl or .html report.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the binaries, logs and crash bundles here.")] = None,
+    reports: Annotated[
+        list[Path] | None, Option("--report", metavar="FILE", help="Write a .csv, .jsonl or .html report.")
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Skip the failures that the report already holds.")] = False,
     workers: common.Workers = None,
     timeout: common.Timeout = 300,
@@ -46,86 +54,79 @@ def sweep(
     ray: common.Ray = None,
 ) -> None:
     """Compile FILE across a space. Parameters are macros, and fill {NAME} in --name-expression and --options."""
+    report = reports[0] if reports else None
+    if reports and len(reports) > 1:
+        raise ConfigError("a sweep writes one report: give --report once, and run it again from the cache for another")
     if report and report.resolve() in {path.resolve() for path in (file, configs) if path}:
         raise ConfigError(f"the report would overwrite {report}: name another file")
     options = ",".join(options_texts or ())
     archs = [each for text in arch or [pools.arch_in(options) or "native"] for each in text.split(",")]
-    condition = " and ".join(f"({each})" for each in where) if where and len(where) > 1 else "".join(where or ())
-    space = Space(_parameters(params or []), configs=configs, where=condition)
-    job = Job.from_file(
-        file, defines=pools.macros(defines), include_dirs=include_dirs or (), name_expressions=name_expressions or ()
+    macros = pools.macros(defines)
+    space = Space(
+        _parameters("--param", params),
+        configs=configs,
+        where=_all_of(where),
+        templates={name: values or None for name, values in _parameters("--template", templates).items()},
+        constants=macros,
     )
-    if (count := _count(space)) == 0:
+    space = space.sample(sample, seed) if sample else space
+    job = Job.from_file(
+        file,
+        defines=macros,
+        include_dirs=include_dirs or (),
+        name_expressions=name_expressions or (),
+        std_headers=std_headers,
+    )
+    if only_count:
+        exact = space.count(_EFFORT_WHEN_ASKED)
+        say(f"about {space.estimate()}" if exact is None else str(exact))
+        return
+    if (count := space.count(_EFFORT_FOR_PROGRESS)) == 0:
         raise ConfigError("--where leaves no configuration")
 
-    summary, methods = Summary(), Counter[tuple[str, str]]()
+    findings = Findings()
     with pools.open_pool(workers, timeout, memory_limit, cache, nvrtc, ray) as pool:
-        rows = run_sweep(
-            pool,
-            job,
-            space,
-            archs=archs,
-            options=options,
-            block=block,
-            dynamic_shared=dynamic_shared,
-            kernel=kernel,
-            out=out,
-            report=report,
-            resume=resume,
-        )
         try:
-            with closing(rows), progress(count and count * len(archs)) as advance:
-                for row in rows:
-                    summary.add(row)
-                    if row.binary and not row.cached:
-                        methods[row.binary.method, row.binary.explanation] += 1
+            with progress(count and count * len(archs)) as advance:
+
+                def add(row: Row, kept: bool = False) -> None:
+                    findings.add(row, kept)
                     advance(row.status)
+
+                rows = run_sweep(
+                    pool,
+                    job,
+                    space,
+                    archs=archs,
+                    options=options,
+                    block=block,
+                    dynamic_shared=dynamic_shared,
+                    kernel=kernel,
+                    out=out,
+                    report=report,
+                    resume=resume,
+                    keep=_all_of(keep),
+                    on_rejected=add,
+                )
+                with closing(rows):
+                    for row in rows:
+                        add(row, kept=True)
         finally:
-            if summary.counts:
-                _show(summary, methods, space, report)
-    raise typer.Exit(0 if summary.counts["ok"] else JOB_FAILED)
+            if findings.summary.counts:
+                findings.show(space, report)
+    raise typer.Exit(0 if findings.summary.counts["ok"] else JOB_FAILED)
 
 
-def _parameters(params: list[str]) -> dict[str, str]:
+def _all_of(conditions: list[str] | None) -> str:
+    return " and ".join(f"({each})" if len(conditions or ()) > 1 else each for each in conditions or ())
+
+
+def _parameters(option: str, params: list[str] | None) -> dict[str, str]:
+    """A template parameter without values is a column of the configurations."""
     parameters: dict[str, str] = {}
-    for param in params:
+    for param in params or ():
         name, equals, values = map(str.strip, param.partition("="))
-        if not equals or name in parameters:
-            raise ConfigError(f"--param {param}: give each parameter once, with its values, as in TILE=16,32")
+        if (not equals and option == "--param") or name in parameters:
+            raise ConfigError(f"{option} {param}: give each parameter once, with its values, as in TILE=16,32")
         parameters[name] = values
     return parameters
-
-
-def _count(space: Space) -> int | None:
-    count, deadline = 0, time.monotonic() + _COUNTING_SECONDS
-    for _ in space:
-        count += 1
-        if time.monotonic() > deadline:
-            return None
-    return count
-
-
-def _show(summary: Summary, methods: Counter[tuple[str, str]], space: Space, report: Path | None) -> None:
-    say(f"{summary.counts.total():,} configurations: {tally(+summary.counts)}")
-    if methods:
-        ways = (f"{count:,} {method} ({why})" for (method, why), count in methods.most_common(_METHODS_SHOWN))
-        say(f"Methods: {'; '.join(ways)}{'; and others' * (len(methods) > _METHODS_SHOWN)}")
-    if summary.failures:
-        say("\nFailures")
-        for cause, count in summary.failures.most_common(_CAUSES_SHOWN):
-            say(f"{count:>7,}  {cause}")
-        if (more := len(summary.failures) - _CAUSES_SHOWN) > 0:
-            say(f"         and {more} more causes")
-    if best := [row for _, rows in sorted(summary.best.items()) for row in rows]:
-        say("\nBest by occupancy and spills")
-        columns = ["arch", *space.names, "occupancy", "limited by", "registers", "shared", "stack", "spills"]
-        show_table(columns, map(_cells, best))
-    say(f"\n{summary.duplicates:,} of {summary.counts['ok']:,} binaries are duplicates of another")
-    if report:
-        say(f"The report is in {report}")
-
-
-def _cells(row: Row) -> list[object]:
-    occupancy = None if row.occupancy is None else f"{row.occupancy:.0%}"
-    resources = row.limited_by, row.registers, row.shared_bytes, row.stack_bytes, row.spill_bytes
-    return [row.arch, *row.params.values(), occupancy, *resources]

@@ -11,6 +11,7 @@ from .._base.errors import ConfigError
 from .._base.public import public
 from .elf import Elf, Symbol
 from .hardware import threads_that_fit
+from .symbols import plain_name
 
 _ENTRY = 0x10  # in a symbol's `other`
 
@@ -37,6 +38,11 @@ class Kernel:
     code_digest: str  # equal for equal machine code and constants, whatever the kernels' names
     spill_bytes: int | None  # spill stores, with the functions that it calls; known only from the log of `verbose`
     cluster_dims: tuple[int, int, int] | None = None  # as `__cluster_dims__` fixes them
+
+    @property
+    def name(self) -> str:
+        """As the source has it, with namespaces and without template arguments."""
+        return plain_name(self.symbol)
 
 
 def read_kernels(cubin: bytes, log: str) -> dict[str, Kernel]:

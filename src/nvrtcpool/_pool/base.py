@@ -113,6 +113,11 @@ class BasePool(Generic[B]):
             epoch=fork.epoch,
         )
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments, all but `workers`, for a pool like this one in another process."""
+        return dict(self._config.arguments)
+
     def stats(self) -> Stats:
         """The live workers, and the counts since the pool was made."""
         delivery = self._deliveries.get()

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from nvrtcpool_worker.wire import Hello
 
@@ -44,11 +44,6 @@ class NvrtcInfo:
 
 
 class PoolWithWorkers(BasePool[B]):
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """The keyword arguments, all but `workers`, for a pool like this one in another process."""
-        return dict(self._config.arguments)
-
     def link(self, inputs: Iterable[LinkInput], *, arch: str | int | None = None, options: AnyOptions = ()) -> Binary:
         """Links PTX, cubins, LTO IR, fatbins, objects and archives into one cubin. One PTX input is just assembled."""
         items = checked_inputs(inputs)

@@ -4,15 +4,17 @@ import re
 import tempfile
 from pathlib import Path
 
-from nvrtcpool_worker.flags import Flag, parse, spell
+from nvrtcpool_worker.flags import Flag, parse, spell, values
 from nvrtcpool_worker.wire import Link
 
 from .._bundle.format import Bundle
 from .._bundle.relocated import RelocatedTree
 from .._cuda.options import LINKER, NVRTC, WITH_FILES
 from .._model.binary import Binary
+from .._model.options import Options
 from .._pool.local import Pool
 from .._resolve.lanes import CLEAN
+from .._resolve.settings import overruled, parse_options
 
 # A bundle may come from anyone, so only flags that are known to touch no file are replayed.
 _HARMLESS = {
@@ -30,9 +32,27 @@ def dropped_flags(bundle: Bundle) -> tuple[str, ...]:
     return spell(flag for flag in parse(bundle.request.flags) if not _is_harmless(flag))
 
 
-def replay(bundle: Bundle, pool: Pool, timeout: float) -> Binary:
-    request = bundle.request
-    flags = spell(filter(_is_harmless, parse(request.flags)))
+def harmless(words: tuple[str, ...]) -> tuple[str, ...]:
+    return spell(filter(_is_harmless, parse(words)))
+
+
+def for_front_end(words: tuple[str, ...]) -> tuple[str, ...]:
+    """The flags with a virtual architecture, for which NVRTC stops at PTX."""
+    return tuple(
+        word.replace("sm_", "compute_") if flag.name == "gpu-architecture" else word
+        for flag in parse(words)
+        for word in flag.words
+    )
+
+
+def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = None) -> Binary:
+    """`options` is text for `Options.parse`, which overrules the bundle's flags; `arch` is the one that it names."""
+    request, timeout = bundle.request, bundle.timeout
+    flags = harmless(request.flags)
+    if options:
+        saved = parse(flags)
+        added = parse_options(Options.parse(options, arch or ["native", *values(saved, "gpu-architecture")][-1]))
+        flags = spell([*overruled(saved, added), *added])
     if isinstance(request, Link):
         return pool.link([data for _, data in request.inputs], options=flags)
     with tempfile.TemporaryDirectory(prefix="nvrtcpool-") as root:

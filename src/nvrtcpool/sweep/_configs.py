@@ -1,16 +1,19 @@
-"""Reads configurations from CSV, JSON or JSON Lines, a piece at a time. Values stay as they were typed."""
+"""Reads configurations from CSV, JSON, JSON Lines or a report, a piece at a time. Values stay as they were typed."""
 
 import csv
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import Any, TextIO
 
 from .. import ConfigError
-from ._text import open_text
+from . import _report
+from ._row import is_report, parameter_columns
+from ._scratch import Scratch
+from ._text import as_in_cpp, open_text
 
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
@@ -24,24 +27,31 @@ _LOCAL_NUMBER = re.compile(
     r"[-+]?\d+(?:[.,]\d+)*(?:[,\s\u2019\udca0\udc92]\d+)+(?:[.,]\d+)*(?:[eE][-+]?\d+)?f?|\d+(?:\.\d{3}){2,}"
 )
 
-Numbered = Iterator[tuple[int, dict[str, str]]]
+_LOCAL_TRUTH = ("WAHR", "FALSCH", "VRAI", "FAUX", "VERDADERO", "VERDADEIRO", "VERO", "FALSO", "WAAR", "ONWAAR")
+_LITERAL = re.compile(r"[-+.]*\d[\w.,+-]*|true|false", re.IGNORECASE)
+_TYPE = re.compile(r"(?:(?:unsigned|signed|short|long|bool|char|int|float|double|half)\b ?)+")
+
+Numbered = Iterator[tuple[int, dict[str, str], bool]]  # a line, its configuration, and whether it is a report's row
 
 
 def read_configs(path: Path) -> Iterator[dict[str, str]]:
     """Every configuration has the same names. A fault is a `ConfigError` that names its line."""
-    names = None
+    names, seen = None, Scratch()
     try:
         with open_text(path) as file:
             start = file.read(_CHUNK).lstrip()[:1]
             file.seek(0)
             is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or start in ("[", "{")
-            for line, config in _json(file) if is_json else _csv(file):
+            rows = _page(path) if path.suffix.lower() == ".html" else _json(file) if is_json else _csv(file)
+            for line, config, from_report in rows:
                 names = names or list(config)
                 if config.keys() != set(names):
                     raise _Fault(
                         line, f"it has {', '.join(config)}, but the first configuration has {', '.join(names)}"
                     )
-                yield {name: config[name] for name in names}
+                # A report has a configuration once for each architecture.
+                if not from_report or seen.add(json.dumps(config, sort_keys=True)):
+                    yield {name: as_in_cpp(config[name]) for name in names}
     except _Fault as fault:
         raise ConfigError(f"{path}, line {fault.args[0]}: {fault.args[1]}") from None
     except (OSError, UnicodeError) as error:
@@ -74,18 +84,18 @@ def _csv(file: TextIO) -> Numbered:
     # The right delimiter gives the widest row of names; failing that, the widest row, for the sake of the message.
     delimiter = max(headers, key=lambda each: (_are_names(headers[each][1]), _width(headers[each][1])))
     first, names = headers[delimiter]
-    for name in filter(None, names):
-        if not NAME.fullmatch(name):
-            raise _Fault(first, f"{name!r:.60} cannot be a macro's name: the first row must name the parameters")
-        if names.count(name) > 1:
-            raise _Fault(first, f"two columns are named {name}")
+    wanted = parameter_columns(names) if (from_report := is_report(names)) else {name: name for name in names}
+    wanted.pop("", None)
+    if not from_report:
+        _check_header(first, names, [row for row in heads[delimiter] if row[0] > first and row[1] != names])
 
     for line, cells in _rows(file, delimiter):
         if line <= first or cells == names:  # the header is repeated where files have been joined
             continue
         if any(cell for index, cell in enumerate(cells) if index >= len(names) or not names[index]):
             raise _Fault(line, f"it has a value in a column that line {first} gives no name")
-        config = {name: cells[index] if index < len(cells) else "" for index, name in enumerate(names) if name}
+        row = dict(zip(names, cells, strict=False))
+        config = {name: row.get(column, "").removeprefix("'" * from_report) for column, name in wanted.items()}
         for name, value in config.items():
             if not value:
                 raise _Fault(line, f"it has no value for {name}")
@@ -93,25 +103,33 @@ def _csv(file: TextIO) -> Numbered:
                 raise _Fault(line, f"the value of {name} spans lines or holds a NUL: is a quote left open?")
             if _LOCAL_NUMBER.fullmatch(value):
                 raise _Fault(line, f"{name} is {value!r}: write numbers as C does, such as 1.5 or 1024")
-        yield line, config
+            if value in _LOCAL_TRUTH:
+                raise _Fault(line, f"{name} is {value}, a spreadsheet's word for true or false: write 1 or 0")
+        yield line, config, from_report
 
 
 def _header(head: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
-    """The first row of names that fills the table's width. Those above it are titles."""
-    if not head:
-        return 1, []
+    """The first row that is as wide as most rows after the first. Narrower ones above it are titles."""
     widths = [_width(cells) for _, cells in head]
-    # A title has fewer cells than the table, whose width is that of most rows after the first.
-    table = max(Counter(widths[:0:-1] or widths).items(), key=lambda item: item[1])[0]
-    full = [row for row, width in zip(head, widths, strict=True) if width >= min(max(widths), 2)]
-    chosen = next((row for row in full if _are_names(row[1]) and _width(row[1]) >= table), full[0])
-    if any(re.fullmatch(r"[-+.\d]+", cell) for cell in full[0][1]) and _width(full[0][1]) >= table:
-        chosen = full[0]  # values, not a title
-    # In a single column, a title of one word looks just like a header, and the header like a value.
-    below = full[full.index(chosen) + 1 :]
-    if max(widths) == 1 and [_are_names(cells) for _, cells in below[:3]] in ([True, False], [True, False, False]):
-        raise _Fault(chosen[0], f"either this line or line {below[0][0]} could name the parameter: remove the title")
-    return chosen
+    table = mode(widths[1:] or widths or [0])
+    return next((row for row in head if _width(row[1]) >= table), (1, []))
+
+
+def _check_header(line: int, names: list[str], below: list[tuple[int, list[str]]]) -> None:
+    for name in filter(None, names):
+        if not NAME.fullmatch(name) or _TYPE.fullmatch(name) or _LITERAL.fullmatch(name):
+            cure = "the first row must name the parameters, and a title must go or begin with '# '"
+            raise _Fault(line, f"{name!r:.60} cannot be a macro's name: {cure}")
+        if names.count(name) > 1:
+            raise _Fault(line, f"two columns are named {name}")
+    if len(below) < 2 or not _are_names(below[0][1]):
+        return
+    # A title can look just like a header. The sign of it is a second row of names, above values of another sort.
+    for name, *values in zip(*(cells for _, cells in below), strict=False):
+        sort = _TYPE if name.isupper() and all(map(_TYPE.fullmatch, values)) else _LITERAL
+        if not sort.fullmatch(name) and all(map(sort.fullmatch, values)):
+            cure = "remove the title or, if there is none, move that line further down"
+            raise _Fault(line, f"either this line or line {below[0][0]} could name the parameters: {cure}")
 
 
 def _width(cells: list[str]) -> int:
@@ -119,7 +137,7 @@ def _width(cells: list[str]) -> int:
 
 
 def _are_names(cells: list[str]) -> bool:
-    return any(cells) and all(NAME.fullmatch(cell) for cell in cells if cell)
+    return any(cells) and all(NAME.fullmatch(cell.removeprefix("param.")) for cell in cells if cell)
 
 
 def _json(file: TextIO) -> Numbered:
@@ -145,8 +163,15 @@ def _json(file: TextIO) -> Numbered:
             pairs, end = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
             raise _Fault(line + text.count("\n", position, error.pos), f"this is not JSON ({error.msg})") from None
-        yield line, _config(line, pairs)
+        if from_report := is_report(record := dict(pairs)):
+            pairs = [(name, record[column]) for column, name in parameter_columns(record).items()]
+        yield line, _config(line, pairs), from_report
         line, position = line + text.count("\n", position, end), end
+
+
+def _page(path: Path) -> Numbered:
+    for number, record in enumerate(_report.read(path), 1):
+        yield number, {name: record[column] for column, name in parameter_columns(record).items()}, True
 
 
 def _config(line: int, pairs: list[tuple[str, Any]]) -> dict[str, str]:

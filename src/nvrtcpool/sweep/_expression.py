@@ -4,9 +4,11 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
 from typing import Any
 
 from .. import ConfigError
+from ._text import PLACEHOLDER, value_text
 
 Config = Mapping[str, str]
 _Value = Callable[[Config], Any]
@@ -52,6 +54,11 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
 
 
+def macro_values(defines: Mapping[str, object]) -> Config:
+    return {name: "1" if value is None else value_text(value) for name, value in defines.items()}
+
+
+@lru_cache(maxsize=4096)
 def value_of(text: str) -> int | float | str:
     """The number that the compiler would read (so 010 is 8), or else the text."""
     if match := _C_INTEGER.fullmatch(text):
@@ -63,11 +70,12 @@ def value_of(text: str) -> int | float | str:
 
 
 class Expression:
-    def __init__(self, text: str, names: Collection[str], what: str) -> None:
-        self._what, self._names = f"{what} {text!r}", names
+    def __init__(self, text: str, names: Collection[str], what: str, constants: Config | None = None) -> None:
+        self._what, self._names, self._constants = f"{what} {text!r}", names, constants or {}
+        self.used: set[str] = set()
         # C's logical operators, outside strings; and {NAME}, as a name expression has it.
         python = re.sub(r"""('[^']*'|"[^"]*")|&&|\|\||!(?!=)""", lambda m: m[1] or _C_OPERATORS[m[0]], text)
-        python = re.sub(r"\{([A-Za-z_]\w*)\}", r"\1", python)
+        python = PLACEHOLDER.sub(r"\1", python)
         try:
             self._value = self._build(ast.parse(python.strip(), mode="eval").body)
         except ConfigError:
@@ -87,11 +95,14 @@ class Expression:
             case ast.Constant(value=int() | float() | str() as constant):
                 return lambda _: constant
             case ast.Name(id=name) if name in self._names:
+                self.used.add(name)
                 return lambda config: value_of(config[name])
+            case ast.Name(id=name) if name in self._constants:
+                return lambda _: value_of(self._constants[name])
             case ast.Name(id="true" | "false" as word):
                 return lambda _: value_of(word)
             case ast.Name(id=name):
-                known = ", ".join(self._names) or "none"
+                known = ", ".join([*self._names, *self._constants]) or "none"
                 raise ConfigError(f"{self._what} uses {name}, which is not a parameter ({known}); text needs quotes")
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 parts = list(map(self._build, items))

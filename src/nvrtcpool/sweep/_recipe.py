@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import math
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,48 +15,53 @@ from .. import (
     CompileTimeout,
     ConfigError,
     Job,
-    Kernel,
     Options,
     Outcome,
     Target,
 )
-from ._expression import Config, Expression
-from ._row import Row, Status
+from ._expression import Config, Expression, macro_values
+from ._kernel import KernelChoice
+from ._messages import cause_of, warnings_in
+from ._row import COLUMNS, Row, Status
+from ._space import Space
+from ._text import PLACEHOLDER, fill, value_text
 
 # A parameter with one of these names sets that option, besides being a macro.
 _OPTION_PARAMETERS = ("maxrregcount", "minnctapersm", "maxntid")
 _OUTPUTS = ("cubin", "ptx", "ltoir", "optixir", "tileir")
-_PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 _STATUSES: dict[type, Status] = {CompilerCrash: "crash", CompileTimeout: "timeout", CompileOutOfMemory: "memory"}
-_DIAGNOSTIC = re.compile(r"(?:error|fatal)(?: #[\w-]+)?\s*: (.+)")
 
 
 class Recipe:
     def __init__(
         self,
         job: Job,
-        names: Sequence[str],
+        space: Space,
         *,
         options: str | None,
         block: str | int | None,
         dynamic_shared: str | int,
         kernel: str | None,
+        keep: str | None,
         out: Path | None,
     ) -> None:
+        names, constants = space.names, macro_values(job.defines)
         for text in (*job.name_expressions, options or "", kernel or ""):
-            for name in _PLACEHOLDER.findall(text):
+            for name in PLACEHOLDER.findall(text):
                 if name not in names:
                     raise ConfigError(f"{text!r} uses {{{name}}}, which is not a parameter ({', '.join(names)})")
         if clash := job.defines.keys() & names:
             raise ConfigError(f"{min(clash)} is both a parameter and a fixed macro: keep one")
-        self._job, self._kernel, self._out = job, kernel, out
+        self._job, self._templates, self._out = job, space.templates, out
+        self.kernel = KernelChoice(job, kernel)
+        self._keep = Expression(keep, [*names, *COLUMNS], "the condition on results", constants) if keep else None
         self._options = ",".join(
             [options or "", *(f"{name}={{{name}}}" for name in _OPTION_PARAMETERS if name in names)]
         )
-        self._block = None if block is None else Expression(str(block), names, "the block size")
-        self._dynamic_shared = Expression(str(dynamic_shared), names, "the dynamic shared memory")
+        self._block = None if block is None else Expression(str(block), names, "the block size", constants)
+        self._dynamic_shared = Expression(str(dynamic_shared), names, "the dynamic shared memory", constants)
         # What holds no parameter is the same for all, so a mistake in it stops the sweep before it starts.
-        fixed = [item for item in re.split(r",(?!\s*[\d{])", self._options) if not _PLACEHOLDER.search(item)]
+        fixed = [item for item in re.split(r",(?!\s*[\d{])", self._options) if not PLACEHOLDER.search(item)]
         self._fixed_options = ",".join(fixed)
         if job.arch is not None:
             Options.parse(self._fixed_options, job.arch)
@@ -69,32 +73,36 @@ class Recipe:
         """Raises `ConfigError` if the configuration fills an option with a bad value."""
         options: Any = self._job.options
         if self._options:
-            options = _combined(options, Options.parse(_fill(self._options, config), arch))
+            options = _combined(options, Options.parse(fill(self._options, config), arch))
         return dataclasses.replace(
             self._job,
             arch=arch,
             options=options,
-            defines={**self._job.defines, **config},
-            name_expressions=[_fill(expression, config) for expression in self._job.name_expressions],
+            defines={**self._job.defines, **{name: config[name] for name in config if name not in self._templates}},
+            name_expressions=[fill(expression, config) for expression in self._job.name_expressions],
             tag=config,
         )
 
     def row(self, outcome: Outcome) -> Row:
-        config, arch, error = outcome.job.tag, str(outcome.job.arch), outcome.error
-        row = Row(params=config, arch=arch, status="ok", seconds=round(outcome.seconds, 4), binary=outcome.binary)
-        if outcome.binary is not None:
-            return dataclasses.replace(
-                row, **self._resources(outcome.job, outcome.binary), **self._keep(row, outcome.binary)
-            )
-        status, file = _STATUSES.get(type(error), "error"), None
-        if self._out and isinstance(error, CompileError) and status != "error":
-            file = f"{self._file_stem(row)}.zip"
-            error.save(self._out / file)
-        return dataclasses.replace(row, status=status, file=file, message=_cause(error))
+        job, binary, error = outcome.job, outcome.binary, outcome.error
+        row = Row(
+            params=job.tag,
+            arch=str(job.arch),
+            status="ok" if binary else _STATUSES.get(type(error), "error"),
+            seconds=round(outcome.seconds, 4),
+            cached=bool(binary and binary.cached),
+            warnings=warnings_in(binary.log if binary else getattr(error, "log", "")),
+            binary=binary,
+            **self._resources(outcome, binary) if binary else {"message": cause_of(error, job)},
+        )
+        return dataclasses.replace(row, file=self._save(row, outcome)) if error or self.keeps(row) else row
 
-    def _resources(self, job: Job, binary: Binary) -> dict[str, Any]:
-        if (kernel := self._choose_kernel(job, binary)) is None:
+    def _resources(self, outcome: Outcome, binary: Binary) -> dict[str, Any]:
+        if binary.cubin is None:
             return {}
+        if isinstance(kernel := self.kernel.of(outcome), str):
+            return {"message": kernel}
+        job = outcome.job
         block = _sizes(self._block(job.tag)) if self._block else (kernel.max_threads,)
         resources: dict[str, Any] = {
             "kernel": kernel.symbol,
@@ -119,21 +127,31 @@ class Recipe:
             "limited_by": occupancy.limited_by,
         }
 
-    def _choose_kernel(self, job: Job, binary: Binary) -> Kernel | None:
-        if self._kernel and binary.cubin:
-            if (name := _fill(self._kernel, job.tag)) not in binary.kernels:
-                raise ConfigError(f"there is no kernel {name!r}; there are: {', '.join(binary.kernels) or 'none'}")
-            return binary.kernels[name]
-        named = [binary.kernels[name] for name in job.name_expressions if name in binary.kernels]
-        return named[0] if named else max(binary.kernels.values(), key=lambda kernel: kernel.registers, default=None)
+    def keeps(self, row: Row) -> bool:
+        """A result that the condition needs and the row lacks counts against the row."""
+        if self._keep is None:
+            return True
+        results = {name: value_text(value) for name in COLUMNS if (value := getattr(row, name)) is not None}
+        results = {name: text for name, text in results.items() if name not in row.params}
+        try:
+            return bool(self._keep({**row.params, **results}))
+        except KeyError:
+            return False
 
-    def _keep(self, row: Row, binary: Binary) -> dict[str, Any]:
-        kind = next((kind for kind in _OUTPUTS if getattr(binary, kind)), None)
-        if self._out is None or kind is None:
-            return {"cached": binary.cached}
-        file = f"{self._file_stem(row)}.{kind}"
-        (self._out / file).write_bytes(getattr(binary, kind))
-        return {"cached": binary.cached, "file": file}
+    def _save(self, row: Row, outcome: Outcome) -> str | None:
+        if self._out is None:
+            return None
+        stem = self._file_stem(row)
+        if outcome.binary is not None:
+            if (kind := next((kind for kind in _OUTPUTS if getattr(outcome.binary, kind)), None)) is None:
+                return None
+            (self._out / f"{stem}.{kind}").write_bytes(getattr(outcome.binary, kind))
+            return f"{stem}.{kind}"
+        (self._out / f"{stem}.log").write_text(f"{outcome.error}\n", "utf-8", "replace")
+        if isinstance(outcome.error, CompileError) and row.status != "error":
+            outcome.error.save(self._out / f"{stem}.zip")
+            return f"{stem}.zip"
+        return f"{stem}.log"
 
     def _file_stem(self, row: Row) -> str:
         """Readable and harmless whatever the values hold. The digest keeps names apart that cleaning made equal."""
@@ -142,10 +160,6 @@ class Recipe:
         )
         digest = hashlib.sha256(ascii((row.arch, sorted(row.params.items()))).encode()).hexdigest()[:12]
         return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', label).lstrip('-')[:120]}-{digest}"
-
-
-def _fill(text: str, config: Config) -> str:
-    return _PLACEHOLDER.sub(lambda match: config[match[1]], text)
 
 
 def _combined(own: Any, swept: Options) -> Options:
@@ -162,15 +176,3 @@ def _sizes(value: Any) -> tuple[int, ...]:
     if not all(isinstance(size, (int, float)) and size == int(size) for size in sizes):
         raise ConfigError(f"a block size or an amount of shared memory came to {value!r}, which is not a whole number")
     return tuple(map(int, sizes))
-
-
-def _cause(error: Exception | None) -> str:
-    """One line that is equal for failures of one kind."""
-    if isinstance(error, CompilerCrash) and error.signal:
-        return f"NVRTC was killed by {error.signal.name}"
-    if isinstance(error, CompileTimeout):
-        return "it ran past the time-out"
-    if isinstance(error, CompileOutOfMemory):
-        return "it ran out of memory"
-    diagnostic = _DIAGNOSTIC.search(getattr(error, "log", ""))
-    return (diagnostic[1] if diagnostic else str(error).partition("\n")[0]).strip()[:400]

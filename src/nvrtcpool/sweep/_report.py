@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 from .. import ConfigError
@@ -35,7 +36,8 @@ def writing(
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8", errors="replace", newline="", buffering=1) as file:
         if form == ".csv":
-            writer = csv.writer(file, lineterminator="\n")
+            # The module quotes only the line breaks that its terminator has, so it is given both.
+            writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n")))
             writer.writerow([*params, *columns])
             yield lambda record: writer.writerow(map(_cell, record.values()))
         elif form == ".jsonl":
@@ -54,7 +56,7 @@ def writing(
 def read(path: Path) -> Iterator[Record]:
     """A line that was cut short is passed over."""
     form = format_of(path)
-    with open_text(path) as file:
+    with open_text(path, "" if form == ".csv" else None) as file:
         if form == ".csv":
             for row in csv.DictReader(file):
                 if None not in row and None not in row.values():

@@ -1,7 +1,8 @@
 """One configuration's line in a report."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -29,8 +30,10 @@ class Row:
     cached: bool = False
     kernel: str | None = None
     code_digest: str | None = None
-    file: str | None = None  # the binary or bundle, within the sweep's `out`
+    file: str | None = None  # the binary, bundle or log, within the sweep's `out`
     message: str | None = None  # the cause of a failure, or why the launch would fail
+    warnings: tuple[str, ...] = ()
+    fingerprint: str | None = None  # of the source, headers, macros and options that all rows share
     binary: Binary | None = field(default=None, repr=False, compare=False)
 
 
@@ -43,4 +46,18 @@ def column_of(parameter: str) -> str:
 
 def as_record(row: Row) -> dict[str, object]:
     params = {column_of(name): value for name, value in row.params.items()}
-    return {**params, **{column: getattr(row, column) for column in COLUMNS}}
+    results = {column: getattr(row, column) for column in COLUMNS}
+    return params | results | {"warnings": " | ".join(row.warnings) or None}
+
+
+def is_report(columns: Collection[str]) -> bool:
+    return {"arch", "status", "registers"} <= set(columns)
+
+
+def parameter_columns(columns: Collection[str]) -> dict[str, str]:
+    """Each of a report's columns that holds a parameter, and its name.
+
+    A report from before a column existed may have a parameter of that name, which then stands before `arch`.
+    """
+    before = set(itertools.takewhile(lambda column: column != "arch", columns)) & {"warnings", "fingerprint"}
+    return {column: column.removeprefix("param.") for column in columns if column in before or column not in COLUMNS}

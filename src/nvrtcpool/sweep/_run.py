@@ -3,7 +3,7 @@
 import json
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +11,9 @@ from typing import Any, Protocol
 
 from .. import Binary, CompileError, ConfigError, Job, Options, Outcome, Target
 from . import _report
+from ._fingerprint import fingerprint
 from ._recipe import Recipe
-from ._row import COLUMNS, Row, as_record, column_of
+from ._row import COLUMNS, Row, as_record, column_of, parameter_columns
 from ._scratch import Scratch
 from ._space import Space
 
@@ -39,6 +40,8 @@ def sweep(
     out: str | os.PathLike[str] | None = None,
     report: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    keep: str | None = None,
+    on_rejected: Callable[[Row], object] | None = None,
 ) -> Generator[Row, None, None]:
     """Yields a row for each configuration and architecture, as each finishes. Closing the iterator cancels the rest.
 
@@ -49,10 +52,14 @@ def sweep(
         options: Text for `Options.parse`, added to the job's own options.
         block: The block for occupancy, such as "BX, BY". By default, the largest that the kernel can launch.
         dynamic_shared: Bytes of dynamic shared memory for occupancy, such as "TILE * TILE * 4".
-        kernel: Whose resources to report. By default the first name expression's, else the one with most registers.
-        out: A folder for the binaries, and for a bundle of each crash, time-out and memory error.
+        kernel: Whose resources to report. By default the first name expression's, else the one that the parameters
+            change most.
+        out: A folder for the binaries, each failure's log, and a bundle of each crash, time-out and memory error.
         report: A .csv, .jsonl or .html file, which is valid however the sweep ends.
-        resume: Whether to repeat the failures in an existing `report` rather than compile them again.
+        resume: Whether to repeat the failures in an existing `report` rather than compile them again. Those of
+            another source, or of other headers, macros or options, are compiled again.
+        keep: A condition such as "registers <= 64". Only rows that meet it are yielded and reported.
+        on_rejected: Is called with each of the other rows.
     """
     job = job if isinstance(job, Job) else Job(job)
     if resume and report is None:
@@ -63,23 +70,34 @@ def sweep(
     folder = None if out is None else Path(out)
     job = replace(job, arch=targets[0])
     recipe = Recipe(
-        job, space.names, options=options, block=block, dynamic_shared=dynamic_shared, kernel=kernel, out=folder
+        job, space, keep=keep, options=options, block=block, dynamic_shared=dynamic_shared, kernel=kernel, out=folder
     )
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
-    return _Sweep(pool, recipe, space, targets).rows(
+    shared = fingerprint(job, options, space.templates, pool)
+    return _Sweep(pool, recipe, space, targets, shared, on_rejected or (lambda _: None)).rows(
         Path(job.name).name, None if report is None else Path(report), resume
     )
 
 
 class _Sweep:
-    def __init__(self, pool: AnyPool, recipe: Recipe, space: Space, archs: list[str]) -> None:
+    def __init__(
+        self,
+        pool: AnyPool,
+        recipe: Recipe,
+        space: Space,
+        archs: list[str],
+        shared: str,
+        on_rejected: Callable[[Row], object],
+    ) -> None:
+        self._fingerprint, self._on_rejected = shared, on_rejected
         self._pool, self._recipe, self._space, self._archs = pool, recipe, space, archs
         self._failed_before: Scratch | None = None
 
     def rows(self, title: str, report: Path | None, resume: bool) -> Generator[Row, None, None]:
         if report is None:
-            yield from self._compiled()
+            with closing(self._compiled()) as rows:
+                yield from self._kept(rows)
             return
         resuming = resume and report.exists()
         if resuming:
@@ -91,13 +109,20 @@ class _Sweep:
             write = stack.enter_context(_report.writing(path, _report.format_of(report), title, params, COLUMNS))
             if resuming:
                 stack.callback(path.unlink, missing_ok=True)
-                for row in self._carried_over():
+                for row in self._kept(self._carried_over()):
                     write(as_record(row))
                     yield row
                 path.replace(report)
-            for row in stack.enter_context(closing(self._compiled())):
+            for row in self._kept(stack.enter_context(closing(self._compiled()))):
                 write(as_record(row))
                 yield row
+
+    def _kept(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in (replace(row, fingerprint=self._fingerprint) for row in rows):
+            if self._recipe.keeps(row):
+                yield row
+            else:
+                self._on_rejected(row)
 
     def _points(self) -> Iterator[tuple[dict[str, str], str]]:
         return ((config, arch) for config in self._space for arch in self._archs)
@@ -120,7 +145,7 @@ class _Sweep:
 
         while not exhausted:
             with closing(self._pool.map(jobs(), ordered=False)) as outcomes:
-                for outcome in outcomes:
+                for outcome in self._recipe.kernel.settled(outcomes):
                     if isinstance(outcome.error, ConfigError) and outcome.job.arch not in usable:
                         self._check_common_flags(str(outcome.job.arch))
                         usable.add(outcome.job.arch)
@@ -140,14 +165,15 @@ class _Sweep:
 
     def _read_failures(self, report: Path) -> None:
         self._failed_before = Scratch()
-        columns = {column_of(name): name for name in self._space.names}
         for record in _report.read(report):
-            if record.keys() - set(COLUMNS) != columns.keys():
+            columns = parameter_columns(record)
+            if set(columns.values()) != set(self._space.names):
                 raise ConfigError(
                     f"{report} is not a report of these parameters, so it cannot be resumed: name another"
                 )
-            if record.get("status") in _FAILED:
-                config = {name: record[column] for column, name in columns.items()}
+            config = {name: record.pop(column) for column, name in columns.items()}
+            # The first release's reports have no fingerprint.
+            if record.get("status") in _FAILED and record.get("fingerprint", self._fingerprint) == self._fingerprint:
                 self._failed_before.add(_key(config, record.get("arch")), json.dumps(record))
 
     def _earlier_failure(self, config: Mapping[str, str], arch: str) -> str | None:
@@ -164,6 +190,7 @@ class _Sweep:
                     seconds=float(record.get("seconds") or 0),
                     file=record.get("file") or None,
                     message=record.get("message"),
+                    warnings=tuple(filter(None, (record.get("warnings") or "").split(" | "))),
                 )
 
 

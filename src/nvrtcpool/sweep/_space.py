@@ -1,15 +1,20 @@
 """The configurations of a sweep. They are made one at a time, and never held."""
 
+import copy
+import math
 import os
+import random
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from .. import ConfigError
 from ._configs import NAME, read_configs
-from ._expression import Expression
-from ._text import value_text
+from ._expression import Expression, macro_values
+from ._text import as_in_cpp, value_text
 
+_MAX_DRAWS = 1_000_000
 _RANGE = re.compile(r"(-?\d+)\s*\.\.\s*(-?\d+)\s*(?:([:*])\s*(\d+))?")
 
 
@@ -20,6 +25,8 @@ class Space:
         params: Each parameter's values: a sequence, or text such as "16,32", "1..8", "32..256:32" or "16..256*2".
         configs: Whole configurations: a sequence of mappings, or the path of a CSV, JSON or JSON Lines file.
         where: Arithmetic and comparisons over the parameters, such as "BX * BY <= 1024".
+        templates: Like `params`, but they only fill {NAME}, and are no macros. None marks a column of `configs`.
+        constants: Further names for `where`, such as the job's `defines`.
     """
 
     def __init__(
@@ -28,8 +35,16 @@ class Space:
         *,
         configs: str | os.PathLike[str] | Iterable[Mapping[str, object]] | None = None,
         where: str | None = None,
+        templates: Mapping[str, str | Iterable[object] | None] | None = None,
+        constants: Mapping[str, object] | None = None,
     ) -> None:
         self._params = {name: _values(name, values) for name, values in (params or {}).items()}
+        self._templates = tuple(templates or ())
+        for name, values in (templates or {}).items():
+            if name in self._params:
+                raise ConfigError(f"{name} is both a macro and a template parameter: keep one")
+            if values is not None:
+                self._params[name] = _values(name, values)
         self._configs: Path | list[dict[str, str]] = [{}]
         if isinstance(configs, (str, os.PathLike)):
             self._configs = Path(configs).absolute()
@@ -49,11 +64,66 @@ class Space:
                 raise ConfigError(f"{name!r} cannot be a parameter, because it cannot be a macro's name")
             if self._names.count(name) > 1:
                 raise ConfigError(f"{name} is both a parameter and a column of the configurations: keep one")
-        self._where = Expression(where, self._names, "the condition") if where else None
+        if missing := [name for name in self._templates if name not in self._names]:
+            raise ConfigError(
+                f"the template parameter {missing[0]} has no values, and is no column of the configurations"
+            )
+        self._where = Expression(where, self._names, "the condition", macro_values(constants or {})) if where else None
 
     @property
     def names(self) -> tuple[str, ...]:
         return self._names
+
+    @property
+    def templates(self) -> tuple[str, ...]:
+        return self._templates
+
+    def count(self, effort: float = math.inf) -> int | None:
+        """The number of configurations, or None if `where` would have to be tried more than `effort` times."""
+        used = self._where.used if self._where else ()
+        free = math.prod(_size(runs) for name, runs in self._params.items() if name not in used)
+        bound = [(name, runs) for name, runs in self._params.items() if name in used]
+        given = sum(1 for _ in self._given())
+        if self._where is None:
+            return given * free
+        if given * math.prod(_size(runs) for _, runs in bound) > effort:
+            return None
+        return free * sum(bool(self._where(config)) for each in self._given() for config in _product(each, bound))
+
+    def estimate(self, draws: int = 100_000) -> int:
+        """About what `count` would give, from the share of random combinations that `where` keeps."""
+        total, combination = self._numbered()
+        generator, where = random.Random(0), self._where or (lambda _: True)
+        return (
+            total and total * sum(bool(where(combination(generator.randrange(total)))) for _ in range(draws)) // draws
+        )
+
+    def sample(self, size: int, seed: int = 0) -> "Space":
+        """A space of `size` configurations drawn evenly from this one, or of all if it has fewer."""
+        if size < 1:
+            raise ConfigError(f"a sample must have at least one configuration, not {size}")
+        total, combination = self._numbered()
+        numbers = islice(_shuffled(total, random.Random(seed)), _MAX_DRAWS + size)
+        drawn = list(islice(filter(self._where or (lambda _: True), map(combination, numbers)), size))
+        if len(drawn) < size and total > _MAX_DRAWS + size:
+            raise ConfigError(f"the condition kept only {len(drawn)} of {_MAX_DRAWS:,} draws: narrow the parameters")
+        sample = copy.copy(self)
+        sample._params, sample._configs, sample._where = {}, drawn, None
+        return sample
+
+    def _numbered(self) -> tuple[int, Callable[[int], dict[str, str]]]:
+        """How many combinations there are before `where`, and the way from a number to one of them."""
+        given, sizes = list(self._given()), [_size(runs) for runs in self._params.values()]
+
+        def combination(number: int) -> dict[str, str]:
+            number, place = divmod(number, len(given))
+            config = dict(given[place])
+            for (name, runs), size in zip(self._params.items(), sizes, strict=True):
+                number, place = divmod(number, size)
+                config[name] = value_text(_value_at(runs, place))
+            return config
+
+        return len(given) * math.prod(sizes), combination
 
     def __iter__(self) -> Iterator[dict[str, str]]:
         for given in self._given():
@@ -61,6 +131,28 @@ class Space:
 
     def _given(self) -> Iterator[dict[str, str]]:
         return read_configs(self._configs) if isinstance(self._configs, Path) else iter(self._configs)
+
+
+def _size(runs: list[Sequence[object]]) -> int:
+    """`len` fails on a range that is longer than a machine word can count."""
+    return sum(run.index(run[-1]) + 1 if run and isinstance(run, range) else len(run) for run in runs)
+
+
+def _value_at(runs: list[Sequence[object]], place: int) -> object:
+    for run in runs:
+        if place < (size := _size([run])):
+            break
+        place -= size
+    return run[place]
+
+
+def _shuffled(total: int, generator: random.Random) -> Iterator[int]:
+    """A Fisher-Yates shuffle of range(total) that holds only the places it has touched."""
+    moved: dict[int, int] = {}
+    for done in range(total):
+        place = generator.randrange(done, total)
+        yield moved.get(place, place)
+        moved[place] = moved.pop(done, done)
 
 
 def _product(config: dict[str, str], params: list[tuple[str, list[Sequence[object]]]]) -> Iterator[dict[str, str]]:
@@ -105,7 +197,7 @@ def _run(name: str, item: str) -> Sequence[object]:
             raise ConfigError(
                 f"{name} has the value {item!r}: write values like 16,32 and ranges like 1..8, 32..256:32 or 16..256*2"
             )
-        return [item]
+        return [as_in_cpp(item)]
     first, last, step = int(match[1]), int(match[2]), int(match[4] or 1)
     if first > last or step < 1 or (match[3] == "*" and (step < 2 or first < 1)):
         raise ConfigError(f"the range {item} of {name} never gets from its first value to its last")

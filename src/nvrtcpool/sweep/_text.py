@@ -2,15 +2,19 @@
 
 import json
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TextIO
 
+PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 
-def open_text(path: Path) -> TextIO:
+
+def open_text(path: Path, newline: str | None = None) -> TextIO:
     """UTF-8, UTF-16 or UTF-32. Bytes that are not UTF-8 become surrogates, and reach the compiler unchanged."""
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
-    return path.open(encoding=encoding, errors="surrogateescape")
+    return path.open(encoding=encoding, errors="surrogateescape", newline=newline)
 
 
 def value_text(value: object) -> str:
@@ -18,3 +22,12 @@ def value_text(value: object) -> str:
     if type(value).__name__ in ("bool", "bool_"):
         value = int(bool(value))
     return os.fsdecode(value) if isinstance(value, bytes) else format(value)
+
+
+def as_in_cpp(value: str) -> str:
+    """TRUE from a spreadsheet and True from Python would be unknown names, which `#if` takes for false."""
+    return value.lower() if value.lower() in ("true", "false") else value
+
+
+def fill(text: str, config: Mapping[str, str]) -> str:
+    return PLACEHOLDER.sub(lambda match: config[match[1]], text)

@@ -1,0 +1,66 @@
+"""What `nvrtcpool sweep` prints at its end."""
+
+from collections import Counter
+from pathlib import Path
+
+from ..sweep import Row, Space, Summary
+from .terminal import say, show_table, tally
+
+_CAUSES_SHOWN = 10
+_METHODS_SHOWN = 3
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self._methods: Counter[tuple[str, str]] = Counter()
+        self._kernel = ""
+        self._kept = 0
+
+    def add(self, row: Row, kept: bool) -> None:
+        self.summary.add(row, ranked=kept)
+        self._kept += kept
+        if row.binary and not row.cached:
+            self._methods[row.binary.method, row.binary.explanation] += 1
+        if row.binary and row.kernel and not self._kernel:
+            name = row.binary.kernels[row.kernel].name
+            others = sorted({kernel.name for kernel in row.binary.kernels.values()} - {name})
+            self._kernel = name + f" (--kernel chooses another: {', '.join(others[:_CAUSES_SHOWN])})" * bool(others)
+
+    def show(self, space: Space, report: Path | None) -> None:
+        summary, methods = self.summary, self._methods
+        say(f"{summary.counts.total():,} configurations: {tally(+summary.counts)}")
+        if self._kept < summary.counts.total():
+            say(f"{self._kept:,} are kept")
+        if self._kernel:
+            say(f"Kernel: {self._kernel}")
+        if methods:
+            ways = (f"{count:,} {method} ({why})" for (method, why), count in methods.most_common(_METHODS_SHOWN))
+            say(f"Methods: {'; '.join(ways)}{'; and others' * (len(methods) > _METHODS_SHOWN)}")
+        _show_causes("Failures", summary.failures)
+        _show_causes("Warnings", summary.warnings)
+        _show_causes("Compiled, but not ranked", summary.remarks)
+        if summary.without_effect:
+            say(f"\nThese parameters changed nothing: {', '.join(summary.without_effect)}")
+        if best := [row for _, rows in sorted(summary.best.items()) for row in rows]:
+            say("\nBest by occupancy and spills")
+            columns = ["arch", *space.names, "occupancy", "limited by", "registers", "shared", "stack", "spills"]
+            show_table(columns, map(_cells, best))
+        say(f"\n{summary.duplicates:,} of {summary.counts['ok']:,} binaries are duplicates of another")
+        if report:
+            say(f"The report is in {report}")
+
+
+def _show_causes(title: str, causes: Counter[str]) -> None:
+    if causes:
+        say(f"\n{title}")
+    for cause, count in causes.most_common(_CAUSES_SHOWN):
+        say(f"{count:>7,}  {cause}")
+    if (more := len(causes) - _CAUSES_SHOWN) > 0:
+        say(f"         and {more} more causes")
+
+
+def _cells(row: Row) -> list[object]:
+    occupancy = None if row.occupancy is None else f"{row.occupancy:.0%}"
+    resources = row.limited_by, row.registers, row.shared_bytes, row.stack_bytes, row.spill_bytes
+    return [row.arch, *row.params.values(), occupancy, *resources]

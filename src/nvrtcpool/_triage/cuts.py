@@ -1,0 +1,121 @@
+"""The pieces that can be cut out of a source. It knows brackets, directives and separators, and no more of C++."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+Span = tuple[int, int]
+Cut = tuple[Span, ...]  # what goes together
+
+_LITERAL = r"""R"(?P<mark>\w*)\((?s:.*?)\)(?P=mark)"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
+_WORD = r"\.?\d(?:[eEpP][-+]|[\w.'])*|(?!R\")\w+(?:\.\w+)*"
+_TOKEN = re.compile(rf"^[ \t]*#.*|{_WORD}|{_LITERAL}|::|->|\S", re.MULTILINE)
+_COMMENT = re.compile(rf"(?P<kept>{_WORD}|{_LITERAL})|//.*|/\*(?s:.*?)\*/")
+_OPERATORS = (*"+-*/%=,?|^", "::", "->")
+_CLOSERS = {"(": ")", "[": "]", "{": "}", "#if": "#endif"}
+
+
+@dataclass
+class _Node:
+    """A token, or a pair of brackets with all that is between them."""
+
+    kind: str
+    start: int
+    end: int
+    inside: list["_Node"] = field(default_factory=list)
+    brackets: Cut = ()
+
+
+def tidied(text: str) -> str:
+    """Without comments, continued lines and empty lines."""
+    joined = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\\\n", "")
+    return without(_COMMENT.sub(lambda match: match["kept"] or " ", joined), ())
+
+
+def without(text: str, cuts: Iterable[Cut]) -> str:
+    kept, position = [], 0
+    for start, end in sorted(span for cut in cuts for span in cut):
+        kept.append(text[position:start])
+        position = max(position, end)
+    lines = (line.rstrip() for line in " ".join([*kept, text[position:]]).split("\n"))
+    return "".join(f"{line}\n" for line in lines if line)
+
+
+def squeezed(text: str) -> str:
+    """Without the gaps that cuts have left."""
+    return re.sub(r"(?m)^[ \t]+|(?<= ) +| +(?=[;,)])", "", text)
+
+
+def statements(text: str, depth: int) -> list[Cut]:
+    """The declarations, statements and directives that are inside this many braces or conditionals."""
+    level = [_parse(text)]
+    for _ in range(depth):
+        level = [node.inside for nodes in level for node in nodes if node.kind in ("{", "#if")]
+    return [cut for nodes in level for cut in _statements(nodes)]
+
+
+def wrappers(text: str) -> list[Cut]:
+    """What stands around a block, a conditional or a bracket, from the start of its statement or the callee's name."""
+    cuts: list[Cut] = []
+    for nodes in _sequences(_parse(text)):
+        start = None
+        for before, node in zip([None, *nodes], nodes, strict=False):
+            start = node.start if start is None else start
+            if node.brackets:
+                called = before if before and before.kind.isidentifier() and node.kind == "(" else node
+                cuts.append(((start if node.kind == "{" else called.start, node.start), *node.brackets))
+            start = None if _ends_statement(node) else start
+    return cuts
+
+
+def runs(text: str, length: int) -> list[Cut]:
+    """The runs of this many tokens that could go. A pair of brackets with its contents counts as one."""
+    cuts: list[Cut] = []
+    for nodes in _sequences(_parse(text)):
+        shape = "".join([";", *map(_role, nodes), ";"])
+        for index, (first, last) in enumerate(zip(nodes, nodes[length - 1 :], strict=False)):
+            before, *run, after = shape[index : index + length + 2]
+            joins_operands = before == after == "a" and "+" in run
+            if ";" not in run and not joins_operands and before + after not in ("++", "+;", ";+"):
+                cuts.append(((first.start, last.end),))
+    return sorted(cuts)
+
+
+def _role(node: _Node) -> str:
+    """The end of a statement, an operator, or an operand."""
+    return ";" if node.kind == ";" else "+" if node.kind in _OPERATORS else "a"
+
+
+def _parse(text: str) -> list[_Node]:
+    opened = [_Node("", 0, 0)]
+    for match in _TOKEN.finditer(text):
+        directive = re.match(r"\s*#\s*(if|endif|)", match[0])
+        node = _Node(f"#{directive[1]}" if directive else match[0], *match.span())
+        if node.kind == _CLOSERS.get(opened[-1].kind):
+            group = opened.pop()
+            group.brackets, group.end = ((group.start, group.end), match.span()), node.end
+        else:
+            opened[-1].inside.append(node)
+            if node.kind in _CLOSERS:
+                opened.append(node)
+    return opened[0].inside
+
+
+def _sequences(top: list[_Node]) -> Iterator[list[_Node]]:
+    waiting = [top]
+    while waiting:
+        yield (nodes := waiting.pop())
+        waiting += (node.inside for node in nodes if node.inside)
+
+
+def _statements(nodes: list[_Node]) -> Iterator[Cut]:
+    start = None
+    for node, after in zip(nodes, [*nodes[1:], None], strict=False):
+        start = node.start if start is None else start
+        if after is None or (_ends_statement(node) and not (node.kind == "{" and after.kind in (";", "else"))):
+            yield ((start, node.end),)
+            start = None
+
+
+def _ends_statement(node: _Node) -> bool:
+    return node.kind in (";", "{") or node.kind.startswith("#")

@@ -1,0 +1,137 @@
+"""Writes a failure into a folder, with what NVIDIA would ask: the stage, the versions, and a command that shows it."""
+
+import dataclasses
+import math
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from nvrtcpool_worker.flags import parse, values
+from nvrtcpool_worker.wire import Compile
+
+from .._base.arch import real
+from .._base.errors import Error, ToolUnavailable
+from .._base.exits import describe_exit
+from .._base.machine import usable_memory
+from .._bundle.format import Bundle
+from .._bundle.unpack import Unpacked
+from .._cuda.toolkit import STD_HEADERS, find_tool, find_toolkit
+from .._model.errors import CompileError
+from .._pool.local import Pool
+from .replay import for_front_end, harmless, replay
+
+_FULL_VERSION = re.compile(r"release [\d.]+, V([\d.]+)")
+# What NVRTC hands on to its assembler.
+_FOR_PTXAS = {
+    "maxrregcount": "--maxrregcount={}",
+    "fmad": "--fmad={}",
+    "Ofast-compile": "--Ofast-compile={}",
+    "device-debug": "--device-debug",
+    "generate-line-info": "--generate-line-info",
+    "device-c": "--compile-only",
+}
+
+
+def write_report(folder: Path, bundle: Bundle, unpacked: Unpacked, pool: Pool | Error) -> list[str]:
+    """Gives what it found out. The description is written whatever becomes of that."""
+    findings: list[str] = []
+    try:
+        if isinstance(pool, Error):
+            findings.append(f"Stage: not known, because {pool}")
+        elif isinstance(bundle.request, Compile):
+            findings += _findings(folder, bundle, bundle.request, unpacked, pool)
+        else:
+            findings.append("Stage: linker")
+    finally:
+        lines = [
+            bundle.message,
+            *filter(None, [bundle.note]),
+            "",
+            f"Saved with NVRTC: {bundle.nvrtc}",
+            f"System: {platform.platform()}",
+            f"Flags: {shlex.join(bundle.request.flags)}",
+            *unpacked.description,
+            *findings,
+        ]
+        (folder / "README.txt").write_text("\n".join([*lines, "", bundle.log]), "utf-8", "replace")
+    return findings
+
+
+def _findings(folder: Path, bundle: Bundle, request: Compile, unpacked: Unpacked, pool: Pool) -> Iterator[str]:
+    flags = harmless(request.flags)
+    empty = pool.compile("", timeout=math.inf, arch=pool.nvrtc.architectures[-1].replace("sm_", "compute_"))
+    version = _FULL_VERSION.search((empty.ptx or b"").decode())
+    yield f"NVRTC: {version[1] if version else '{}.{}'.format(*pool.nvrtc.version)} ({pool.nvrtc.path})"
+    try:
+        front_end = dataclasses.replace(bundle, request=request._replace(flags=for_front_end(flags)))
+        ptx = replay(front_end, pool).ptx
+    except CompileError:
+        ptx = None
+        yield "Stage: front end (it fails when only PTX is asked for, too)"
+
+    if ptx:
+        (folder / "kernel.ptx").write_bytes(ptx)
+        try:
+            ptxas = find_tool("ptxas")
+        except ToolUnavailable as error:
+            yield f"The assembler could not be tried alone: {error}"
+        else:
+            failed, lines = _tried(
+                ["ptxas", *_ptxas_flags(flags), "kernel.ptx", "-o", "/dev/null"], ptxas, folder, bundle
+            )
+            said = subprocess.run([ptxas, "--version"], capture_output=True, text=True, errors="replace").stdout
+            yield f"ptxas: {'.'.join(_FULL_VERSION.findall(said))} ({ptxas})"
+            if failed:
+                yield from ("Stage: assembler (the front end makes kernel.ptx)", *lines)
+                return
+            yield "That ptxas assembles kernel.ptx without a fault."
+
+    shutil.copy(Path(__file__).with_name("reproduce.py"), folder)
+    words = [
+        pool.nvrtc.path,
+        *unpacked.arguments(flags),
+        *(f"-I{each}" for each in find_toolkit(pool.nvrtc.path).include_dirs),
+    ]
+    if request.std_headers:
+        words.append(f"-I{shutil.copytree(STD_HEADERS, folder / 'std').name}")
+    failed, lines = _tried(["python3", "reproduce.py", *words], sys.executable, folder, bundle)
+    if ptx:
+        yield (
+            "Stage: assembler (the front end makes kernel.ptx)" if failed else "Stage: none, for this NVRTC compiles it"
+        )
+    yield from lines
+
+
+def _ptxas_flags(words: tuple[str, ...]) -> Iterator[str]:
+    flags = parse(words)
+    yield from (f"-arch={real(arch)}" for arch in values(flags, "gpu-architecture")[-1:])
+    for name, value, _ in flags:
+        if name.startswith("ptxas:"):
+            yield f"--{name.removeprefix('ptxas:')}={value}".removesuffix("=")
+        elif (name, value) == ("relocatable-device-code", "true"):
+            yield _FOR_PTXAS["device-c"]
+        elif name in _FOR_PTXAS:
+            yield _FOR_PTXAS[name].format(value)
+
+
+def _tried(command: list[str], program: str, folder: Path, bundle: Bundle) -> tuple[bool, list[str]]:
+    """Runs the command under limits. Gives whether it failed, and the lines that tell of it."""
+    kibibytes = min(usable_memory() // 2, 8 << 30) >> 10
+    limited = ["/bin/sh", "-c", f'ulimit -c 0; ulimit -v {kibibytes}; exec "$@"', "sh", program, *command[1:]]
+    timeout = bundle.timeout if math.isfinite(bundle.timeout) else None
+    try:
+        done = subprocess.run(limited, cwd=folder, capture_output=True, text=True, errors="replace", timeout=timeout)
+        failed, ending = done.returncode != 0, describe_exit(done.returncode)
+        ending += "".join(f", after saying: {line}" for line in done.stderr.strip().splitlines()[:1])
+    except subprocess.TimeoutExpired:
+        failed, ending = True, f"did not finish within {timeout:g} s"
+    return failed, [
+        "To reproduce it without nvrtcpool, in this folder:",
+        f"  {shlex.join(command)}",
+        f"When that was run here, under ulimit -v {kibibytes}, it {ending}",
+    ]

@@ -1,0 +1,232 @@
+"""Reduces a failure to a small job that fails in the same way. It is delta debugging, with a pool to try the cuts."""
+
+import dataclasses
+import itertools
+import math
+import re
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from nvrtcpool_worker.flags import parse, spell
+from nvrtcpool_worker.wire import Compile
+
+from .._base.errors import ConfigError
+from .._bundle.format import Bundle
+from .._bundle.relocated import RelocatedTree, as_bytes, as_text
+from .._model.binary import Binary
+from .._model.errors import CompileError, CompileTimeout
+from .._model.job import DEFAULT_NAME, Job
+from .._pool.local import Pool
+from . import cuts
+from .inline import inlined
+from .replay import for_front_end, harmless
+
+T = TypeVar("T")
+
+_DIAGNOSTIC = re.compile(r"(?:error|fatal)(?: #[\w-]+)?\s*: (.+)")
+_RUN_LENGTHS = (3, 2, 1)
+
+
+class _Candidate(NamedTuple):
+    request: Compile
+    has_files: bool
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@contextmanager
+def shrinker(bundle: Bundle, pool: Pool, width: int, budget: float) -> Iterator["Shrinker"]:
+    if not isinstance(bundle.request, Compile):
+        raise ConfigError("this bundle holds a link, which has no source to shrink: use replay --unpack")
+    with tempfile.TemporaryDirectory(prefix="nvrtcpool-") as root:
+        yield Shrinker(bundle, bundle.request, Path(root), pool, width, budget)
+
+
+class Shrinker:
+    """`error` is the failure of the smallest job so far, and None until the bundle has been seen to fail."""
+
+    def __init__(self, bundle: Bundle, request: Compile, root: Path, pool: Pool, width: int, budget: float) -> None:
+        self._bundle, self._pool, self._width = bundle, pool, width
+        self._deadline, self._timeout = time.monotonic() + budget, bundle.timeout
+        self._tree = RelocatedTree(root, request.directory)
+        self._tree.write_headers(bundle.files)
+        self._best = _Candidate(request._replace(flags=harmless(request.flags)), bool(bundle.files))
+        self._symptoms: tuple[object, ...] = ()
+        self._refused: set[int] = set()
+        self._on_step: Callable[[str], None] = lambda _: None
+        self.error: CompileError | None = None
+        self.tries = 0
+
+    @property
+    def source(self) -> str:
+        return as_text(self._best.request.source)
+
+    @property
+    def result(self) -> Bundle:
+        assert self.error is not None
+        files = self._bundle.files if self._best.has_files else {}
+        said = {"message": self.error.args[0], "log": self.error.log, "note": ""}
+        return dataclasses.replace(self._bundle, request=self._best.request, files=files, **said)
+
+    def reproduce(self) -> None:
+        began = time.monotonic()
+        try:
+            error = self._failure(self._submit(self._best))
+            if type(error).__name__ != self._bundle.error:
+                now = f"fails in another way: {error}" if error else "compiles"
+                raise ConfigError(f"the bundle does not reproduce its {self._bundle.error} here: the job {now}")
+            if not isinstance(error, CompileTimeout):  # a cut can make a source that never ends
+                self._timeout = min(self._timeout, 10 + 3 * (time.monotonic() - began))
+            self._symptoms = _symptom(error), self._front_end_symptom(self._best)
+        except _OutOfTime:
+            raise ConfigError("the budget ended before the job had failed once: allow more") from None
+        self.error = error
+
+    def reduce(self, on_step: Callable[[str], None]) -> bool:
+        """Whether it got to the end within the budget."""
+        self._on_step = on_step
+        with suppress(_OutOfTime):
+            self._cut_statements(depth=0)  # most headers are cheaper to drop than to inline
+            self._inline()
+            self._cut_all()
+            self._adopt("spaces", [self._with_source(cuts.squeezed(self.source))])
+            return True
+        return False
+
+    def _inline(self) -> None:
+        request = inlined(self._best.request, self._bundle.files)
+        alone = request._replace(name=DEFAULT_NAME, headers={}, directory="/")
+        flags = spell(flag for flag in parse(request.flags) if flag.name != "include-path")
+        choices = [_Candidate(alone._replace(flags=flags), False), self._best._replace(request=request)]
+        self._adopt("headers", choices)
+
+    def _cut_all(self) -> None:
+        """Coarse cuts first, and all again for as long as one of them helps."""
+        before = None
+        while before != self._best:
+            before = self._best
+            for depth in itertools.takewhile(
+                lambda depth: not depth or cuts.statements(self.source, depth), itertools.count()
+            ):
+                self._cut_statements(depth)
+            self._cut("blocks", cuts.wrappers, halve=False)
+            if self._best == before:
+                for length in _RUN_LENGTHS:
+                    self._cut("tokens", partial(cuts.runs, length=length), halve=False)
+
+    def _drop_arguments(self) -> None:
+        def flags() -> list[int]:
+            return [n for n, flag in enumerate(parse(self._best.request.flags)) if flag.name != "gpu-architecture"]
+
+        def without_flags(gone: list[int]) -> _Candidate:
+            return self._with(
+                flags=spell(flag for n, flag in enumerate(parse(self._best.request.flags)) if n not in gone)
+            )
+
+        def names() -> list[str]:
+            return list(self._best.request.name_expressions)
+
+        def without_names(gone: list[str]) -> _Candidate:
+            return self._with(name_expressions=tuple(name for name in names() if name not in gone))
+
+        self._remove("name expressions", names, without_names)
+        self._remove("flags", flags, without_flags)
+        self._adopt("flags", [self._with(std_headers=False)])
+
+    def _cut_statements(self, depth: int) -> None:
+        if depth == 0:
+            self._drop_arguments()
+        self._cut("statements" if depth else "declarations", partial(cuts.statements, depth=depth), halve=True)
+
+    def _cut(self, step: str, find: Callable[[str], list[cuts.Cut]], *, halve: bool) -> None:
+        self._remove(
+            step, lambda: find(self.source), lambda gone: self._with_source(cuts.without(self.source, gone)), halve
+        )
+
+    def _remove(
+        self, step: str, pieces: Callable[[], list[T]], without: Callable[[list[T]], _Candidate], halve: bool = True
+    ) -> None:
+        """In ever smaller groups, and from the end, because what comes later depends on what comes before."""
+        found = pieces()
+        size = len(found) if halve else 1
+        while size := size and min(size, len(found)):
+            end = len(found)
+            while end > 0:
+                ends = range(min(end, len(found)), 0, -size)
+                index = self._adopt(step, (without(found[max(last - size, 0) : last]) for last in ends))
+                if index is None:
+                    break
+                end, found = ends[index] - size, pieces()
+            size = (size + 1) // 2 if size > 1 else 0
+
+    def _adopt(self, step: str, candidates: Iterable[_Candidate]) -> int | None:
+        """Makes the first that fails in the same way the best, and gives its place. Those after it are tried ahead."""
+        fresh = (
+            (n, each) for n, each in enumerate(candidates) if each != self._best and _key(each) not in self._refused
+        )
+        running: deque[tuple[int, _Candidate, Future[Binary]]] = deque()
+        try:
+            while True:
+                running += (
+                    (n, each, self._submit(each)) for n, each in itertools.islice(fresh, 2 * self._width - len(running))
+                )
+                if not running:
+                    return None
+                index, candidate, future = running[0]
+                error = self._failure(future)
+                self._on_step(step)
+                if _symptom(error) == self._symptoms[0] and self._front_end_symptom(candidate) == self._symptoms[1]:
+                    self._best, self.error = candidate, error
+                    return index
+                self._refused.add(_key(candidate))
+                running.popleft()
+        finally:
+            for *_, future in running:
+                future.cancel()
+
+    def _front_end_symptom(self, candidate: _Candidate) -> object:
+        request = candidate.request._replace(flags=for_front_end(candidate.request.flags))
+        return _symptom(self._failure(self._submit(candidate._replace(request=request), priority=1)))
+
+    def _submit(self, candidate: _Candidate, priority: int = 0) -> Future[Binary]:
+        request = candidate.request
+        if candidate.has_files or request.headers:
+            job = self._tree.job(request, self._bundle.files, self._timeout)
+        else:
+            fields = {"name_expressions": request.name_expressions, "std_headers": request.std_headers}
+            job = Job(as_text(request.source), options=request.flags, timeout=self._timeout, **fields)  # type: ignore[arg-type]
+        return self._pool.submit(job, priority=priority)
+
+    def _failure(self, future: Future[Binary]) -> CompileError | None:
+        left = self._deadline - time.monotonic()
+        if left <= 0 or not wait([future], left if math.isfinite(left) else None).done:
+            raise _OutOfTime
+        self.tries += 1
+        if (error := future.exception()) and not isinstance(error, CompileError):
+            raise error
+        return error if isinstance(error, CompileError) else None
+
+    def _with(self, **fields: object) -> _Candidate:
+        return self._best._replace(request=self._best.request._replace(**fields))  # type: ignore[arg-type]
+
+    def _with_source(self, source: str) -> _Candidate:
+        return self._with(source=as_bytes(source))
+
+
+def _key(candidate: _Candidate) -> int:
+    return hash(repr(candidate))
+
+
+def _symptom(error: CompileError | None) -> object:
+    """Any cut can make some error, so an ordinary one must keep its words."""
+    words = _DIAGNOSTIC.search(error.log) if type(error) is CompileError else None
+    return type(error), getattr(error, "signal", None), words and words[1]

@@ -1,0 +1,95 @@
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import CRASH, HANG, cli, direct, environment, tiny
+
+OTHERS = "\n".join(map(tiny, range(12)))
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch, needs):
+    needs(12, 4)
+    monkeypatch.chdir(tmp_path)
+
+
+def command_in(folder):
+    lines = Path(folder, "README.txt").read_text().splitlines()
+    return shlex.split(lines[lines.index("To reproduce it without nvrtcpool, in this folder:") + 1])
+
+
+def test_a_crash_among_headers_becomes_one_small_file(pool):
+    Path("inc").mkdir()
+    Path("inc/type.h").write_text("#pragma once\nstruct Cell { int unused; }; // }\n")
+    Path("inc/bad.h").write_text(
+        '#if 0\n#include "type.h"\n#endif\n#include "type.h"\n#include <type.h>\n'
+        "#ifdef NEEDED\ntemplate <class T> __global__ void bad(T *o) { int a = 1; if (o) {\n"
+        'asm volatile("st.param.u32 [%0], 1;" :: "l"(o)); } }\n#endif\n'
+    )
+    source = f'#include <cuda_fp16.h>\n#include "memory.h"\n{OTHERS}'
+    fields = {
+        "headers": {"memory.h": "#include <bad.h>"},
+        "include_dirs": ["inc"],
+        "name_expressions": ["k3", "bad<Cell>"],
+    }
+    pool.submit(source, options=["-DNEEDED", "--use_fast_math"], **fields).exception().save("crash.zip")
+
+    assert cli("shrink", "crash.zip", "--out", "out").returncode == 0
+    small, report = Path("out/kernel.cu").read_text(), Path("out/README.txt").read_text()
+    assert "st.param" in small and "#" not in small and "unused" not in small and len(small) < 160, small
+    assert (
+        "Stage: assembler" in report
+        and "killed by SIGSEGV" in report
+        and "NVRTC: {}.{}.".format(*pool.nvrtc.version) in report
+    )
+    assert "fast_math" not in report and "k3" not in report and "st.param" in Path("out/kernel.ptx").read_text()
+    assert command_in("out")[0] == "ptxas" and "SIGSEGV" in cli("replay", "out/bundle.zip").stderr
+
+
+def test_an_error_keeps_its_words_and_its_script_needs_only_python(pool):
+    pool.submit(f'{OTHERS}\nstatic_assert(sizeof(int) == 3, "three");').exception().save("error.zip")
+    assert cli("shrink", "error.zip", "--out", "out", "-j", 2).returncode == 0
+    assert Path("out/kernel.cu").read_text().startswith("static_assert")
+    done = subprocess.run([sys.executable, "-IS", *command_in("out")[1:]], cwd="out", capture_output=True, text=True)
+    assert done.returncode == 6 and '"three"' in done.stderr
+
+
+def test_the_report_tells_a_hang_in_the_front_end(pool):
+    pool.submit('#include "h"', headers={"h": HANG}, timeout=1).exception().save("hang.zip")
+    assert "Stage: front end" in cli("replay", "hang.zip", "--unpack", "out").stdout
+    assert "did not finish within 1 s" in Path("out/README.txt").read_text()
+
+
+def test_a_bundle_that_does_not_reproduce_is_refused_at_once(pool):
+    pool.submit("#include <cuda_fp16.h>", timeout=1e-3).exception().save("slow.zip")
+    done = cli("shrink", "slow.zip", "--out", "out", "--timeout", 60)
+    assert done.returncode == 2 and "does not reproduce its CompileTimeout here: the job compiles" in done.stderr
+
+
+def test_an_interrupt_keeps_the_best_so_far(pool):
+    pool.submit(f"{OTHERS}\n{CRASH}").exception().save("crash.zip")
+    command = [sys.executable, "-m", "nvrtcpool", "shrink", "crash.zip", "--out", "out"]
+    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as running:
+        assert running.stderr.readline().startswith(b"It reproduces")
+        running.send_signal(signal.SIGINT)
+        assert running.wait() == 130
+    assert "SIGSEGV" in cli("replay", "out/bundle.zip").stderr and Path("out/kernel.ptx").exists()
+
+
+def test_the_budget_ends_the_search(pool):
+    pool.submit(f"{OTHERS}\n{HANG}", timeout=1).exception().save("hang.zip")
+    done = cli("shrink", "hang.zip", "--out", "out", "--budget", 5)
+    assert "The budget is spent" in done.stderr and "S<50>" in Path("out/kernel.cu").read_text()
+
+
+def test_compile_saves_a_crash_and_replay_cures_it_with_options():
+    source = f"#ifdef CURED\n{tiny(1)}\n#else\n{CRASH}\n#endif"
+    Path("k.cu").write_text(source)
+    said = cli("compile", "k.cu", "--arch", 90).stderr
+    assert "--fallback" in said and "nvrtcpool shrink k.failure.zip" in said
+    assert cli("replay", "k.failure.zip", "--options", "extra=-DCURED", "-o", "k.cubin").returncode == 0
+    assert Path("k.cubin").read_bytes() == direct(source, ["-DCURED"]).cubin
