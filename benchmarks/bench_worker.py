@@ -33,7 +33,11 @@ def headers(figures, _):
     """The pool idles during its peer's turns, as it would while a search times its kernels."""
     for name, source in workloads.HEADER_HEAVY.items():
         jobs = [(job["source"], job["flags"]) for job in workloads.cub_sweep(20, source)]
-        bodies = [source.replace("REDUCE_WARPS", str(n)).replace("void reduce", f"void body{n}") for n in range(1, 11)]
+        start = source.rindex("#include")
+        head, body = source[:start], source[start:]
+        bodies = [
+            head + body.replace("REDUCE_WARPS", str(n)).replace("void reduce", f"void k{n}") for n in range(1, 11)
+        ]
         for what, work in (("-D sweep", jobs[:10]), ("different bodies", [(body, []) for body in bodies])):
             with new_pool(1) as pool:
                 for text, flags in work[:2]:

@@ -14,7 +14,8 @@ from .settings import overruled, parse_options, settings_of
 
 Fallbacks: TypeAlias = Sequence[AnyOptions] | Literal["auto"]
 
-# Each lowers the optimisation, and neither changes which operations are fused or approximated.
+# Each only lowers the optimisation, the one that rounds most like the default first. --Ofast-compile=max would rescue
+# as much, but it fuses no multiply with an add.
 AUTO: Ladder = (("--Ofast-compile=min",), ("--ptxas-options=--opt-level=0",))
 
 

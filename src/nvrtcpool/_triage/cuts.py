@@ -11,7 +11,7 @@ _LITERAL = r"""R"(?P<mark>\w*)\((?s:.*?)\)(?P=mark)"|"(?:\\.|[^"\\\n])*"|'(?:\\.
 _WORD = r"\.?\d(?:[eEpP][-+]|[\w.'])*|(?!R\")\w+(?:\.\w+)*"
 _TOKEN = re.compile(rf"^[ \t]*#.*|{_WORD}|{_LITERAL}|::|->|\S", re.MULTILINE)
 _COMMENT = re.compile(rf"(?P<kept>{_WORD}|{_LITERAL})|//.*|/\*(?s:.*?)\*/")
-_OPERATORS = (*"+-*/%=,?|^", "::", "->")
+_OPERATORS = frozenset("+-*/%=,?|^") | {"::", "->"}
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "#if": "#endif"}
 
 
