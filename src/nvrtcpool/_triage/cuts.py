@@ -74,7 +74,7 @@ def runs(text: str, length: int) -> list[Cut]:
     for nodes in _sequences(_parse(text)):
         shape = "".join([";", *map(_role, nodes), ";"])
         for index, (first, last) in enumerate(zip(nodes, nodes[length - 1 :], strict=False)):
-            before, *run, after = shape[index : index + length + 2]
+            before, run, after = shape[index], shape[index + 1 : index + 1 + length], shape[index + 1 + length]
             joins_operands = before == after == "a" and "+" in run
             if ";" not in run and not joins_operands and before + after not in ("++", "+;", ";+"):
                 cuts.append(((first.start, last.end),))
