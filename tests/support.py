@@ -86,7 +86,7 @@ def run_host(script, timeout=2 * PATIENCE, **variables):
     done = subprocess.run(
         host_command(script), env=environment(**variables), capture_output=True, text=True, timeout=timeout
     )
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr or done.stdout
     return done.stdout.strip()
 
 

@@ -57,7 +57,7 @@ class RayPool(BasePool[Cluster]):
 
 def _connect(address: str | None) -> None:
     if client.is_connected():  # through ray://, which hides the cluster's own address
-        connected = f"ray://{client.client_worker._conn_str}"
+        connected = f"ray://{client.get_context().client_worker._conn_str}"
         if address not in (None, "auto", "local", connected):
             raise WorkerStartError(f"this process is connected to Ray at {connected}, so it cannot use {address}")
         return

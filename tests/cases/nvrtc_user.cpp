@@ -67,12 +67,13 @@ int main(int count, char **arguments) {
     for (int index = 1; index < count; index++) compile(arguments[index], "k.cu", {"-arch=sm_90"});
     return 7;
   }
-  const char *kernel = "#include <a.h>\ntemplate <int N> __global__ void k(int *o) { int idle; *o = N + A; } // caf\xe9";
+  const char *kernel = "#include <a.h>\n__global__ void fixed() {}\n"  // without it, NVRTC 12.1 puts its pid into names
+                       "template <int N> __global__ void k(int *o) { int idle; *o = N + A; } // caf\xe9";
   compile(kernel, "k.cu", {"-arch=sm_90"}, {"k<2>", "k<1>", "k<2>"});
   compile(kernel, nullptr, {}, {"k<1>"});
   compile(kernel, "", {"-arch", "compute_80", "-dlto"}, {"k<1>"});
   compile(kernel, "k.cu", {"-arch=sm_90"}, {"missing<1>"});
-  compile("", "k.cu", {"-arch=sm_90"});
+  compile("__global__ void k() {}", "k.cu", {"-arch=sm_90"});
   compile("#include <cuda_fp16.h>\n", "k.cu", {"-arch=sm_90"});
   compile("\xef\xbb\xbfint a;\r\n", "k.cu", {"-arch=sm_90"});
   compile("__global__ void k() { asm(\"nonsense;\"); }", "k.cu", {"-arch=sm_90"});

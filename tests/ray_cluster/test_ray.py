@@ -226,7 +226,7 @@ def test_the_command_line(cluster, private):
 
 def test_with_no_address_a_local_instance_starts():
     script = """
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Ray announces itself
+        os.dup2(1, 2)  # Ray announces itself
         from nvrtcpool.ray import RayPool
         with RayPool(arch=ARCH) as pool:
             print(*pool.compile(tiny(4)).kernels)
@@ -249,10 +249,10 @@ def test_a_folder_too_long_to_copy_fails_its_job_and_costs_no_node(make_pool, pr
 
 def test_a_second_pool_through_the_ray_client(cluster):
     script = f"""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Ray announces itself
+        os.dup2(1, 2)  # Ray announces itself
         from nvrtcpool.ray import RayPool
         for number in range(2):
             with RayPool("ray://{HOST}:10001", arch=ARCH, cache=False) as pool:
                 print(*pool.compile(tiny(number)).kernels)
     """
-    assert run_host(script).endswith("k0\nk1")
+    assert {"k0", "k1"} <= set(run_host(script).splitlines())

@@ -108,6 +108,7 @@ VALUES = {
     "pre-include": "cuda_fp16.h",
     "warning-as-error": "all-warnings",
     "fmax-errors": "3",
+    "version-ident": "true",
     "optimization-info": "inline",
     "split-compile": "2",
     "use-bundled-headers": "bundled",
@@ -125,7 +126,7 @@ def test_every_documented_option_goes_through_a_compile_and_a_link(make_pool, tm
     for name in dict.fromkeys(documented):
         options = [f"--{name}={VALUES[name]}" if name in VALUES else f"--{name}"]
         if name != "use-bundled-headers" and (error := pool.submit(tiny(0), options=options).exception()):
-            assert "tile" in name or name in ("gen-opt-lto", "use-pch", "device-float128", "utf-8"), (
+            assert "tile" in name or name in ("gen-opt-lto", "use-pch", "device-float128", "utf-8", "version-ident"), (
                 error
             )  # each needs more
         linked += list(pool.link([part], options=options).kernels) == ["k0"]

@@ -13,7 +13,7 @@ NVRTC = (
     *("fmax-errors", "restrict", "device-as-default-execution-space", "device-int128", "device-float128"),
     *("optimization-info", "display-error-number", "no-display-error-number", "diag-error", "diag-suppress"),
     *("diag-warn", "brief-diagnostics", "time", "split-compile", "fdevice-syntax-only", "minimal"),
-    *("fdevice-time-trace", "utf-8"),
+    *("fdevice-time-trace", "utf-8", "version-ident"),
 )
 # Those that only nvJitLink has. It also takes -O0 to -O3, and -time without a file.
 LINKER = (
