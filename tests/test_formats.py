@@ -69,3 +69,8 @@ def test_a_sweep_report_resumes(make_pool, tmp_path, form):
         ("ok", None),
     ]
     assert pool.stats().compiled == 1
+
+
+@pytest.mark.parametrize("name", ["report-v1.csv", "report-v1.jsonl", "report-v1.html", "report-v2.csv"])
+def test_a_sweep_report_gives_its_configurations(name):
+    assert list(Space(configs=HERE / "formats" / name)) == [{"A": "1"}, {"A": "2"}]
