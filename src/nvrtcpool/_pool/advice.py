@@ -51,7 +51,7 @@ _HOST_ONLY = {
 # Names that nvcc knows without an include, since it includes the host's headers and the runtime's by itself.
 _HEADER_OF = {
     r"INFINITY|NAN|HUGE_VALF?": "cuda/std/cmath",
-    r"(?:FLT|DBL)_[A-Z_0-9]+": "cuda/std/cfloat",
+    r"(?:FLT|DBL)_[A-Z_0-9]+": "float.h",  # only the newest libcu++ has these
     r"u?int(?:_least|_fast)?(?:8|16|32|64|ptr|max)_t|U?INT\d+_M(?:AX|IN)|SIZE_MAX": "cuda/std/cstdint",
     r"U?(?:CHAR|SHRT|INT|L?LONG)_M(?:AX|IN)|CHAR_BIT": "cuda/std/climits",
     r"cudaGridDependencySynchronize|cudaTriggerProgrammaticLaunchCompletion": "cuda_device_runtime_api.h",
@@ -128,7 +128,7 @@ def hint(request: Compile, log: str) -> str:
             return f". CUDA's headers are missing or incomplete: {INSTALL_NVRTC}, or set CUDA_PATH"
     for name in re.findall(r'identifier "(\w+)" is undefined', log):
         if header := next((header for names, header in _HEADER_OF.items() if re.fullmatch(names, name)), None):
-            also = f", and pass {_STAND_INS}" if header == "math.h" and not request.std_headers else ""
+            also = f", and pass {_STAND_INS}" if header in ("math.h", "float.h") and not request.std_headers else ""
             return f". nvcc knows {name} without an include, and NVRTC does not: include <{header}>{also}"
     if "is considered a host" in log:
         return ". NVRTC refuses host code, even unused: add the flag -default-device, which makes it device code"
