@@ -11,6 +11,7 @@ import pytest
 
 import nvrtcpool
 from nvrtcpool import CompileTimeout, PoolClosed
+from nvrtcpool_worker import linux
 from support import HANG, PATIENCE, busy_worker, environment, host_command, tiny, wait_until
 
 
@@ -104,7 +105,7 @@ def test_without_locks_both_compile(make_pool, holder, monkeypatch):
     real = fcntl.fcntl
 
     def no_locks(descriptor, command, *rest):
-        if command in (fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK):
+        if command in (linux.F_OFD_SETLK, linux.F_OFD_GETLK):
             raise OSError(errno.ENOLCK, "No locks available")
         return real(descriptor, command, *rest)
 

@@ -9,7 +9,7 @@ import pytest
 
 import nvrtcpool_worker
 from nvrtcpool import CompilerCrash, NvrtcUnavailable, WorkerStartError
-from nvrtcpool_worker import wire
+from nvrtcpool_worker import linux, wire
 from support import CRASH, HANG, busy_worker, is_gone, run_host, tiny, wait_until
 
 
@@ -45,7 +45,7 @@ def test_upgrading_the_package_does_not_change_a_running_pools_program(tmp_path)
 
 
 def test_without_memfd_the_program_runs_from_the_cache_folder(make_pool, monkeypatch, cache_dir):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr(linux, "_SYSTEM_CALLS", {})
     for _ in range(2):
         worker = psutil.Process(idle_worker(make_pool()))
         (program,) = cache_dir.rglob("*.image")

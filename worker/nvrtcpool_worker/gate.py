@@ -10,16 +10,15 @@ import fcntl
 import os
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from . import process
+from . import linux, process
 from .wire import GATE_FD, REPLY_FD, REQUEST_FD
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 _SIGCHLD, _SIGIO, _SIG_IGN = 17, 29, 1
 _CLONE_PARENT = 0x8000
-_SYS_CLONE = {"x86_64": 56, "aarch64": 220}.get(os.uname().machine)
 _DESCRIPTORS = struct.Struct("3i")
 
 
@@ -34,8 +33,6 @@ def closed(reached: Callable[[], None]) -> Iterator[None]:
             os.write(2, f"{type(error).__name__}\n".encode())
             os._exit(1)
 
-    if _SYS_CLONE is None:
-        raise OSError("this processor is not supported")
     handler = _Handler(handle)
     open_on(b"")
     try:
@@ -49,7 +46,7 @@ def closed(reached: Callable[[], None]) -> Iterator[None]:
 
 
 def open_on(text: bytes) -> None:
-    descriptor = os.memfd_create("nvrtcpool-remainder")
+    descriptor = linux.memory_file(b"nvrtcpool-remainder")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(text)
     _move(descriptor, GATE_FD)
@@ -69,7 +66,10 @@ def fork_on_request() -> None:
     host, requests = os.getppid(), _socket.socket(fileno=REQUEST_FD)
     while rights := requests.recvmsg(1, _socket.CMSG_SPACE(_DESCRIPTORS.size))[1]:
         descriptors = _DESCRIPTORS.unpack(rights[0][2])
-        if _libc.syscall(*map(ctypes.c_long, (_SYS_CLONE or 0, _CLONE_PARENT | _SIGCHLD, 0, 0, 0, 0))) == 0:
+        child = None
+        with suppress(OSError):
+            child = linux.system_call("clone", _CLONE_PARENT | _SIGCHLD, 0, 0, 0, 0)
+        if child == 0:
             process.die_with(host)
             os.setpgid(0, 0)
             requests.detach()

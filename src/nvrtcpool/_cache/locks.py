@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from nvrtcpool_worker import linux
+
 from .._base import fork
 from .._base.files import file_mode, trusted_folder
 
@@ -38,19 +40,19 @@ class Locks:
 
     def take(self, slot: Slot, beats: int = 1) -> bool:
         try:
-            self._lock(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, slot, min(beats, 1 << _LENGTH_BITS))
+            self._lock(linux.F_OFD_SETLK, fcntl.F_WRLCK, slot, min(beats, 1 << _LENGTH_BITS))
         except OSError as error:
             return self._descriptor is None or error.errno not in (errno.EAGAIN, errno.EACCES)
         return True
 
     def release(self, slot: Slot) -> None:
         with suppress(OSError):
-            self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, slot, 1 << _LENGTH_BITS)
+            self._lock(linux.F_OFD_SETLK, fcntl.F_UNLCK, slot, 1 << _LENGTH_BITS)
 
     def beats(self, slot: Slot) -> int:
         """Those of another holder, or 0 if there is none."""
         try:
-            kind, _, _, length, _ = _FLOCK.unpack(self._lock(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, slot, 1))
+            kind, _, _, length, _ = _FLOCK.unpack(self._lock(linux.F_OFD_GETLK, fcntl.F_WRLCK, slot, 1))
         except OSError:
             return 0
         return 0 if kind == fcntl.F_UNLCK else max(int(length), 1)

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from nvrtcpool_worker import printed
+from nvrtcpool_worker import linux, printed
 from nvrtcpool_worker.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 
 from .._base import fork
@@ -139,7 +139,7 @@ class Process:
             for descriptor in (self.requests, self.replies):
                 os.set_blocking(descriptor, False)
             with suppress(OSError):  # most replies then arrive in one read
-                fcntl.fcntl(self.replies, fcntl.F_SETPIPE_SZ, syscalls.CHUNK)
+                fcntl.fcntl(self.replies, linux.F_SETPIPE_SZ, syscalls.CHUNK)
             yield their_requests, their_replies
             self._descriptors = ours.pop_all()
 
@@ -152,13 +152,13 @@ def _socket_pair() -> tuple[int, int]:
 def _open_capture() -> int:
     """A file of fixed size, so that a flood of output fails harmlessly. It uses memory only where it is written."""
     try:
-        capture = fork.own(os.memfd_create("nvrtcpool-output", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
-    except (AttributeError, OSError):
+        capture = fork.own(linux.memory_file(b"nvrtcpool-output"))
+    except OSError:
         path = f"{temporary_folder()}/nvrtcpool-{os.urandom(8).hex()}"
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         os.unlink(path)
         return fork.own(descriptor)
-    with suppress(AttributeError, OSError):
+    with suppress(OSError):
         os.ftruncate(capture, MAX_PRINTED)
-        fcntl.fcntl(capture, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
+        fcntl.fcntl(capture, linux.F_ADD_SEALS, linux.F_SEAL_GROW)
     return capture

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgpack
 
 import nvrtcpool_worker
+from nvrtcpool_worker import linux
 from nvrtcpool_worker.files import digest_of
 from nvrtcpool_worker.wire import PROGRAM_FD
 
@@ -51,8 +52,8 @@ class Program:
 
     def open(self) -> tuple[str, int | None]:
         """The path for a worker to run, and the descriptor, if any, that must become its `PROGRAM_FD`."""
-        with suppress(AttributeError, OSError), fork.lock:
-            descriptor = fork.own(os.memfd_create("nvrtcpool-worker"))
+        with suppress(OSError), fork.lock:
+            descriptor = fork.own(linux.memory_file(b"nvrtcpool-worker"))
             with suppress(OSError):
                 written = os.write(descriptor, _image()) == len(_image())
                 if written and os.access(f"/proc/self/fd/{descriptor}", os.R_OK):

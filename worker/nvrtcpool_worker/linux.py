@@ -1,0 +1,38 @@
+"""The parts of Linux's interface that a Python may lack, although the kernel has them.
+
+CPython has a function or a constant only if the headers of its build had it. conda-forge builds against glibc 2.17,
+and once built against 2.12. So what is newer than that comes from here, and never from `os` or `fcntl`.
+"""
+
+import ctypes
+import errno
+import os
+
+# The same on every processor.
+F_OFD_GETLK, F_OFD_SETLK = 36, 37
+F_SETPIPE_SZ, F_ADD_SEALS = 1031, 1033
+F_SEAL_GROW = 4
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+
+_SYSTEM_CALLS = {
+    "x86_64": {"clone": 56, "memfd_create": 319},
+    "aarch64": {"clone": 220, "memfd_create": 279},
+}.get(os.uname().machine, {})
+
+_libc = ctypes.PyDLL(None, use_errno=True)
+
+
+def memory_file(name: bytes) -> int:
+    """The descriptor of an empty file in memory, which can be sealed and is closed on exec. Raises OSError."""
+    return system_call("memfd_create", name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+
+
+def system_call(name: str, *arguments: int | bytes) -> int:
+    """Raises OSError, also on a processor whose numbers are not listed."""
+    if name not in _SYSTEM_CALLS:
+        raise OSError(errno.ENOSYS, "this processor is not supported")
+    words = (each if isinstance(each, bytes) else ctypes.c_long(each) for each in (_SYSTEM_CALLS[name], *arguments))
+    result: int = _libc.syscall(*words)
+    if result < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
