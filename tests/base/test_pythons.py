@@ -1,4 +1,4 @@
-"""A Python has only those names of the system that its build's headers had. `make test-conda` runs this on poor ones."""
+"""A Python has only those names of the system that its build's headers had. `make test-conda` tries old builds."""
 
 import ast
 import fcntl

@@ -234,7 +234,7 @@ def test_cancelling_the_jobs_that_wait_for_one_stops_it(make_pool):
 
 
 def test_shared_pages_count_once_and_a_checkpoint_makes_way_for_a_job(make_pool, monkeypatch):
-    monkeypatch.setattr("nvrtcpool._workers.memory.usable_memory", lambda: 2 * (750 << 20))
+    monkeypatch.setattr("nvrtcpool._resolve.memory.usable_memory", lambda: 2 * (750 << 20))
     pool = make_pool(4, memory_limit="auto")
     fields = {"headers": {"large.h": "".join(f"struct S{n} {{ int a, b; }};" for n in range(25_000))}}
     for n in range(3):

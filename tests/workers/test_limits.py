@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nvrtcpool import CompileError, CompileOutOfMemory, CompileTimeout, ConfigError, Job
-from nvrtcpool._workers import MemoryLimit
+from nvrtcpool._resolve.memory import MemoryLimit
 from nvrtcpool_worker.wire import MAX_PRINTED
 from support import HANG, busy_worker, case, is_gone, run_host, tiny, wait_until
 
@@ -64,7 +64,7 @@ def test_a_source_that_only_speaks_of_memory_is_an_ordinary_error(pool, source):
 
 
 def test_the_automatic_limit_ends_the_largest_worker(make_pool, monkeypatch):
-    monkeypatch.setattr("nvrtcpool._workers.memory.usable_memory", lambda: 1000 * MIB)
+    monkeypatch.setattr("nvrtcpool._resolve.memory.usable_memory", lambda: 1000 * MIB)
     pool = make_pool(2, memory_limit="auto")
     small, large = pool.submit(HANG), pool.submit(case("endless_memory.cu"))
     assert isinstance(large.exception(), CompileOutOfMemory) and not small.done()

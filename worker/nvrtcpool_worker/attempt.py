@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from . import printed
 from .nvrtc import LibraryError, Nvrtc
-from .wire import OUT_OF_MEMORY, Compile, Result
+from .wire import OUT_OF_MEMORY, Compile, Result, Trace
 
 
 class Attempt(NamedTuple):
     result: Result
-    read: printed.Trace
+    read: Trace
     complete: bool  # whether `read` is known to be all that was read
     parsed_at: float  # when the end of the source was reached
 
     @property
-    def trace(self) -> printed.Trace | None:
+    def trace(self) -> Trace | None:
         return self.read if self.complete else None
 
 
@@ -43,7 +43,7 @@ def attempt(nvrtc: Nvrtc, request: Compile, extra_flags: Sequence[str] = (), *, 
     seconds = time.perf_counter() - began
 
     parsed_at = os.fstat(2).st_mtime  # of the trace's last line
-    output, trace, complete = printed.take(2), printed.Trace(), False
+    output, trace, complete = printed.take(2), Trace(), False
     if traced:
         trace, complete, output = printed.split_trace(output, request.directory, request.headers)
     text = printed.readable(log) + printed.readable(output)

@@ -15,11 +15,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from . import files
-from .flags import Flag, values
+from .flags import Flag, parse, values
 from .nvrtc import to_c
-from .printed import Trace
 from .text import spliced
-from .wire import Compile, Dependency
+from .wire import Compile, Dependency, Trace
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 
@@ -58,10 +57,32 @@ def start_clock(request: Compile, flags: Sequence[Flag]) -> int:
 
 def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: int) -> tuple[Dependency, ...] | None:
     """None if the dependencies cannot all be known, or if one changed after `began`."""
+    if request.failed:  # the first attempt began after the tick of its submission
+        began = min(began, request.submitted_ns + 1)
+    found: dict[str, Dependency] = {}
+    for attempt in ((flags, trace), *((parse(words), read) for words, read in request.failed)):
+        if (listed := _record_attempt(request, *attempt, began)) is None:
+            return None
+        found |= {each[0]: each for each in listed}
+    return tuple(found.values())
+
+
+def may_read_files(request: Compile, flags: Sequence[Flag]) -> bool:
+    given = spliced(_given(request, flags))
+    return bool(re.search(rb"include|import|embed\b", given) or values(flags, "pre-include"))
+
+
+def _given(request: Compile, flags: Sequence[Flag]) -> bytes:
+    """All of a job's text that is in no file."""
     words = [*request.name_expressions, *(flag.value for flag in flags if flag.macro)]
-    given = b"\n".join([request.source, *request.headers.values(), *map(to_c, words)])
+    return b"\n".join([request.source, *request.headers.values(), *map(to_c, words)])
+
+
+def _record_attempt(
+    request: Compile, flags: Sequence[Flag], trace: Trace | None, began: int
+) -> list[Dependency] | None:
     if trace is None:
-        if b"include" in spliced(given) or b"import" in spliced(given) or values(flags, "pre-include"):
+        if may_read_files(request, flags):
             return None
         trace = ()
     search = tuple(tidy(folder) for folder in (*values(flags, "include-path"), *request.toolkit_dirs))
@@ -75,7 +96,7 @@ def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: 
     except OSError:
         return None
     own_files = [path for path in read if not in_toolkit(path, request)]
-    own_scans = [_scan(given), *(scans[path] for path in own_files if path in scans)]
+    own_scans = [_scan(_given(request, flags)), *(scans[path] for path in own_files if path in scans)]
     if any(scan.volatile for scan in scans.values()) or any(s.volatile or s.computed_probe for s in own_scans):
         return None
 
@@ -94,7 +115,7 @@ def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: 
         return None
     if _changed_since([path for path, (digest, _) in seen.items() if files.is_contents(digest)], began):
         return None
-    return tuple((path, *seen[path]) for path in sorted(seen))
+    return [(path, *seen[path]) for path in sorted(seen)]
 
 
 def is_unknowable(text: bytes) -> bool:

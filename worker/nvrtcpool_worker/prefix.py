@@ -85,6 +85,11 @@ def is_simple(text: bytes) -> bool:
     return b"__VA_" not in text and re.fullmatch(_SIMPLE, text) is not None
 
 
+def is_obscure(text: bytes) -> bool:
+    """Whether `directives` may misread it."""
+    return re.search(_OBSCURE, text) is not None
+
+
 def _may_move(name: bytes, value: bytes) -> bool:
     """A reserved name may be one that the compiler reads without expanding it."""
     return re.fullmatch(rb"(?!defined$)[A-Za-z]\w*", name) is not None and is_simple(value)

@@ -9,16 +9,13 @@ from collections.abc import Container
 from functools import cache
 from itertools import takewhile
 
-from .wire import GATE, MAX_PRINTED
+from .wire import GATE, MAX_PRINTED, Trace
 
 # Undocumented, so a trace counts only if it has the expected shape. It leaves the outputs unchanged.
 TRACE_FLAGS = ("-Xcudafe", "--trace_includes")
 BUILTIN_HEADER = "__nv_nvrtc_builtin_header.h"
 _TRACE_END = "__nv_name_map"
 _AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}
-
-# Each included file, with its depth, in the order of reading.
-Trace = tuple[tuple[int, str], ...]
 
 _ALLOCATION_FAILURES = (
     "catastrophic error: out of memory",

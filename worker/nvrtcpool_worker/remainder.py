@@ -8,18 +8,18 @@ import re
 from collections.abc import Iterable, Sequence
 
 from . import prefix
-from .flags import Flag
+from .flags import Flag, parse, values
 from .nvrtc import to_c
 from .text import spliced
 from .wire import Compile
 
-# With any other flag, a fork is not known to give what a plain compile does.
+# With any other flag, a fork is not known to give what a plain compile does. For -dlto, see `names_a_lambda`.
 SAFE_FLAGS = frozenset(
     {
         *("gpu-architecture", "define-macro", "undefine-macro", "include-path", "pre-include", "std", "minimal"),
         *("use_fast_math", "ftz", "prec-div", "prec-sqrt", "fmad", "extra-device-vectorization", "restrict"),
         *("maxrregcount", "Ofast-compile", "dopt", "device-debug", "generate-line-info", "jump-table-density"),
-        *("relocatable-device-code", "device-c", "device-w", "extensible-whole-program", "dlink-time-opt"),
+        *("relocatable-device-code", "device-c", "device-w", "extensible-whole-program"),
         *("device-as-default-execution-space", "device-int128", "device-float128", "device-stack-protector"),
         *("builtin-move-forward", "builtin-initializer-list", "frandom-seed", "no-cache", "no-source-include"),
         *("disable-warnings", "diag-suppress", "diag-warn", "diag-error", "warning-as-error", "brief-diagnostics"),
@@ -39,9 +39,12 @@ _ANYWHERE = (
 _IN_REMAINDER = rb"""(?mx)
     system_header | hdrstop | include_next | (?i:has_include)\w*\s*\(\s*[^<\s] | \\\s*\Z
   | (?:\#|\*/) \s* (?: import\b | include\b (?![ \t]*[<"]) ) | ^[ \t]*\#[ \t]*\d | %: | \?\?=
+  | \xff  # it ends a source in memory, but not a file
 """
 # A source that ends in the middle of something fails either way, but NVRTC adds lines of its own to the main file.
 _UNFINISHED = r"for this directive is missing|unclosed at end|improperly terminated|raw string|hdrstop"
+_QUOTES_AN_ANCHOR = r'include[ \t]*"/'
+_LAMBDA = b"type at line"
 
 
 def flag_obstacle(flags: Sequence[Flag]) -> str | None:
@@ -87,7 +90,18 @@ def could_tell(remainder: bytes) -> bool:
 
 
 def log_differs(log: str) -> bool:
-    return re.search(_UNFINISHED, log) is not None
+    return re.search(f"{_UNFINISHED}|{_QUOTES_AN_ANCHOR}", log) is not None
+
+
+def names_a_lambda(ptx: bytes) -> bool:
+    """Debug information calls a lambda's type "lambda [] type at line 6183, col. 11".
+
+    That number counts all lines read so far, the ones that a checkpoint adds among them, and #line does not reset it.
+    PTX spells the name as a list of bytes. LTO IR has such names too, but is compressed, and cannot be searched.
+    """
+    return (
+        b".debug_" in ptx and re.search(rb"[,\s]+(?:\.b8\s+)?".join(b"%d" % each for each in _LAMBDA), ptx) is not None
+    )
 
 
 def anchored(job: Compile, remainder: bytes) -> bytes | None:
@@ -95,25 +109,29 @@ def anchored(job: Compile, remainder: bytes) -> bytes | None:
 
     NVRTC looks for a quoted include beside the file that holds it, and a remainder's folder is /proc/self/fd.
     """
-    if b"include" not in spliced(remainder):
+    if b"include" not in spliced(remainder) or values(parse(job.flags), "no-source-include"):
         return remainder
-    includes = [each for each in prefix.directives(remainder + b"\n") if each.name == b"include"]
-    if len(includes) != len(re.findall(rb'\binclude[ \t]*[<"]', spliced(remainder))):
-        hidden = re.findall(rb'\binclude[ \t]*"([^"\n]*)"', spliced(remainder))
-        if any(_beside(job, os.fsdecode(name)) for name in hidden):  # in a comment, unless we have misread the text
+    mentioned = [
+        name for name in re.findall(rb'\binclude[ \t]*"(?=([^"\n]*)")', spliced(remainder)) if _beside(job, name)
+    ]
+    if not mentioned:
+        return remainder
+    includes = (each for each in prefix.directives(remainder + b"\n") if each.name == b"include")
+    spans = [slice(each.start + 1, each.start + len(each.rest) - 1) for each in includes if each.rest.startswith(b'"')]
+    paths = [(span, path) for span in spans if (path := _beside(job, remainder[span]))]
+    # Any other mention lies in a comment or a literal, unless we have misread the text.
+    if [remainder[span] for span, _ in paths] != mentioned or prefix.is_obscure(remainder):
+        return None
+    for span, path in reversed(paths):
+        if not (path.startswith("/") and os.path.isfile(path)) or path != os.path.normpath(path):
             return None
-    for each in reversed(includes):
-        name = os.fsdecode(each.rest[1:-1])
-        if each.rest.startswith(b'"') and (path := _beside(job, name)):
-            if not (path.startswith("/") and os.path.isfile(path)) or path != os.path.normpath(path):
-                return None
-            remainder = remainder[: each.start + 1] + to_c(path) + remainder[each.start + len(each.rest) - 1 :]
+        remainder = remainder[: span.start] + to_c(path) + remainder[span.stop :]
     return remainder
 
 
-def _beside(job: Compile, name: str) -> str | None:
+def _beside(job: Compile, operand: bytes) -> str | None:
     """Where a quoted include leads in a plain compile, if it may lead elsewhere from the remainder."""
-    if name.startswith("/") or name in job.headers:
+    if (name := os.fsdecode(operand)).startswith("/") or name in job.headers:
         return None
-    path = os.path.join(os.path.dirname(job.name), name)
+    path = job.name[: job.name.rfind("/") + 1] + name  # with every slash, as NVRTC spells it
     return path if path in job.headers or os.path.lexists(path) or os.path.lexists(f"/proc/self/fd/{name}") else None

@@ -60,6 +60,7 @@ def split(job: Compile, index: int, swept: Collection[str]) -> Split:
         track=True,
         submitted_ns=0,
         why_plain="",
+        failed=(),
     )
     return Split(stub, b"".join(lines), job.source[cut.end :], slots, cuts[: index + 1])
 

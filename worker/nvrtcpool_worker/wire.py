@@ -28,6 +28,8 @@ COSTLY_SECONDS = 0.03  # includes that take less are not worth a checkpoint
 
 # A path, the digest of what was there, and the `stat` figures that vouch for the digest (or None).
 Dependency = tuple[str, bytes, tuple[int, ...] | None]
+# Each included file, with its depth, in the order of reading.
+Trace = tuple[tuple[int, str], ...]
 Method = Literal["plain", "minimal", "checkpoint"]
 
 
@@ -47,6 +49,8 @@ class Compile(NamedTuple):
     why_plain: str = ""  # the pool's reason for using no checkpoint
     verbatim: bool = False  # whether the outputs, the log among them, are wanted just as the library gives them
     std_headers: bool = False  # whether the last of `toolkit_dirs` holds our stand-ins
+    # For a fallback, whose result depends on them too: each earlier attempt's flags, and what it had read if known.
+    failed: tuple[tuple[tuple[str, ...], Trace | None], ...] = ()
 
 
 class Link(NamedTuple):

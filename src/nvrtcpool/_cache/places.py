@@ -56,7 +56,8 @@ def _places(source_folder: str, words: tuple[str, ...], toolkit_dirs: tuple[str,
 def grouped(dependencies: Iterable[wire.Dependency], places: Places) -> Grouped:
     groups: list[list[wire.Dependency]] = [[] for _ in range(len(places.roots) + 1)]
     for path, digest, signature in dependencies:
-        index, rest = _locate(path, places.roots) or (-1, path)
+        found = _locate(path, places.roots)
+        index, rest = (found[0], found[1].lstrip("/")) if found else (-1, path)
         groups[index].append((rest or ".", digest, signature))
     return tuple(map(tuple, groups))
 
@@ -65,7 +66,7 @@ def pins(job: ResolvedJob, places: Places, groups: Grouped, result: wire.Result)
     request, roots = job.request, places.roots
     if isinstance(request, wire.Link) or job.settings.records_paths:
         return roots
-    known = _roots_known_to(request, places, groups)
+    known = _roots_known_to(request._replace(flags=(*request.flags, *(result.fallback or ()))), places, groups)
     made = b"\n".join([*result.outputs.values(), to_c(result.log), *map(to_c, result.lowered_names.values())])
     return tuple(root if root in known or any(form in made for form in _forms(root)) else None for root in roots)
 
@@ -76,7 +77,7 @@ def _roots_known_to(request: wire.Compile, places: Places, groups: Grouped) -> C
         return places.roots
     of_toolkit, of_user = places.roots[: places.toolkit_roots], places.roots[places.toolkit_roots :]
     # A path that leads from a root of the user's into the toolkit holds only while the one lies within the other.
-    inner = (found[1] for root in of_toolkit if (found := _locate(root, of_user)))
+    inner = (found[1].lstrip("/") for root in of_toolkit if (found := _locate(root, of_user)))
     paths = tuple(map(to_c, (*places.roots, *inner)))
     own = zip((*of_user, request.directory), groups[places.toolkit_roots :], strict=True)
     headers = _read_headers(
@@ -150,7 +151,8 @@ def _outermost(folders: Iterable[str]) -> tuple[str, ...]:
 
 
 def _locate(path: str, roots: tuple[str, ...]) -> tuple[int, str] | None:
+    """The root's index, and the rest of the path with every slash: NVRTC copies a path as it is spelled."""
     for index, root in enumerate(roots):
         if path == root or path.startswith(f"{root}/"):
-            return index, path[len(root) :].lstrip("/")
+            return index, path[len(root) :]
     return None

@@ -6,6 +6,7 @@ key itself, and names the earlier ones. docs/cache.md describes the format.
 """
 
 import os
+import resource
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -22,10 +23,11 @@ from .places import Grouped, Pins, grouped, pins, places_of
 from .store import Store
 
 # Raise this with any change of ours that can alter a result or what it is known to depend on. Old entries then miss.
-RESULTS_VERSION = 1
+RESULTS_VERSION = 2
 
 _DEFAULT_SIZE = 4 << 30
 _MAX_EARLIER = 32
+_INHERITED_LIMITS = resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_STACK
 
 
 class _Entry(NamedTuple):
@@ -141,8 +143,9 @@ def open_table(cache: object, name: object) -> Table | None:
 
 
 def _rescued(key: str, job: ResolvedJob) -> str:
-    """Where a result lies that a fallback gave, for pools with the same fallbacks alone."""
-    return key[:24] + files.digest_of(wire.pack((key, job.fallbacks))).hex()
+    """The key of a result that a fallback gave. Under other limits, the job might not have needed a fallback."""
+    limits = job.timeout, job.memory_limit, [resource.getrlimit(each) for each in _INHERITED_LIMITS]
+    return key[:24] + files.digest_of(wire.pack((key, job.fallbacks, limits))).hex()
 
 
 def _read(entry: _Entry, job: ResolvedJob) -> tuple[str, ...]:

@@ -99,7 +99,7 @@ _EXCLUSIVE = (
     ("sanitize", "compile_as_tools_patch"),
     ("g_tensor_memory_access_check", "gno_tensor_memory_access_check"),
 )
-_LEVEL_OF_OFAST = {"min": 1, "mid": 1, "max": 0}  # ptxas refuses any other beside it
+LEVEL_OF_OFAST = {"min": 1, "mid": 1, "max": 0}  # ptxas refuses any other beside it
 
 
 @public
@@ -176,7 +176,7 @@ class Options:
                 raise ConfigError(f"{one} and {other} exclude each other: set one of them")
         if self.lto and self.rdc is False:
             raise ConfigError("lto needs relocatable code, so it excludes rdc=False")
-        level = _LEVEL_OF_OFAST.get(self.ofast_compile or "")
+        level = LEVEL_OF_OFAST.get(self.ofast_compile or "")
         if level is not None and self.optimization not in (None, level):
             raise ConfigError(
                 f"ofast_compile={self.ofast_compile!r} sets the optimization level to {level}, so it excludes "

@@ -50,6 +50,7 @@ class BasePool(Generic[B]):
         self._resolver = Resolver(
             config.defaults,
             config.toolkit,
+            config.limit,
             accelerate=config.accelerate,
             track=config.table is not None,
             fallbacks=config.fallbacks,

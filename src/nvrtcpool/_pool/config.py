@@ -11,8 +11,8 @@ from .._cache import Table, open_table
 from .._cuda.toolkit import Toolkit, find_toolkit
 from .._model.job import AnyOptions, Job, StrPath
 from .._resolve.fallbacks import Fallbacks, checked_fallbacks
+from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import Ladder
-from .._workers import MemoryLimit
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from nvrtcpool_worker import files, wire
+from nvrtcpool_worker import dependencies, files, wire
+from nvrtcpool_worker.flags import parse
 
 from .._base.errors import Error, PoolClosed, WorkerStartError
 from .._cache import Table
@@ -201,4 +202,4 @@ def _still_holds(job: ResolvedJob, reply: Reply) -> bool:
         return files.unchanged(reply.dependencies, job.directory)
     if isinstance(request, wire.Link) or (isinstance(reply, Error) and not isinstance(reply, CompileError)):
         return True
-    return b"include" not in request.source and not any("-include" in flag for flag in request.flags)
+    return not dependencies.may_read_files(request, parse(request.flags))

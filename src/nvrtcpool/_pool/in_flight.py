@@ -6,16 +6,14 @@ import heapq
 import queue
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from .._base.errors import PoolClosed
 from .._resolve.backend import Backend, Reply, Submission
 from .._resolve.outline import outline
-from .._resolve.resolver import Ladder, ResolvedJob
+from .._resolve.resolver import ResolvedJob
 from .futures import JobFuture
-
-_Identity = tuple[str, float, str, Ladder]  # the cache key, the time-out, the working directory and the fallbacks
 
 
 class Waiter(NamedTuple):
@@ -25,12 +23,23 @@ class Waiter(NamedTuple):
 
 
 class SharedCompile(Submission):
-    __slots__ = ("_counts", "_priorities", "failures", "holders_ended", "key", "original", "turn", "waiters")
+    __slots__ = (
+        "_counts",
+        "_priorities",
+        "failures",
+        "holders_ended",
+        "identity",
+        "key",
+        "original",
+        "turn",
+        "waiters",
+    )
 
     def __init__(self, job: ResolvedJob, priority: int, key: str | None) -> None:
         super().__init__(job, priority, outline=outline(job.request, job.toolkit.library))
         self.key, self.original = key, job  # `job` becomes each of its fallbacks in turn
-        self.failures: list[Reply] = []  # of the original, and of each fallback so far
+        self.identity = key and (key, job.identity)  # the key alone is equal for jobs in different folders
+        self.failures: list[Reply | None] = []  # of the original and each fallback so far; None if it was passed over
         self.turn = self.holders_ended = 0  # see `claims`
         self.waiters: dict[JobFuture, Waiter] = {}
         self._counts: Counter[int] = Counter()
@@ -61,7 +70,7 @@ class InFlight:
         # Guards all below, and is never held across a wait. A signal handler may enter it again.
         self.lock = threading.RLock()
         self._compiles: dict[JobFuture, SharedCompile | None] = {}  # None while a future is being settled
-        self._joinable: dict[_Identity, SharedCompile] = {}
+        self._joinable: dict[Hashable, SharedCompile] = {}
         self._awaiting_none: list[queue.SimpleQueue[None]] = []
         self.closed = False
         self.pauses: list[int] = []  # the thread of each open `paused()` block
@@ -75,13 +84,13 @@ class InFlight:
             raise RuntimeError("this thread holds the pool paused, so it would wait for a worker for ever")
 
     def has(self, job: ResolvedJob, key: str) -> bool:
-        return _identity(job, key) in self._joinable
+        return bool(self._joinable) and (key, job.identity) in self._joinable
 
     def join(self, future: JobFuture, new: SharedCompile) -> None:
         """Joins a compile that is equal to `new`, or else queues that."""
-        job, key, priority = new.job, new.key, new.priority
+        job, priority = new.job, new.priority
         with self.lock:
-            if key and (compile := self._joinable.get(_identity(job, key))):
+            if compile := self._joinable.get(new.identity):
                 highest = compile.highest_priority
                 compile.join(future, job, priority)
                 self._compiles[future] = compile
@@ -90,8 +99,8 @@ class InFlight:
                 return
             new.join(future, job, priority)
             self._compiles[future] = new
-            if key:
-                self._joinable[_identity(job, key)], new.ask = new, self._ask
+            if new.identity:
+                self._joinable[new.identity], new.ask = new, self._ask
             self._backend.submit(new)
 
     def withdraw(self, future: JobFuture) -> None:
@@ -142,9 +151,5 @@ class InFlight:
             return list(self._compiles)
 
     def _close_to_newcomers(self, compile: SharedCompile) -> None:
-        if compile.key and self._joinable.get(identity := _identity(compile.original, compile.key)) is compile:
-            del self._joinable[identity]
-
-
-def _identity(job: ResolvedJob, key: str) -> _Identity:
-    return key, job.timeout, job.directory, job.fallbacks
+        if self._joinable.get(compile.identity) is compile:
+            del self._joinable[compile.identity]

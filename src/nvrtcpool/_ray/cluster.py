@@ -317,6 +317,11 @@ class Cluster:
         made = outcome.log, outputs, dict(outcome.lowered_names), outcome.seconds
         paths = (path for path, digest, _ in dependencies or () if files.is_contents(digest))
         read = None if dependencies is None else tuple(paths)
+        request = submission.job.request
+        assert isinstance(request, wire.Compile)
+        # A fallback's headers were collected anew, and may not be those on which the earlier attempts failed.
+        if not request.track or (request.failed and shipment.tree.files):
+            dependencies = None
         self._end(submission, wire.Result(None, *made, dependencies, outcome.method, outcome.explanation, read=read))
 
     def _fail_waiting(self, error: Error) -> None:

@@ -9,8 +9,9 @@ from nvrtcpool_worker.wire import Compile
 
 from .._base.errors import ConfigError
 from .._model.job import AnyOptions, checked_options
+from .overrides import without_lists
 from .resolver import Ladder, ResolvedJob, check_words, given
-from .settings import overruled, parse_options, settings_of
+from .settings import contradicts, parse_options, settings_of
 
 Fallbacks: TypeAlias = Sequence[AnyOptions] | Literal["auto"]
 
@@ -34,11 +35,16 @@ def checked_fallbacks(fallbacks: object) -> Ladder:
     return ladder
 
 
-def with_fallback(job: ResolvedJob, rung: tuple[str, ...]) -> ResolvedJob:
-    """The job with these flags in the place of those that set the same."""
+def with_fallback(job: ResolvedJob, rung: tuple[str, ...]) -> ResolvedJob | None:
+    """The job with these flags added. None if they contradict one of the job's own, or add nothing."""
     assert isinstance(job.request, Compile)
-    added = parse(rung)
-    flags = [*overruled(parse(job.request.flags), added), *added]
+    own = parse(job.request.flags)
+    asked = [each for flag in own for each in without_lists(flag)]
+    present = {flag[:2] for flag in asked}
+    added = [each for flag in parse(rung) for each in without_lists(flag) if each[:2] not in present]
+    if not added or any(contradicts(old, new) for old in asked for new in added):
+        return None
+    flags = own + added
     settings = settings_of(flags)
     library = f"{job.toolkit.library} " if job.settings.lane.startswith("/") else ""  # in a server
     # The key knows nothing of the working directory unless the job's own outputs record it.

@@ -45,7 +45,7 @@ def overrides() -> Mapping[str, Any]:
 def apply(flags: list[Flag], settings: Mapping[str, Any]) -> list[Flag]:
     if not settings:
         return flags
-    flags = [each for flag in flags for each in _without_lists(flag)]
+    flags = [each for flag in flags for each in without_lists(flag)]
     unwanted = {name for setting in settings for name in SPELLINGS[setting]}
     if settings.get("optimization") == "debug":
         unwanted.add("dopt")
@@ -61,7 +61,7 @@ def apply(flags: list[Flag], settings: Mapping[str, Any]) -> list[Flag]:
     return _without_refused_pairs(flags)
 
 
-def _without_lists(flag: Flag) -> Iterator[Flag]:
+def without_lists(flag: Flag) -> Iterator[Flag]:
     """Opens `-Xptxas=-O3,-v`, as nvcc's users write it."""
     written = flag.words[-1] if len(flag.words) > 1 else flag.words[0].partition("=")[2]
     items = re.split(r"[,\s]+(?=-)", written.strip())

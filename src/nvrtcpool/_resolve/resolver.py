@@ -4,8 +4,8 @@ import math
 import os
 import re
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from nvrtcpool_worker.wire import Compile, Link
@@ -18,6 +18,7 @@ from .._cuda.toolkit import Toolkit
 from .._model.job import DEFAULT_NAME, MAX_TEXT_BYTES, AnyOptions, Job
 from .._model.options import Options
 from .headers import with_kept_sources, with_relative_includes
+from .memory import MemoryLimit
 from .settings import Given, Settings, agreed_arch, merge
 
 MAX_WORDS = 100_000  # flags, name expressions and headers
@@ -37,7 +38,16 @@ class ResolvedJob:
     settings: Settings
     toolkit: Toolkit
     fallbacks: Ladder = ()
+    memory_limit: MemoryLimit = MemoryLimit()
     client: int = 0  # in a server, whose job it is
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for jobs that one compile can answer. Every field counts, but who asked and when."""
+        request = self.request
+        if isinstance(request, Compile):
+            request = request._replace(submitted_ns=0, headers=tuple(request.headers.items()))  # type: ignore[arg-type]
+        return replace(self, request=request, client=0)
 
     @property
     def directory(self) -> str:
@@ -49,9 +59,11 @@ class ResolvedJob:
 
 
 class Resolver:
-    def __init__(self, defaults: Job, toolkit: Toolkit, *, accelerate: bool, track: bool, fallbacks: Ladder) -> None:
+    def __init__(
+        self, defaults: Job, toolkit: Toolkit, limit: MemoryLimit, *, accelerate: bool, track: bool, fallbacks: Ladder
+    ) -> None:
         """`defaults` holds the pool's arguments that apply to every job."""
-        self.toolkit = toolkit
+        self.toolkit, self._limit = toolkit, limit
         self.timeout = math.inf if defaults.timeout is None else float(defaults.timeout)
         self._options = given(defaults.options)
         self._arch = agreed_arch(defaults.arch, self._options)
@@ -92,7 +104,7 @@ class Resolver:
         if settings.has_lines and (folder := os.environ.get("NVRTCPOOL_KEEP_SOURCES")):
             request = with_kept_sources(request, folder)
         timeout = self.timeout if job.timeout is None else float(job.timeout)
-        return ResolvedJob(request, arch, timeout, settings, self.toolkit, self.fallbacks)
+        return ResolvedJob(request, arch, timeout, settings, self.toolkit, self.fallbacks, self._limit)
 
 
 def check_words(words: tuple[str, ...]) -> None:

@@ -8,7 +8,7 @@ from nvrtcpool_worker.flags import Flag, parse, spell, values
 from .._base.arch import normalise
 from .._base.errors import ConfigError
 from .._cuda.options import WITH_FILES
-from .._model.options import FIELDS, Options, is_boolean, spell_field
+from .._model.options import FIELDS, LEVEL_OF_OFAST, Options, is_boolean, spell_field
 from . import overrides
 from .lanes import lane
 
@@ -72,6 +72,17 @@ def overruled(flags: Sequence[Flag], by: Sequence[Flag]) -> list[Flag]:
     """What is left of `flags` beside others that win."""
     decided = set(map(_setting, by)) - _CUMULATIVE
     return [flag for flag in flags if _setting(flag) not in decided]
+
+
+def contradicts(one: Flag, other: Flag) -> bool:
+    """Whether one of the two flags would have to give way to the other."""
+    if _setting(one) != _setting(other) or _setting(one) in _CUMULATIVE or one[:2] == other[:2]:
+        return False
+    for level, mode in ((one, other), (other, one)):
+        if level.name == "ptxas:opt-level" != mode.name:  # -G and --Ofast-compile each go with one level
+            implied = 0 if mode.name.endswith("device-debug") else LEVEL_OF_OFAST.get(mode.value)
+            return implied is not None and level.value != str(implied)
+    return True
 
 
 def settings_of(flags: Sequence[Flag]) -> Settings:

@@ -75,7 +75,7 @@ class Engine(PoolWithWorkers[Manager]):
             request = request._replace(flags=flags, track=track, submitted_ns=time.time_ns())
         if toolkit.library != self.toolkit.library:
             settings = settings._replace(lane=f"{toolkit.library} {settings.lane}")
-        return ResolvedJob(request, arch, timeout, settings, toolkit, client=client)
+        return ResolvedJob(request, arch, timeout, settings, toolkit, memory_limit=self._config.limit, client=client)
 
 
 @lru_cache(maxsize=256)

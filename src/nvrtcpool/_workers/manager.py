@@ -16,9 +16,9 @@ from nvrtcpool_worker import wire
 from .._base.errors import Error, PoolClosed, WorkerStartError
 from .._model.stats import Stats, WorkerStats
 from .._resolve.backend import Deliver, Reply, Submission
+from .._resolve.memory import MemoryLimit
 from .dispatcher import Dispatcher
 from .mailbox import Command, Mailbox
-from .memory import MemoryLimit
 from .program import Program
 from .worker import State
 from .worker_set import WorkerSet

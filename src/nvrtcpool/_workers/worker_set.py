@@ -14,9 +14,9 @@ from .._base.errors import Error, NvrtcUnavailable, WorkerStartError
 from .._base.machine import worker_python
 from .._cuda.toolkit import INSTALL_NVRTC
 from .._resolve.backend import Cause
+from .._resolve.memory import MemoryLimit
 from . import syscalls
 from .checkpoints import Checkpoint
-from .memory import MemoryLimit
 from .process import Process
 from .program import Program
 from .worker import Fault, State, Worker
