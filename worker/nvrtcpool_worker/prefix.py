@@ -21,7 +21,7 @@ _NOISE = rb"""(?xs)
   | //(?:[^\n\\]|\\.)* | /\*.*?(?:\*/|\Z) | \\\n
 """
 # Other spellings of a directive or a line's end, and a continued line that splits a token.
-_OBSCURE = rb"%:|\?\?[=/]|[\r\f\v]|\\[ \t]+\n|[\w/*]\\\n[\w/*]"
+_OBSCURE = rb"""%:|\?\?[=/]|[\r\f\v]|\\[ \t]+\n|\\\\\n|[\w/*](?:\\\n)+[\w/*"']"""
 _DIRECTIVE = rb"(?m)^[ \t]*\#[ \t]*(?P<name>\w*)[ \t]*(?P<rest>.*)\n"
 _OBJECT_LIKE = rb"(\w+)((?:[ \t].*)?)"
 # Text that means the same in a flag, in a #define and in a name expression, and that NVRTC never warns of.

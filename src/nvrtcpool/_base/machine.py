@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,13 @@ def usable_memory(root: Path = Path("/")) -> int:
             if word.isdigit():
                 memory = min(memory, int(word))
     return memory
+
+
+def free_descriptors() -> int:
+    try:
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
+    except OSError:
+        return 0
 
 
 def worker_python() -> str:

@@ -9,8 +9,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nvrtcpool_worker import wire
-
 from .._cache import Locks, Slot, Table
 from .._resolve.backend import Backend
 from .in_flight import InFlight, SharedCompile
@@ -31,9 +29,10 @@ class _Wait:
 
 class Claims:
     def __init__(
-        self, table: Table, backend: Backend, in_flight: InFlight, on_hit: Callable[[SharedCompile, wire.Result], None]
+        self, table: Table, backend: Backend, in_flight: InFlight, find: Callable[[SharedCompile], bool]
     ) -> None:
-        self._table, self._backend, self._in_flight, self._on_hit = table, backend, in_flight, on_hit
+        """`find` looks in the cache, and says whether that has ended the compile."""
+        self._backend, self._in_flight, self._find = backend, in_flight, find
         self._locks = Locks(table.store.entries)
         self._held: dict[SharedCompile, int] = {}  # with the beats of each
         self._waits: dict[SharedCompile, _Wait] = {}
@@ -104,14 +103,6 @@ class Claims:
     def _resume(self, compile: SharedCompile) -> None:
         if compile.waiters and not self._find(compile):
             self._in_flight.resubmit(compile)
-
-    def _find(self, compile: SharedCompile) -> bool:
-        assert compile.key is not None
-        compile.dispatched = True
-        found = self._table.get(compile.key, compile.job)
-        if isinstance(found, wire.Result):
-            self._on_hit(compile, found)
-        return isinstance(found, wire.Result)
 
 
 def _slot(compile: SharedCompile) -> Slot:

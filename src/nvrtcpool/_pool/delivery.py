@@ -2,6 +2,8 @@
 
 Nothing that can block runs here. Callbacks, logging handlers and pruning have threads of their own, and a future whose
 lock is held is tried again later. A result is stored first, so once a caller has a binary the cache has it too.
+
+An exception in the work for one compile fails that compile's jobs. Any other exception fails all jobs, and the pool.
 """
 
 import logging
@@ -10,6 +12,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
@@ -18,6 +21,7 @@ from nvrtcpool_worker import dependencies, files, wire
 from nvrtcpool_worker.flags import parse
 
 from .._base.errors import Error, PoolClosed, WorkerStartError
+from .._base.threads import as_failure, survive
 from .._cache import Table
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout
@@ -26,7 +30,7 @@ from .._resolve.resolver import ResolvedJob
 from .claims import Claims
 from .futures import JobFuture
 from .helpers import Helpers
-from .in_flight import InFlight, SharedCompile
+from .in_flight import InFlight, SharedCompile, Waiter
 from .rescue import final_reply
 from .results import Build, wants_log, write_log
 
@@ -52,7 +56,7 @@ class Delivery(Generic[B]):
         self.in_flight = InFlight(self.backend, self._post_question)
         self.counts: Counter[str] = Counter()
         self._table, self._build = table, build
-        self._claims = Claims(table, self.backend, self.in_flight, self._deliver) if table else None
+        self._claims = Claims(table, self.backend, self.in_flight, self._find) if table else None
         self._steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._postponed: dict[JobFuture, _Postponed] = {}
@@ -90,6 +94,27 @@ class Delivery(Generic[B]):
         self._steps.put(partial(self._claims.ask, submission))
 
     def _serve(self) -> None:
+        try:
+            self._take_steps()
+        except BaseException as exception:
+            self._fail_all(as_failure(exception))
+
+    def _fail_all(self, failure: PoolClosed) -> None:
+        """It does without `_settle`, which may be what has failed."""
+
+        def fail(future: JobFuture) -> None:
+            with suppress(InvalidStateError):
+                future.set_exception(failure)
+
+        self.in_flight.close(failure)
+        survive(partial(self.backend.stop, failure))
+        if self._claims:
+            survive(self._claims.close)
+        for future in self.in_flight.futures():
+            self._callbacks.run(partial(fail, future))
+            survive(partial(self.in_flight.withdraw, future))
+
+    def _take_steps(self) -> None:
         while self._take_step():
             pass
         self.backend.join()  # its last replies may have come after the request to stop
@@ -112,40 +137,66 @@ class Delivery(Generic[B]):
             step()
         return step is not None
 
+    def _find(self, compile: SharedCompile) -> bool:
+        assert self._table and compile.key
+        compile.dispatched = True
+        try:
+            found = self._table.get(compile.key, compile.job)
+        except Exception as exception:
+            self._fail(compile, exception)
+            return True
+        if isinstance(found, wire.Result):
+            self._deliver(compile, found)
+        return isinstance(found, wire.Result)
+
     def _deliver(self, compile: Submission, reply: Reply) -> None:
         assert isinstance(compile, SharedCompile)
         cached = isinstance(reply, wire.Result) and reply.cached
         if not cached:
             self.counts[_counter(reply)] += 1
-        if (final := final_reply(compile, reply)) is None:
-            self.in_flight.resubmit(compile)
+        try:
+            if (final := final_reply(compile, reply)) is None:
+                self.in_flight.resubmit(compile)
+                return
+            if self._table and compile.key and isinstance(final, wire.Result) and not final.status and not cached:
+                self._store(self._table, compile.key, compile.original, final)
+        except Exception as exception:
+            self._fail(compile, exception)
             return
-        reply = final
-        if self._table and compile.key and isinstance(reply, wire.Result) and not reply.status and not cached:
-            self._store(self._table, compile.key, compile.original, reply)
-        if self._claims:
-            self._claims.release(compile)
+        waiters = self._finish(compile)
         with self.in_flight.lock:
-            waiters = self.in_flight.finish(compile)
             self.counts["cache_hits"] += len(waiters) * cached
-        stale = any(waiter.late for waiter in waiters.values()) and not _still_holds(compile.job, reply)
+        still_holds = None
         for future, waiter in waiters.items():
             try:
-                if waiter.late and stale:
+                if waiter.late and still_holds is None:
+                    still_holds = _still_holds(compile.job, final)
+                if waiter.late and not still_holds:
                     self.in_flight.rejoin(future, waiter, compile.key)
-                    continue
-                outcome = self._build(future.job, waiter.job, reply, self.backend.hello_of(compile.library))
-            except Exception as bug:  # its caller must hear of it, not wait for ever
-                self._settle(future, bug)
-                continue
-            if wants_log(waiter.job, outcome):
-                self._postponed[future] = _Postponed(outcome, time.monotonic() + _LOG_SECONDS, 0)
-                self._logs.run(partial(self._write_log, future, waiter.job, outcome))
-            else:
-                self._settle(future, outcome)
+                else:
+                    self._answer(future, waiter.job, final)
+            except Exception as exception:
+                self._settle(future, exception)
+
+    def _finish(self, compile: SharedCompile) -> dict[JobFuture, Waiter]:
+        if self._claims:
+            self._claims.release(compile)
+        return self.in_flight.finish(compile)
+
+    def _fail(self, compile: SharedCompile, exception: Exception) -> None:
+        for future in self._finish(compile):
+            self._settle(future, exception)
+
+    def _answer(self, future: JobFuture, job: ResolvedJob, reply: Reply) -> None:
+        outcome = self._build(future.job, job, reply, self.backend.hello_of(job.toolkit.library))
+        if wants_log(job, outcome):
+            self._postponed[future] = _Postponed(outcome, time.monotonic() + _LOG_SECONDS, 0)
+            self._logs.run(partial(self._write_log, future, job, outcome))
+        else:
+            self._settle(future, outcome)
 
     def _store(self, table: Table, key: str, job: ResolvedJob, result: wire.Result) -> None:
-        with suppress(MemoryError):  # the store has seen to the disk's faults, and this thread must not die
+        with suppress(MemoryError):  # the store has seen to the disk's faults, and the binary is good without it
             if result.dependencies is not None:
                 table.put(key, job, result)
             elif _log.isEnabledFor(logging.DEBUG):

@@ -108,7 +108,7 @@ class JobFuture(Future[Binary]):
             yield False
             return
         try:
-            yield not any(waiter.event._cond._lock.locked() for waiter in self._waiters)  # type: ignore[attr-defined]
+            yield all(_can_be_set(waiter.event) for waiter in self._waiters)
         finally:
             self._condition.release()
 
@@ -123,6 +123,16 @@ class JobFuture(Future[Binary]):
     def _check_can_wait(self, timeout: float | None) -> None:
         if timeout is None and not self.done():
             self._owner.check_can_wait()
+
+
+def _can_be_set(event: object) -> bool:
+    """Whether `event.set()` would return at once. Only the standard library's events have a lock: gevent's do not."""
+    if (condition := getattr(event, "_cond", None)) is None:
+        return True
+    if not condition.acquire(blocking=False):
+        return False
+    condition.release()
+    return True
 
 
 def _after_fork() -> None:

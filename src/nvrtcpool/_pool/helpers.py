@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from .._base.threads import survive
+
 
 class Helpers:
     """Calls begin in order, on at most `limit` threads, which end when there is nothing to do."""
@@ -40,7 +42,7 @@ class Helpers:
 
     def _work(self) -> None:
         while call := self._next():
-            call()
+            survive(call)
 
     def _next(self) -> Callable[[], None] | None:
         with self._lock:

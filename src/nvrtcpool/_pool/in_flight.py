@@ -73,9 +73,12 @@ class InFlight:
         self._joinable: dict[Hashable, SharedCompile] = {}
         self._awaiting_none: list[queue.SimpleQueue[None]] = []
         self.closed = False
+        self._failure: PoolClosed | None = None
         self.pauses: list[int] = []  # the thread of each open `paused()` block
 
     def check_open(self) -> None:
+        if self._failure:
+            raise PoolClosed(*self._failure.args) from self._failure.__cause__
         if self.closed:
             raise PoolClosed("the pool is closed: make a new one")
 
@@ -134,9 +137,9 @@ class InFlight:
             if compile.waiters:
                 self._backend.submit(compile)
 
-    def close(self) -> None:
+    def close(self, failure: PoolClosed | None = None) -> None:
         with self.lock:
-            self.closed = True
+            self.closed, self._failure = True, self._failure or failure
 
     def wait_for_all(self) -> None:
         done: queue.SimpleQueue[None] = queue.SimpleQueue()

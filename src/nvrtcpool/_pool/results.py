@@ -31,6 +31,7 @@ def to_result(job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.
     read, read_all = (reply.read, reply.read_all) if isinstance(reply, wire.Result) else (None, False)
     if isinstance(reply, Error):
         outcome = copy.copy(reply)  # many jobs may share one, and each raise adds to its traceback
+        outcome.__cause__ = reply.__cause__
     elif isinstance(reply, Death):
         in_memory = resolved.request.headers if isinstance(resolved.request, wire.Compile) else {}
         trace, read_all, output = printed.split_trace(reply.printed, resolved.directory, in_memory)

@@ -84,8 +84,9 @@ class Cluster:
         with self._lock:
             if not self._stopped:
                 if self._thread is None:
-                    self._thread = threading.Thread(target=self._serve, name="nvrtcpool-ray", daemon=True)
-                    self._thread.start()
+                    thread = threading.Thread(target=self._serve, name="nvrtcpool-ray", daemon=True)
+                    thread.start()
+                    self._thread = thread
                 self._commands.put(partial(self._enqueue, submission))
                 return
         self._deliver(submission, self._last_error or PoolClosed("the pool is closed: make a new one"))
@@ -133,19 +134,19 @@ class Cluster:
                 if time.monotonic() >= self._next_survey:
                     self._survey()
                 self._dispatch()
-        except Exception as failure:  # the cluster is gone, or we have a bug; nobody may be left waiting
+        except BaseException as failure:  # the cluster is gone, or we have a bug; nobody may be left waiting
             self.stop(WorkerStartError(f"the connection to Ray failed: {failure!r}"))
         finally:
             self._shut_down()
 
     def _shut_down(self) -> None:
-        with suppress(Exception):
-            while not self._commands.empty():
+        while not self._commands.empty():
+            with suppress(Exception):  # Ray itself may have been shut down
                 self._commands.get()()
         if self._last_error:
             for submission in list(self._unfinished):
                 self._end(submission, self._last_error)
-        with suppress(Exception):  # Ray itself may have been shut down
+        with suppress(Exception):
             self.stats()
             members, self._members = list(self._members.values()), {}
             if ray.is_initialized() and (

@@ -16,6 +16,7 @@ from nvrtcpool_worker import wire
 
 from .._base import fork
 from .._base.errors import ConfigError, Error, PoolClosed, WorkerStartError
+from .._base.threads import as_failure, survive
 from .._model.job import StrPath
 from .._model.stats import Stats
 from .._pool.config import PoolConfig
@@ -140,7 +141,7 @@ class Remote:
     def _call(self, command: Callable[[_OnReply], object]) -> Message:
         answer: queue.SimpleQueue[Message | Error] = queue.SimpleQueue()
         if not self._post(partial(command, answer.put)):  # type: ignore[arg-type]
-            raise PoolClosed("the pool is closed: make a new one")
+            answer.put(self._last_error or PoolClosed("the pool is closed: make a new one"))
         if isinstance(reply := answer.get(), Error):
             raise type(reply)(*reply.args)
         if "error" in reply:
@@ -154,10 +155,8 @@ class Remote:
             self._submitted.pop(submission, None)
             self._deliver(submission, reply if isinstance(reply, Error) else messages.read_reply(reply))
 
-        request = submission.job.request
-        fields = [*messages.request_fields(request), ("timeout", submission.timeout), ("priority", submission.priority)]
-        fields += (("fallback", "\0".join(rung)) for rung in submission.job.fallbacks or [()])
-        if number := self._request("link" if isinstance(request, wire.Link) else "compile", fields, on_reply):
+        kind = "link" if isinstance(submission.job.request, wire.Link) else "compile"
+        if number := self._request(kind, messages.submission_fields(submission), on_reply):
             self._submitted[submission] = number
 
     def _cancel(self, submission: Submission) -> None:
@@ -180,30 +179,30 @@ class Remote:
         self._stopping, self._last_error = True, error
 
     def _request(self, kind: str, fields: Iterable[tuple[str, object]], on_reply: _OnReply) -> int | None:
+        """A request is awaited from first to last, so that it hears of any exception that ends this thread."""
+        self._awaited[number := next(self._numbers)] = on_reply
         try:
             self._connection = self._connection or greet(self._path)[0]
         except Error as error:
-            on_reply(error)
+            self._awaited.pop(number)(error)
             return None
-        self._awaited[number := next(self._numbers)] = on_reply
         self._connection.queue(frames.encode(kind, [("id", number), *fields]))
         return number
 
     def _serve(self, bell: int) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
         try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
             while not self._stopping:
                 self._turn(bell)
-        except Exception as failure:  # we have a bug; nobody may be left waiting
-            self._last_error = PoolClosed(f"the pool's thread failed: {failure!r}")
-        finally:
-            self._mailbox.close()
-            for command in self._mailbox.take():
-                command()
-            if self._last_error is None:  # the caller cancels the jobs
-                for submission in list(self._submitted):
-                    self._cancel(submission)
-            self._disconnect(self._last_error or PoolClosed("the pool was closed"))
+        except BaseException as exception:
+            self._last_error = as_failure(exception)
+        survive(self._mailbox.close)
+        for command in self._mailbox.take():
+            survive(command)
+        if self._last_error is None:  # the caller cancels the jobs
+            for submission in list(self._submitted):
+                survive(partial(self._cancel, submission))
+        self._disconnect(self._last_error or PoolClosed("the pool was closed"))
 
     def _turn(self, bell: int) -> None:
         poll = select.poll()
@@ -226,8 +225,9 @@ class Remote:
                 if message.kind != "reply":
                     raise ProtocolError(message.text("error", "it sent no reply"))
                 self.hello = messages.read_hello(message) or self.hello
-                if on_reply := self._awaited.pop(message.number("id", int), None):
+                if on_reply := self._awaited.get(number := message.number("id", int)):
                     on_reply(message)
+                    del self._awaited[number]
         except (OSError, ProtocolError) as error:
             self._disconnect(WorkerStartError(f"the server on {self._path} was lost ({error}): start it again"))
 

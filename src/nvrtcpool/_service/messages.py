@@ -9,7 +9,7 @@ from .._base.errors import Error, WorkerStartError
 from .._cuda.toolkit import STD_HEADERS
 from .._model.binary import OUTPUTS
 from .._model.stats import Stats, WorkerStats
-from .._resolve.backend import Cause, Death, Reply
+from .._resolve.backend import Cause, Death, Reply, Submission
 from .frames import Message, ProtocolError
 
 Fields = Iterator[tuple[str, object]]
@@ -17,7 +17,10 @@ Fields = Iterator[tuple[str, object]]
 _METHODS: dict[str, wire.Method] = {"plain": "plain", "minimal": "minimal", "checkpoint": "checkpoint"}
 
 
-def request_fields(request: wire.Compile | wire.Link) -> Fields:
+def submission_fields(submission: Submission) -> Fields:
+    request = submission.job.request
+    yield from (("timeout", submission.timeout), ("priority", submission.priority))
+    yield from (("fallback", "\0".join(rung)) for rung in submission.job.fallbacks or [()])
     yield from (("flag", flag) for flag in request.flags)
     if isinstance(request, wire.Link):
         yield from (("linker", request.library), ("device_runtime", request.device_runtime))

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from .._base.errors import Error
+from .._base.threads import survive
 from .._pool.futures import JobFuture
 from .._pool.helpers import Helpers
 from . import frames, messages
@@ -61,8 +62,9 @@ class Server:
                 while self._posted:
                     self._posted.popleft()()
         finally:
+            self._listener.close()  # or newcomers would wait for a greeting for ever
             for client in list(self._clients.values()):
-                self._drop(client)
+                survive(partial(self._drop, client))
             self._engine.close(cancel=True)
             self._bell.close()
             self._ringer.close()
@@ -96,9 +98,10 @@ class Server:
         try:
             action()
             client.flush()
-        except (ProtocolError, OSError, MemoryError) as error:
+        except Exception as error:
+            why = error if isinstance(error, (ProtocolError, OSError)) else _unforeseen(error)
             with suppress(OSError):
-                client.queue(frames.encode("goodbye", [("error", str(error))]))
+                client.queue(frames.encode("goodbye", [("error", str(why))]))
                 client.flush()
             self._drop(client)
         else:
@@ -183,15 +186,19 @@ class Server:
         if client.jobs.get(number) is future:
             del client.jobs[number]
             failure = future.exception()
-            answer: Any = Answer(Error(f"the server failed: {failure!r}"), None) if failure else future.result()
+            answer: Any = Answer(_unforeseen(failure), None) if failure else future.result()
             _reply(client, number, *messages.reply_fields(answer.reply), *messages.hello_fields(answer.hello))
 
     def _warm(self, client: _Client, number: bytes, count: int) -> None:
         try:
             fields = list(messages.hello_fields(self._engine.warm_some(count)))
-        except Error as error:
-            fields = list(messages.reply_fields(error))
+        except Exception as error:
+            fields = list(messages.reply_fields(_unforeseen(error)))
         self._post(partial(self._attend, client, partial(_reply, client, number, *fields)))
+
+
+def _unforeseen(exception: BaseException) -> Error:
+    return exception if isinstance(exception, Error) else Error(f"the server failed: {exception!r}")
 
 
 def _reply(client: _Client, number: bytes, *fields: tuple[str, object]) -> None:

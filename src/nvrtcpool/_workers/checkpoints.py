@@ -10,7 +10,8 @@ The rules:
    which they differ. A deeper one follows only if its forks still do most of the parsing.
 4. A macro that a prefix is found to use stays in it, so only jobs with the same value share that prefix.
 5. A prefix whose checkpoint was declined or did not pay is left alone for a number of jobs, which grows each time.
-6. Their number and their memory are bounded. One makes room only if it was last used before the newcomer was wanted.
+6. Their number, their memory and their descriptors are bounded. At a bound, a checkpoint is dropped only if no job has
+   used it since the new one was first needed.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nvrtcpool_worker import wire
 
-from .._base.machine import usable_memory
+from .._base.machine import free_descriptors, usable_memory
 from .._resolve.backend import Submission
 from .._resolve.outline import Outline
 
@@ -34,6 +35,7 @@ IDLE_SECONDS = 40  # long enough to outlast a search's pause for timing
 _MAX_COUNT = 16
 _MAX_BYTES = 8 << 30
 _TYPICAL_BYTES = 384 << 20  # for one that is still being made
+_DESCRIPTORS = 4  # that the pool holds for a process
 _CROWD = 8
 _HORIZON = 256  # the waiting jobs of a family, and the finished jobs of the pool, that a decision looks at
 _MAX_LESSONS = 4096
@@ -203,11 +205,17 @@ class Checkpoints:
     def _making_room(self, wanted_since: int) -> tuple[Checkpoint, ...] | None:
         drop: tuple[Checkpoint, ...] = ()
         candidates = self._unwanted(wanted_since)
-        while len(self.all) - len(drop) >= _MAX_COUNT or not self.has_room(_TYPICAL_BYTES, drop):
+        most = min(_MAX_COUNT, self._most_for_descriptors())
+        while len(self.all) - len(drop) >= most or not self.has_room(_TYPICAL_BYTES, drop):
             if (candidate := next(candidates, None)) is None:
                 return None
             drop += (candidate,)
         return drop
+
+    def _most_for_descriptors(self) -> int:
+        """Checkpoints and their spares leave half of the free descriptors to the host and to the workers."""
+        held = _DESCRIPTORS * sum(1 + bool(each.spare) for each in self.all)
+        return (free_descriptors() + held) // 2 // (2 * _DESCRIPTORS)
 
     def _unwanted(self, since: int) -> Iterator[Checkpoint]:
         for each in sorted(self.all, key=lambda each: each.last_ticket):

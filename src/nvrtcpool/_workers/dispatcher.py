@@ -29,6 +29,7 @@ _MAX_FALSE_STARTS = 3
 _MAX_HELD = 64  # jobs for each worker that are taken from the queue only to wait for a checkpoint
 _RETIRED = Fault(detail="it was no longer wanted")
 _UNPROFITABLE = wire.Declined("its forks cost more time than its checkpoint saved")
+_IN_THE_WAY = wire.Declined("its checkpoint gave way to a worker that could not start beside it")
 
 
 class Dispatcher:
@@ -149,7 +150,7 @@ class Dispatcher:
             while len(self.plain_workers(library)) < count:
                 self._scheduler.release(self._spawn(library))
         except WorkerStartError as error:
-            self._on_failed_start(error, library)
+            self._on_failed_spawn(error, library)
 
     # Starting.
 
@@ -189,7 +190,7 @@ class Dispatcher:
             worker = place.worker or self._spawn(work.library)
         except WorkerStartError as error:
             self._take_back(work)
-            self._on_failed_start(error, work.library)
+            self._on_failed_spawn(error, work.library)
         else:
             self._assign(worker, work, why_plain)
 
@@ -353,8 +354,23 @@ class Dispatcher:
         status = worker.process.exit_status
         by_chance = fault.blameless or (not fault.detail and status in (-signal.SIGKILL, -signal.SIGTERM))
         if not by_chance or self._killed_starts > self._scheduler.width + _MAX_FALSE_STARTS:
+            if worker.library in self.hellos and self._checkpoints.all:  # it has started before, when there was room
+                self._make_way()
+                return
             how = f"was killed because {fault.detail}" if fault.detail else describe_exit(status)
             self._on_failed_start(self._workers.start_error(worker, how), worker.library)
+
+    def _on_failed_spawn(self, error: Error, library: str) -> None:
+        if self._checkpoints.all or self._workers.dying:
+            self._make_way()
+        else:
+            self._on_failed_start(error, library)
+
+    def _make_way(self) -> None:
+        """Frees the descriptors, processes and memory of all checkpoints. The next check of limits allows a spawn."""
+        for each in list(self._checkpoints.all):
+            self._drop(each, _IN_THE_WAY)
+        self._scheduler.can_spawn = False
 
     def _on_failed_start(self, error: Error, library: str) -> None:
         """The library's workers carry on. If there are none, every job that waits for one fails, and is not retried."""

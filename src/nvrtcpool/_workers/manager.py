@@ -5,6 +5,7 @@ schedules and does pipe I/O, and nothing else. Each turn reads replies, checks t
 passes the replies on, so that a worker does not wait for them.
 """
 
+import copy
 import queue
 import signal
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import TypeVar
 from nvrtcpool_worker import wire
 
 from .._base.errors import Error, PoolClosed, WorkerStartError
+from .._base.threads import as_failure, survive
 from .._model.stats import Stats, WorkerStats
 from .._resolve.backend import Deliver, Reply, Submission
 from .._resolve.memory import MemoryLimit
@@ -104,13 +106,24 @@ class Manager:
         except (OSError, RuntimeError) as error:
             raise WorkerStartError(f"cannot start the pool's thread: {error}") from None
         if not posted:
-            raise PoolClosed("the pool is closed: make a new one")
+            raise copy.copy(self._last_error) or PoolClosed("the pool is closed: make a new one")
 
     def _ask(self, question: Callable[[], T]) -> T:
         """The answer comes after every earlier command has been carried out."""
-        answer: queue.SimpleQueue[T] = queue.SimpleQueue()  # unlike a Future, it has no lock that Ctrl-C can leave held
-        if self._mailbox.post(lambda: answer.put(question()), start=False):
-            return answer.get()
+        answers: queue.SimpleQueue[T | Exception] = (
+            queue.SimpleQueue()
+        )  # a Future has a lock that Ctrl-C can leave held
+
+        def ask() -> None:
+            try:
+                answers.put(question())
+            except Exception as exception:
+                answers.put(exception)
+
+        if self._mailbox.post(ask, start=False):
+            if isinstance(answer := answers.get(), Exception):
+                raise answer
+            return answer
         if self._mailbox.closed:
             self.join()
         return question()
@@ -157,25 +170,22 @@ class Manager:
     # The loop.
 
     def _serve(self, bell: int) -> None:
-        # Writing to a dead worker must not kill a host that has left SIGPIPE at its default.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-        self._workers.listen(bell)
         try:
+            # Writing to a dead worker must not kill a host that has left SIGPIPE at its default.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+            self._workers.listen(bell)
             while not self._stopping:
                 self._turn(bell)
-        except Exception as failure:  # the host is out of memory, or we have a bug; nobody may be left waiting
-            self._last_error = PoolClosed(f"the pool's thread failed: {failure!r}")
-            self._last_error.__cause__ = failure
-        finally:
-            self._mailbox.close()
-            for command in self._mailbox.take():
-                command()
-            self._workers.kill_all()
-            if self._last_error:
-                self._replies += [(submission, self._last_error) for submission in self._unfinished]
-            self._unfinished.clear()
-            self._end_warming(self._last_error or PoolClosed("the pool was closed while it was warming"))
-            self._deliver()
+        except BaseException as exception:
+            self._last_error = as_failure(exception)
+        survive(self._mailbox.close)
+        for command in (*self._mailbox.take(), self._workers.kill_all):
+            survive(command)
+        if self._last_error:
+            self._replies += [(submission, self._last_error) for submission in self._unfinished]
+        self._unfinished.clear()
+        self._end_warming(self._last_error or PoolClosed("the pool was closed while it was warming"))
+        self._deliver()
 
     def _turn(self, bell: int) -> None:
         for worker in self._workers.poll(self._sleep()):
