@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+RUNS ?= 10
+SEED ?= 0
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal --ignore tests/integrations --ignore tests/ray_cluster
 
@@ -10,7 +12,12 @@ wheels_13 = 'nvidia-cuda-nvrtc==$(1).*' 'nvidia-cuda-cccl==$(call series,$(1)).*
 	$(foreach name,cuda-runtime cuda-crt nvjitlink,'nvidia-$(name)==$(call series,$(1)).*')
 wheels_12 = $(foreach name,cuda-nvrtc cuda-runtime cuda-cccl cuda-nvcc nvjitlink,'nvidia-$(name)-cu12==$(1).*')
 
-.PHONY: bytecode demo test test-versions test-lowest test-integrations test-ray lint bench bench-ray soak
+# conda-forge's oldest and newest Python that we run on, for `make test-conda`.
+CONDA_PYTHONS := 3.10.0 3.15
+CORE_TESTS := tests/answers tests/base tests/pool tests/service/test_run.py tests/workers/test_checkpoints.py \
+	tests/workers/test_workers.py
+
+.PHONY: bytecode demo test test-versions test-conda test-lowest test-integrations test-ray lint bench bench-ray soak soak-answers
 
 demo: $(VENV)/.has-test
 	$(BIN)/nvrtcpool sweep examples/matmul.cu --arch sm_90 --block TX,TY \
@@ -28,6 +35,11 @@ test-versions: $(VERSIONS:%=test-version-%)
 
 test-version-%: $(VENV)/.has-test .toolkits/%/.installed
 	NVRTC_PATH=$$(echo $(CURDIR)/.toolkits/$*/nvidia/*/lib/libnvrtc.so.*) $(PYTEST) -m release $(ARGS)
+
+test-conda: $(CONDA_PYTHONS:%=test-conda-%)
+
+test-conda-%: .toolkits/python-%/bin/python
+	$(MAKE) test demo PYTHON=$< VENV=.venv-conda-$* ARGS='$(CORE_TESTS) $(ARGS)'
 
 # The command, on the lowest release of each dependency that pyproject.toml allows.
 test-lowest:
@@ -59,17 +71,24 @@ bench: $(VENV)/.has-bench .toolkits/13.0.88/.installed .toolkits/cutlass/.instal
 bench-ray: $(VENV)/.has-ray
 	tests/ray_cluster/loopback-only $(BIN)/python benchmarks/run.py ray $(ARGS)
 
-soak: $(VENV)/.has-bench
+soak: $(VENV)/.has-bench soak-answers
 	$(BIN)/python benchmarks/one_crash.py
 	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+# With a second release of NVRTC, for jobs that differ in their library.
+soak-answers: $(VENV)/.has-test .toolkits/13.0.88/.installed bytecode
+	$(PYTEST) tests/answers -rP --show-capture=stdout --timeout 0 --soak $(RUNS) --seed $(SEED)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-.PRECIOUS: $(VENV)/.has-% .toolkits/%/.installed
+.PRECIOUS: $(VENV)/.has-% .toolkits/%/.installed .toolkits/python-%/bin/python
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[cu13,test,$*]'
 	@touch $@
+
+.toolkits/python-%/bin/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.toolkits/python-$* --override-channels --channel conda-forge python=$*
 
 .toolkits/cutlass/.installed: | $(BIN)/python
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D) 'nvidia-cutlass==4.2.*'

@@ -16,6 +16,11 @@ for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE"):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--soak", type=int, default=0, metavar="RUNS", help="long runs of each test in tests/answers")
+    parser.addoption("--seed", default="0", help="for tests/answers")
+
+
 @pytest.fixture(autouse=True)
 def cache_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
@@ -25,11 +30,11 @@ def cache_dir(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def make_pool():
-    """Pools for one test, by default with one worker and no cache."""
+    """Pools for one test, with the defaults that users get but for one worker. They share the test's cache."""
     pools = []
 
     def make(workers=1, **arguments):
-        pools.append(nvrtcpool.Pool(workers, **{"arch": ARCH, "cache": False, "memory_limit": "3GiB", **arguments}))
+        pools.append(nvrtcpool.Pool(workers, **{"arch": ARCH, **arguments}))
         return pools[-1]
 
     yield make
@@ -38,9 +43,16 @@ def make_pool():
 
 
 @pytest.fixture(scope="module")
-def pool():
-    """For tests that only compile."""
-    with nvrtcpool.Pool(2, arch=ARCH, cache=False, memory_limit="3GiB") as shared:
+def pool(tmp_path_factory):
+    """For tests that only compile. Its cache lasts for the module."""
+    with nvrtcpool.Pool(2, arch=ARCH, cache=tmp_path_factory.mktemp("cache")) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="module")
+def plain():
+    """A pool with neither a cache nor speed-ups, to compare the others with."""
+    with nvrtcpool.Pool(2, arch=ARCH, cache=False, accelerate=False) as shared:
         yield shared
 
 

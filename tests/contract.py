@@ -153,7 +153,7 @@ class PoolContract:
 
     def test_leaving_by_an_exception_cancels(self, make_pool):
         with pytest.raises(KeyError), make_pool() as pool:
-            futures = [pool.submit(HANG) for _ in range(3)]
+            futures = [pool.submit(HANG, defines={"UNUSED": n}) for n in range(3)]
             pid = busy_worker(pool)
             raise KeyError
         assert all(future.cancelled() for future in futures) and self.worker_has_ended(pid)
@@ -167,10 +167,10 @@ class PoolContract:
     def test_a_hit_needs_no_worker_and_an_edit_misses(self, make_pool, tmp_path):
         (tmp_path / "value.h").write_text("#define VALUE 1\n")
         job = Job("#include <value.h>\n__global__ void k(int *o) { *o = VALUE; }", include_dirs=[tmp_path])
-        first = make_pool(cache=True).compile(job)
+        first = make_pool().compile(job)
         with nvrtcpool.Pool(arch="sm_90") as local:
             assert local.compile(job) == first and local.stats().spawned == 0
-        pool = make_pool(cache=True)
+        pool = make_pool()
         assert pool.compile(job).cached and (pool.stats().spawned, pool.stats().cache_hits) == (0, 1)
         (tmp_path / "value.h").write_text("#define VALUE 2\n")
         assert pool.compile(job).cubin != first.cubin

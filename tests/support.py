@@ -77,7 +77,7 @@ def environment(**changes):
 def host_command(script):
     prelude = "import os, signal, sys, threading, time\nimport nvrtcpool\nfrom support import *\n"
     prelude += "from support import ARCH, busy_worker, is_gone, wait_until\n"
-    prelude += "def new_pool(n=1, **more): return nvrtcpool.Pool(n, **{'arch': ARCH, 'cache': False, **more})\n"
+    prelude += "def new_pool(n=1, **more): return nvrtcpool.Pool(n, **{'arch': ARCH, **more})\n"
     return [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", prelude + textwrap.dedent(script)]
 
 

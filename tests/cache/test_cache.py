@@ -1,8 +1,11 @@
+import dataclasses
 import os
 import random
 import shutil
+import signal
 import sys
 from concurrent.futures import wait
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +15,7 @@ from nvrtcpool import CompileError, CompileTimeout, Job
 from nvrtcpool._cuda.toolkit import find_toolkit
 from nvrtcpool_worker import files
 from nvrtcpool_worker.nvrtc import builtins_beside
-from support import CRASH, HANG, busy_worker, is_gone, run_host, tiny, wait_until
+from support import CRASH, HANG, busy_worker, is_gone, run_host, run_together, tiny, wait_until
 
 STORE = '\nextern "C" __global__ void k(int *o) { *o = VALUE; }\n'
 # Slow to compile once its headers have been read.
@@ -37,14 +40,14 @@ def tree(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def value_of(make_pool, pool):
+def value_of(make_pool, plain):
     """The VALUE in a job's binary, once it is known that the cache will serve that job."""
-    cached = make_pool(cache=True)
+    cached = make_pool()
 
     def value(source, *, caches=True, **fields):
         first, second = (cached.compile(source + STORE, **fields) for _ in range(2))
         assert second.cached == caches and first == second
-        return next(n for n in range(1, 5) if pool.compile(STORE, defines={"VALUE": n}).cubin == first.cubin)
+        return next(n for n in range(1, 5) if plain.compile(STORE, defines={"VALUE": n}).cubin == first.cubin)
 
     value.pool = cached
     return value
@@ -52,8 +55,8 @@ def value_of(make_pool, pool):
 
 def test_a_hit_is_whole_and_starts_nothing(make_pool):
     job = Job("#include <mma.h>\ntemplate <int N> __global__ void k() { int unused; }", name_expressions=["k<1>"])
-    first = make_pool(cache=True).compile(job)
-    later = make_pool(cache=True)
+    first = make_pool().compile(job)
+    later = make_pool()
     second = later.compile(job, tag="no part of the key", timeout=9)
     assert (first.cached, second.cached) == (False, True)
     assert (
@@ -66,7 +69,7 @@ def test_a_hit_is_whole_and_starts_nothing(make_pool):
 
 
 def test_every_part_of_a_job_is_in_the_key(make_pool):
-    pool = make_pool(cache=True)
+    pool = make_pool()
     variations = [
         *(
             {},
@@ -80,13 +83,13 @@ def test_every_part_of_a_job_is_in_the_key(make_pool):
         *({"options": ["--prec-div=false"]}, {"defines": {"B": None}}, {"defines": {"B": ""}}, {"include_dirs": ["a"]}),
     ]
     assert [pool.compile(tiny(0), **fields).cached for fields in variations * 2] == [False] * 13 + [True] * 13
-    assert not make_pool(cache=True, cache_key="mine").compile(tiny(0)).cached
+    assert not make_pool(cache_key="mine").compile(tiny(0)).cached
 
 
 @pytest.mark.parametrize("flag", ["-lineinfo", "-G", "-dlto"])
 @pytest.mark.release
 def test_the_working_directory_counts_only_where_the_outputs_record_it(make_pool, tmp_path, monkeypatch, flag):
-    pool = make_pool(cache=True)
+    pool = make_pool()
     pool.compile(tiny(0)), pool.compile(tiny(0), options=[flag])
     monkeypatch.chdir(tmp_path)
     assert pool.compile(tiny(0)).cached and not pool.compile(tiny(0), options=[flag]).cached
@@ -94,38 +97,45 @@ def test_the_working_directory_counts_only_where_the_outputs_record_it(make_pool
 
 def test_the_library_is_known_by_its_contents(make_pool, tmp_path):
     library = find_toolkit().library
-    make_pool(cache=True).compile(tiny(0))
+    make_pool().compile(tiny(0))
     (tmp_path / "lib").mkdir()
     (tmp_path / "include").symlink_to(find_toolkit().include_dirs[0])
     copies = [Path(shutil.copy(path, tmp_path / "lib")) for path in (library, *builtins_beside(library))]
-    assert make_pool(cache=True, nvrtc=copies[0]).compile(tiny(0)).cached
+    assert make_pool(nvrtc=copies[0]).compile(tiny(0)).cached
     for copy in copies[:2]:
         with copy.open("ab") as file:
             file.write(b"a patch release")
-        assert not make_pool(cache=True, nvrtc=copies[0]).compile(tiny(0)).cached
+        assert not make_pool(nvrtc=copies[0]).compile(tiny(0)).cached
     copies[0].unlink()
 
 
 def test_an_upgrade_keeps_the_cache_unless_it_raises_the_number(make_pool, tmp_path, monkeypatch):
-    make_pool(cache=True).compile(tiny(0))
+    make_pool().compile(tiny(0))
     worker = shutil.copytree(Path(nvrtcpool_worker.__file__).parent, tmp_path / "site/nvrtcpool_worker")
     (worker / "serve.py").write_text((worker / "serve.py").read_text() + "# a later release\n")
     script = f"assert sys.modules['nvrtcpool_worker'].__path__ == [{str(worker)!r}]\n"
-    script += "print(new_pool(cache=True).compile(tiny(0)).cached)"
+    script += "print(new_pool().compile(tiny(0)).cached)"
     assert run_host(script, PYTHONPATH=os.pathsep.join([str(worker.parent), *filter(None, sys.path)])) == "True"
     monkeypatch.setattr("nvrtcpool._cache.table.RESULTS_VERSION", 0)
-    assert not make_pool(cache=True).compile(tiny(0)).cached
+    assert not make_pool().compile(tiny(0)).cached
+
+
+def test_entries_of_the_release_that_could_spoil_them_miss(make_pool, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("nvrtcpool._cache.table.RESULTS_VERSION", 1)
+        make_pool().compile(tiny(0))
+    assert not make_pool().compile(tiny(0)).cached
 
 
 def test_each_miss_is_logged_with_its_reason(make_pool, tree, caplog):
-    pool, header = make_pool(cache=True), tree("a.h", 1)
+    pool, header = make_pool(), tree("a.h", 1)
     with caplog.at_level("DEBUG", "nvrtcpool"):
         pool.compile('#include "a.h"' + STORE)
         tree("a.h", 2)
         pool.compile('#include "a.h"' + STORE)
         pool.compile(tiny(0), options=["--time=times.csv"])
         if pool.compile(tiny(0)).method == "minimal":
-            make_pool(cache=True, accelerate=False).compile(tiny(0))
+            make_pool(accelerate=False).compile(tiny(0))
             assert "made with a speed-up (minimal), and accelerate is off" in caplog.text
     assert all(words in caplog.text for words in ("no entry has", f"{header} has changed", "its flags write files"))
 
@@ -224,26 +234,26 @@ def test_a_librarys_wrapper_of_has_include_is_seen_through(tree, value_of):
 
 
 def test_without_a_trace_only_jobs_without_includes_are_cached(make_pool, stand_in):
-    pool = make_pool(cache=True, nvrtc=stand_in)
+    pool = make_pool(nvrtc=stand_in)
     assert [pool.compile(source).cached for source in ("plain", "#include <a.h>") * 2] == [False, False, True, False]
 
 
 def test_failures_are_not_cached(make_pool, cache_dir):
-    pool = make_pool(cache=True)
+    pool = make_pool()
     assert not any(outcome.ok for outcome in pool.map(["nonsense", Job(HANG, timeout=0.1)]))
     assert not list(cache_dir.glob("entries-v2/*/*"))
 
 
 @pytest.fixture(scope="module")
-def slow(pool):
+def slow(plain):
     """A source that compiles for at least a second."""
     return next(
-        source for depth in range(18, 40) if pool.compile(source := SLOW.replace("DEPTH", str(depth))).seconds > 1
+        source for depth in range(18, 40) if plain.compile(source := SLOW.replace("DEPTH", str(depth))).seconds > 1
     )
 
 
 def test_a_result_whose_header_changed_during_the_compile_is_not_stored(make_pool, tree, slow):
-    pool, source = make_pool(cache=True), '#include "a.h"' + STORE + slow
+    pool, source = make_pool(), '#include "a.h"' + STORE + slow
     tree("a.h", 1)
     future = pool.submit(source)
     busy_worker(pool)
@@ -253,7 +263,7 @@ def test_a_result_whose_header_changed_during_the_compile_is_not_stored(make_poo
 
 
 def test_a_job_that_joins_a_running_compile_checks_the_headers(make_pool, tree, slow):
-    pool, source = make_pool(2, cache=True), '#include "a.h"' + STORE + slow
+    pool, source = make_pool(2), '#include "a.h"' + STORE + slow
     tree("a.h", 1)
     first = pool.submit(source)
     busy_worker(pool)
@@ -276,16 +286,48 @@ def test_equal_jobs_in_flight_compile_once(make_pool, cache, compiles):
     assert [future.exception().job.tag for future in futures[2::3]] == [0, 1, 2, 3]
 
 
+def test_jobs_in_flight_that_differ_only_in_their_folders_each_get_their_own_header(make_pool, plain, tree):
+    texts = {"v1": 1, "v2": 2, "broken": "#error broken"}
+    folders = [tree(f"{name}/a.h", text).parent for name, text in texts.items()]
+    for field in ("include_dirs", "name"):
+        values = ([folder] if field == "include_dirs" else folder / "k.cu" for folder in folders)
+        jobs = [Job('#include "a.h"' + STORE, **{field: value}) for value in values]
+        *binaries, error = run_together(make_pool(), jobs)
+        assert binaries == list(map(plain.compile, jobs[:2])) and "broken" in error.log
+
+
+def test_every_field_of_a_resolved_job_keeps_it_from_joining_another(make_pool):
+    job = make_pool()._resolver.resolve(Job(""))
+    others = {field.name: replace(job, **{field.name: "other"}) for field in dataclasses.fields(job)}
+    for name in job.request._fields:
+        others[name] = replace(
+            job, request=job.request._replace(**{name: {"a": b""} if name == "headers" else "other"})
+        )
+    assert {name for name, other in others.items() if other.identity == job.identity} == {"client", "submitted_ns"}
+
+
+def test_a_late_job_does_not_share_a_failure_whose_include_is_spelled_in_pieces(make_pool, tree):
+    pool, source = make_pool(), '#inc\\\nlude "a.h"'
+    tree("a.h", HANG)
+    first = pool.submit(source)
+    busy_worker(pool)
+    with pool.paused():
+        tree("a.h", tiny(2))
+        late = pool.submit(source)
+    os.kill(busy_worker(pool), signal.SIGKILL)
+    assert first.exception() and late.result().cubin
+
+
 def test_equal_jobs_share_a_crash(make_pool, needs):
     needs(12, 4)
-    pool = make_pool(cache=True)
+    pool = make_pool()
     with pool.paused():
         futures = [pool.submit(CRASH) for _ in range(3)]
     assert all(future.exception().signal for future in futures) and pool.stats().crashes == 1
 
 
 def test_a_shared_compile_has_the_highest_priority_of_its_jobs(make_pool):
-    pool, order = make_pool(cache=True), []
+    pool, order = make_pool(), []
     with pool.paused():
         for number, priority in ((0, 1), (1, 0), (2, 0), (1, 5)):
             pool.submit(tiny(number), priority=priority).watch(lambda _, number=number: order.append(number))
@@ -295,7 +337,7 @@ def test_a_shared_compile_has_the_highest_priority_of_its_jobs(make_pool):
 
 
 def test_cancelling_one_leaves_the_others_and_cancelling_all_stops_the_compile(make_pool):
-    pool = make_pool(cache=True)
+    pool = make_pool()
     first, second = pool.submit(HANG), pool.submit(HANG)
     pid = busy_worker(pool)
     assert first.cancel() and busy_worker(pool) == pid and not second.done()
@@ -305,8 +347,8 @@ def test_cancelling_one_leaves_the_others_and_cancelling_all_stops_the_compile(m
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_edits_and_moves_of_a_header_tree_never_give_a_stale_answer(make_pool, tree, tmp_path, seed):
-    chance, cached, plain = random.Random(seed), make_pool(cache=True), make_pool(accelerate=False)
+def test_random_edits_and_moves_of_a_header_tree_never_give_a_stale_answer(make_pool, plain, tree, tmp_path, seed):
+    chance, cached = random.Random(seed), make_pool()
     folders, names = ["", "one/", "two/", "two/sub/"], ["a.h", "b.h", "c.h"]
 
     def header(index):

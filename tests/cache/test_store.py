@@ -29,13 +29,13 @@ def test_entries_are_private(make_pool, tmp_path):
 
 @pytest.mark.parametrize("folder", [".", "entries-v2"])
 def test_a_folder_that_others_can_write_is_not_trusted(make_pool, cache_dir, caplog, folder):
-    make_pool(cache=True).compile(tiny(0))
+    make_pool().compile(tiny(0))
     (cache_dir / folder).chmod(0o777)
-    assert not make_pool(cache=True).compile(tiny(0)).cached and "another user" in caplog.text
+    assert not make_pool().compile(tiny(0)).cached and "another user" in caplog.text
 
 
 def test_damage_costs_a_recompile(make_pool, cache_dir):
-    pool, chance = make_pool(cache=True), random.Random(0)
+    pool, chance = make_pool(), random.Random(0)
     other = pool.compile(tiny(1)) and entries(cache_dir)[0]
     good = pool.compile(tiny(0))
     (entry,) = set(entries(cache_dir)) - {other}
@@ -64,11 +64,11 @@ def test_a_full_or_read_only_disk_costs_one_warning(cache_dir):
         pytest.skip("needs a mount namespace")
     script = f"""
         os.system("mount -t tmpfs -o size=32k,mode=700 none {cache_dir}")
-        pool = new_pool(cache=True)
+        pool = new_pool()
         assert all(pool.compile(tiny(n)).cubin for n in range(12)) and not pool.compile(tiny(11)).cached
         pool.close()  # which lets go of the file of locks
         assert os.system("mount -o remount,ro {cache_dir}") == 0
-        pool = new_pool(cache=True)
+        pool = new_pool()
         assert pool.compile(tiny(0)).cached and pool.compile(tiny(20)).cubin
         pool.close()
         assert not __import__("glob").glob("{cache_dir}/**/*.tmp", recursive=True)
@@ -97,9 +97,7 @@ def test_the_least_recently_used_go_first(tmp_path):
 
 def test_the_size_holds_across_processes_and_a_lost_tally(cache_dir):
     for first in (0, 10, 20):
-        run_host(
-            f"list(new_pool(cache=True).map(map(tiny, range({first}, {first + 10}))))", NVRTCPOOL_CACHE_SIZE="30KiB"
-        )
+        run_host(f"list(new_pool().map(map(tiny, range({first}, {first + 10}))))", NVRTCPOOL_CACHE_SIZE="30KiB")
         assert 15 << 10 < sum(path.stat().st_size for path in entries(cache_dir)) <= 30 << 10
         (cache_dir / "entries-v2/tally").unlink()
 
@@ -164,7 +162,7 @@ def test_a_warm_start_does_not_hash_the_library(tmp_path, monkeypatch):
     script = """
         import psutil
         before = psutil.Process().io_counters().read_chars
-        new_pool(cache=True)
+        new_pool()
         print(psutil.Process().io_counters().read_chars - before > 10_000_000)
     """
     assert [run_host(script) for _ in range(2)] == ["True", "False"]
@@ -172,7 +170,7 @@ def test_a_warm_start_does_not_hash_the_library(tmp_path, monkeypatch):
 
 
 def test_the_commands_touch_only_what_the_cache_wrote(make_pool, cache_dir):
-    list(make_pool(cache=True).map(map(tiny, range(4))))
+    list(make_pool().map(map(tiny, range(4))))
     shard = entries(cache_dir)[0].parent
     foreign = [cache_dir / "notes.txt", cache_dir / "entries-v2/notes.txt", shard / "notes.txt", cache_dir / name(1)]
     abandoned = shard / f"{name(2)}.0123456789ab.tmp"
@@ -189,7 +187,7 @@ def test_the_commands_touch_only_what_the_cache_wrote(make_pool, cache_dir):
 def test_eight_processes_race_on_one_folder_under_random_kills(make_pool, cache_dir, tmp_path):
     script = f"""
         import random
-        pool = new_pool(cache=True)
+        pool = new_pool()
         while True:
             number = random.randrange(30)
             assert list(pool.compile(tiny(number)).kernels) == [f"k{{number}}"]
@@ -219,6 +217,6 @@ def test_eight_processes_race_on_one_folder_under_random_kills(make_pool, cache_
             racer.kill()
     for racer in racers:
         kill(racer)
-    pool = make_pool(cache=True)
+    pool = make_pool()
     assert [list(pool.compile(tiny(number)).kernels) for number in range(30)] == [[f"k{n}"] for n in range(30)]
     assert pool.stats().cache_hits > 0

@@ -1,5 +1,7 @@
 """A cache serves in another place exactly what a compile there would give."""
 
+from dataclasses import replace
+
 import pytest
 
 from nvrtcpool import Job
@@ -27,7 +29,7 @@ def checkout(tmp_path):
 
 
 def test_another_checkout_hits_and_its_own_edits_and_shadows_are_seen(make_pool, checkout, tmp_path):
-    pool = make_pool(cache=True)
+    pool = make_pool()
     first, other = pool.compile(checkout("one")), checkout("another")
     assert pool.compile(other).cached and pool.compile(other) == first
     for value, path in enumerate(("include/far.h", "absent/for/now/far.h"), 2):
@@ -54,16 +56,26 @@ def test_another_checkout_hits_and_its_own_edits_and_shadows_are_seen(make_pool,
     ],
     ids=str,
 )
-def test_a_recorded_path_never_serves_in_another_place(make_pool, pool, checkout, fields):
-    cached, jobs = make_pool(cache=True), [checkout(name, **fields) for name in ("one", "another")]
+def test_a_recorded_path_never_serves_in_another_place(make_pool, plain, checkout, fields):
+    cached, jobs = make_pool(), [checkout(name, **fields) for name in ("one", "another")]
     for job in jobs:
-        got, expected = cached.compile(job), pool.compile(job)
+        got, expected = cached.compile(job), plain.compile(job)
         assert (outputs(got), got.log) == (outputs(expected), expected.log)
     assert all(cached.compile(job).cached for job in jobs)
 
 
+@pytest.mark.parametrize("body", ["assert(o[1]);", "o[1] = LENGTH;"])
+def test_each_spelling_of_a_path_gets_its_own_text(make_pool, plain, checkout, tmp_path, body):
+    cached, job = make_pool(), checkout("one", body, "enum { LENGTH = sizeof __FILE__ };")
+    names = "src/k.cu", "src//k.cu", "/src/k.cu", "src/./k.cu"
+    jobs = [replace(job, name=f"{tmp_path}/one/{name}") for name in names]
+    jobs += (replace(job, include_dirs=[f"{tmp_path}/one/{name}"]) for name in ("include", "include/", "include//"))
+    for each in jobs:
+        assert outputs(cached.compile(each)) == outputs(plain.compile(each))
+
+
 def test_an_absolute_include_does_not_move_with_its_checkout(make_pool, checkout, tmp_path):
-    pool, header = make_pool(cache=True), f'#include "{tmp_path}/one/include/fixed.h"'
+    pool, header = make_pool(), f'#include "{tmp_path}/one/include/fixed.h"'
     jobs = [checkout(name, "o[1] = FIXED;", header) for name in ("one", "another")]
     for name in ("one", "another"):
         (tmp_path / name / "include/fixed.h").write_text("#define FIXED 1")
@@ -73,7 +85,7 @@ def test_an_absolute_include_does_not_move_with_its_checkout(make_pool, checkout
 
 
 def test_folders_that_lie_otherwise_within_each_other_miss(make_pool, tmp_path):
-    pool = make_pool(cache=True)
+    pool = make_pool()
     for value, (name, folder) in enumerate((("one", "one/inc"), ("another", "elsewhere"))):
         for path, text in ((f"{name}/inc/a.h", 0), (f"{folder}/a.h", value)):
             (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)

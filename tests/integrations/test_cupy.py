@@ -35,7 +35,7 @@ def test_outputs_logs_and_names_are_cupys_own():
 def test_the_random_program_name_does_not_defeat_the_cache_and_a_crash_raises(needs):
     needs(12, 4)
     run_host(f"""{PRELUDE}
-        integration.install(pool := new_pool(cache=True))
+        integration.install(pool := new_pool())
         def compiled(source, folder):
             program = compiler._NVRTCProgram(source, f"/tmp/{{folder}}/{{'ab' * 20}}.cubin.cu", method="cubin")
             return program.compile(("-arch=sm_80", "--pch", "-arch=sm_90"))

@@ -63,7 +63,7 @@ def test_a_file_finds_includes_beside_it_before_those_in_the_working_directory(p
 
 @pytest.mark.parametrize("fields", [{"include_dirs": ["inc"]}, {"options": ["-Iinc"]}, {"options": ["-I", "inc"]}])
 def test_relative_paths_follow_the_directory_at_submission(make_pool, tmp_path, monkeypatch, fields):
-    pool, futures = make_pool(cache=True), []
+    pool, futures = make_pool(), []
     with pool.paused():
         for number in range(2):
             (tmp_path / f"{number}/inc").mkdir(parents=True)

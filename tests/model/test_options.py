@@ -221,7 +221,7 @@ def test_faults_in_the_text_form(text, arch, message):
 
 
 def test_newer_ptx_is_withheld_or_refused_even_on_a_hit(make_pool):
-    pool = make_pool(cache=True)
+    pool = make_pool()
     assert pool.compile(tiny(0), options=Options(ptx_version=999)).ptx
     assert pool.compile(tiny(0), options=Options(ptx_version=80)).ptx is None and pool.compile(tiny(0)).ptx
     with pytest.raises(ConfigError, match=r"use NVRTC 12\.0"):
@@ -229,9 +229,9 @@ def test_newer_ptx_is_withheld_or_refused_even_on_a_hit(make_pool):
 
 
 @pytest.mark.parametrize(("level", "records"), [(None, 0), ("warning", 1), ("info", 3), (logging.DEBUG, 4)])
-def test_the_log_level_says_how_much_is_logged(pool, caplog, level, records):
+def test_the_log_level_says_how_much_is_logged(plain, caplog, level, records):
     with caplog.at_level(logging.DEBUG, "nvrtcpool"):
-        pool.compile("__global__ void k() { int unused; }", options=Options(log_level=level))
+        plain.compile("__global__ void k() { int unused; }", options=Options(log_level=level))
         wait_until(lambda: len(caplog.records) >= records)
     assert len(caplog.records) == records
 
@@ -269,7 +269,7 @@ def test_a_flag_that_nvrtc_refuses_is_both_kinds_of_error(pool, flag, hint):
 
 def test_automatic_pch_is_served_by_checkpoints_and_leaves_nothing(make_pool, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    pool = make_pool(cache=True, options=["--pch", f"--pch-dir={tmp_path}", "--pch-verbose=true"])
+    pool = make_pool(options=["--pch", f"--pch-dir={tmp_path}", "--pch-verbose=true"])
     assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
     assert pool.compile(COSTLY + tiny(0)).cached and not list(tmp_path.iterdir())
 

@@ -32,7 +32,7 @@ def start():
 def holder(start):
     """Another process, which is compiling `HANG` and does as it is told."""
     host = start("""
-        pool = new_pool(cache=True)
+        pool = new_pool()
         future = pool.submit(HANG)
         print(busy_worker(pool), flush=True)
         for line in sys.stdin:
@@ -51,7 +51,7 @@ def test_ranks_with_the_same_kernels_compile_each_once(start, how):
     script = f"""
         from nvrtcpool._pool import claims
         claims._STALLED_SECONDS = 60  # a loaded machine can stall any process for a second
-        pool, sources = new_pool(cache=True), list(map(tiny, range(10)))
+        pool, sources = new_pool(), list(map(tiny, range(10)))
         print(flush=True), sys.stdin.readline()
         assert len({how}) == 10
         print(pool.stats().compiled, pool.stats().cache_hits, flush=True)
@@ -67,7 +67,7 @@ def test_ranks_with_the_same_kernels_compile_each_once(start, how):
 
 def test_waiting_uses_no_worker_and_cancel_and_close_work(make_pool, holder, monkeypatch):
     monkeypatch.setattr("nvrtcpool._pool.claims._STALLED_SECONDS", PATIENCE)
-    pool = make_pool(cache=True)
+    pool = make_pool()
     first, second = pool.submit(HANG), pool.submit(HANG, timeout=200)
     assert waiting(pool) and pool.stats().spawned == 0
     assert pool.compile(tiny(0)).cubin and first.cancel() and not second.done()
@@ -85,12 +85,12 @@ def test_a_dropped_pool_ends_its_waits(holder, monkeypatch):
 
 
 def test_a_time_out_works_while_the_holder_hangs(make_pool, holder):
-    assert isinstance(make_pool(cache=True).submit(HANG, timeout=0.3).exception(PATIENCE), CompileTimeout)
+    assert isinstance(make_pool().submit(HANG, timeout=0.3).exception(PATIENCE), CompileTimeout)
 
 
 @pytest.mark.parametrize("fate", ["fails", "cancels", "pauses", "is killed", "is stopped"])
 def test_another_takes_over_when_the_holder(make_pool, holder, fate):
-    pool = make_pool(cache=True)
+    pool = make_pool()
     pool.submit(HANG)
     waiting(pool)
     if fate in ("cancels", "pauses"):
@@ -110,6 +110,6 @@ def test_without_locks_both_compile(make_pool, holder, monkeypatch):
         return real(descriptor, command, *rest)
 
     monkeypatch.setattr(fcntl, "fcntl", no_locks)
-    pool = make_pool(2, cache=True)
+    pool = make_pool(2)
     pool.submit(HANG)
     assert busy_worker(pool) and pool.compile(tiny(0)).cubin

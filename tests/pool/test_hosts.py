@@ -74,7 +74,7 @@ def test_a_forked_child_has_its_own_workers_and_never_touches_the_parents():
     run_host("""
         from concurrent.futures import wait
         descriptors = len(os.listdir("/proc/self/fd"))
-        with new_pool(2, cache=True) as pool:
+        with new_pool(2) as pool:
             finished, pending = pool.submit(tiny(0)), pool.submit(HANG)
             outcomes = pool.map(map(tiny, range(10, 20)))
             finished.result(), next(outcomes)
@@ -102,7 +102,7 @@ def test_a_forked_child_has_its_own_workers_and_never_touches_the_parents():
 def test_forking_while_other_threads_submit_and_spawn():
     run_host("""
         from concurrent.futures import wait
-        pool, stop = new_pool(2, cache=True), threading.Event()
+        pool, stop = new_pool(2), threading.Event()
         def churn():
             while not stop.is_set():
                 future = pool.submit(HANG + f"// {time.time()}")
@@ -146,10 +146,10 @@ def test_writing_to_a_dead_worker_does_not_kill_a_host_with_default_sigpipe():
     run_host("""
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         pool = new_pool()
-        for _ in range(5):
+        for number in range(5):
             pool.warm()
             os.kill(pid := pool.stats().workers[0].pid, signal.SIGSTOP)
-            future = pool.submit(" " * 1_000_000 + tiny(0))
+            future = pool.submit(" " * 1_000_000 + tiny(number))
             pool.stats()
             os.kill(pid, signal.SIGKILL)
             assert future.result().cubin
@@ -159,7 +159,7 @@ def test_writing_to_a_dead_worker_does_not_kill_a_host_with_default_sigpipe():
 def test_closed_standard_streams_stay_closed():
     run_host("""
         os.closerange(0, 3)
-        pool = new_pool(cache=True)
+        pool = new_pool()
         compiled = pool.compile(tiny(0)).cubin and pool.compile(tiny(0)).cached
         os._exit(not compiled or [os.open(os.devnull, os.O_RDONLY) for _ in range(3)] != [0, 1, 2])
     """)
@@ -186,7 +186,7 @@ def test_a_working_directory_that_is_deleted(make_pool, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path / name)
         if name == "before":
             os.rmdir(tmp_path / name)
-        pool = make_pool(cache=True)
+        pool = make_pool()
         with pool.paused():
             future = pool.submit(f"#include <cuda_fp16.h>\n// {name}")
             if name == "after":
@@ -226,7 +226,7 @@ def test_an_exit_handler_can_still_compile():
     assert (
         run_host("""
         import atexit
-        pool = new_pool(cache=True)
+        pool = new_pool()
         pool.compile(tiny(0))
         atexit.register(lambda: print(*pool.compile(tiny(1)).kernels))
     """)

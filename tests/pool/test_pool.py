@@ -167,7 +167,7 @@ def test_pauses_are_counted_across_threads(make_pool):
 
 
 def test_what_works_and_what_raises_inside_a_pause(make_pool):
-    pool = make_pool(2, cache=True)
+    pool = make_pool(2)
     binary = pool.compile(tiny(0))
     with pool.paused():
         assert pool.compile(tiny(0)).cached and next(pool.map([tiny(0)], ordered=False)).ok

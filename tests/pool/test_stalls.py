@@ -2,6 +2,7 @@
 
 import logging
 import os
+import subprocess
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import pytest
 
 from nvrtcpool import CompileTimeout, Options, PoolClosed
 from nvrtcpool._cache import Store
-from support import HANG, PATIENCE, run_host, tiny, wait_until
+from support import HANG, PATIENCE, environment, host_command, run_host, tiny, wait_until
 
 
 @pytest.mark.parametrize("cancel", [False, True])
@@ -73,7 +74,7 @@ def test_a_logging_handler_that_blocks_delays_no_result(make_pool):
 def test_pruning_delays_no_result(make_pool, monkeypatch):
     began, release = threading.Event(), threading.Event()
     monkeypatch.setattr(Store, "prune", lambda *_: (began.set(), release.wait(PATIENCE)))
-    pool = make_pool(cache=True)
+    pool = make_pool()
     assert all(pool.submit(tiny(number)).result(PATIENCE / 2).cubin for number in range(2)) and began.wait(PATIENCE)
     release.set()
 
@@ -89,7 +90,7 @@ def test_close_may_race_the_first_submit(make_pool, monkeypatch):
             closers.append(closer)
         start(thread)
 
-    pool = make_pool(cache=True)
+    pool = make_pool()
     monkeypatch.setattr(threading.Thread, "start", close_then_start)
     future = pool.submit(HANG)
     for closer in closers:
@@ -111,7 +112,7 @@ def test_cancelling_many_equal_jobs_is_not_quadratic(make_pool):
         def __gt__(self, other):
             return Priority(other) < self
 
-    pool = make_pool(cache=True)
+    pool = make_pool()
     with pool.paused():
         futures = [pool.submit(tiny(0), priority=Priority(-number)) for number in range(2000)]
         assert all(future.cancel() for future in futures)
@@ -119,7 +120,7 @@ def test_cancelling_many_equal_jobs_is_not_quadratic(make_pool):
 
 
 def test_blocked_callbacks_share_a_few_threads(make_pool):
-    pool, release, called = make_pool(cache=True), threading.Event(), []
+    pool, release, called = make_pool(), threading.Event(), []
     with pool.paused():
         for _ in range(300):
             pool.submit(tiny(0)).add_done_callback(lambda future: (release.wait(PATIENCE), called.append(future)))
@@ -129,14 +130,22 @@ def test_blocked_callbacks_share_a_few_threads(make_pool):
     wait_until(lambda: len(called) == 300)
 
 
-def test_gevent_may_patch_after_our_import():
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_gevent_may_patch_before_or_after_our_import(when):
     pytest.importorskip("gevent")
-    run_host("""
-        from gevent import monkey
-        monkey.patch_all()
-        with new_pool(2, cache=True) as pool:
+    patch = "from gevent import monkey; monkey.patch_all()\n"
+    *python, script = host_command(f"""
+        {patch * (when == "after")}
+        from concurrent.futures import as_completed, wait
+        from support import COSTLY, methods, run_together
+        with new_pool(2) as pool:
             assert all(outcome.ok for outcome in pool.map(map(tiny, range(4)), ordered=False))
+            assert not wait([pool.submit(tiny(n)) for n in range(4, 7)], 60).not_done
+            assert len(list(as_completed([pool.submit(tiny(n)) for n in range(7, 10)], 60))) == 3
+            assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(3)])) == ["checkpoint"] * 3
     """)
+    done = subprocess.run([*python, patch * (when == "before") + script], env=environment(), capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 @pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")

@@ -88,7 +88,7 @@ def make_pool(cluster):
     def make(_workers=None, **arguments):
         if pools:
             pools[-1].close()
-        pools.append(RayPool(**{"arch": ARCH, "cache": False, "memory_limit": "3GiB", **arguments}))
+        pools.append(RayPool(**{"arch": ARCH, **arguments}))
         return pools[-1]
 
     yield make
@@ -161,7 +161,7 @@ def test_each_header_travels_once_for_each_content(make_pool, private):
 
 
 def test_outputs_that_record_paths_are_exact_or_else_not_cached(make_pool, pool, private, tmp_path, monkeypatch):
-    remote = make_pool(cache=True)
+    remote = make_pool()
     hidden = [remote.compile(tiny(0), options=["-lineinfo"]) for _ in range(2)]
     assert not hidden[1].cached and hidden[1].kernels == pool.compile(tiny(0), options=["-lineinfo"]).kernels
     monkeypatch.chdir(tmp_path)
@@ -252,7 +252,7 @@ def test_a_second_pool_through_the_ray_client(cluster):
         os.dup2(1, 2)  # Ray announces itself
         from nvrtcpool.ray import RayPool
         for number in range(2):
-            with RayPool("ray://{HOST}:10001", arch=ARCH, cache=False) as pool:
+            with RayPool("ray://{HOST}:10001", arch=ARCH) as pool:
                 print(*pool.compile(tiny(number)).kernels)
     """
     assert {"k0", "k1"} <= set(run_host(script).splitlines())

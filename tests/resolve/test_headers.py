@@ -35,8 +35,8 @@ def test_every_standard_header_has_its_names(pool, needs):
 
 
 def test_they_are_off_by_default_and_searched_last(make_pool, tmp_path):
-    source, on = "#if __has_include(<stdio.h>)\n" + tiny(1) + "#endif", make_pool(cache=True, std_headers=True)
-    jobs = [(on, None), (on, False), (make_pool(cache=True), None), (make_pool(cache=True), True)]
+    source, on = "#if __has_include(<stdio.h>)\n" + tiny(1) + "#endif", make_pool(std_headers=True)
+    jobs = [(on, None), (on, False), (make_pool(), None), (make_pool(), True)]
     assert [len(pool.compile(source, std_headers=choice).kernels) for pool, choice in jobs] == [1, 0, 0, 1]
     (tmp_path / "stdio.h").write_text(tiny(2))
     assert list(on.compile("#include <stdio.h>", include_dirs=[tmp_path]).kernels) == ["k2"]
@@ -44,7 +44,7 @@ def test_they_are_off_by_default_and_searched_last(make_pool, tmp_path):
 
 def test_they_work_with_checkpoints_the_cache_and_bundles(make_pool, tmp_path, needs):
     needs(12, 4)
-    pool, start = make_pool(cache=True, std_headers=True), "#include <stdint.h>\n#include <type_traits>\n"
+    pool, start = make_pool(std_headers=True), "#include <stdint.h>\n#include <type_traits>\n"
     assert methods(run_together(pool, [start + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
     assert pool.compile(start + tiny(0)).cached
     pool.submit(start + CRASH).exception().save(tmp_path / "saved.zip")

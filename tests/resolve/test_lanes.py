@@ -128,18 +128,18 @@ def test_the_flags_that_share_a_worker_leave_nothing_behind(make_pool, needs, fl
 
 @pytest.mark.release
 def test_other_flags_reach_no_later_job(make_pool):
-    assert_as_in_fresh_processes(make_pool(), [flags for each in LEAKING for flags in (each, [], each)])
+    assert_as_in_fresh_processes(make_pool(cache=False), [flags for each in LEAKING for flags in (each, [], each)])
 
 
 @pytest.mark.release
 def test_the_numbers_of_calls_begin_afresh(make_pool):
     calling = "__device__ __noinline__ int f(int *o) { return *o; } __global__ void k(int *o) { *o = f(o); }"
-    assert_as_in_fresh_processes(make_pool(), [[], ["-lineinfo"], ["-G"]] * 2, calling)
+    assert_as_in_fresh_processes(make_pool(cache=False), [[], ["-lineinfo"], ["-G"]] * 2, calling)
 
 
 @pytest.mark.release
 def test_a_link_leaves_nothing_behind(make_pool):
-    pool = make_pool()
+    pool = make_pool(cache=False)
     part = pool.compile(SENSITIVE, options=["-dlto"])
     expected = pool.link([part]).cubin
     for flag in (*OF_LINKER, *OF_PTXAS, "-Ofc=mid", "-Ofc=max", "-g", "-O0"):
@@ -163,5 +163,5 @@ def test_debug_jobs_do_not_each_start_a_process(make_pool):
         pool.compile(tiny(number), options=["-G"] * (number % 2))
     assert pool.stats().spawned == 2
     pool = make_pool(2)
-    wait([pool.submit(tiny(number), options=["-G"] * (number % 3 == 0)) for number in range(60)])
+    wait([pool.submit(tiny(number), options=["-G"] * (number % 3 == 0)) for number in range(6, 66)])
     assert len(pool.stats().workers) <= 3 and pool.stats().spawned < 12

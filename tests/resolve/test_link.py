@@ -37,7 +37,7 @@ CALLEE = "__device__ int twice(int x) { return 2 * x; }"
     ],
 )
 def test_linking_each_kind_of_input(make_pool, fields, kind):
-    pool = make_pool(cache=True, options=["-std=c++17", "-DUSED_IN_COMPILES"])
+    pool = make_pool(options=["-std=c++17", "-DUSED_IN_COMPILES"])
     parts = [pool.compile(source, **fields) for source in (CALLER, CALLEE)]
     assert "libnvJitLink" not in Path(f"/proc/{pool.stats().workers[0].pid}/maps").read_text()
     linked = pool.link(parts)
@@ -121,7 +121,7 @@ def test_every_documented_option_goes_through_a_compile_and_a_link(make_pool, tm
         r"(?m)^ \* {5}- \\c --([\w-]+)", next(Path(locate()[1][0]).parent.parent.glob("*/include/nvrtc.h")).read_text()
     )
     assert len(documented) > 30 and set(documented) <= set(NVRTC)
-    pool, linked = make_pool(), 0
+    pool, linked = make_pool(cache=False), 0
     part = pool.compile(tiny(0), options=["-dlto"])
     for name in dict.fromkeys(documented):
         options = [f"--{name}={VALUES[name]}" if name in VALUES else f"--{name}"]
@@ -158,7 +158,7 @@ def test_a_flag_that_the_linker_refuses_is_a_config_error(pool):
 def test_a_kernel_that_launches_a_kernel_gets_the_device_runtime(make_pool, option):
     if not find_toolkit().device_runtime():
         pytest.skip("this toolkit has no libcudadevrt.a")
-    pool = make_pool(cache=True)
+    pool = make_pool()
     part = pool.compile(case("launches_a_kernel.cu"), options=[option])
     assert "parent" in pool.link([part]).kernels and pool.link([part]).cached
 

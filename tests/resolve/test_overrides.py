@@ -66,9 +66,9 @@ def test_no_combination_breaks_a_job_that_compiled(pool, needs, level):
 
 
 def test_overrides_apply_before_the_cache_key_and_are_read_once(make_pool):
-    make_pool(cache=True).compile(tiny(0), options=Options(optimization="debug", ftz=True), defines={"A": 1})
+    make_pool().compile(tiny(0), options=Options(optimization="debug", ftz=True), defines={"A": 1})
     script = """
-        pool = new_pool(cache=True, options=["-lineinfo"])
+        pool = new_pool(options=["-lineinfo"])
         os.environ["NVRTCPOOL_OPTIMIZATION"] = "3"
         binary = pool.compile(tiny(0), options=nvrtcpool.Options(optimization=2, ftz=True), defines={"A": 1})
         assert binary.cached and b".debug_info" in binary.cubin

@@ -13,7 +13,7 @@ import pytest
 
 import nvrtcpool
 from direct import locate
-from support import CRASH, HANG, HERE, PATIENCE, cli, environment, tiny
+from support import COSTLY, CRASH, HANG, HERE, PATIENCE, cli, environment, tiny
 
 RUN = [sys.executable, "-m", "nvrtcpool", "run"]
 
@@ -81,6 +81,21 @@ def test_a_programs_callback_can_cancel(needs):
     assert output_of(*RUN, sys.executable, "-c", script) == (0, "NVRTC_ERROR_CANCELLED\n", "")
 
 
+def test_threads_that_compile_one_source_in_two_folders_each_get_their_own_header(tmp_path):
+    for name, value in (("v1", 1111), ("v2", 2222)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.h").write_text(f"{COSTLY}__device__ int value = {value};")
+    script = f"""if True:
+        from concurrent.futures import ThreadPoolExecutor
+        from direct import Direct
+        nvrtc = Direct(*{locate()!r})
+        compile = lambda name: nvrtc.compile("#include <a.h>", [f"-I{tmp_path}/{{name}}"]).ptx
+        one, other = ThreadPoolExecutor().map(compile, ("v1", "v2"))
+        print(b"1111" in one, b"2222" in other)
+    """
+    assert output_of(*RUN, sys.executable, "-c", script) == (0, "True True\n", "")
+
+
 def test_cuda_core_in_a_child_process(needs):
     needs(12, 4)
     script = f"""if True:
@@ -109,7 +124,7 @@ def test_a_program_that_uses_nvrtcpool_itself_keeps_its_own_workers(needs):
     needs(12, 4)
     script = f"""if True:
         import nvrtcpool
-        with nvrtcpool.Pool(1, arch=90, cache=False) as own, nvrtcpool.connect(arch=90) as shared:
+        with nvrtcpool.Pool(1, arch=90) as own, nvrtcpool.connect(arch=90) as shared:
             print(own.submit({CRASH!r}).exception().signal.name, own.compile("").arch, shared.stats().spawned)
     """
     assert output_of(*RUN, "--", *RUN, sys.executable, "-c", script) == (0, "SIGSEGV sm_90 0\n", "")

@@ -51,7 +51,7 @@ def connect():
 class TestConnectedPool(PoolContract):
     @pytest.fixture
     def make_pool(self, serve, connect):
-        def make(workers=1, cache=False, **defaults):
+        def make(workers=1, cache=True, **defaults):
             return connect(serve("-j", workers, "--cache" if cache else "--no-cache"), **defaults)
 
         return make
@@ -98,6 +98,16 @@ def test_a_request_carries_its_folder_and_its_own_overrides(serve, tmp_path):
         print(b".debug_line" in cubin, b".debug_info" in cubin)
     """
     assert run_host(script, NVRTCPOOL_SERVER=server.path, NVRTCPOOL_LINEINFO=1) == "True False"
+
+
+def test_a_job_without_speed_ups_does_not_join_one_that_has_them(serve, connect, needs):
+    needs(12, 4)
+    server = serve()
+    fast, slow = connect(server), connect(server, accelerate=False)
+    with fast.paused():
+        futures = fast.submit(tiny(0)), slow.submit(tiny(0))
+        fast.stats(), slow.stats()
+    assert methods(future.result() for future in futures) == ["minimal", "plain"]
 
 
 def test_checkpoints_outlive_a_client(serve, connect):

@@ -97,7 +97,7 @@ def test_any_option_can_be_filled(pool):
 
 @pytest.mark.parametrize("report", ["r.csv", "r.jsonl", "r.html"])
 def test_values_stay_text_and_resuming_skips_the_failures(make_pool, report):
-    space, pool = Space({"MODE": [0, 1], "SIZE": [32], "status": NASTY}), make_pool(cache=True)
+    space, pool = Space({"MODE": [0, 1], "SIZE": [32], "status": NASTY}), make_pool()
     first = list(sweep(pool, Job.from_file("k.cu"), space, report=report, out="out"))
     assert {record["param.status"] for record in records(report)} == set(NASTY)
     assert len(list(Path("out").iterdir())) == 12 and "<img" not in Path(report).read_text().replace(

@@ -70,9 +70,9 @@ STATEMENTS = [
     *("static __shared__ int s[SWEPT + 1]; s[o[0]] = 1; o[9] = s[o[1]];", "\n#pragma unroll SWEPT\nwhile (*o) ++o;"),
 ]
 FLAGS = [
-    *([], ["-G"], ["-lineinfo"], ["-rdc=true"], ["-dlto"], ["--use_fast_math", "-std=c++20"], ["-DSEEN=3", "-w"]),
+    *([], ["-G"], ["-lineinfo"], ["-rdc=true"], ["-Xptxas=-g"], ["--use_fast_math", "-std=c++20"], ["-DSEEN=3", "-w"]),
     *(["-maxrregcount=32", "-Xptxas=-v"], ["-dc", "-G", "--dopt=on"], ["-default-device", "--restrict", "-ewp"]),
-    *(["--diag-error=9", "--brief-diagnostics"], ["-dlto", "-lineinfo", "--extra-device-vectorization"]),
+    *(["--diag-error=9", "--brief-diagnostics"], ["--no-source-include", "-lineinfo", "--extra-device-vectorization"]),
 ]
 
 
@@ -185,6 +185,7 @@ TELLING = {
     "an open comment": ("/* ", {}),
     "a call of the last name": ("(3)\n" + STORE % "X", {"headers": {"a.h": "#define F(x) enum { X = x };\nF"}}),
     "a bad name expression": (STORE % 1, {"name_expressions": ["none<1>"]}),
+    "a byte that ends a source": ("// \udcff\n" + STORE % 1, {}),
     "an odd name": (STORE % "sizeof __FILE__", {"name": 'a"b\\c.cu'}),
 }  # fmt: skip
 
@@ -197,6 +198,42 @@ def test_a_remainder_that_could_tell_is_compiled_plainly(make_pool, tmp_path, mo
     fields = fields | {"headers": {"a.h": "", **fields.get("headers", {})}}
     fields["headers"]["a.h"] = COSTLY + fields["headers"]["a.h"]
     assert "checkpoint" not in methods(check(make_pool(), sweep(f'#include "a.h"\n{text}', (1, 2), **fields)))
+
+
+BESIDE = {
+    "plainly": ('#include "cfg.h"', True),
+    "after a comment": ('# /* tuned */ include "cfg.h"', True),
+    "after a continued line": ('# \\\n include "cfg.h"', True),
+    "after a form feed": ('#\finclude "cfg.h"', False),
+    "with more on its line": ('#include "cfg.h" more', False),
+    "in a raw string": ('#include <cfg.h>\n__device__ char s[] = R\\\n"(\n#include "cfg.h"\n)";', False),
+}
+
+
+@pytest.mark.parametrize("how", BESIDE)
+def test_a_fork_finds_the_header_that_nvrtc_finds(make_pool, tmp_path, how):
+    for folder, value in (("src", 1111), ("inc", 2222)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "cfg.h").write_text(f"#define V {value} + sizeof __FILE__\n")
+    include, forks = BESIDE[how]
+    source = f"{COSTLY}#if 1\n{include}\n#endif\n{STORE % 'V'}"
+    for name, options, forked in (
+        ("src/k.cu", [], forks),
+        ("src/k.cu", ["--no-source-include"], True),
+        ("src//k.cu", [], False),
+    ):
+        jobs = sweep(source, (1, 2), name=f"{tmp_path}/{name}", options=options, include_dirs=[tmp_path / "inc"])
+        assert methods(check(make_pool(), jobs))[0] == ("checkpoint" if forked else "plain")
+
+
+@pytest.mark.parametrize(
+    ("options", "method"),
+    [(["-G"], "plain"), (["-dlto"], "plain"), (["-lineinfo", "-rdc=true"], "checkpoint"), ([], "checkpoint")],
+)
+def test_a_lambdas_type_keeps_its_name(make_pool, options, method):
+    source = f"{COSTLY}template <class F> __device__ __noinline__ int apply(F f) {{ assert(f(1)); return f(3); }}\n"
+    source += STORE % "apply([=](int x) { return x * o[1] + SWEPT; })"
+    assert methods(check(make_pool(), sweep(source, (1, 2), options=options))) == [method] * 2
 
 
 def test_only_the_warning_of_an_unused_name_at_file_scope_is_missing(make_pool):

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from concurrent.futures import wait
 from pathlib import Path
 
@@ -75,7 +76,7 @@ def test_every_worker_shares_one(make_pool):
 
 
 def test_jobs_that_come_one_at_a_time_get_one_the_second_time(make_pool):
-    alone, beside = (list(map(make_pool(workers).compile, sweep())) for workers in (1, 2))
+    alone, beside = (list(map(make_pool(workers, cache_key=str(workers)).compile, sweep())) for workers in (1, 2))
     assert methods(alone) == ["plain", "checkpoint", "checkpoint"]
     assert methods(beside) == ["plain", "plain", "checkpoint"]
     assert alone[0].explanation == "the first job with these includes" and alone == beside
@@ -87,7 +88,7 @@ def test_each_other_method_says_why(make_pool, needs):
         (make_pool(), sweep(source=BODY), "minimal", "nothing that --minimal leaves out"),
         (make_pool(), sweep(source=BODY, options=["-G"]), "plain", "includes nothing"),
         (make_pool(accelerate=False), sweep(2), "plain", "accelerate is off"),
-        (make_pool(2), sweep(2), "plain", "with these includes"),
+        (make_pool(2, cache_key="other"), sweep(2), "plain", "with these includes"),
         (make_pool(), sweep(2, options=["--split-compile=2"]), "plain", "not used with --split-compile=2"),
     ):
         first = run_together(pool, jobs)[0]
@@ -141,10 +142,10 @@ def test_a_spare_fork_takes_the_next_job(ready):
 
 
 @pytest.mark.parametrize("cache", [False, True])
-def test_an_edited_or_shadowed_header_drops_it(make_pool, tmp_path, cache):
+def test_an_edited_or_shadowed_header_drops_it(make_pool, plain, tmp_path, cache):
     for folder in ("first", "second"):
         (tmp_path / folder).mkdir()
-    pool, plain = make_pool(cache=cache), make_pool(accelerate=False)
+    pool = make_pool(cache=cache)
     source = f"{COSTLY}#include <own.h>\n" + BODY.replace("SWEPT", "SWEPT + OWN")
     jobs = sweep(4, source, include_dirs=[tmp_path / "first", tmp_path / "second"])
     for value, folder in enumerate(("second", "second", "first")):
@@ -171,11 +172,11 @@ def test_a_header_that_is_edited_and_put_back_while_it_is_parsed_drops_it(make_p
 
 
 def test_the_cache_knows_the_remainders_headers_and_keeps_methods_apart(make_pool, tmp_path):
-    pool, source = make_pool(cache=True), f"{COSTLY}#if 1\n#include <own.h>\n#endif\n{BODY}"
+    pool, source = make_pool(), f"{COSTLY}#if 1\n#include <own.h>\n#endif\n{BODY}"
     jobs = sweep(2, source, include_dirs=[tmp_path])
     (tmp_path / "own.h").write_text("")
     assert methods(run_together(pool, jobs)) == ["checkpoint"] * 2 and pool.compile(jobs[0]).cached
-    assert make_pool(cache=True, accelerate=False).compile(jobs[0]).method == "plain"
+    assert make_pool(accelerate=False).compile(jobs[0]).method == "plain"
     (tmp_path / "own.h").write_text("#error edited")
     assert "edited" in pool.submit(jobs[1]).exception().log
 
@@ -212,7 +213,7 @@ def test_a_checkpoint_that_is_lost_fails_no_job(ready, number):
     running = pool.submit(COSTLY + HANG)
     pid = busy_worker(pool)
     os.kill(checkpoint, number)
-    assert all(outcome.ok for outcome in pool.map(COSTLY + tiny(n) for n in range(3)))
+    assert all(outcome.ok for outcome in pool.map(COSTLY + tiny(n) for n in range(3, 6)))
     assert is_gone(checkpoint) and not is_gone(pid) and not running.done() and pool.stats().crashes == 0
 
 
@@ -235,7 +236,7 @@ def test_cancelling_the_jobs_that_wait_for_one_stops_it(make_pool):
 
 def test_shared_pages_count_once_and_a_checkpoint_makes_way_for_a_job(make_pool, monkeypatch):
     monkeypatch.setattr("nvrtcpool._resolve.memory.usable_memory", lambda: 2 * (750 << 20))
-    pool = make_pool(4, memory_limit="auto")
+    pool = make_pool(4)
     fields = {"headers": {"large.h": "".join(f"struct S{n} {{ int a, b; }};" for n in range(25_000))}}
     for n in range(3):
         pool.compile('#include "large.h"\n', defines={"N": n}, **fields)
@@ -247,14 +248,53 @@ def test_shared_pages_count_once_and_a_checkpoint_makes_way_for_a_job(make_pool,
     assert isinstance(pool.submit(case("endless_memory.cu")).exception(), CompileOutOfMemory) and is_gone(checkpoint)
 
 
+def test_they_leave_descriptors_to_the_host_and_to_the_workers():
+    run_host(f"""
+        import resource
+        from support import methods, run_together
+        resource.setrlimit(resource.RLIMIT_NOFILE, (36, 36))
+        with new_pool() as pool:
+            for prefix in range(9):
+                jobs = [f"// {{prefix}}\\n" + {COSTLY!r} + tiny(n) for n in range(2)]
+                assert methods(run_together(pool, jobs)) == ["checkpoint"] * 2
+                assert len(os.listdir("/proc/self/fd")) < 26
+    """)
+
+
+@pytest.mark.parametrize("need", ["pool.compile(tiny(0))", "pool.warm()", "pool.compile(COSTLY + tiny(5))"])
+def test_an_idle_one_gives_its_descriptors_to_a_worker(need):
+    run_host(f"""
+        import contextlib, logging, resource
+        logging.disable()  # the cache warns that it has no descriptor either
+        from support import COSTLY, methods, run_together
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with new_pool() as pool:
+            assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
+            wait_until(lambda: len(pool.stats().workers) == 2 and not pool._delivery().backend._workers.dying)
+            with contextlib.suppress(OSError):
+                while True:
+                    os.dup(2)
+            {need}
+            assert pool.compile(tiny(9)).cubin
+    """)
+
+
+def test_an_idle_one_gives_way_to_a_worker_that_dies_at_its_start(ready, monkeypatch, tmp_path):
+    pool, checkpoint = ready()
+    (tmp_path / "python").write_text(f'#!/bin/sh\n[ -e /proc/{checkpoint} ] || exec {sys.executable} "$@"\n')
+    (tmp_path / "python").chmod(0o700)
+    monkeypatch.setenv("NVRTCPOOL_PYTHON", str(tmp_path / "python"))
+    assert pool.compile(tiny(0)).cubin and is_gone(checkpoint)
+
+
 def test_close_leaves_no_process_and_no_descriptor():
     run_host(f"""
         import psutil, socket
         socket.setdefaulttimeout(5)
         host = psutil.Process()
         before = host.num_fds()
-        for _ in range(3):
-            pool = new_pool(4)
+        for turn in range(3):
+            pool = new_pool(4, cache_key=str(turn))
             assert next(pool.map({COSTLY!r} + tiny(n) for n in range(40))).binary.method == "checkpoint"
             pool.close(cancel=True)
             assert not host.children() and host.num_fds() == before

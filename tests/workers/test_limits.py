@@ -30,7 +30,7 @@ def test_a_time_out_is_never_early(pool):
 def test_the_memory_limit_holds(name):
     peak = run_host(f"""
         import resource, support
-        with new_pool(memory_limit="400MiB", cache=True) as pool:
+        with new_pool(memory_limit="400MiB") as pool:
             for _ in range(2):
                 error = pool.submit(support.case({name!r})).exception()
                 assert isinstance(error, nvrtcpool.CompileOutOfMemory), error
@@ -65,7 +65,7 @@ def test_a_source_that_only_speaks_of_memory_is_an_ordinary_error(pool, source):
 
 def test_the_automatic_limit_ends_the_largest_worker(make_pool, monkeypatch):
     monkeypatch.setattr("nvrtcpool._resolve.memory.usable_memory", lambda: 1000 * MIB)
-    pool = make_pool(2, memory_limit="auto")
+    pool = make_pool(2)
     small, large = pool.submit(HANG), pool.submit(case("endless_memory.cu"))
     assert isinstance(large.exception(), CompileOutOfMemory) and not small.done()
     usage = {"a": (300 * MIB, 200 * MIB), "b": (400 * MIB, 350 * MIB)}
@@ -114,7 +114,7 @@ def test_a_flood_of_output_blocks_nothing_and_stays_with_its_job(make_pool, stan
 
 def test_an_include_of_a_named_pipe_fails_only_its_job(make_pool, tmp_path):
     os.mkfifo(tmp_path / "pipe.h")
-    pool = make_pool(cache=True)
+    pool = make_pool()
     error = pool.submit("#include <pipe.h>", include_dirs=[tmp_path], timeout=0.5).exception()
     assert isinstance(error, CompileError)
     wait_until(lambda: not any(worker.busy for worker in pool.stats().workers))

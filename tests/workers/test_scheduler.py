@@ -67,7 +67,7 @@ def test_the_rules_hold_under_random_events(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_real_workers_under_random_submit_cancel_kill_and_close(make_pool, seed):
     chance, descriptors = random.Random(seed), psutil.Process().num_fds()
-    pool, futures, outcomes, kills = make_pool(3, cache=seed % 2 == 1), [], [], 0
+    pool, futures, outcomes, kills = make_pool(3, cache=seed > 1), [], [], 0
     for number in range(90):
         event = chance.choices(("submit", "hang", "cancel", "kill", "wait"), (10, 1, 3, 1, 3))[0]
         if event in ("submit", "hang"):

@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import signal
@@ -12,9 +13,11 @@ from nvrtcpool import CompilerCrash, NvrtcUnavailable, WorkerStartError
 from nvrtcpool_worker import linux, wire
 from support import CRASH, HANG, busy_worker, is_gone, run_host, tiny, wait_until
 
+_unused = itertools.count(1000)
+
 
 def idle_worker(pool):
-    pool.compile(tiny(0))
+    pool.compile(tiny(next(_unused)))
     (worker,) = pool.stats().workers
     return worker.pid
 
@@ -37,7 +40,7 @@ def test_upgrading_the_package_does_not_change_a_running_pools_program(tmp_path)
         import nvrtcpool_worker, shutil
         assert nvrtcpool_worker.__path__ == [{str(copy)!r}]
         shutil.rmtree({str(copy)!r})
-        pool = new_pool(cache=True)
+        pool = new_pool()
         assert pool.link([pool.compile("#include <mma.h>\\n" + tiny(0))]).cubin
         """,
         PYTHONPATH=os.pathsep.join([str(tmp_path), *filter(None, sys.path)]),
@@ -197,10 +200,10 @@ def test_running_out_of_descriptors_is_a_start_error_and_leaks_none():
             except OSError:
                 for _ in range(spare):
                     os.close(hoard.pop())
-            results.append({type(f.exception()) for f in [pool.submit(tiny(n)) for n in range(4)]})
+            results.append({type(f.exception()) for f in [pool.submit(tiny(10 * spare + n)) for n in range(4)]})
             for descriptor in hoard:
                 os.close(descriptor)
-            assert pool.compile(tiny(0)).cubin
+            assert pool.compile(tiny(10 * spare + 9)).cubin
             pool.close()
             assert count() == before
         assert results[0] == {nvrtcpool.WorkerStartError} and results[-1] == {type(None)}, results
@@ -248,5 +251,5 @@ def test_a_small_limit_on_file_sizes_is_named():
 def test_a_trace_that_overflows_leaves_nothing_in_the_log(make_pool, tmp_path):
     header = tmp_path / f"{'long' * 50}.h"
     header.write_text(";")
-    binary = make_pool(cache=True).compile(f'#include "{header}"\n' * 40_000 + tiny(0))
+    binary = make_pool().compile(f'#include "{header}"\n' * 40_000 + tiny(0))
     assert binary.log == "" and binary.cubin

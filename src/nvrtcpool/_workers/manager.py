@@ -72,7 +72,7 @@ class Manager:
 
     def ready(self, count: int) -> wire.Hello | None:
         enough = self._ask(lambda: self._count_ready() >= count)
-        return self.hello if enough else None
+        return self.hello if enough and not self._mailbox.closed else None
 
     def warm(self, count: int) -> wire.Hello:
         ready: queue.SimpleQueue[wire.Hello | Error] = queue.SimpleQueue()
