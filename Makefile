@@ -12,10 +12,10 @@ wheels_13 = 'nvidia-cuda-nvrtc==$(1).*' 'nvidia-cuda-cccl==$(call series,$(1)).*
 	$(foreach name,cuda-runtime cuda-crt nvjitlink,'nvidia-$(name)==$(call series,$(1)).*')
 wheels_12 = $(foreach name,cuda-nvrtc cuda-runtime cuda-cccl cuda-nvcc nvjitlink,'nvidia-$(name)-cu12==$(1).*')
 
-# conda-forge's oldest and newest Python that we run on, for `make test-conda`.
-CONDA_PYTHONS := 3.10.0 3.15
+# conda-forge's oldest and newest Python, for `make test-conda`. A bug in 3.10.0's dataclasses breaks pytest itself.
+CONDA_PYTHONS := 3.10.1 3.15
 CORE_TESTS := tests/answers tests/base tests/pool tests/service/test_run.py tests/workers/test_checkpoints.py \
-	tests/workers/test_workers.py
+	tests/workers/test_workers.py tests/workers/test_checkpoint_bytes.py::test_cub
 
 .PHONY: bytecode demo test test-versions test-conda test-lowest test-integrations test-ray lint bench bench-ray soak soak-answers
 
@@ -39,7 +39,9 @@ test-version-%: $(VENV)/.has-test .toolkits/%/.installed
 test-conda: $(CONDA_PYTHONS:%=test-conda-%)
 
 test-conda-%: .toolkits/python-%/bin/python
-	$(MAKE) test demo PYTHON=$< VENV=.venv-conda-$* ARGS='$(CORE_TESTS) $(ARGS)'
+	rm -rf build/cache-$*
+	NVRTCPOOL_CACHE_DIR=$(CURDIR)/build/cache-$* \
+		$(MAKE) test demo PYTHON=$< VENV=.venv-conda-$* ARGS='$(CORE_TESTS) $(ARGS)'
 
 # The command, on the lowest release of each dependency that pyproject.toml allows.
 test-lowest:
@@ -79,8 +81,10 @@ soak: $(VENV)/.has-bench soak-answers
 soak-answers: $(VENV)/.has-test .toolkits/13.0.88/.installed bytecode
 	$(PYTEST) tests/answers -rP --show-capture=stdout --timeout 0 --soak $(RUNS) --seed $(SEED)
 
+# The pip that comes with an early 3.10 cannot make an editable install.
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check 'pip>=21.3'
 
 .PRECIOUS: $(VENV)/.has-% .toolkits/%/.installed .toolkits/python-%/bin/python
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python

@@ -5,8 +5,10 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import requires
 
 import pytest
+from packaging.requirements import Requirement
 
 from support import ROOT, environment
 
@@ -53,3 +55,9 @@ def test_every_link_between_documents_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_plain_install_accepts_the_cuda_bindings_that_pytorch_pins():
+    plain = {each.name: each.specifier for each in map(Requirement, requires("nvrtcpool")) if not each.marker}
+    assert "cuda-python" not in plain  # each of its releases demands its own cuda-bindings
+    assert all(pin in plain["cuda-bindings"] for pin in ("12.9.4", "13.0.3", "14.0"))

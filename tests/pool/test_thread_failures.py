@@ -25,15 +25,15 @@ class Bug(Exception):
 
 @pytest.fixture
 def break_once(monkeypatch):
-    """The next call of the function from one of our threads raises."""
+    """The next call of the function from one of our threads, or from the one that is named, raises."""
 
-    def plant(path, exception=Bug):
+    def plant(path, exception=Bug, thread="nvrtcpool-"):
         owner, _, name = f"nvrtcpool.{path}".rpartition(".")
         owner = pkgutil.resolve_name(owner)
         real, left = getattr(owner, name), [exception]
 
         def broken(*arguments, **keywords):
-            if left and threading.current_thread() is not threading.main_thread():
+            if left and threading.current_thread().name.startswith(thread):
                 raise left.pop()
             return real(*arguments, **keywords)
 
@@ -55,7 +55,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with listening(Path("s")) as listener:
         server = Server(Engine(PoolConfig.checked(1)), listener)
-        thread = threading.Thread(target=serve)
+        thread = threading.Thread(target=serve, name="nvrtcpool-server")
         thread.start()
         yield server
         server.stop()
@@ -150,7 +150,7 @@ def test_a_logger_that_always_raises_costs_no_job(make_pool, monkeypatch):
 @pytest.mark.parametrize("function", ["messages.read_reply", "messages.read_hello", "frames.encode", "client.greet"])
 def test_a_bug_in_a_clients_thread_fails_its_jobs(server, break_once, function):
     with nvrtcpool.connect("s", arch=ARCH) as pool:
-        break_once(f"_service.{function}")
+        break_once(f"_service.{function}", thread="nvrtcpool-manager")
         for number in range(2):
             error = pool.submit(tiny(number)).exception(PATIENCE)
             assert isinstance(error, PoolClosed) and "Bug" in str(error)

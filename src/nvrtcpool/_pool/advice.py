@@ -7,7 +7,7 @@ from nvrtcpool_worker.flags import Flag, parse, values
 from nvrtcpool_worker.wire import Compile, Hello, Link, Result
 
 from .._cuda.options import LINKER, NVRTC
-from .._cuda.toolkit import INSTALL_NVRTC, STD_HEADERS, header_version, missing_headers
+from .._cuda.toolkit import STD_HEADERS, header_version, missing_headers
 
 # The first release that takes each flag, found by trying them all from 12.0 on.
 _FIRST_RELEASE: dict[str, tuple[int, ...]] = {
@@ -87,7 +87,7 @@ def misconfiguration(request: Compile, arch: str, result: Result, hello: Hello) 
             if blamed and version[0] != hello.version[0]:
                 return (
                     f"the headers in {folder} are from CUDA {version[0]}.{version[1]}, but the library is {release}: "
-                    f"use those of CUDA {hello.version[0]} (pip install 'nvrtcpool[cu{hello.version[0]}]'), "
+                    f"use those of CUDA {hello.version[0]} (`nvrtcpool doctor` says what to install), "
                     f"or set NVRTC_PATH to the library that they belong to\n{log}"
                 )
     return None
@@ -125,7 +125,9 @@ def hint(request: Compile, log: str) -> str:
         if twins := [name for name in request.headers if os.path.basename(name) == os.path.basename(header)]:
             return f". No file is there. If the in-memory header {twins[0]!r} is meant, include it by that very name"
         if header.startswith(_CUDA_HEADERS) and missing_headers(request.toolkit_dirs):
-            return f". CUDA's headers are missing or incomplete: {INSTALL_NVRTC}, or set CUDA_PATH"
+            return (
+                ". CUDA's headers are missing or incomplete: `nvrtcpool doctor` says what to install, or set CUDA_PATH"
+            )
     for name in re.findall(r'identifier "(\w+)" is undefined', log):
         if header := next((header for names, header in _HEADER_OF.items() if re.fullmatch(names, name)), None):
             also = f", and pass {_STAND_INS}" if header in ("math.h", "float.h") and not request.std_headers else ""

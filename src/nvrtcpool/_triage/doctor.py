@@ -23,6 +23,8 @@ _CRASH = 'extern "C" __global__ void k(int *o) { asm volatile("st.param.u32 [%0]
 _HANG = "template<int N> struct S { S<N-1> a, b; }; template<> struct S<0> {}; __global__ void k() { S<50> s; }"
 _COSTLY_LINE = "struct S{0} {{ int a; __device__ int times(int b) const {{ return a * b + {0}; }} }};\n"
 
+_HEADER_WHEELS_12 = "nvidia-cuda-runtime-cu12", "nvidia-cuda-cccl-cu12", "nvidia-cuda-nvcc-cu12"
+
 
 class Examination:
     def __init__(self) -> None:
@@ -88,13 +90,15 @@ class Examination:
         }
         assert self._version is not None
         major, minor = self._version
-        package = "nvidia-cuda-runtime" + ("-cu12" if major == 12 else "")
+        # Not our extras, which would also replace the cuda-bindings that PyTorch pins.
+        wheels = _HEADER_WHEELS_12 if major == 12 else ("cuda-toolkit[cudart,cccl,crt]",)
+        fix = "pip install " + " ".join(f"'{wheel}=={major}.{minor}.*'" for wheel in wheels)
         if missing := missing_headers(toolkit.include_dirs):
             message = f"the CUDA headers lack {' and '.join(missing)}" if version else "no CUDA headers were found"
-            self._problem("warning", message, f"pip install 'nvrtcpool[cu{major}]'")
+            self._problem("warning", message, fix)
         if version and version != self._version:
             message = f"the headers are from CUDA {_dotted(version)}, but NVRTC is {major}.{minor}"
-            self._problem("warning", message, f"pip install 'nvrtcpool[cu{major}]' '{package}=={major}.{minor}.*'")
+            self._problem("warning", message, fix)
 
     def _tools(self, toolkit: Toolkit) -> None:
         found = self.facts["tools"] = dict.fromkeys(PACKAGES)
