@@ -70,8 +70,9 @@ STATEMENTS = [
     *("static __shared__ int s[SWEPT + 1]; s[o[0]] = 1; o[9] = s[o[1]];", "\n#pragma unroll SWEPT\nwhile (*o) ++o;"),
 ]
 FLAGS = [
-    *([], ["-G"], ["-lineinfo"], ["-rdc=true"], ["-Xptxas=-g"], ["--use_fast_math", "-std=c++20"], ["-DSEEN=3", "-w"]),
-    *(["-maxrregcount=32", "-Xptxas=-v"], ["-dc", "-G", "--dopt=on"], ["-default-device", "--restrict", "-ewp"]),
+    *([], ["--fmad=false"], ["-lineinfo"], ["-rdc=true"], ["-Xptxas=-g"], ["--use_fast_math", "-std=c++20"]),
+    *(["-DSEEN=3", "-w"], ["-maxrregcount=32", "-Xptxas=-v"], ["-dc", "--dopt=on"]),
+    ["-default-device", "--restrict", "-ewp"],
     *(["--diag-error=9", "--brief-diagnostics"], ["--no-source-include", "-lineinfo", "--extra-device-vectorization"]),
 ]
 
@@ -104,7 +105,7 @@ def test_random_sweeps(make_pool, tmp_path, seed):
 
 def test_cub(make_pool, needs):
     needs(12, 4)
-    jobs = [Job(workloads.HEADER_HEAVY["CUB"], options=["-G"], defines={"REDUCE_WARPS": n}) for n in (1, 2)]
+    jobs = [Job(workloads.HEADER_HEAVY["CUB"], options=["-lineinfo"], defines={"REDUCE_WARPS": n}) for n in (1, 2)]
     assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
 
 
@@ -230,9 +231,9 @@ def test_a_fork_finds_the_header_that_nvrtc_finds(make_pool, tmp_path, how):
     ("options", "method"),
     [(["-G"], "plain"), (["-dlto"], "plain"), (["-lineinfo", "-rdc=true"], "checkpoint"), ([], "checkpoint")],
 )
-def test_a_lambdas_type_keeps_its_name(make_pool, options, method):
+def test_lambdas_and_local_enumerators_keep_their_names(make_pool, options, method):
     source = f"{COSTLY}template <class F> __device__ __noinline__ int apply(F f) {{ assert(f(1)); return f(3); }}\n"
-    source += STORE % "apply([=](int x) { return x * o[1] + SWEPT; })"
+    source += STORE % "apply([=](int x) { return x * o[1] + SWEPT; }); enum Mode { A, B } m = Mode(o[2]); o[3] = m"
     assert methods(check(make_pool(), sweep(source, (1, 2), options=options))) == [method] * 2
 
 

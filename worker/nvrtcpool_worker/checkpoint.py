@@ -127,7 +127,7 @@ class _Checkpoint:
             self._pages.copy(interrupted=lambda: channel.has_request(0))
         if not isinstance(job, Compile):
             os._exit(0)
-        channel.send(wire.Started())
+        channel.send_started()
         self._resume(job)
 
     # In the worker itself.
@@ -209,8 +209,6 @@ class _Checkpoint:
             return Declined(f"{file} redefines the macro {macro}", tuple(used))
         if traps.OURS in log or wire.GATE in log or remainder.log_differs(log):
             return Declined("a checkpoint would have changed its messages")
-        if remainder.names_a_lambda(done.result.outputs.get("ptx", b"")):
-            return Declined("a checkpoint would have changed the name of a lambda in its debug information")
         later = {path for _, path in done.read} - {path for _, path in self._trace}
         return Declined(obstacle) if (obstacle := remainder.header_obstacle(job, later)) else None
 

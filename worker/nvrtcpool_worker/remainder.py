@@ -13,12 +13,14 @@ from .nvrtc import to_c
 from .text import spliced
 from .wire import Compile
 
-# With any other flag, a fork is not known to give what a plain compile does. For -dlto, see `names_a_lambda`.
+# With any other flag, a fork is not known to give what a plain compile does. With -G and -dlto it is known not to.
+# Their outputs name a lambda's type by the count of all lines read so far, which #line does not reset, and -G names a
+# local enumerator by a count that includes macros. A checkpoint adds both lines and macros.
 SAFE_FLAGS = frozenset(
     {
         *("gpu-architecture", "define-macro", "undefine-macro", "include-path", "pre-include", "std", "minimal"),
         *("use_fast_math", "ftz", "prec-div", "prec-sqrt", "fmad", "extra-device-vectorization", "restrict"),
-        *("maxrregcount", "Ofast-compile", "dopt", "device-debug", "generate-line-info", "jump-table-density"),
+        *("maxrregcount", "Ofast-compile", "dopt", "generate-line-info", "jump-table-density"),
         *("relocatable-device-code", "device-c", "device-w", "extensible-whole-program"),
         *("device-as-default-execution-space", "device-int128", "device-float128", "device-stack-protector"),
         *("builtin-move-forward", "builtin-initializer-list", "frandom-seed", "no-cache", "no-source-include"),
@@ -44,7 +46,6 @@ _IN_REMAINDER = rb"""(?mx)
 # A source that ends in the middle of something fails either way, but NVRTC adds lines of its own to the main file.
 _UNFINISHED = r"for this directive is missing|unclosed at end|improperly terminated|raw string|hdrstop"
 _QUOTES_AN_ANCHOR = r'include[ \t]*"/'
-_LAMBDA = b"type at line"
 
 
 def flag_obstacle(flags: Sequence[Flag]) -> str | None:
@@ -91,17 +92,6 @@ def could_tell(remainder: bytes) -> bool:
 
 def log_differs(log: str) -> bool:
     return re.search(f"{_UNFINISHED}|{_QUOTES_AN_ANCHOR}", log) is not None
-
-
-def names_a_lambda(ptx: bytes) -> bool:
-    """Debug information calls a lambda's type "lambda [] type at line 6183, col. 11".
-
-    That number counts all lines read so far, the ones that a checkpoint adds among them, and #line does not reset it.
-    PTX spells the name as a list of bytes. LTO IR has such names too, but is compressed, and cannot be searched.
-    """
-    return (
-        b".debug_" in ptx and re.search(rb"[,\s]+(?:\.b8\s+)?".join(b"%d" % each for each in _LAMBDA), ptx) is not None
-    )
 
 
 def anchored(job: Compile, remainder: bytes) -> bytes | None:
