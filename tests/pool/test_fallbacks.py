@@ -67,7 +67,10 @@ def test_auto_rescues_the_valid_kernel_that_kills_the_assembler(make_pool):
 def test_a_fallback_only_adds_to_a_jobs_flags(make_pool, own, fallback, added):
     job = make_pool()._resolver.resolve(Job("", options=own.split()))
     tried = with_fallback(job, tuple(fallback.split()))
-    assert (tried and tried.request.flags) == (added and (*job.request.flags, *added.split()))
+    if added:
+        assert tried.request.flags == (*job.request.flags, *added.split())
+    else:
+        assert tried == "adds nothing" if own == fallback else tried.startswith("contradicts the job's -")
 
 
 def test_a_rescued_debug_job_has_its_debug_information(make_pool, needs):
@@ -76,12 +79,22 @@ def test_a_rescued_debug_job_has_its_debug_information(make_pool, needs):
     binary = pool.compile(source, options=["-G"])
     assert outputs(binary) == outputs(direct(source, ["-G", "-DCURED", "-Xptxas=-O0"]))
     assert b".debug_info" in binary.cubin and binary.fallback == ("-DCURED", "-Xptxas=-O0")
-    with pytest.raises(CompilerCrash, match=r"=min was passed over, .*; -DCURED -Xptxas=-O0 was passed over"):
+    with pytest.raises(CompilerCrash, match=r"=min was passed over, .*-O0 was passed over, .* the job's -Xptxas=-O3$"):
         pool.compile(source, options=["-Xptxas=-O3"])
     assert pool.stats().crashes == 2
 
 
-def test_a_rescue_serves_only_under_the_same_time_out(make_pool):
+def test_a_rescue_from_a_time_out_is_not_kept_if_the_compile_had_no_core_to_itself(make_pool):
+    pool, source = make_pool(2, fallbacks=[["-DCURED"]]), CURABLE % HANG
+    pool.warm()
+    for worker in pool.stats().workers:
+        os.sched_setaffinity(worker.pid, {min(os.sched_getaffinity(0))})
+    pool.submit(HANG)
+    assert pool.compile(source, timeout=1).fallback and not pool.compile(source, timeout=1).cached
+
+
+def test_a_rescue_serves_only_under_the_same_time_out(make_pool, monkeypatch):
+    monkeypatch.setattr("nvrtcpool._pool.rescue._FAIR_SHARE", 0.1)  # other tests may be using the cores
     pool, source = make_pool(fallbacks=[["-DCURED"]]), CURABLE % HANG
     assert [pool.compile(source, timeout=limit).cached for limit in (1, 1, 1.5)] == [False, True, False]
     assert isinstance(make_pool().submit(source, timeout=0.1).exception(), CompileTimeout)

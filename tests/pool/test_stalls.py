@@ -130,10 +130,10 @@ def test_blocked_callbacks_share_a_few_threads(make_pool):
     wait_until(lambda: len(called) == 300)
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-def test_gevent_may_patch_before_or_after_our_import(when):
+@pytest.mark.parametrize(("when", "threads"), [("before", True), ("after", True), ("before", False)])
+def test_gevent_may_patch_before_or_after_our_import(when, threads):
     pytest.importorskip("gevent")
-    patch = "from gevent import monkey; monkey.patch_all()\n"
+    patch = f"from gevent import monkey; monkey.patch_all(thread={threads})\n"
     *python, script = host_command(f"""
         {patch * (when == "after")}
         from concurrent.futures import as_completed, wait
@@ -143,6 +143,7 @@ def test_gevent_may_patch_before_or_after_our_import(when):
             assert not wait([pool.submit(tiny(n)) for n in range(4, 7)], 60).not_done
             assert len(list(as_completed([pool.submit(tiny(n)) for n in range(7, 10)], 60))) == 3
             assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(3)])) == ["checkpoint"] * 3
+            assert pool.submit(CRASH).exception().signal == signal.SIGSEGV
     """)
     done = subprocess.run([*python, patch * (when == "before") + script], env=environment(), capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -49,8 +49,8 @@ def server(tmp_path, monkeypatch):
     def serve():
         try:
             server.serve()
-        except Bug as bug:
-            server.ended = bug
+        except (Bug, PoolClosed) as error:
+            server.ended = error
 
     monkeypatch.chdir(tmp_path)
     with listening(Path("s")) as listener:
@@ -165,6 +165,14 @@ def test_a_bug_in_a_server_fails_the_request_that_met_it(server, break_once, fun
         with pytest.raises(Error, match="the server failed: Bug"):
             pool.warm(), pool.compile(tiny(0))
         assert pool.compile(tiny(1)).cubin
+
+
+@pytest.mark.parametrize("function", ["_pool.claims.Claims.release", "_workers.dispatcher.Dispatcher.add"])
+def test_a_server_whose_pool_has_failed_ends_with_that_error(server, break_once, function):
+    break_once(function)
+    with nvrtcpool.connect("s", arch=ARCH) as pool:
+        assert "Bug" in str(pool.submit(tiny(0)).exception(PATIENCE))
+    assert "Bug" in str(wait_until(lambda: getattr(server, "ended", None)))
 
 
 def test_a_server_whose_thread_has_failed_turns_newcomers_away(server, break_once):

@@ -117,6 +117,18 @@ def test_checkpoints_outlive_a_client(serve, connect):
     assert methods([connect(server).compile(COSTLY + tiny(2))]) == ["checkpoint"]
 
 
+def test_idle_checkpoints_give_their_descriptors_to_clients(serve, connect):
+    server = serve("-j", 1)
+    pool = connect(server)
+    assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
+    assert pool.compile(tiny(0)).cubin and wait_until(lambda: len(pool.stats().workers) > 1)
+    process = psutil.Process(server.pid)
+    process.rlimit(psutil.RLIMIT_NOFILE, (3, process.rlimit(psutil.RLIMIT_NOFILE)[1]))
+    with socket.socket(socket.AF_UNIX) as newcomer:
+        newcomer.connect(str(server.path))
+        wait_until(lambda: len(pool.stats().workers) == 1, patience=30)  # they would expire after 40 s
+
+
 def test_clients_take_turns_and_each_keeps_its_own_order(serve, connect):
     server = serve("-j", 1, "--no-cache")
     pool = connect(server)

@@ -261,16 +261,20 @@ def test_they_leave_descriptors_to_the_host_and_to_the_workers():
     """)
 
 
-@pytest.mark.parametrize("need", ["pool.compile(tiny(0))", "pool.warm()", "pool.compile(COSTLY + tiny(5))"])
-def test_an_idle_one_gives_its_descriptors_to_a_worker(need):
+@pytest.mark.parametrize(
+    "need", ["pool.compile(tiny(0))", "pool.warm()", "pool.compile(COSTLY + tiny(5))", "other.compile(tiny(0))"]
+)
+def test_idle_ones_give_their_descriptors_to_a_worker(need):
     run_host(f"""
         import contextlib, logging, resource
         logging.disable()  # the cache warns that it has no descriptor either
         from support import COSTLY, methods, run_together
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        with new_pool() as pool:
-            assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
-            wait_until(lambda: len(pool.stats().workers) == 2 and not pool._delivery().backend._workers.dying)
+        with new_pool() as pool, new_pool() as other:
+            for count, prefix in enumerate((COSTLY, "#include <cuda/std/version>\\n" + COSTLY), 1):
+                assert methods(run_together(pool, [prefix + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
+                wait_until(lambda: len(pool.stats().workers) == 2 * count)  # each has a spare fork
+            wait_until(lambda: not pool._delivery().backend._workers.dying)
             with contextlib.suppress(OSError):
                 while True:
                     os.dup(2)

@@ -6,7 +6,8 @@ import pytest
 import workloads
 from nvrtcpool import Job
 from nvrtcpool._cuda.toolkit import find_toolkit
-from nvrtcpool_worker import builtin_header, flags, minimal
+from nvrtcpool._workers.worker import Worker
+from nvrtcpool_worker import builtin_header, flags, minimal, wire
 from nvrtcpool_worker.nvrtc import builtins_beside
 from support import direct_all, outputs, tiny
 
@@ -62,6 +63,18 @@ def test_it_is_used_for_ordinary_kernels(needs):
     assert all(suits(MATH, words) for words in SAFE)
     assert suits("__global__ void k(int count, float *height, int cuda_stream) {}", [])
     assert not suits("#include <mma.h>", []) and not suits("", ["--pre-include=a.h"])
+
+
+def test_an_attempt_that_is_thrown_away_takes_nothing_from_the_time_out(make_pool, needs, monkeypatch):
+    needs(12, 4)
+    starts, accept = [], Worker._accept
+
+    def record(worker, message, now):
+        accept(worker, message, now)
+        starts.extend([worker.seconds(now)] * isinstance(message, wire.Started))
+
+    monkeypatch.setattr(Worker, "_accept", record)
+    assert make_pool().submit("nonsense").exception() and starts == [0, 0]
 
 
 def test_a_users_header_with_a_known_name_is_compiled_in_full(pool, tmp_path):

@@ -111,7 +111,7 @@ REPLY = wire.encode(wire.Result(None, "", {"cubin": b"forged"}, {}, 0.0))
     [
         (b"garbage", "garbled"),
         (REPLY[:-1] + b"?", "garbled"),
-        (wire.encode(wire.Started()), "garbled"),
+        (wire.encode(wire.Forked(1)), "garbled"),
         (REPLY[:20], "cut short"),
     ],
     ids=["noise", "checksum", "out of turn", "cut"],

@@ -2,6 +2,7 @@
 
 import os
 import select
+import time
 
 from . import wire
 
@@ -13,6 +14,10 @@ def send(message: wire.Message) -> None:
     data = memoryview(wire.encode(message))
     while data:
         data = data[os.write(wire.REPLY_FD, data) :]
+
+
+def send_started() -> None:
+    send(wire.Started(time.process_time()))
 
 
 def send_result(result: wire.Result | wire.Declined) -> None:

@@ -7,7 +7,7 @@ What only some jobs need is imported when one does, so that a first result comes
 import os
 import time
 
-from . import minimal
+from . import channel, minimal
 from .attempt import Attempt, attempt
 from .flags import parse
 from .nvrtc import Nvrtc
@@ -46,6 +46,7 @@ class Compiler:
         done = attempt(self._nvrtc, request, ("--minimal",), traced=True)
         if done.result.status == OUT_OF_MEMORY or (not done.result.status and _read_only_toolkit(done, request)):
             return done._replace(result=done.result._replace(method="minimal", explanation=_WHY_MINIMAL))
+        channel.send_started()
         return None
 
     def _plain(self, request: Compile) -> Attempt:

@@ -25,7 +25,7 @@ def main(library: str, allocation_cap: str) -> None:
     channel.send(hello)
     compiler = Compiler(nvrtc)
     while (request := _next_request()) is not None:
-        channel.send(wire.Started())
+        channel.send_started()
         answer = _answer(nvrtc, compiler, request)
         channel.send_result(answer)
         if nvrtc.counts_calls and _may_have_counted_calls(answer):

@@ -83,7 +83,12 @@ class Unavailable(NamedTuple):
 
 
 class Started(NamedTuple):
-    """The request arrived whole. Only from here on can a worker's death be the job's fault."""
+    """The request arrived whole. Only from here on can a worker's death be the job's fault.
+
+    It comes again, and the time-out starts anew, when a speed-up has been tried in vain.
+    """
+
+    cpu_seconds: float = 0.0  # that the process has used so far
 
 
 class Forked(NamedTuple):

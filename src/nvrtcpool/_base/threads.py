@@ -1,16 +1,29 @@
-"""What our threads do with an exception that nobody foresaw: a bug of ours, or a host that is out of memory.
+"""What our threads have in common.
 
-No thread ends in silence. Either the job that met the exception fails with it, or all jobs fail with `as_failure`.
+None ends in silence on an exception that nobody foresaw: a bug of ours, or a host that is out of memory. Either the job
+that met the exception fails with it, or all jobs fail with `as_failure`.
 """
 
+import _queue
 import logging
+import queue
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from .errors import PoolClosed
 
 _log = logging.getLogger("nvrtcpool")
+
+
+def threads_are_real() -> bool:
+    """gevent can patch `queue` and `os` and leave threads as they are, though those patches serve only greenlets."""
+    return type(threading.Lock()).__module__ == "_thread"
+
+
+def new_queue() -> "queue.SimpleQueue[Any]":
+    return _queue.SimpleQueue() if threads_are_real() else queue.SimpleQueue()
 
 
 def as_failure(exception: BaseException) -> PoolClosed:

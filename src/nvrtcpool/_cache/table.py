@@ -145,7 +145,8 @@ def open_table(cache: object, name: object) -> Table | None:
 def _rescued(key: str, job: ResolvedJob) -> str:
     """The key of a result that a fallback gave. Under other limits, the job might not have needed a fallback."""
     limits = job.timeout, job.memory_limit, [resource.getrlimit(each) for each in _INHERITED_LIMITS]
-    return key[:24] + files.digest_of(wire.pack((key, job.fallbacks, limits))).hex()
+    accelerated = isinstance(job.request, wire.Compile) and job.request.accelerate
+    return key[:24] + files.digest_of(wire.pack((key, job.fallbacks, limits, accelerated))).hex()
 
 
 def _read(entry: _Entry, job: ResolvedJob) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from nvrtcpool_worker import dependencies, files, wire
 from nvrtcpool_worker.flags import parse
 
 from .._base.errors import Error, PoolClosed, WorkerStartError
-from .._base.threads import as_failure, survive
+from .._base.threads import as_failure, new_queue, survive
 from .._cache import Table
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout
@@ -57,7 +57,7 @@ class Delivery(Generic[B]):
         self.counts: Counter[str] = Counter()
         self._table, self._build = table, build
         self._claims = Claims(table, self.backend, self.in_flight, self._find) if table else None
-        self._steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._steps: queue.SimpleQueue[Callable[[], None] | None] = new_queue()
         self._thread: threading.Thread | None = None
         self._postponed: dict[JobFuture, _Postponed] = {}
         self._callbacks = Helpers("callback", _CALLBACK_THREADS)

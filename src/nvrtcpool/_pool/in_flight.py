@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from .._base.errors import PoolClosed
+from .._base.threads import new_queue
 from .._resolve.backend import Backend, Reply, Submission
 from .._resolve.outline import outline
 from .._resolve.resolver import ResolvedJob
@@ -39,7 +40,7 @@ class SharedCompile(Submission):
         super().__init__(job, priority, outline=outline(job.request, job.toolkit.library))
         self.key, self.original = key, job  # `job` becomes each of its fallbacks in turn
         self.identity = key and (key, job.identity)  # the key alone is equal for jobs in different folders
-        self.failures: list[Reply | None] = []  # of the original and each fallback so far; None if it was passed over
+        self.failures: list[Reply | str] = []  # of the original and each fallback so far, or why it was passed over
         self.turn = self.holders_ended = 0  # see `claims`
         self.waiters: dict[JobFuture, Waiter] = {}
         self._counts: Counter[int] = Counter()
@@ -142,7 +143,7 @@ class InFlight:
             self.closed, self._failure = True, self._failure or failure
 
     def wait_for_all(self) -> None:
-        done: queue.SimpleQueue[None] = queue.SimpleQueue()
+        done: queue.SimpleQueue[None] = new_queue()
         with self.lock:
             if not self._compiles:
                 return

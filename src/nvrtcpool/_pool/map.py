@@ -9,6 +9,7 @@ from itertools import islice
 
 from .._base import fork
 from .._base.errors import ConfigError, PoolClosed
+from .._base.threads import new_queue
 from .._model.binary import Binary
 from .._model.errors import CompileError
 from .._model.job import Job, as_job
@@ -27,7 +28,7 @@ def outcomes(
     epoch: int,
 ) -> Generator[Outcome, None, None]:
     window: dict[Future[Binary], Job] = {}  # in the order of submission
-    finished: queue.SimpleQueue[Future[Binary]] = queue.SimpleQueue()  # by way of the module, which gevent may patch
+    finished: queue.SimpleQueue[Future[Binary]] = new_queue()
 
     def fill(batch: Iterable[str | bytes | Job]) -> None:
         for item in batch:

@@ -18,7 +18,7 @@ from .in_flight import SharedCompile
 from .results import to_result, with_tried
 
 _HOW: dict[type, str] = {CompilerCrash: "crashed", CompileTimeout: "timed out", CompileOutOfMemory: "ran out of memory"}
-_PASSED_OVER = "was passed over, since the job's own flags set that"
+_FAIR_SHARE = 0.9  # of a core. With less, a time-out may be the fault of a busy machine
 _SIGNALS_OF_A_BUG = SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP  # any other came from outside
 
 
@@ -33,12 +33,12 @@ def final_reply(compile: SharedCompile, reply: Reply) -> Reply | None:
         return reply
     failures.append(reply)
     for rung in ladder[len(failures) - 1 :]:
-        if fallback := with_fallback(compile.original, rung):
+        if not isinstance(fallback := with_fallback(compile.original, rung), str):
             compile.fall_back(_after_failure(fallback, compile.job, reply))
             return None
-        failures.append(None)
+        failures.append(fallback)
     first, *others = failures
-    assert first is not None
+    assert not isinstance(first, str)
     tried = tuple(f"{' '.join(rung)} {_fate(compile.job, each)}" for rung, each in zip(ladder, others, strict=True))
     if not isinstance(first, Error):
         return first._replace(tried=tried)
@@ -53,8 +53,10 @@ def _died(reply: Reply) -> bool:
     return not reply.tried and (isinstance(reply, Death) or reply.status == wire.OUT_OF_MEMORY)
 
 
-def _fate(job: ResolvedJob, failure: Reply | None) -> str:
-    return _PASSED_OVER if failure is None else _HOW.get(type(to_result(None, job, failure, None)), "did not compile")
+def _fate(job: ResolvedJob, failure: Reply | str) -> str:
+    if isinstance(failure, str):
+        return f"was passed over, since it {failure}"
+    return _HOW.get(type(to_result(None, job, failure, None)), "did not compile")
 
 
 def _after_failure(fallback: ResolvedJob, attempt: ResolvedJob, failure: Reply) -> ResolvedJob:
@@ -67,6 +69,8 @@ def _after_failure(fallback: ResolvedJob, attempt: ResolvedJob, failure: Reply) 
 
 def _would_recur(job: ResolvedJob, failure: Reply) -> bool:
     error = to_result(None, job, failure, None)
+    if isinstance(error, CompileTimeout):
+        return isinstance(failure, Death) and failure.cpu_seconds >= _FAIR_SHARE * job.timeout
     if isinstance(error, CompileOutOfMemory):  # a limit that the workers share depends on the other jobs
         return job.memory_limit.each is not None
     return not isinstance(error, CompilerCrash) or error.signal in _SIGNALS_OF_A_BUG or error.exit_code is not None

@@ -21,6 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from nvrtcpool_worker import files, wire
 
 from .._base.errors import ConfigError, Error, NvrtcUnavailable, PoolClosed, WorkerStartError
+from .._base.threads import new_queue
 from .._model.binary import OUTPUTS, Binary
 from .._model.errors import CompileError
 from .._model.stats import Stats
@@ -64,7 +65,7 @@ class Cluster:
         self._config, self._toolkit, self._deliver = config, config.toolkit, deliver
         self._lock = threading.RLock()  # keeps a submit from slipping in behind the end of the thread
         self._thread: threading.Thread | None = None
-        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], None]] = new_queue()
         self._stopped = False
         self._last_error: Error | None = None
         self._members: dict[str, _Member] = {}

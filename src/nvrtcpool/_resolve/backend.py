@@ -30,6 +30,7 @@ class Death(NamedTuple):
     printed: bytes
     seconds: float
     tried: tuple[str, ...] = ()  # each fallback, and how it failed
+    cpu_seconds: float = 0.0  # that a compile had used when it timed out, if that is known
 
 
 Reply: TypeAlias = Result | Death | Error

@@ -35,15 +35,17 @@ def checked_fallbacks(fallbacks: object) -> Ladder:
     return ladder
 
 
-def with_fallback(job: ResolvedJob, rung: tuple[str, ...]) -> ResolvedJob | None:
-    """The job with these flags added. None if they contradict one of the job's own, or add nothing."""
+def with_fallback(job: ResolvedJob, rung: tuple[str, ...]) -> ResolvedJob | str:
+    """The job with these flags added, or the reason why they cannot be."""
     assert isinstance(job.request, Compile)
     own = parse(job.request.flags)
     asked = [each for flag in own for each in without_lists(flag)]
     present = {flag[:2] for flag in asked}
     added = [each for flag in parse(rung) for each in without_lists(flag) if each[:2] not in present]
-    if not added or any(contradicts(old, new) for old in asked for new in added):
-        return None
+    if not added:
+        return "adds nothing"
+    if clash := next((old for old in asked for new in added if contradicts(old, new)), None):
+        return f"contradicts the job's {' '.join(clash.words)}"
     flags = own + added
     settings = settings_of(flags)
     library = f"{job.toolkit.library} " if job.settings.lane.startswith("/") else ""  # in a server

@@ -25,6 +25,7 @@ _SAME_SETTING = {
     "device-c": "relocatable-device-code",
     "device-w": "relocatable-device-code",
 }
+_LEVEL = "ptxas:opt-level"
 _PCH_SETTINGS = {"pch-dir", "pch-verbose", "pch-messages", "instantiate-templates-in-pch"}
 _WRITES_FILES = {*WITH_FILES, "generate-builtins", "genbuiltins", "ptxas:output-file", "ptxas:fdevice-time-trace"}
 _READS_UNTRACED_FILES = {"ptxas:options-file", "ptxas:apply-controls", "apply-controls", "ptxas:"}
@@ -78,11 +79,18 @@ def contradicts(one: Flag, other: Flag) -> bool:
     """Whether one of the two flags would have to give way to the other."""
     if _setting(one) != _setting(other) or _setting(one) in _CUMULATIVE or one[:2] == other[:2]:
         return False
-    for level, mode in ((one, other), (other, one)):
-        if level.name == "ptxas:opt-level" != mode.name:  # -G and --Ofast-compile each go with one level
-            implied = 0 if mode.name.endswith("device-debug") else LEVEL_OF_OFAST.get(mode.value)
-            return implied is not None and level.value != str(implied)
+    if _setting(one) == "optimization" and (one.name == _LEVEL) != (other.name == _LEVEL):
+        levels = {_ptxas_level(one), _ptxas_level(other)} - {None}
+        return len(levels) > 1
     return True
+
+
+def _ptxas_level(flag: Flag) -> str | None:
+    """ptxas accepts a level beside -G or --Ofast-compile only if it is the one that they imply."""
+    if flag.name == _LEVEL:
+        return flag.value
+    implied = 0 if flag.name.endswith("device-debug") else LEVEL_OF_OFAST.get(flag.value)
+    return None if implied is None else str(implied)
 
 
 def settings_of(flags: Sequence[Flag]) -> Settings:

@@ -16,7 +16,7 @@ from nvrtcpool_worker import wire
 
 from .._base import fork
 from .._base.errors import ConfigError, Error, PoolClosed, WorkerStartError
-from .._base.threads import as_failure, survive
+from .._base.threads import as_failure, new_queue, survive
 from .._model.job import StrPath
 from .._model.stats import Stats
 from .._pool.config import PoolConfig
@@ -139,7 +139,7 @@ class Remote:
             raise WorkerStartError(f"cannot start the pool's thread: {error}") from None
 
     def _call(self, command: Callable[[_OnReply], object]) -> Message:
-        answer: queue.SimpleQueue[Message | Error] = queue.SimpleQueue()
+        answer: queue.SimpleQueue[Message | Error] = new_queue()
         if not self._post(partial(command, answer.put)):  # type: ignore[arg-type]
             answer.put(self._last_error or PoolClosed("the pool is closed: make a new one"))
         if isinstance(reply := answer.get(), Error):

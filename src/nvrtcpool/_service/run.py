@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._base.machine import temporary_folder
+from .._base.threads import survive
 from .._model.stats import Stats
 from . import shim
 from .client import Remote
@@ -55,7 +56,7 @@ def _wait_for(child: int) -> int:
 def _own(engine: Engine, path: Path) -> Iterator[tuple[Path, Callable[[], Stats]]]:
     with listening(path) as listener:
         server = Server(engine, listener)
-        thread = threading.Thread(target=server.serve, name="nvrtcpool-server")
+        thread = threading.Thread(target=survive, args=[server.serve], name="nvrtcpool-server")
         thread.start()
         try:
             yield path, engine.stats

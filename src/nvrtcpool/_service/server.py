@@ -10,10 +10,11 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from .._base.errors import Error
+from .._base.errors import Error, PoolClosed
 from .._base.threads import survive
 from .._pool.futures import JobFuture
 from .._pool.helpers import Helpers
+from .._workers import with_room
 from . import frames, messages
 from .connection import Connection
 from .engine import Answer, Engine
@@ -41,6 +42,7 @@ class Server:
         self._posted: deque[Callable[[], None]] = deque()
         self._warming = Helpers("warm", 4)
         self._stopping = False
+        self._failure: PoolClosed | None = None
 
     def stop(self) -> None:
         """Safe from any thread, and from a signal handler."""
@@ -48,6 +50,7 @@ class Server:
         self._post(lambda: None)
 
     def serve(self) -> None:
+        """Raises PoolClosed if the pool fails, since the socket is then better left to a new server."""
         for each in (self._listener, self._bell):
             self._poll.register(each, select.POLLIN)
         try:
@@ -61,6 +64,8 @@ class Server:
                         self._accept()
                 while self._posted:
                     self._posted.popleft()()
+            if self._failure:
+                raise self._failure
         finally:
             self._listener.close()  # or newcomers would wait for a greeting for ever
             for client in list(self._clients.values()):
@@ -79,7 +84,7 @@ class Server:
 
     def _accept(self) -> None:
         try:
-            client = _Client(self._listener.accept()[0])
+            client = _Client(with_room(self._listener.accept)[0])
         except BlockingIOError:
             return
         except OSError:
@@ -126,6 +131,7 @@ class Server:
             try:
                 self._act(client, number, message)
             except Error as error:
+                self._note(error)
                 _reply(client, number, *messages.reply_fields(error))
 
     def _greet(self, client: _Client, message: Message) -> None:
@@ -187,7 +193,12 @@ class Server:
             del client.jobs[number]
             failure = future.exception()
             answer: Any = Answer(_unforeseen(failure), None) if failure else future.result()
+            self._note(answer.reply)
             _reply(client, number, *messages.reply_fields(answer.reply), *messages.hello_fields(answer.hello))
+
+    def _note(self, reply: object) -> None:
+        if isinstance(reply, PoolClosed):  # we have not closed it, so one of its threads has failed
+            self._failure, self._stopping = reply, True
 
     def _warm(self, client: _Client, number: bytes, count: int) -> None:
         try:

@@ -29,7 +29,7 @@ _MAX_FALSE_STARTS = 3
 _MAX_HELD = 64  # jobs for each worker that are taken from the queue only to wait for a checkpoint
 _RETIRED = Fault(detail="it was no longer wanted")
 _UNPROFITABLE = wire.Declined("its forks cost more time than its checkpoint saved")
-_IN_THE_WAY = wire.Declined("its checkpoint gave way to a worker that could not start beside it")
+_IN_THE_WAY = wire.Declined("its checkpoint gave way when descriptors, processes or memory ran short")
 
 
 class Dispatcher:
@@ -39,16 +39,20 @@ class Dispatcher:
         workers: WorkerSet,
         end: Deliver,
         start_failed: Callable[[Error], None],
+        release_all: Callable[[], bool],
     ) -> None:
+        """`release_all` asks every pool of this process to `drop_checkpoints`, and says whether any has some."""
         self.hellos: dict[str, wire.Hello] = {}  # by library
         self.spawned = 0
         self._workers, self._end, self._start_failed = workers, end, start_failed
+        self._release_all = release_all
         self._scheduler: Scheduler[Submission, Worker] = Scheduler(width)
         self._checkpoints = Checkpoints()
         self._wants_spare: Checkpoint | None = None
         self._newcomers: list[Worker] = []
         self._next_spawn = 0.0
         self._killed_starts = 0  # in a row
+        self._was_freeing = False  # when a spawn last failed
 
     @cached_property
     def _cores(self) -> int:
@@ -61,6 +65,12 @@ class Dispatcher:
     @property
     def needs_watching(self) -> bool:
         return not self._scheduler.can_spawn or any(worker.needs_watching for worker in self._workers.live)
+
+    @property
+    def holds_checkpoints(self) -> bool:
+        """Until their processes are reaped, and their descriptors closed."""
+        dying = self._workers.dying
+        return bool(self._checkpoints.all) or any(each.state is State.PARKED or each.worker.origin for each in dying)
 
     @property
     def next_expiry(self) -> float | None:
@@ -133,7 +143,7 @@ class Dispatcher:
     def dispatch(self) -> None:
         self._instruct_newcomers()
         while sum(len(each.held) for each in self._checkpoints.all) < _MAX_HELD * self._scheduler.width:
-            if not self._scheduler.workers and not self._workers.dying:
+            if self._next_spawn and not self._scheduler.workers and not self._workers.dying:
                 self._scheduler.can_spawn, self._next_spawn = True, 0.0
             if (step := self._scheduler.next_step()) is None:
                 break
@@ -151,6 +161,10 @@ class Dispatcher:
                 self._scheduler.release(self._spawn(library))
         except WorkerStartError as error:
             self._on_failed_spawn(error, library)
+
+    def drop_checkpoints(self) -> None:
+        for each in list(self._checkpoints.all):
+            self._drop(each, _IN_THE_WAY)
 
     # Starting.
 
@@ -344,9 +358,8 @@ class Dispatcher:
         process, fault = dying.worker.process, dying.fault
         printed = process.take_printed()
         cause = Cause.MEMORY if fault.cause is Cause.CRASH and _ran_out_of_memory(printed) else fault.cause
-        self._end(
-            job, Death(cause, fault.detail, None if fault.detail else process.exit_status, printed, dying.seconds)
-        )
+        status = None if fault.detail else process.exit_status
+        self._end(job, Death(cause, fault.detail, status, printed, dying.seconds, cpu_seconds=fault.cpu_seconds))
 
     def _on_early_death(self, worker: Worker, fault: Fault) -> None:
         """One that was killed from outside says nothing about the next, unless it keeps happening."""
@@ -354,23 +367,23 @@ class Dispatcher:
         status = worker.process.exit_status
         by_chance = fault.blameless or (not fault.detail and status in (-signal.SIGKILL, -signal.SIGTERM))
         if not by_chance or self._killed_starts > self._scheduler.width + _MAX_FALSE_STARTS:
-            if worker.library in self.hellos and self._checkpoints.all:  # it has started before, when there was room
-                self._make_way()
+            if worker.library in self.hellos and self._release_all():  # it has started before, when there was room
+                self._spawn_later()
                 return
             how = f"was killed because {fault.detail}" if fault.detail else describe_exit(status)
             self._on_failed_start(self._workers.start_error(worker, how), worker.library)
 
     def _on_failed_spawn(self, error: Error, library: str) -> None:
-        if self._checkpoints.all or self._workers.dying:
-            self._make_way()
+        freeing = self._release_all() or bool(self._workers.dying)
+        if freeing or self._was_freeing:  # another pool may have finished just after this spawn
+            self._spawn_later()
         else:
             self._on_failed_start(error, library)
+        self._was_freeing = freeing
 
-    def _make_way(self) -> None:
-        """Frees the descriptors, processes and memory of all checkpoints. The next check of limits allows a spawn."""
-        for each in list(self._checkpoints.all):
-            self._drop(each, _IN_THE_WAY)
-        self._scheduler.can_spawn = False
+    def _spawn_later(self) -> None:
+        """At the next check of limits, when what is being freed may be free."""
+        self._scheduler.can_spawn, self._next_spawn = False, 0.0
 
     def _on_failed_start(self, error: Error, library: str) -> None:
         """The library's workers carry on. If there are none, every job that waits for one fails, and is not retried."""

@@ -6,6 +6,7 @@ Only the manager's thread may make one: a worker dies with the thread that start
 import _socket  # `socket` takes 3 ms to import, and gevent replaces it
 import fcntl
 import os
+import posix
 import re
 import resource
 import signal
@@ -18,6 +19,7 @@ from nvrtcpool_worker.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 
 from .._base import fork
 from .._base.machine import temporary_folder
+from .._base.threads import threads_are_real
 from . import syscalls
 from .program import LAUNCHER, Program
 
@@ -41,7 +43,7 @@ class Process:
             if image is not None:
                 stack.callback(fork.close, image)
                 places[PROGRAM_FD] = image
-            pid = os.posix_spawnp(
+            pid = (posix if threads_are_real() else os).posix_spawnp(
                 python,
                 # -I -S: nothing of the host's (PYTHONPATH, sitecustomize) runs. -u: C's stdout survives a crash too.
                 [python, "-I", "-S", "-u", "-X", "utf8", "-c", LAUNCHER, path, *arguments],
@@ -86,7 +88,7 @@ class Process:
         """Whether the process is gone. If the host ignores SIGCHLD or reaps by itself, its status is lost."""
         if self.pid and not self._gone:
             with suppress(ChildProcessError):
-                pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
+                pid, status = (posix if threads_are_real() else os).waitpid(self.pid, 0 if block else os.WNOHANG)
                 if not pid:
                     return False
                 self.exit_status = os.waitstatus_to_exitcode(status)
@@ -105,6 +107,10 @@ class Process:
         """The part of the latter that counts for other processes that map the same pages. Takes milliseconds."""
         sizes = dict(re.findall(rb"(Anonymous|Pss_Anon): +(\d+)", self._read("smaps_rollup")))
         return (int(sizes[b"Anonymous"]) - int(sizes[b"Pss_Anon"])) * 1024 if len(sizes) == 2 else 0
+
+    def cpu_seconds(self) -> float:
+        ticks = self._read("stat").rpartition(b") ")[2].split()[11:13]  # in user mode, and in the kernel
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
     def state(self) -> bytes:
         """The kernel's letter: T for stopped, Z for dead, and empty if it cannot be told."""

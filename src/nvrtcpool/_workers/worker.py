@@ -42,6 +42,7 @@ _TRANSITIONS: dict[tuple[State, type], State] = {
     (State.IDLE, wire.Link): State.ASKED,
     (State.IDLE, wire.Park): State.ASKED,
     (State.ASKED, wire.Started): State.WORKING,
+    (State.WORKING, wire.Started): State.WORKING,
     (State.WORKING, wire.Result): State.IDLE,
     (State.WORKING, wire.Declined): State.IDLE,
     (State.WORKING, wire.Parked): State.PARKED,
@@ -54,6 +55,7 @@ class Fault(NamedTuple):
     cause: Cause = Cause.CRASH
     detail: str = ""
     blameless: bool = False  # the job had no part in it, and should run again
+    cpu_seconds: float = 0.0  # of a time-out: how much of it the job really had a core
 
 
 class Lost(Exception):
@@ -74,6 +76,7 @@ class Worker:
         self._decoder = wire.Decoder()
         self._outgoing, self._sent = b"", 0
         self._started = self._heard = self._looked = now
+        self._cpu_at_start = 0.0
         self._stopped_since: float | None = None
 
     @property
@@ -128,7 +131,8 @@ class Worker:
                 return Fault(detail="its reply was cut short")
         elif self.work and self.state is State.WORKING:
             if self.seconds(now) >= self.work.timeout:
-                return Fault(Cause.TIMEOUT, f"it ran past its timeout of {self.work.timeout:g} s")
+                used = self.process.cpu_seconds() - self._cpu_at_start
+                return Fault(Cause.TIMEOUT, f"it ran past its timeout of {self.work.timeout:g} s", cpu_seconds=used)
         elif self.needs_watching and now - self._heard > _START_SECONDS:
             return Fault(detail=f"it did not answer within {_START_SECONDS} s")
         return None
@@ -164,7 +168,7 @@ class Worker:
                 self.process.identify(pid)
             case wire.Unavailable(reason):
                 self.unavailable = reason
-            case wire.Started():
-                self._started = now
+            case wire.Started(cpu_seconds):
+                self._started, self._cpu_at_start = now, cpu_seconds
             case _:
                 self.served += 1

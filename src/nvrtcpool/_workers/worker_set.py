@@ -41,7 +41,6 @@ class WorkerSet:
     def __init__(self, limit: MemoryLimit, program: Program) -> None:
         self._limit, self._program = limit, program
         self._python = ""
-        self._poll = select.poll()  # unlike select it takes any descriptor, and unlike epoll a fork does not share it
         self._by_descriptor: dict[int, Worker] = {}
         self._paused_at: float | None = None
         self._time_paused = 0.0
@@ -57,8 +56,10 @@ class WorkerSet:
     def now(self) -> float:
         return (self._paused_at or time.monotonic()) - self._time_paused
 
-    def listen(self, descriptor: int) -> None:
-        self._poll.register(descriptor, select.POLLIN)
+    def open(self, bell: int) -> None:
+        """Due first, and on the manager's thread: gevent's `poll` serves only the thread that made it."""
+        self._poll = select.poll()  # unlike select it takes any descriptor, and unlike epoll a fork does not share it
+        self._poll.register(bell, select.POLLIN)
 
     def spawn(self, library: str) -> Worker:
         self._python = worker_python()
@@ -171,7 +172,7 @@ class WorkerSet:
     def _add(self, worker: Worker) -> Worker:
         self.live.append(worker)
         self._by_descriptor[worker.process.replies] = worker
-        self.listen(worker.process.replies)
+        self._poll.register(worker.process.replies, select.POLLIN)
         return worker
 
     def _send(self, worker: Worker) -> None:
