@@ -79,8 +79,8 @@ class Local:
 
     lacks = frozenset()
 
-    def __init__(self, folder):
-        self._folder, self._stack = folder, ExitStack()
+    def __init__(self, folder, counts):
+        self._folder, self.counts, self._stack = folder, counts, ExitStack()
         self._opened = {}
 
     def submit(self, case, twin):
@@ -97,6 +97,7 @@ class Local:
         if isinstance(error := future.exception(PATIENCE), nvrtcpool.CompileError):
             return Answer((None,) * 3, error.log) if type(error) is nvrtcpool.CompileError else DIED
         binary = future.result()
+        self.counts.update(["cached" if binary.cached else "rescued" if binary.fallback else binary.method])
         assert list(binary.lowered_names) == list(case.get("name_expressions", ()))
         assert binary.method == "plain" or case.get("pool.accelerate", True)
         assert (binary.fallback is not None) == (b"cured" in binary.ptx)

@@ -46,8 +46,18 @@ HEAVY = (
 CURE = ("-DCURED",)
 SHORT, SMALL = 0.2, "190MiB"
 
-FOLDERS = [f"{project}/{folder}" for project in "ab" for folder in ("src", "inc", "common")]
-HEADER_TEXTS = [*(f"#define VALUE {n}\n" for n in range(1, 5)), "#define VALUE sizeof __FILE__\n", "#error no\n", CRASH]
+CRASHING = CRASH.replace(" k(", " crash(")
+
+# The cfg.h in each folder. a/src has none at first, so that one can come to shadow the others.
+HEADERS = {
+    **{
+        folder: f"#define VALUE {n}\n"
+        for n, folder in enumerate(("a/inc", "a/common", "b/src", "b/inc", "b/common"), 10)
+    },
+    "a/telling": "enum { LENGTH = sizeof __FILE__ };\n#define VALUE LENGTH\n",
+    "a/crashing": CRASHING,
+}
+EDITS = ["#define VALUE 1\n", "#define VALUE 2\n", "#error no\n", *HEADERS.values()]
 
 USUAL = {
     "directory": "{root}/a",
@@ -59,7 +69,7 @@ USUAL = {
     "defines": {"MACRO": 3},
     "include_dirs": ("{root}/a/inc",),
     "headers": {"own.h": "#define OWN 1"},
-    "pool.workers": 2,
+    "pool.workers": 1,  # so that two jobs are enough for a checkpoint
     "pool.arch": ARCH,
     "pool.include_dirs": ("{root}/a/common",),
     "pool.headers": {"shared.h": "#define SHARED 1"},
@@ -77,12 +87,15 @@ class Difference(NamedTuple):
 
 
 _FILES = {"includes": "in the prefix"}
+_COUNTS = {"body": "counts its path"}
 _RELATIVE = _FILES | {"name": "src/k.cu", "include_dirs": ("inc",)}
+_FOLDERS = _FILES | {"name": "k.cu"}  # with no header beside the source
+_CRASHES = {"includes": "in the remainder", "name": "k.cu", "include_dirs": ("{root}/a/crashing",)}
 _RESCUED = {"heavy": 1, "costly": False, "pool.fallbacks": (CURE,)}
 
 DIFFERENCES = {
     "job": [
-        Difference("body", tuple(BODIES)),
+        Difference("body", ("plain", "asserts", "counts its path")),
         Difference("arch", (None, "sm_80", "compute_90")),
         Difference("options", ((), ("--prec-div=false",), ("-G",))),
         Difference("defines", ({"MACRO": 3}, {"MACRO": 5}, {"MACRO": 6})),
@@ -93,7 +106,7 @@ DIFFERENCES = {
         Difference("tag", (1, 2)),
     ],
     "pool": [
-        Difference("pool.workers", (2, 1)),
+        Difference("pool.workers", (1, 2)),
         Difference("pool.arch", (ARCH, "sm_80")),
         Difference("pool.options", ((), ("--ftz=true",))),
         Difference("pool.headers", ({"shared.h": "#define SHARED 1"}, {"shared.h": "#define SHARED 2"}), _FILES),
@@ -104,20 +117,23 @@ DIFFERENCES = {
         Difference("pool.accelerate", (True, False), {"includes": "none", "costly": False, "options": ()}),
         Difference("pool.nvrtc", (None, "{root}/other_nvrtc")),
         Difference("pool.std_headers", (False, True), {"body": "probes"}),
-        Difference("pool.fallbacks", ((), (CURE,))),
+        Difference("pool.fallbacks", ((), (CURE,)), _CRASHES),
     ],
     "places": [
-        Difference("include_dirs", (("{root}/a/inc",), ("{root}/b/inc",)), _FILES),
-        Difference("include_dirs", (("{root}/a/inc",), ("{root}/a/inc//",), ("{root}/a/./inc",)), _FILES),
-        Difference("pool.include_dirs", (("{root}/a/common",), ("{root}/b/common",)), _FILES | {"include_dirs": ()}),
+        Difference("include_dirs", (("{root}/a/inc",), ("{root}/b/inc",), ("{root}/a/crashing",)), _FOLDERS),
+        Difference("include_dirs", (("{root}/a/telling",), ("{root}/a/telling//",)), _FOLDERS),
+        Difference("pool.include_dirs", (("{root}/a/common",), ("{root}/b/common",)), _FOLDERS | {"include_dirs": ()}),
         Difference("name", ("{root}/a/src/k.cu", "{root}/b/src/k.cu"), _FILES),
         Difference("name", ("{root}/a/src/k.cu", "{root}/a/src/j.cu", "k.cu"), {"body": "asserts"}),
         Difference("name", ("{root}/a/src/k.cu", "{root}/a/src//k.cu", "{root}/a//src/k.cu"), {"body": "asserts"}),
-        Difference("name", ("{root}/a/src/k.cu", "{root}/link/src/k.cu", "{root}/b/../a/src/k.cu"), _FILES),
+        Difference("name", ("{root}/a/src/k.cu", "{root}/link/src/k.cu", "{root}/b/../a/src/k.cu"), _COUNTS),
         Difference("directory", ("{root}/a", "{root}/b"), _RELATIVE),
         Difference("directory", ("{root}/a", "{root}/b"), {"options": ("-lineinfo",), "name": "k.cu"}),
     ],
 }
+# The settings that must change no answer, unless a limit is reached.
+NEUTRAL = {"timeout", "tag", *(f"pool.{name}" for name in ("workers", "timeout", "memory_limit", "cache", "cache_key"))}
+NEUTRAL |= {"pool.accelerate", "pool.nvrtc"}
 
 _NOT_OF_A_JOB = {"directory", "includes", "costly", "heavy", "body"}
 
