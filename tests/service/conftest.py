@@ -33,4 +33,4 @@ def serve(folder):
             return server
 
         yield start
-    assert all(server.returncode in (0, -9) for server in started)
+    assert all(server.returncode in (0, 130, -9) for server in started)

@@ -211,6 +211,16 @@ def test_the_socket_is_private_and_goes_with_the_server(serve, folder):
     assert "is no socket" in cli("serve", "--socket", folder / "file").stderr
 
 
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_signal_that_does_not_interrupt_the_servers_wait_still_ends_it(serve, connect, number, status):
+    server = serve()
+    assert connect(server).compile(tiny(0)).cubin
+    process = psutil.Process(server.pid)
+    wait_until(lambda: process.status() == psutil.STATUS_SLEEPING)
+    os.kill(next(each.id for each in process.threads() if each.id != server.pid), number)  # that thread takes it
+    assert server.wait(PATIENCE) == status
+
+
 def test_only_the_same_user_may_connect(serve, folder):
     if os.geteuid():
         pytest.skip("needs to become another user")

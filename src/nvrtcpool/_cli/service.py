@@ -41,7 +41,7 @@ def serve(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with listening(socket) as listener:
         server = Server(engine, listener, idle_exit)
-        signal.signal(signal.SIGTERM, lambda *_: server.stop())
+        server.stop_on(signal.SIGTERM)
         note(f"Listening on {socket}")
         server.serve()
 

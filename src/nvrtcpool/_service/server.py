@@ -1,6 +1,7 @@
 """Serves one pool to many processes. One thread does all the socket I/O, and never waits for a client."""
 
 import select
+import signal
 import socket
 import time
 from collections import deque
@@ -37,7 +38,8 @@ class Server:
         self._engine, self._listener, self._idle_exit = engine, listener, idle_exit
         self._clients: dict[int, _Client] = {}
         self._poll = select.poll()
-        self._bell, self._ringer = socket.socketpair()
+        self._cleanup = ExitStack()
+        self._bell, self._ringer = map(self._cleanup.enter_context, socket.socketpair())
         self._ringer.setblocking(False)
         self._posted: deque[Callable[[], None]] = deque()
         self._warming = Helpers("warm", 4)
@@ -48,6 +50,15 @@ class Server:
         """Safe from any thread, and from a signal handler."""
         self._stopping = True
         self._post(lambda: None)
+
+    def stop_on(self, number: signal.Signals) -> None:
+        """For a server on the main thread.
+
+        Python runs a handler only between bytecodes, so a signal that comes just before `poll`, or to another thread,
+        has to ring the bell.
+        """
+        signal.signal(number, lambda *_: self.stop())
+        self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._ringer.fileno()))
 
     def serve(self) -> None:
         """Raises PoolClosed if the pool fails, since the socket is then better left to a new server."""
@@ -71,8 +82,7 @@ class Server:
             for client in list(self._clients.values()):
                 survive(partial(self._drop, client))
             self._engine.close(cancel=True)
-            self._bell.close()
-            self._ringer.close()
+            self._cleanup.close()
 
     def _patience(self) -> float | None:
         return None if self._clients or self._idle_exit is None else min(self._idle_exit * 1000, 2**31 - 1)
