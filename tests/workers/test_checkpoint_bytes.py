@@ -26,7 +26,7 @@ def check(pool, jobs):
     outcomes = run_together(pool, jobs)
     for job, outcome, expected in zip(jobs, outcomes, direct_all(list(map(reference, jobs))), strict=True):
         got = (None, None, None) if isinstance(outcome, Exception) else outputs(outcome)
-        assert (got, untimed(outcome.log)) == (outputs(expected), untimed(expected.log)), job.source
+        assert (got, untimed(outcome.log)) == (outputs(expected), untimed(expected.log)), repr(job.source)
     return outcomes
 
 
@@ -186,7 +186,7 @@ TELLING = {
     "an open comment": ("/* ", {}),
     "a call of the last name": ("(3)\n" + STORE % "X", {"headers": {"a.h": "#define F(x) enum { X = x };\nF"}}),
     "a bad name expression": (STORE % 1, {"name_expressions": ["none<1>"]}),
-    "a byte that ends a source": ("// \udcff\n" + STORE % 1, {}),
+    "a byte that ends a source": (STORE % 1 + "// \udcff\n__global__ void lost() {}\n", {}),
     "an odd name": (STORE % "sizeof __FILE__", {"name": 'a"b\\c.cu'}),
 }  # fmt: skip
 
