@@ -7,7 +7,6 @@ which time more may be waiting.
 A job ends in `_on_result`, `_on_lost_job` or `_on_failed_start`, or by being cancelled.
 """
 
-import signal
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -15,16 +14,15 @@ from nvrtcpool_worker import wire
 from nvrtcpool_worker.printed import readable, reports_no_memory
 
 from .._base.errors import Error, WorkerStartError
-from .._base.exits import describe_exit
 from .._base.machine import usable_cpus
 from .._resolve.backend import Cause, Death, Deliver, Submission
 from . import checkpoints
 from .checkpoints import Checkpoint, Checkpoints
 from .scheduler import Place, Scheduler
+from .spawner import Spawner
 from .worker import Fault, Lost, State, Worker
 from .worker_set import DyingWorker, WorkerSet
 
-_SPAWN_BACKOFF_SECONDS = 5.0
 _MAX_FALSE_STARTS = 3
 _MAX_HELD = 64  # jobs for each worker that are taken from the queue only to wait for a checkpoint
 _RETIRED = Fault(detail="it was no longer wanted")
@@ -41,18 +39,12 @@ class Dispatcher:
         start_failed: Callable[[Error], None],
         release_all: Callable[[], bool],
     ) -> None:
-        """`release_all` asks every pool of this process to `drop_checkpoints`, and says whether any has some."""
-        self.hellos: dict[str, wire.Hello] = {}  # by library
-        self.spawned = 0
         self._workers, self._end, self._start_failed = workers, end, start_failed
-        self._release_all = release_all
         self._scheduler: Scheduler[Submission, Worker] = Scheduler(width)
+        self.spawner = Spawner(self._scheduler, workers, self._on_failed_start, release_all)
         self._checkpoints = Checkpoints()
         self._wants_spare: Checkpoint | None = None
         self._newcomers: list[Worker] = []
-        self._next_spawn = 0.0
-        self._killed_starts = 0  # in a row
-        self._was_freeing = False  # when a spawn last failed
 
     @cached_property
     def _cores(self) -> int:
@@ -127,7 +119,7 @@ class Dispatcher:
 
     def check_limits(self) -> None:
         now = self._workers.now()
-        self._scheduler.can_spawn = now >= self._next_spawn
+        self.spawner.resume_if_due(now)
         for worker, fault in self._workers.faults(self.hear):
             self._kill(worker, fault)
         for each in list(self._checkpoints.all):
@@ -143,8 +135,7 @@ class Dispatcher:
     def dispatch(self) -> None:
         self._instruct_newcomers()
         while sum(len(each.held) for each in self._checkpoints.all) < _MAX_HELD * self._scheduler.width:
-            if self._next_spawn and not self._scheduler.workers and not self._workers.dying:
-                self._scheduler.can_spawn, self._next_spawn = True, 0.0
+            self.spawner.resume_if_no_workers()
             if (step := self._scheduler.next_step()) is None:
                 break
             job, place = step
@@ -158,9 +149,9 @@ class Dispatcher:
     def warm(self, count: int, library: str) -> None:
         try:
             while len(self.plain_workers(library)) < count:
-                self._scheduler.release(self._spawn(library))
+                self._scheduler.release(self.spawner.spawn(library))
         except WorkerStartError as error:
-            self._on_failed_spawn(error, library)
+            self.spawner.on_failed_spawn(error, library)
 
     def drop_checkpoints(self) -> None:
         for each in list(self._checkpoints.all):
@@ -201,17 +192,12 @@ class Dispatcher:
         if place.retire:
             self._kill(place.retire, _RETIRED)
         try:
-            worker = place.worker or self._spawn(work.library)
+            worker = place.worker or self.spawner.spawn(work.library)
         except WorkerStartError as error:
             self._take_back(work)
-            self._on_failed_spawn(error, work.library)
+            self.spawner.on_failed_spawn(error, work.library)
         else:
             self._assign(worker, work, why_plain)
-
-    def _spawn(self, library: str) -> Worker:
-        worker = self._workers.spawn(library)
-        self.spawned += 1
-        return worker
 
     def _fork(self, job: Submission, checkpoint: Checkpoint) -> None:
         try:
@@ -251,7 +237,7 @@ class Dispatcher:
 
     def _on_ready(self, worker: Worker) -> None:
         if worker.hello and not worker.origin:
-            self.hellos[worker.library], self._killed_starts = worker.hello, 0
+            self.spawner.on_hello(worker.library, worker.hello)
         if isinstance(job := worker.work, Submission) and not worker.origin:
             worker.work = None
             self._scheduler.release(worker)
@@ -342,7 +328,7 @@ class Dispatcher:
             if job:
                 self._take_back(job)
             if not worker.origin and fault is not _RETIRED:
-                self._on_early_death(worker, fault)
+                self.spawner.on_early_death(worker, fault)
         elif isinstance(job, Submission):
             if fault.blameless or dying.state is not State.WORKING:
                 # A worker may exit between jobs, and each such retry uses one up, so those need no counting.
@@ -361,34 +347,9 @@ class Dispatcher:
         status = None if fault.detail else process.exit_status
         self._end(job, Death(cause, fault.detail, status, printed, dying.seconds, cpu_seconds=fault.cpu_seconds))
 
-    def _on_early_death(self, worker: Worker, fault: Fault) -> None:
-        """One that was killed from outside says nothing about the next, unless it keeps happening."""
-        self._killed_starts += 1
-        status = worker.process.exit_status
-        by_chance = fault.blameless or (not fault.detail and status in (-signal.SIGKILL, -signal.SIGTERM))
-        if not by_chance or self._killed_starts > self._scheduler.width + _MAX_FALSE_STARTS:
-            if worker.library in self.hellos and self._release_all():  # it has started before, when there was room
-                self._spawn_later()
-                return
-            how = f"was killed because {fault.detail}" if fault.detail else describe_exit(status)
-            self._on_failed_start(self._workers.start_error(worker, how), worker.library)
-
-    def _on_failed_spawn(self, error: Error, library: str) -> None:
-        freeing = self._release_all() or bool(self._workers.dying)
-        if freeing or self._was_freeing:  # another pool may have finished just after this spawn
-            self._spawn_later()
-        else:
-            self._on_failed_start(error, library)
-        self._was_freeing = freeing
-
-    def _spawn_later(self) -> None:
-        """At the next check of limits, when what is being freed may be free."""
-        self._scheduler.can_spawn, self._next_spawn = False, 0.0
-
     def _on_failed_start(self, error: Error, library: str) -> None:
         """The library's workers carry on. If there are none, every job that waits for one fails, and is not retried."""
         self._start_failed(error)
-        self._scheduler.can_spawn, self._next_spawn = False, self._workers.now() + _SPAWN_BACKOFF_SECONDS
         if not any(worker.library == library for worker in self._scheduler.workers):
             for job in self._scheduler.queue.withdraw_all(lambda job: job.library == library):
                 self._checkpoints.leave(job)

@@ -74,7 +74,7 @@ class Manager:
         return self.hello_of(self._library)
 
     def hello_of(self, library: str) -> wire.Hello | None:
-        return self._dispatcher.hellos.get(library)
+        return self._dispatcher.spawner.hellos.get(library)
 
     # Called from any thread.
 
@@ -183,7 +183,7 @@ class Manager:
             for each in self._workers.live
             if each.process.pid
         )
-        return Stats(workers=workers, spawned=self._dispatcher.spawned)
+        return Stats(workers=workers, spawned=self._dispatcher.spawner.spawned)
 
     def _count_ready(self) -> int:
         return sum(worker.state is not State.STARTING for worker in self._dispatcher.plain_workers(self._library))

@@ -1,0 +1,82 @@
+"""Starts new workers, and decides what a failed start means. Only the manager's thread calls it.
+
+A start that may have failed for want of room is tried again once the checkpoints have given way. Any other failure is
+reported, and no worker starts for a while.
+"""
+
+import signal
+from collections.abc import Callable
+
+from nvrtcpool_worker import wire
+
+from .._base.errors import Error
+from .._base.exits import describe_exit
+from .._resolve.backend import Submission
+from .scheduler import Scheduler
+from .worker import Fault, Worker
+from .worker_set import WorkerSet
+
+_BACKOFF_SECONDS = 5.0
+_MAX_KILLED_AGAIN = 3  # starts that may be killed in a row, beyond one for each worker
+
+
+class Spawner:
+    def __init__(
+        self,
+        scheduler: Scheduler[Submission, Worker],
+        workers: WorkerSet,
+        failed: Callable[[Error, str], None],
+        release_all: Callable[[], bool],
+    ) -> None:
+        """`release_all` asks every pool of this process to drop its checkpoints, and says whether any has some."""
+        self.hellos: dict[str, wire.Hello] = {}  # by library
+        self.spawned = 0
+        self._scheduler, self._workers, self._failed, self._release_all = scheduler, workers, failed, release_all
+        self._backoff_until = 0.0
+        self._killed_starts = 0  # in a row
+        self._was_freeing = False  # when a spawn last failed
+
+    def spawn(self, library: str) -> Worker:
+        """Raises WorkerStartError, which the caller owes to `on_failed_spawn`."""
+        worker = self._workers.spawn(library)
+        self.spawned += 1
+        return worker
+
+    def resume_if_due(self, now: float) -> None:
+        self._scheduler.can_spawn = now >= self._backoff_until
+
+    def resume_if_no_workers(self) -> None:
+        if self._backoff_until and not self._scheduler.workers and not self._workers.dying:
+            self._scheduler.can_spawn, self._backoff_until = True, 0.0
+
+    def on_hello(self, library: str, hello: wire.Hello) -> None:
+        self.hellos[library], self._killed_starts = hello, 0
+
+    def on_early_death(self, worker: Worker, fault: Fault) -> None:
+        """One that was killed from outside says nothing about the next, unless it keeps happening."""
+        self._killed_starts += 1
+        status = worker.process.exit_status
+        by_chance = fault.blameless or (not fault.detail and status in (-signal.SIGKILL, -signal.SIGTERM))
+        if by_chance and self._killed_starts <= self._scheduler.width + _MAX_KILLED_AGAIN:
+            return
+        if worker.library in self.hellos and self._release_all():  # it has started before, when there was room
+            self._try_later()
+        else:
+            how = f"was killed because {fault.detail}" if fault.detail else describe_exit(status)
+            self._give_up(self._workers.start_error(worker, how), worker.library)
+
+    def on_failed_spawn(self, error: Error, library: str) -> None:
+        freeing = self._release_all() or bool(self._workers.dying)
+        if freeing or self._was_freeing:  # another pool may have finished just after this spawn
+            self._try_later()
+        else:
+            self._give_up(error, library)
+        self._was_freeing = freeing
+
+    def _try_later(self) -> None:
+        """At the next check of limits, when what is being freed may be free."""
+        self._scheduler.can_spawn, self._backoff_until = False, 0.0
+
+    def _give_up(self, error: Error, library: str) -> None:
+        self._scheduler.can_spawn, self._backoff_until = False, self._workers.now() + _BACKOFF_SECONDS
+        self._failed(error, library)
