@@ -1,4 +1,6 @@
-"""Decides which checkpoints a pool makes, uses and drops. It does no I/O and reads no clock.
+"""Decides which checkpoints a pool makes, uses and drops.
+
+It reads no clock, and its only I/O is to ask how much memory and how many descriptors there are.
 
 The rules:
 
