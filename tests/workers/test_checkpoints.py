@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nvrtcpool import CompileOutOfMemory, CompilerCrash, CompileTimeout, Job
+from nvrtcpool import CompileOutOfMemory, CompilerCrash, CompileTimeout, Job, WorkerStartError
 from nvrtcpool._workers import checkpoints
 from nvrtcpool_worker import prefix
 from support import (
@@ -283,12 +283,27 @@ def test_idle_ones_give_their_descriptors_to_a_worker(need):
     """)
 
 
-def test_an_idle_one_gives_way_to_a_worker_that_dies_at_its_start(ready, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "meanwhile", ["", "kill -9 $PID; while [ -e /proc/$PID ]; do sleep 0.2; done"], ids=["stays", "goes"]
+)
+def test_an_idle_one_gives_way_to_a_worker_that_dies_at_its_start(ready, monkeypatch, tmp_path, meanwhile):
+    """A checkpoint that was in the way may be gone by the time that the pool hears of the death."""
     pool, checkpoint = ready()
-    (tmp_path / "python").write_text(f'#!/bin/sh\n[ -e /proc/{checkpoint} ] || exec {sys.executable} "$@"\n')
+    script = f'#!/bin/sh\nPID={checkpoint}\n[ -e /proc/$PID ] || exec {sys.executable} "$@"\n{meanwhile}\n'
+    (tmp_path / "python").write_text(script)
     (tmp_path / "python").chmod(0o700)
     monkeypatch.setenv("NVRTCPOOL_PYTHON", str(tmp_path / "python"))
     assert pool.compile(tiny(0)).cubin and is_gone(checkpoint)
+
+
+def test_a_worker_that_cannot_start_is_reported_once_they_have_given_way(ready, monkeypatch):
+    pool, checkpoint = ready()
+    monkeypatch.setenv("NVRTCPOOL_PYTHON", "/bin/false")
+    with pytest.raises(WorkerStartError, match="exited with code 1"):
+        pool.compile(tiny(0))
+    assert is_gone(checkpoint)
+    outcomes = run_together(pool, [f"// {n // 3}\n" + COSTLY + tiny(n) for n in range(9)])
+    assert {type(each) for each in outcomes} == {WorkerStartError}
 
 
 def test_close_leaves_no_process_and_no_descriptor():

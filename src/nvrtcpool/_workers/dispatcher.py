@@ -31,17 +31,10 @@ _IN_THE_WAY = wire.Declined("its checkpoint gave way when descriptors, processes
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        width: int,
-        workers: WorkerSet,
-        end: Deliver,
-        start_failed: Callable[[Error], None],
-        release_all: Callable[[], bool],
-    ) -> None:
+    def __init__(self, width: int, workers: WorkerSet, end: Deliver, start_failed: Callable[[Error], None]) -> None:
         self._workers, self._end, self._start_failed = workers, end, start_failed
         self._scheduler: Scheduler[Submission, Worker] = Scheduler(width)
-        self.spawner = Spawner(self._scheduler, workers, self._on_failed_start, release_all)
+        self.spawner = Spawner(self._scheduler, workers, self._on_failed_start)
         self._checkpoints = Checkpoints()
         self._wants_spare: Checkpoint | None = None
         self._newcomers: list[Worker] = []

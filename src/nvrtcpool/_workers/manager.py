@@ -6,22 +6,20 @@ passes the replies on, so that a worker does not wait for them.
 """
 
 import copy
-import errno
 import queue
 import signal
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from nvrtcpool_worker import wire
 
-from .._base import fork
 from .._base.errors import Error, PoolClosed, WorkerStartError
 from .._base.threads import as_failure, new_queue, survive
 from .._model.stats import Stats, WorkerStats
 from .._resolve.backend import Deliver, Reply, Submission
 from .._resolve.memory import MemoryLimit
+from . import room
 from .dispatcher import Dispatcher
 from .mailbox import Command, Mailbox
 from .program import Program
@@ -33,25 +31,6 @@ T = TypeVar("T")
 _CHECK_SECONDS = 0.02
 _REAP_SECONDS = 0.002
 
-_running: fork.PerProcess[set["Manager"]] = fork.PerProcess(set)
-
-
-def release_checkpoints() -> bool:
-    """Asks all pools of this process to drop their checkpoints. While it returns True, more will soon be free."""
-    return any([manager.release_checkpoints() for manager in list(_running.get())])  # noqa: C419  each must be asked
-
-
-def with_room(call: Callable[[], T]) -> T:
-    """For a call that needs descriptors, which checkpoints may hold. Not for a manager's thread, since it waits."""
-    try:
-        return call()
-    except OSError as error:
-        if error.errno not in (errno.EMFILE, errno.ENFILE):
-            raise
-    while release_checkpoints():
-        time.sleep(_REAP_SECONDS)
-    return call()
-
 
 class Manager:
     def __init__(self, width: int, library: str, limit: MemoryLimit, program: Program, deliver: Deliver) -> None:
@@ -59,14 +38,13 @@ class Manager:
         self._pass_on = deliver
         self._mailbox = Mailbox(self._serve)
         self._workers = WorkerSet(limit, program)
-        self._dispatcher = Dispatcher(width, self._workers, self._end, self._end_warming, release_checkpoints)
+        self._dispatcher = Dispatcher(width, self._workers, self._end, self._end_warming)
         self._unfinished: set[Submission] = set()
         self._replies: list[tuple[Submission, Reply]] = []
         self._warming: dict[queue.SimpleQueue[wire.Hello | Error], int] = {}
         self._pauses: set[object] | None = set()  # None once pausing is over for good
         self._next_check = 0.0
         self._stopping = False
-        self._holds_checkpoints = False  # at the end of the last turn, for other threads to read
         self._last_error: Error | None = None  # for every job that is unfinished when the thread ends
 
     @property
@@ -114,9 +92,6 @@ class Manager:
     def resume_all(self) -> None:
         self._mailbox.post(partial(self._resume, None), start=False)
 
-    def release_checkpoints(self) -> bool:
-        return self._holds_checkpoints and self._mailbox.post(self._dispatcher.drop_checkpoints, start=False)
-
     def stats(self) -> Stats:
         return self._ask(self._stats)
 
@@ -126,9 +101,12 @@ class Manager:
     def join(self) -> None:
         self._mailbox.join()
 
+    def _drop_checkpoints(self) -> bool:
+        return self._mailbox.post(self._dispatcher.drop_checkpoints, start=False)
+
     def _post(self, command: Command) -> None:
         try:
-            posted = with_room(partial(self._mailbox.post, command))
+            posted = room.with_room(partial(self._mailbox.post, command))
         except (OSError, RuntimeError) as error:
             raise WorkerStartError(f"cannot start the pool's thread: {error}") from None
         if not posted:
@@ -198,12 +176,11 @@ class Manager:
             # Writing to a dead worker must not kill a host that has left SIGPIPE at its default.
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
             self._workers.open(bell)
-            _running.get().add(self)
             while not self._stopping:
                 self._turn(bell)
         except BaseException as exception:
             self._last_error = as_failure(exception)
-        _running.get().discard(self)
+        room.holders.get().discard(self._drop_checkpoints)
         survive(self._mailbox.close)
         for command in (*self._mailbox.take(), self._workers.kill_all):
             survive(command)
@@ -229,7 +206,10 @@ class Manager:
             self._dispatcher.dispatch()
             if self._warming:
                 self._warm_up()
-        self._holds_checkpoints = self._dispatcher.holds_checkpoints
+        if self._dispatcher.holds_checkpoints:
+            room.holders.get().add(self._drop_checkpoints)
+        else:
+            room.holders.get().discard(self._drop_checkpoints)
         self._deliver()
 
     def _sleep(self) -> float | None:

@@ -1,7 +1,8 @@
 """Starts new workers, and decides what a failed start means. Only the manager's thread calls it.
 
-A start that may have failed for want of room is tried again once the checkpoints have given way. Any other failure is
-reported, and no worker starts for a while.
+A start that may have failed for want of room is tried again once the checkpoints have given way. What counts is
+whether any pool held some when the start began, since they may be gone by the time that it fails. Any other failure
+is reported, and no worker starts for a while.
 """
 
 import signal
@@ -12,6 +13,7 @@ from nvrtcpool_worker import wire
 from .._base.errors import Error
 from .._base.exits import describe_exit
 from .._resolve.backend import Submission
+from . import room
 from .scheduler import Scheduler
 from .worker import Fault, Worker
 from .worker_set import WorkerSet
@@ -22,23 +24,20 @@ _MAX_KILLED_AGAIN = 3  # starts that may be killed in a row, beyond one for each
 
 class Spawner:
     def __init__(
-        self,
-        scheduler: Scheduler[Submission, Worker],
-        workers: WorkerSet,
-        failed: Callable[[Error, str], None],
-        release_all: Callable[[], bool],
+        self, scheduler: Scheduler[Submission, Worker], workers: WorkerSet, failed: Callable[[Error, str], None]
     ) -> None:
-        """`release_all` asks every pool of this process to drop its checkpoints, and says whether any has some."""
         self.hellos: dict[str, wire.Hello] = {}  # by library
         self.spawned = 0
-        self._scheduler, self._workers, self._failed, self._release_all = scheduler, workers, failed, release_all
+        self._scheduler, self._workers, self._failed = scheduler, workers, failed
         self._backoff_until = 0.0
         self._killed_starts = 0  # in a row
-        self._was_freeing = False  # when a spawn last failed
+        self._began_beside_checkpoints = False  # the last spawn
 
     def spawn(self, library: str) -> Worker:
         """Raises WorkerStartError, which the caller owes to `on_failed_spawn`."""
+        self._began_beside_checkpoints = bool(room.holders.get())
         worker = self._workers.spawn(library)
+        worker.began_beside_checkpoints = self._began_beside_checkpoints
         self.spawned += 1
         return worker
 
@@ -59,19 +58,18 @@ class Spawner:
         by_chance = fault.blameless or (not fault.detail and status in (-signal.SIGKILL, -signal.SIGTERM))
         if by_chance and self._killed_starts <= self._scheduler.width + _MAX_KILLED_AGAIN:
             return
-        if worker.library in self.hellos and self._release_all():  # it has started before, when there was room
+        has_started_before = worker.library in self.hellos
+        if has_started_before and (room.release_checkpoints() or worker.began_beside_checkpoints):
             self._try_later()
         else:
             how = f"was killed because {fault.detail}" if fault.detail else describe_exit(status)
             self._give_up(self._workers.start_error(worker, how), worker.library)
 
     def on_failed_spawn(self, error: Error, library: str) -> None:
-        freeing = self._release_all() or bool(self._workers.dying)
-        if freeing or self._was_freeing:  # another pool may have finished just after this spawn
+        if room.release_checkpoints() or self._began_beside_checkpoints or self._workers.dying:
             self._try_later()
         else:
             self._give_up(error, library)
-        self._was_freeing = freeing
 
     def _try_later(self) -> None:
         """At the next check of limits, when what is being freed may be free."""

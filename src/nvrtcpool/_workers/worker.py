@@ -73,6 +73,7 @@ class Worker:
         self.unavailable: str | None = None
         self.work: Submission | Checkpoint | None = None
         self.served = 0
+        self.began_beside_checkpoints = False
         self._decoder = wire.Decoder()
         self._outgoing, self._sent = b"", 0
         self._started = self._heard = self._looked = now
