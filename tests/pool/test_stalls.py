@@ -144,6 +144,11 @@ def test_gevent_may_patch_before_or_after_our_import(when, threads):
             assert len(list(as_completed([pool.submit(tiny(n)) for n in range(7, 10)], 60))) == 3
             assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(3)])) == ["checkpoint"] * 3
             assert pool.submit(CRASH).exception().signal == signal.SIGSEGV
+        before = len(os.listdir("/proc/self/fd"))
+        for n in range(3):
+            with new_pool() as pool:
+                assert run_together(pool, [tiny(10 + n)])[0].cubin
+        wait_until(lambda: len(os.listdir("/proc/self/fd")) <= before)
     """)
     done = subprocess.run([*python, patch * (when == "before") + script], env=environment(), capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -4,12 +4,13 @@ None ends in silence on an exception that nobody foresaw: a bug of ours, or a ho
 that met the exception fails with it, or all jobs fail with `as_failure`.
 """
 
-import _queue
 import logging
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 from .errors import PoolClosed
@@ -17,13 +18,20 @@ from .errors import PoolClosed
 _log = logging.getLogger("nvrtcpool")
 
 
-def threads_are_real() -> bool:
-    """gevent can patch `queue` and `os` and leave threads as they are, though those patches serve only greenlets."""
-    return type(threading.Lock()).__module__ == "_thread"
+def unpatched(module: ModuleType, name: str) -> Any:
+    """The form of a standard function or class that suits our threads.
+
+    gevent can patch the standard library and leave threads as they are. Its patches then serve only greenlets: on
+    another thread they hang, or open descriptors that are never closed.
+    """
+    if (monkey := sys.modules.get("gevent.monkey")) and not monkey.is_module_patched("threading"):
+        return monkey.get_original(module.__name__, name)
+    return getattr(module, name)
 
 
 def new_queue() -> "queue.SimpleQueue[Any]":
-    return _queue.SimpleQueue() if threads_are_real() else queue.SimpleQueue()
+    made: queue.SimpleQueue[Any] = unpatched(queue, "SimpleQueue")()
+    return made
 
 
 def as_failure(exception: BaseException) -> PoolClosed:

@@ -1,11 +1,11 @@
 """A pool whose backend is a server. Jobs are resolved here, and results are built here; the rest is the server's."""
 
+import _socket  # gevent replaces `socket`
 import dataclasses
 import os
 import queue
 import select
 import signal
-import socket
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -16,7 +16,7 @@ from nvrtcpool_worker import wire
 
 from .._base import fork
 from .._base.errors import ConfigError, Error, PoolClosed, WorkerStartError
-from .._base.threads import as_failure, new_queue, survive
+from .._base.threads import as_failure, new_queue, survive, unpatched
 from .._model.job import StrPath
 from .._model.stats import Stats
 from .._pool.config import PoolConfig
@@ -205,7 +205,7 @@ class Remote:
         self._disconnect(self._last_error or PoolClosed("the pool was closed"))
 
     def _turn(self, bell: int) -> None:
-        poll = select.poll()
+        poll = unpatched(select, "poll")()
         poll.register(bell, select.POLLIN)
         if self._connection:
             poll.register(self._connection.socket, select.POLLIN | select.POLLOUT * bool(self._connection.unsent))
@@ -241,7 +241,7 @@ class Remote:
 
 def greet(path: str) -> tuple[Connection, Message]:
     with fork.lock:  # a forked child that kept it open would hide our death from the server
-        ours = _OwnSocket(fileno=fork.own(socket.socket(socket.AF_UNIX).detach()))
+        ours = _OwnSocket(fileno=fork.own(_socket.socket(_socket.AF_UNIX).detach()))
     try:
         ours.settimeout(None)
         ours.connect(path)
@@ -262,7 +262,7 @@ def greet(path: str) -> tuple[Connection, Message]:
     return connection, hello
 
 
-class _OwnSocket(socket.socket):
+class _OwnSocket(_socket.socket):
     def __del__(self) -> None:
         """Only a forked child drops an open one, and there `fork` has closed its descriptor already."""
         self.detach()

@@ -16,7 +16,7 @@ MAX_PATH_BYTES = 107
 class Connection:
     """Its methods raise OSError once the other end has gone."""
 
-    def __init__(self, connected: socket.socket, limit: int = MAX_FRAME) -> None:
+    def __init__(self, connected: socket.SocketType, limit: int = MAX_FRAME) -> None:
         connected.setblocking(False)
         self.socket = connected
         self.decoder = Decoder(limit)

@@ -6,7 +6,6 @@ Only the manager's thread may make one: a worker dies with the thread that start
 import _socket  # `socket` takes 3 ms to import, and gevent replaces it
 import fcntl
 import os
-import posix
 import re
 import resource
 import signal
@@ -19,7 +18,7 @@ from nvrtcpool_worker.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 
 from .._base import fork
 from .._base.machine import temporary_folder
-from .._base.threads import threads_are_real
+from .._base.threads import unpatched
 from . import syscalls
 from .program import LAUNCHER, Program
 
@@ -43,7 +42,7 @@ class Process:
             if image is not None:
                 stack.callback(fork.close, image)
                 places[PROGRAM_FD] = image
-            pid = (posix if threads_are_real() else os).posix_spawnp(
+            pid = unpatched(os, "posix_spawnp")(
                 python,
                 # -I -S: nothing of the host's (PYTHONPATH, sitecustomize) runs. -u: C's stdout survives a crash too.
                 [python, "-I", "-S", "-u", "-X", "utf8", "-c", LAUNCHER, path, *arguments],
@@ -88,7 +87,7 @@ class Process:
         """Whether the process is gone. If the host ignores SIGCHLD or reaps by itself, its status is lost."""
         if self.pid and not self._gone:
             with suppress(ChildProcessError):
-                pid, status = (posix if threads_are_real() else os).waitpid(self.pid, 0 if block else os.WNOHANG)
+                pid, status = unpatched(os, "waitpid")(self.pid, 0 if block else os.WNOHANG)
                 if not pid:
                     return False
                 self.exit_status = os.waitstatus_to_exitcode(status)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from nvrtcpool_worker import wire
 
+from .._base.threads import unpatched
 from .._resolve.backend import Cause, Submission
 from . import syscalls
 from .checkpoints import Checkpoint
@@ -149,7 +150,7 @@ class Worker:
     def reap(self, reader: syscalls.Reader, *, patience: float | None = 0) -> bool:
         """Whether a killed worker is gone. A fork that had not yet said its id is killed once it has."""
         if self.process.pid is None:
-            waiter = select.poll()
+            waiter = unpatched(select, "poll")()
             waiter.register(self.process.replies, select.POLLIN)
             if not waiter.poll(patience):
                 return False

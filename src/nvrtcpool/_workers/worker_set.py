@@ -12,6 +12,7 @@ from nvrtcpool_worker.printed import readable
 
 from .._base.errors import Error, NvrtcUnavailable, WorkerStartError
 from .._base.machine import worker_python
+from .._base.threads import unpatched
 from .._cuda.toolkit import INSTALL_NVRTC
 from .._resolve.backend import Cause
 from .._resolve.memory import MemoryLimit
@@ -58,7 +59,8 @@ class WorkerSet:
 
     def open(self, bell: int) -> None:
         """Due first, and on the manager's thread: gevent's `poll` serves only the thread that made it."""
-        self._poll = select.poll()  # unlike select it takes any descriptor, and unlike epoll a fork does not share it
+        # Unlike select it takes any descriptor, and unlike epoll a fork does not share it.
+        self._poll = unpatched(select, "poll")()
         self._poll.register(bell, select.POLLIN)
 
     def spawn(self, library: str) -> Worker:
@@ -152,7 +154,7 @@ class WorkerSet:
             while worker.process.state() not in (b"T", b"t", b"Z", b""):
                 if time.monotonic() > self._paused_at + _WAIT_FOR_STOP_SECONDS:
                     return
-                time.sleep(0.0001)
+                unpatched(time, "sleep")(0.0001)
 
     def resume(self) -> None:
         if self._paused_at is not None:
