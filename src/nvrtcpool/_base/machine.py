@@ -1,5 +1,6 @@
 """How much of this machine the process may use, and where its files go."""
 
+import errno
 import math
 import os
 import re
@@ -36,6 +37,10 @@ def free_descriptors() -> int:
         return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
     except OSError:
         return 0
+
+
+def lacks_descriptors(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 def worker_python() -> str:

@@ -4,13 +4,14 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from nvrtcpool_worker.nvrtc import builtins_beside, identity
 
 from .._base.errors import NvrtcUnavailable, ToolUnavailable
-from .._base.machine import absolute
+from .._base.machine import absolute, lacks_descriptors
 
 INSTALL_NVRTC = "pip install 'nvrtcpool[cu13]' (or [cu12] for CUDA 12)"
 STD_HEADERS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "std")  # our stand-ins for the standard headers
@@ -68,7 +69,7 @@ def library_alone(library: str) -> Toolkit:
     try:
         return Toolkit(library, "it was named", identity(library, *builtins_beside(library)), (), "none are wanted")
     except (OSError, ValueError) as error:
-        raise NvrtcUnavailable(f"cannot read NVRTC at {library} ({error}): set NVRTC_PATH to another") from None
+        raise NvrtcUnavailable(f"cannot read NVRTC at {library} ({error}): set NVRTC_PATH to another") from error
 
 
 def find_tool(name: str) -> str:
@@ -120,7 +121,7 @@ def _find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
 def _library_folders() -> Iterator[tuple[Path, str]]:
     for entry in sys.path:
         if os.path.isabs(entry) and os.path.isdir(wheels := Path(entry, "nvidia")):
-            for folder in (*_by_version(wheels.glob("cu[0-9]*")), wheels / "cuda_nvrtc", wheels / "nvjitlink"):
+            for folder in (*_matching(wheels, "cu[0-9]*"), wheels / "cuda_nvrtc", wheels / "nvjitlink"):
                 yield folder / "lib", "a wheel in this environment"
     prefixes = [sys.prefix] if os.path.isdir(Path(sys.prefix, "conda-meta")) else []
     for prefix in filter(None, (*prefixes, os.environ.get("CONDA_PREFIX"))):
@@ -132,7 +133,7 @@ def _library_folders() -> Iterator[tuple[Path, str]]:
             yield Path(entry), "LD_LIBRARY_PATH"
     for entry in _SYSTEM_LIBRARIES:
         yield Path(entry), "a system library folder"
-    for root in (Path("/usr/local/cuda"), Path("/opt/cuda"), *_by_version(Path("/usr/local").glob("cuda-*"))):
+    for root in (Path("/usr/local/cuda"), Path("/opt/cuda"), *_matching(Path("/usr/local"), "cuda-*")):
         yield from _within(root, "a usual toolkit folder")
 
 
@@ -175,16 +176,23 @@ def _header_folders(library: Path) -> Iterator[tuple[list[Path], str]]:
 
 
 def _newest(folder: Path, soname: str) -> Path | None:
+    return next(filter(os.path.isfile, _matching(folder, soname, f"{soname}.*")), None)
+
+
+def _matching(folder: Path, *patterns: str) -> list[Path]:
+    """The newest version first. Unlike `glob`, it does not take a lack of descriptors for an empty folder."""
     try:
         names = os.listdir(folder)
-    except OSError:
-        return None
-    paths = (folder / name for name in names if name == soname or name.startswith(f"{soname}."))
-    return next(filter(os.path.isfile, _by_version(paths)), None)
+    except OSError as error:
+        if lacks_descriptors(error):
+            raise
+        return []
+    found = (name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
+    return [folder / name for name in sorted(found, key=_version, reverse=True)]
 
 
-def _by_version(paths: Iterable[Path]) -> list[Path]:
-    return sorted(paths, key=lambda path: [int(digits) for digits in re.findall(r"\d+", path.name)], reverse=True)
+def _version(name: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", name)]
 
 
 def _executable(name: str, folders: Iterable[Path]) -> str | None:
