@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import wait
 from pathlib import Path
 
@@ -262,7 +263,15 @@ def test_they_leave_descriptors_to_the_host_and_to_the_workers():
 
 
 @pytest.mark.parametrize(
-    "need", ["pool.compile(tiny(0))", "pool.warm()", "pool.compile(COSTLY + tiny(5))", "other.compile(tiny(0))"]
+    "need",
+    [
+        "pool.compile(tiny(0))",
+        "pool.warm()",
+        "pool.compile(COSTLY + tiny(5))",
+        "other.compile(tiny(0))",
+        "new_pool().close()",
+        "new_pool(nvrtc=pool.nvrtc.path).close()",
+    ],
 )
 def test_idle_ones_give_their_descriptors_to_a_worker(need):
     run_host(f"""
@@ -286,14 +295,76 @@ def test_idle_ones_give_their_descriptors_to_a_worker(need):
 @pytest.mark.parametrize(
     "meanwhile", ["", "kill -9 $PID; while [ -e /proc/$PID ]; do sleep 0.2; done"], ids=["stays", "goes"]
 )
-def test_an_idle_one_gives_way_to_a_worker_that_dies_at_its_start(ready, monkeypatch, tmp_path, meanwhile):
+@pytest.mark.parametrize("same_pool", [True, False])
+def test_an_idle_one_gives_way_to_a_worker_that_dies_at_its_start(
+    ready, make_pool, monkeypatch, tmp_path, meanwhile, same_pool
+):
     """A checkpoint that was in the way may be gone by the time that the pool hears of the death."""
     pool, checkpoint = ready()
     script = f'#!/bin/sh\nPID={checkpoint}\n[ -e /proc/$PID ] || exec {sys.executable} "$@"\n{meanwhile}\n'
     (tmp_path / "python").write_text(script)
     (tmp_path / "python").chmod(0o700)
     monkeypatch.setenv("NVRTCPOOL_PYTHON", str(tmp_path / "python"))
-    assert pool.compile(tiny(0)).cubin and is_gone(checkpoint)
+    assert (pool if same_pool else make_pool()).compile(tiny(0)).cubin and is_gone(checkpoint)
+
+
+@pytest.mark.parametrize("refused", ["nvrtcpool-delivery", "nvrtcpool-manager"])
+def test_an_idle_one_gives_way_to_a_thread(ready, make_pool, monkeypatch, refused):
+    """The limit on processes does not bind root, so the refusal is imitated."""
+    _, checkpoint = ready()
+    start = threading.Thread.start
+
+    def start_if_there_is_room(thread):
+        if thread.name == refused and not is_gone(checkpoint):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_if_there_is_room)
+    assert make_pool().compile(tiny(0)).cubin and is_gone(checkpoint)
+
+
+def test_one_that_is_being_made_frees_enough_descriptors_for_a_worker():
+    run_host("""
+        import contextlib, logging, resource
+        logging.disable()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        slow = {"slow.h": "".join(f"struct S{n} {{ int a, b; }};" for n in range(40_000))}
+        with new_pool(2) as pool:
+            pool.compile(tiny(9))  # its worker becomes the checkpoint
+            with pool.paused():
+                futures = [pool.submit('#include "slow.h"\\n' + tiny(n), headers=slow) for n in range(3)]
+            wait_until(lambda: pool._delivery().backend._dispatcher.holds_checkpoints)
+            with pool.paused(), contextlib.suppress(OSError):
+                while True:
+                    os.dup(2)
+            futures.append(pool.submit(tiny(0)))
+            assert all(future.result().cubin for future in futures)
+    """)
+
+
+def test_a_job_waits_for_the_descriptors_of_a_pool_that_is_closing():
+    run_host("""
+        import contextlib, logging, resource
+        from support import COSTLY, run_together
+        logging.disable()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        with new_pool() as pool, new_pool() as other:
+            for prefix in range(3):
+                run_together(pool, [f"// {prefix}\\n" + COSTLY + tiny(n) for n in range(2)])
+            manager = pool._delivery().backend
+            wait_until(lambda: len(pool.stats().workers) == 6 and not manager._workers.dying)
+            with other.paused(), contextlib.suppress(OSError):
+                future = other.submit(tiny(0))
+                closer = threading.Thread(target=pool.close)
+                try:
+                    while True:
+                        os.dup(2)
+                finally:
+                    closer.start()
+                    wait_until(lambda: manager._mailbox.closed)
+            assert future.result().cubin
+            closer.join()
+    """)
 
 
 def test_a_worker_that_cannot_start_is_reported_once_they_have_given_way(ready, monkeypatch):

@@ -13,6 +13,7 @@ from .._model.job import AnyOptions, Job, StrPath
 from .._resolve.fallbacks import Fallbacks, checked_fallbacks
 from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import Ladder
+from .._workers import with_room
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,7 @@ class PoolConfig:
     ) -> PoolConfig:
         workers = None if workers is None else whole_number(workers, "workers", 1)
         limit = MemoryLimit.parse(memory_limit)
-        toolkit = find_toolkit(nvrtc, optional=clients_bring_nvrtc)
+        toolkit = with_room(lambda: find_toolkit(nvrtc, optional=clients_bring_nvrtc))
         table = open_table(cache, cache_key)
         if table and not clients_bring_nvrtc:
             table.salt(toolkit)

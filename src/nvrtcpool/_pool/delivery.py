@@ -20,13 +20,14 @@ from typing import Generic, NamedTuple, TypeVar
 from nvrtcpool_worker import dependencies, files, wire
 from nvrtcpool_worker.flags import parse
 
-from .._base.errors import Error, PoolClosed, WorkerStartError
+from .._base.errors import Error, PoolClosed
 from .._base.threads import as_failure, new_queue, survive
 from .._cache import Table
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout
 from .._resolve.backend import Backend, Cause, Death, Deliver, Reply, Submission
 from .._resolve.resolver import ResolvedJob
+from .._workers import starting_thread
 from .claims import Claims
 from .futures import JobFuture
 from .helpers import Helpers
@@ -67,12 +68,15 @@ class Delivery(Generic[B]):
     def start(self) -> None:
         """The caller holds the lock of `in_flight`."""
         if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="nvrtcpool-delivery", daemon=True)
-            try:
-                self._thread.start()
-            except RuntimeError as error:
-                self._thread = None
-                raise WorkerStartError(f"cannot start the pool's thread: {error}") from None
+            starting_thread(self._start_thread)
+
+    def _start_thread(self) -> None:
+        self._thread = threading.Thread(target=self._serve, name="nvrtcpool-delivery", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._thread = None
+            raise
 
     def stop(self) -> None:
         """Due after the backend's `stop`. It does not block."""

@@ -22,6 +22,7 @@ from .._model.stats import Stats
 from .._pool.config import PoolConfig
 from .._pool.with_workers import PoolWithWorkers
 from .._resolve.backend import Deliver, Submission
+from .._workers import starting_thread, with_room
 from .._workers.mailbox import Mailbox
 from . import frames, messages
 from .connection import Connection
@@ -133,10 +134,7 @@ class Remote:
         self._mailbox.join()
 
     def _post(self, command: Callable[[], None]) -> bool:
-        try:
-            return self._mailbox.post(command)
-        except (OSError, RuntimeError) as error:
-            raise WorkerStartError(f"cannot start the pool's thread: {error}") from None
+        return starting_thread(partial(self._mailbox.post, command))
 
     def _call(self, command: Callable[[_OnReply], object]) -> Message:
         answer: queue.SimpleQueue[Message | Error] = new_queue()
@@ -240,8 +238,7 @@ class Remote:
 
 
 def greet(path: str) -> tuple[Connection, Message]:
-    with fork.lock:  # a forked child that kept it open would hide our death from the server
-        ours = _OwnSocket(fileno=fork.own(_socket.socket(_socket.AF_UNIX).detach()))
+    ours = with_room(_open_socket)
     try:
         ours.settimeout(None)
         ours.connect(path)
@@ -260,6 +257,11 @@ def greet(path: str) -> tuple[Connection, Message]:
         fork.close(ours.detach())
         raise WorkerStartError(f"no server answers on {path} ({error}): start one with `nvrtcpool serve`") from None
     return connection, hello
+
+
+def _open_socket() -> "_OwnSocket":
+    with fork.lock:  # a forked child that kept it open would hide our death from the server
+        return _OwnSocket(fileno=fork.own(_socket.socket(_socket.AF_UNIX).detach()))
 
 
 class _OwnSocket(_socket.socket):

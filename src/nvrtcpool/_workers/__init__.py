@@ -2,6 +2,6 @@
 
 from .manager import Manager
 from .program import Program
-from .room import with_room
+from .room import starting_thread, with_room
 
-__all__ = ["Manager", "Program", "with_room"]
+__all__ = ["Manager", "Program", "starting_thread", "with_room"]

@@ -29,6 +29,7 @@ from nvrtcpool_worker import wire
 from .._base.machine import free_descriptors, usable_memory
 from .._resolve.backend import Submission
 from .._resolve.outline import Outline
+from .process import DESCRIPTORS, RESERVED
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -37,7 +38,6 @@ IDLE_SECONDS = 40  # long enough to outlast a search's pause for timing
 _MAX_COUNT = 16
 _MAX_BYTES = 8 << 30
 _TYPICAL_BYTES = 384 << 20  # for one that is still being made
-_DESCRIPTORS = 4  # that the pool holds for a process
 _CROWD = 8
 _HORIZON = 256  # the waiting jobs of a family, and the finished jobs of the pool, that a decision looks at
 _MAX_LESSONS = 4096
@@ -216,8 +216,8 @@ class Checkpoints:
 
     def _most_for_descriptors(self) -> int:
         """Checkpoints and their spares leave half of the free descriptors to the host and to the workers."""
-        held = _DESCRIPTORS * sum(1 + bool(each.spare) for each in self.all)
-        return (free_descriptors() + held) // 2 // (2 * _DESCRIPTORS)
+        held = sum(DESCRIPTORS * (1 + bool(each.spare)) + RESERVED for each in self.all)
+        return (free_descriptors() + held) // 2 // (2 * DESCRIPTORS + RESERVED)
 
     def _unwanted(self, since: int) -> Iterator[Checkpoint]:
         for each in sorted(self.all, key=lambda each: each.last_ticket):

@@ -224,6 +224,8 @@ class Dispatcher:
         if isinstance(work, Submission):
             self._checkpoints.leave(work)
             work.dispatched = True
+        else:
+            worker.process.reserve_descriptors()
         self._workers.ask(
             worker, request._replace(why_plain=why_plain) if isinstance(request, wire.Compile) else request
         )

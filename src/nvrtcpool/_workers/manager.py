@@ -101,15 +101,11 @@ class Manager:
     def join(self) -> None:
         self._mailbox.join()
 
-    def _drop_checkpoints(self) -> bool:
-        return self._mailbox.post(self._dispatcher.drop_checkpoints, start=False)
+    def _drop_checkpoints(self) -> None:
+        self._mailbox.post(self._dispatcher.drop_checkpoints, start=False)
 
     def _post(self, command: Command) -> None:
-        try:
-            posted = room.with_room(partial(self._mailbox.post, command))
-        except (OSError, RuntimeError) as error:
-            raise WorkerStartError(f"cannot start the pool's thread: {error}") from None
-        if not posted:
+        if not room.starting_thread(partial(self._mailbox.post, command)):
             raise copy.copy(self._last_error) or PoolClosed("the pool is closed: make a new one")
 
     def _ask(self, question: Callable[[], T]) -> T:
@@ -180,10 +176,10 @@ class Manager:
                 self._turn(bell)
         except BaseException as exception:
             self._last_error = as_failure(exception)
-        room.holders.get().discard(self._drop_checkpoints)
         survive(self._mailbox.close)
         for command in (*self._mailbox.take(), self._workers.kill_all):
             survive(command)
+        room.holders.get().discard(self._drop_checkpoints)
         if self._last_error:
             self._replies += [(submission, self._last_error) for submission in self._unfinished]
         self._unfinished.clear()

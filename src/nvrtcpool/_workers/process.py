@@ -24,12 +24,15 @@ from .program import LAUNCHER, Program
 
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
+DESCRIPTORS = 4  # that the pool holds for a process
+RESERVED = 2  # that it needs beyond those while the process starts
+
 
 class Process:
     def __init__(self) -> None:
         self.pid: int | None = None  # a fork says its own
         self.exit_status: int | None = None
-        self._gone = False
+        self._gone = self._has_reserve = False
         self._statm: int | None = None
         self._forked_from: Process | None = None
 
@@ -77,6 +80,14 @@ class Process:
         with suppress(OSError), fork.lock:
             self._statm = fork.own(os.open(f"/proc/{pid}/statm", os.O_RDONLY))
             self._descriptors.callback(fork.close, self._statm)
+
+    def reserve_descriptors(self) -> None:
+        """So that the end of this process frees enough descriptors to start another."""
+        if not self._has_reserve:
+            self._has_reserve = True
+            with suppress(OSError), fork.lock:
+                for _ in range(RESERVED):
+                    self._descriptors.callback(fork.close, fork.own(os.dup(self._capture)))
 
     def send_signal(self, number: signal.Signals, *, group: bool = False) -> None:
         if self.pid and not self._gone:  # after that, the id may be another's

@@ -21,6 +21,9 @@ from .worker_set import WorkerSet
 _BACKOFF_SECONDS = 5.0
 _MAX_KILLED_AGAIN = 3  # starts that may be killed in a row, beyond one for each worker
 
+# The libraries that any pool has started a worker for. A broken library must not cost others their checkpoints.
+_sound_libraries: set[str] = set()
+
 
 class Spawner:
     def __init__(
@@ -50,6 +53,7 @@ class Spawner:
 
     def on_hello(self, library: str, hello: wire.Hello) -> None:
         self.hellos[library], self._killed_starts = hello, 0
+        _sound_libraries.add(library)
 
     def on_early_death(self, worker: Worker, fault: Fault) -> None:
         """One that was killed from outside says nothing about the next, unless it keeps happening."""
@@ -58,8 +62,7 @@ class Spawner:
         by_chance = fault.blameless or (not fault.detail and status in (-signal.SIGKILL, -signal.SIGTERM))
         if by_chance and self._killed_starts <= self._scheduler.width + _MAX_KILLED_AGAIN:
             return
-        has_started_before = worker.library in self.hellos
-        if has_started_before and (room.release_checkpoints() or worker.began_beside_checkpoints):
+        if worker.library in _sound_libraries and (room.release_checkpoints() or worker.began_beside_checkpoints):
             self._try_later()
         else:
             how = f"was killed because {fault.detail}" if fault.detail else describe_exit(status)
