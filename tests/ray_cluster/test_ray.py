@@ -33,9 +33,8 @@ class Cluster:
     def __init__(self, folder):
         self.private, self.nodes = folder / "private", []
         self.private.mkdir()
-        self._start(
-            "--head", "--port=6399", "--ray-client-server-port=10001", "--num-cpus=1", "--include-dashboard=false"
-        )
+        head = "--head", "--port=6399", "--ray-client-server-port=10001", "--num-cpus=1", "--include-dashboard=false"
+        self._start(*head, GRPC_ENABLE_FORK_SUPPORT=0)  # gRPC's fork handlers can kill what Ray starts for a client
         wait_until(lambda: socket.socket().connect_ex((HOST, 6399)) == 0)
         ray.init(address=ADDRESS, log_to_driver=False, _node_ip_address=HOST)
         self.add()
