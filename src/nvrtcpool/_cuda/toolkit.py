@@ -4,7 +4,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,7 +120,7 @@ def _find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
 def _library_folders() -> Iterator[tuple[Path, str]]:
     for entry in sys.path:
         if os.path.isabs(entry) and os.path.isdir(wheels := Path(entry, "nvidia")):
-            for folder in (*_matching(wheels, "cu[0-9]*"), wheels / "cuda_nvrtc", wheels / "nvjitlink"):
+            for folder in (*_matching(wheels, "cu[0-9]"), wheels / "cuda_nvrtc", wheels / "nvjitlink"):
                 yield folder / "lib", "a wheel in this environment"
     prefixes = [sys.prefix] if os.path.isdir(Path(sys.prefix, "conda-meta")) else []
     for prefix in filter(None, (*prefixes, os.environ.get("CONDA_PREFIX"))):
@@ -133,7 +132,7 @@ def _library_folders() -> Iterator[tuple[Path, str]]:
             yield Path(entry), "LD_LIBRARY_PATH"
     for entry in _SYSTEM_LIBRARIES:
         yield Path(entry), "a system library folder"
-    for root in (Path("/usr/local/cuda"), Path("/opt/cuda"), *_matching(Path("/usr/local"), "cuda-*")):
+    for root in (Path("/usr/local/cuda"), Path("/opt/cuda"), *_matching(Path("/usr/local"), "cuda-")):
         yield from _within(root, "a usual toolkit folder")
 
 
@@ -176,18 +175,21 @@ def _header_folders(library: Path) -> Iterator[tuple[list[Path], str]]:
 
 
 def _newest(folder: Path, soname: str) -> Path | None:
-    return next(filter(os.path.isfile, _matching(folder, soname, f"{soname}.*")), None)
+    return next(filter(os.path.isfile, _matching(folder, rf"{re.escape(soname)}(\.|\Z)")), None)
 
 
-def _matching(folder: Path, *patterns: str) -> list[Path]:
-    """The newest version first. Unlike `glob`, it does not take a lack of descriptors for an empty folder."""
+def _matching(folder: Path, start: str) -> list[Path]:
+    """The entries whose names begin with a match of `start`, the newest version first.
+
+    Unlike `glob`, it does not take a lack of descriptors for an empty folder.
+    """
     try:
         names = os.listdir(folder)
     except OSError as error:
         if lacks_descriptors(error):
             raise
         return []
-    found = (name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
+    found = filter(re.compile(start).match, names)
     return [folder / name for name in sorted(found, key=_version, reverse=True)]
 
 
