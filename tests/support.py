@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -116,6 +117,14 @@ def busy_worker(pool):
     before = cpu_seconds(pid)
     wait_until(lambda: cpu_seconds(pid) > before + 0.25)
     return pid
+
+
+def use_up_descriptors():
+    hoard = []
+    with suppress(OSError):
+        while True:
+            hoard.append(os.dup(2))
+    return hoard
 
 
 def is_gone(pid):

@@ -275,18 +275,16 @@ def test_they_leave_descriptors_to_the_host_and_to_the_workers():
 )
 def test_idle_ones_give_their_descriptors_to_a_worker(need):
     run_host(f"""
-        import contextlib, logging, resource
+        import logging, resource
         logging.disable()  # the cache warns that it has no descriptor either
-        from support import COSTLY, methods, run_together
+        from support import COSTLY, methods, run_together, use_up_descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         with new_pool() as pool, new_pool() as other:
             for count, prefix in enumerate((COSTLY, "#include <cuda/std/version>\\n" + COSTLY), 1):
                 assert methods(run_together(pool, [prefix + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
                 wait_until(lambda: len(pool.stats().workers) == 2 * count)  # each has a spare fork
             wait_until(lambda: not pool._delivery().backend._workers.dying)
-            with contextlib.suppress(OSError):
-                while True:
-                    os.dup(2)
+            use_up_descriptors()
             {need}
             assert pool.compile(tiny(9)).cubin
     """)
@@ -325,7 +323,8 @@ def test_an_idle_one_gives_way_to_a_thread(ready, make_pool, monkeypatch, refuse
 
 def test_one_that_is_being_made_frees_enough_descriptors_for_a_worker():
     run_host("""
-        import contextlib, logging, resource
+        import logging, resource
+        from support import use_up_descriptors
         logging.disable()
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         slow = {"slow.h": "".join(f"struct S{n} {{ int a, b; }};" for n in range(40_000))}
@@ -334,9 +333,8 @@ def test_one_that_is_being_made_frees_enough_descriptors_for_a_worker():
             with pool.paused():
                 futures = [pool.submit('#include "slow.h"\\n' + tiny(n), headers=slow) for n in range(3)]
             wait_until(lambda: pool._delivery().backend._dispatcher.holds_checkpoints)
-            with pool.paused(), contextlib.suppress(OSError):
-                while True:
-                    os.dup(2)
+            with pool.paused():
+                use_up_descriptors()
             futures.append(pool.submit(tiny(0)))
             assert all(future.result().cubin for future in futures)
     """)
@@ -344,8 +342,8 @@ def test_one_that_is_being_made_frees_enough_descriptors_for_a_worker():
 
 def test_a_job_waits_for_the_descriptors_of_a_pool_that_is_closing():
     run_host("""
-        import contextlib, logging, resource
-        from support import COSTLY, run_together
+        import logging, resource
+        from support import COSTLY, run_together, use_up_descriptors
         logging.disable()
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
         with new_pool() as pool, new_pool() as other:
@@ -353,15 +351,12 @@ def test_a_job_waits_for_the_descriptors_of_a_pool_that_is_closing():
                 run_together(pool, [f"// {prefix}\\n" + COSTLY + tiny(n) for n in range(2)])
             manager = pool._delivery().backend
             wait_until(lambda: len(pool.stats().workers) == 6 and not manager._workers.dying)
-            with other.paused(), contextlib.suppress(OSError):
+            with other.paused():
                 future = other.submit(tiny(0))
                 closer = threading.Thread(target=pool.close)
-                try:
-                    while True:
-                        os.dup(2)
-                finally:
-                    closer.start()
-                    wait_until(lambda: manager._mailbox.closed)
+                use_up_descriptors()
+                closer.start()
+                wait_until(lambda: manager._mailbox.closed)
             assert future.result().cubin
             closer.join()
     """)

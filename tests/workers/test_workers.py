@@ -189,17 +189,14 @@ def test_running_out_of_memory_at_the_start_gives_the_loaders_words(make_pool, m
 def test_running_out_of_descriptors_is_a_start_error_and_leaks_none():
     run_host("""
         import resource
+        from support import use_up_descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         count = lambda: len(os.listdir("/proc/self/fd"))
         before, results = count(), []
         for spare in range(16):
-            pool, hoard = new_pool(3), []
-            try:
-                while True:
-                    hoard.append(os.dup(2))
-            except OSError:
-                for _ in range(spare):
-                    os.close(hoard.pop())
+            pool, hoard = new_pool(3), use_up_descriptors()
+            for _ in range(spare):
+                os.close(hoard.pop())
             results.append({type(f.exception()) for f in [pool.submit(tiny(10 * spare + n)) for n in range(4)]})
             for descriptor in hoard:
                 os.close(descriptor)
