@@ -12,7 +12,7 @@ from ._model.binary import Binary
 from ._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout
 from ._model.job import Job
 from ._model.options import Options
-from ._model.outcome import Outcome
+from ._model.outcomes import Outcome
 from ._pool.local import Pool, compile
 
 if TYPE_CHECKING:
@@ -47,9 +47,9 @@ _LAZY = {
     "connect": "._service.client",
     "Kernel": "._cuda.cubin",
     **dict.fromkeys(("Target", "Occupancy", "TensorCore"), "._model.target"),
-    **dict.fromkeys(("Stats", "WorkerStats"), "._model.stats"),
+    **dict.fromkeys(("Stats", "WorkerStats"), "._model.outcomes"),
     "FlagRefused": "._model.errors",
-    "FrozenMap": "._base.frozen",
+    "FrozenMap": "._base.records",
     "Reproducer": "._bundle.reproducer",
 }
 _old_pickles.install()

@@ -3,11 +3,14 @@
 import sys
 from typing import Any
 
+from nvrtcpool_worker.common import wire
+
 _MODULES = ("_cubin", "_evidence", "_frozen", "_target", "_task")
 
 
 def install() -> None:
     sys.modules.update({f"nvrtcpool.{name}": sys.modules[__name__] for name in _MODULES})
+    sys.modules["nvrtcpool_worker.wire"] = wire
 
 
 class Evidence:

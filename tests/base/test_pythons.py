@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from nvrtcpool_worker import linux
+from nvrtcpool_worker.common import linux
 from support import ROOT
 
 OF_THE_SYSTEM = {"errno", "fcntl", "mmap", "os", "resource", "select", "signal", "socket", "_socket", "time"}

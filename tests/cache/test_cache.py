@@ -13,8 +13,8 @@ import pytest
 import nvrtcpool_worker
 from nvrtcpool import CompileError, CompileTimeout, Job
 from nvrtcpool._cuda.toolkit import find_toolkit
-from nvrtcpool_worker import files
-from nvrtcpool_worker.nvrtc import builtins_beside
+from nvrtcpool_worker.common import files
+from nvrtcpool_worker.common.files import builtins_beside
 from support import CRASH, HANG, busy_worker, is_gone, run_host, run_together, tiny, wait_until
 
 STORE = '\nextern "C" __global__ void k(int *o) { *o = VALUE; }\n'
@@ -112,7 +112,7 @@ def test_the_library_is_known_by_its_contents(make_pool, tmp_path):
 def test_an_upgrade_keeps_the_cache_unless_it_raises_the_number(make_pool, tmp_path, monkeypatch):
     make_pool().compile(tiny(0))
     worker = shutil.copytree(Path(nvrtcpool_worker.__file__).parent, tmp_path / "site/nvrtcpool_worker")
-    (worker / "serve.py").write_text((worker / "serve.py").read_text() + "# a later release\n")
+    (worker / "program/serve.py").write_text((worker / "program/serve.py").read_text() + "# a later release\n")
     script = f"assert sys.modules['nvrtcpool_worker'].__path__ == [{str(worker)!r}]\n"
     script += "print(new_pool().compile(tiny(0)).cached)"
     assert run_host(script, PYTHONPATH=os.pathsep.join([str(worker.parent), *filter(None, sys.path)])) == "True"

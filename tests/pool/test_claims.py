@@ -11,7 +11,7 @@ import pytest
 
 import nvrtcpool
 from nvrtcpool import CompileTimeout, PoolClosed
-from nvrtcpool_worker import linux
+from nvrtcpool_worker.common import linux
 from support import HANG, PATIENCE, busy_worker, environment, host_command, tiny, wait_until
 
 

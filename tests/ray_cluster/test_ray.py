@@ -15,7 +15,7 @@ import pytest
 from contract import PoolContract
 from direct import locate
 from nvrtcpool import CompileError, ConfigError, Job, NvrtcUnavailable, WorkerStartError
-from nvrtcpool_worker.nvrtc import builtins_beside
+from nvrtcpool_worker.common.files import builtins_beside
 from support import ARCH, CRASH, HANG, busy_worker, cli, environment, run_host, tiny, wait_until
 
 if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"]:

@@ -6,8 +6,8 @@ from concurrent.futures import wait
 import pytest
 
 from nvrtcpool import CompileError, Job
-from nvrtcpool._resolve.lanes import CLEAN, CLEAN_IN_LINKS
-from nvrtcpool_worker.flags import parse
+from nvrtcpool_worker.common.flag_table import LINK, TABLE, WORKER
+from nvrtcpool_worker.common.flags import parse
 from support import case, direct_all, outputs, run_together, tiny
 
 # Each kernel is known to change: after -G, after --restrict, after -Ofc=mid, and in its log after -opt-info.
@@ -114,8 +114,9 @@ def test_every_flag_that_shares_a_worker_is_tried_here():
     def names(words):
         return {f"{flag.name}={flag.value}" if flag.name == "Ofast-compile" else flag.name for flag in parse(words)}
 
-    assert names(["-arch=sm_90", *OF_NVRTC, *OF_PTXAS]) == CLEAN
-    assert names(["-arch=sm_90", *OF_LINKER, *OF_PTXAS]) == CLEAN_IN_LINKS
+    for safety, tried in ((WORKER, OF_NVRTC), (LINK, OF_LINKER)):
+        safe = {name.partition("=")[0] if "Ofast" not in name else name for name in TABLE if safety in TABLE[name].safe}
+        assert names(["-arch=sm_90", *tried, *OF_PTXAS]) == safe
 
 
 @pytest.mark.release

@@ -15,8 +15,8 @@ from nvrtcpool import (
     Options,
     ToolUnavailable,
 )
-from nvrtcpool._cuda.options import NVRTC
 from nvrtcpool._cuda.toolkit import find_toolkit
+from nvrtcpool_worker.common.flag_table import NVRTC
 from support import HANG, case, tiny
 
 pytestmark = pytest.mark.release

@@ -6,7 +6,7 @@ import pytest
 
 from nvrtcpool import Job, Options
 from nvrtcpool._resolve.overrides import apply
-from nvrtcpool_worker.flags import parse, spell
+from nvrtcpool_worker.common.flags import parse, spell
 from support import environment, host_command, run_host, tiny
 
 O0, O2 = "--ptxas-options=--opt-level=0", "--ptxas-options=--opt-level=2"

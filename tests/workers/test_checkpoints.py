@@ -13,7 +13,7 @@ import pytest
 
 from nvrtcpool import CompileOutOfMemory, CompilerCrash, CompileTimeout, Job, WorkerStartError
 from nvrtcpool._workers import checkpoints
-from nvrtcpool_worker import prefix
+from nvrtcpool_worker.common import prefix
 from support import (
     COSTLY,
     CRASH,

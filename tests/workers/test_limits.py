@@ -7,7 +7,7 @@ import pytest
 
 from nvrtcpool import CompileError, CompileOutOfMemory, CompileTimeout, ConfigError, Job
 from nvrtcpool._resolve.memory import MemoryLimit
-from nvrtcpool_worker.wire import MAX_PRINTED
+from nvrtcpool_worker.common.wire import MAX_PRINTED
 from support import HANG, busy_worker, case, is_gone, run_host, tiny, wait_until
 
 MIB = 1 << 20

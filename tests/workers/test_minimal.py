@@ -7,8 +7,9 @@ import workloads
 from nvrtcpool import Job
 from nvrtcpool._cuda.toolkit import find_toolkit
 from nvrtcpool._workers.worker import Worker
-from nvrtcpool_worker import builtin_header, flags, minimal, wire
-from nvrtcpool_worker.nvrtc import builtins_beside
+from nvrtcpool_worker.common import flags, wire
+from nvrtcpool_worker.common.files import builtins_beside
+from nvrtcpool_worker.program import builtin_header, minimal
 from support import direct_all, outputs, tiny
 
 pytestmark = pytest.mark.release

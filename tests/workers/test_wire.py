@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from nvrtcpool_worker import flags, wire
+from nvrtcpool_worker.common import flags, wire
 
 
 def messages(chance):

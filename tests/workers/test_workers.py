@@ -10,7 +10,7 @@ import pytest
 
 import nvrtcpool_worker
 from nvrtcpool import CompilerCrash, NvrtcUnavailable, WorkerStartError
-from nvrtcpool_worker import linux, wire
+from nvrtcpool_worker.common import linux, wire
 from support import CRASH, HANG, busy_worker, is_gone, run_host, tiny, wait_until
 
 _unused = itertools.count(1000)

@@ -3,15 +3,12 @@
 import errno
 import math
 import os
-import re
 import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import ConfigError
-
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?(b?)", re.ASCII | re.IGNORECASE)
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
@@ -64,27 +61,6 @@ def absolute(path: str | os.PathLike[str]) -> Path:
         return Path(os.path.expanduser(path)).absolute()
     except OSError:
         raise ConfigError(f"{path} is relative, and the working directory has been deleted") from None
-
-
-def parse_size(size: object, what: str) -> int:
-    """Bytes from a number, or from text such as "4GiB", "4G" (the same) or "500MB" (decimal)."""
-    count = 0
-    if isinstance(size, (int, float)) and not isinstance(size, bool) and math.isfinite(size):
-        count = int(size)
-    elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
-        number, prefix, binary, unit = match.groups()
-        count = int(float(number) * (1000 if unit and not binary else 1024) ** " kmgt".index((prefix or " ").lower()))
-    if count <= 0:
-        raise ConfigError(f"{what} must be a positive number of bytes or a size such as '4GiB', not {size!r}")
-    return count
-
-
-def format_size(count: float) -> str:
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

@@ -3,6 +3,8 @@
 import codecs
 import os
 
+from nvrtcpool_worker.common.wire import to_c
+
 from .errors import ConfigError
 
 TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -33,7 +35,7 @@ def for_nvrtc(text: str | bytes, what: str) -> bytes:
         line = clean.count("\n", 0, position) + 1
         raise ConfigError(f"{what} has a NUL on line {line}, where NVRTC would silently stop reading: remove it")
     try:
-        return clean.encode("utf-8", "surrogateescape")
+        return to_c(clean)
     except UnicodeEncodeError as error:
         raise ConfigError(f"{what} is not valid Unicode: {error.reason} at character {error.start}") from None
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nvrtcpool_worker.wire import Compile, Link
+from nvrtcpool_worker.common.wire import Compile, Link
 
 from .._base.errors import ConfigError
 from .._base.files import write_atomically
@@ -57,9 +57,9 @@ def save(
     if isinstance(request, Link):
         manifest["inputs"] = [add(f"inputs/{n}.{kind}", data) for n, (kind, data) in enumerate(request.inputs)]
     else:
-        outline = snapshot.Outline.of(request)
-        files = snapshot.take(outline, guess=False).files if read is None else snapshot.of_files_read(request, read)
-        if read is None and (files or outline.computed):
+        search = snapshot.Search.of(request)
+        files = snapshot.take(search, guess=False).files if read is None else snapshot.of_files_read(request, read)
+        if read is None and (files or search.computed):
             _log.warning("%s: %s", path, _NOT_KNOWN)
             manifest["note"] = _NOT_KNOWN
         elif read is not None and not read_all:

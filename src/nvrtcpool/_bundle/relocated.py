@@ -1,12 +1,12 @@
 """Rebuilds a job's files below another root, and points the job at them."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from nvrtcpool_worker.flags import parse
-from nvrtcpool_worker.wire import Compile
+from nvrtcpool_worker.common.flags import parse
+from nvrtcpool_worker.common.scanner import quoted_paths
+from nvrtcpool_worker.common.wire import Compile, from_c
 
 from .._base.text import labelled
 from .._model.job import Job
@@ -50,23 +50,14 @@ class RelocatedTree:
             folder.mkdir(parents=True, exist_ok=True)
         # An include that gives an absolute path would not look below the root, but in-memory headers come first.
         texts = [request.source, *request.headers.values(), *files.values(), os.fsencode(" ".join(request.flags))]
-        named = {os.fsdecode(path) for text in texts for path in re.findall(rb'["<](/[^">\n]+)[">]', text)}
+        named = {os.fsdecode(path) for text in texts for path in quoted_paths(text) if path.startswith(b"/")}
         absolute = {path: b'#include "%s"\n' % os.fsencode(self.place(path)) for path in named & files.keys()}
         return Job(
-            as_text(labelled(request.name, request.source)),
+            from_c(labelled(request.name, request.source)),
             name=str(self.place(request.name)),
             options=tuple(self.flags(request.flags, files)),
-            headers={name: as_text(text) for name, text in (absolute | request.headers).items()},
+            headers={name: from_c(text) for name, text in (absolute | request.headers).items()},
             name_expressions=request.name_expressions,
             timeout=timeout,
             std_headers=request.std_headers,
         )
-
-
-def as_text(data: bytes) -> str:
-    """Text that a pool turns back into exactly these bytes."""
-    return data.decode("utf-8", "surrogateescape")
-
-
-def as_bytes(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")

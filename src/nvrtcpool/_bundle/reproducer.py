@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nvrtcpool_worker.wire import Compile, Link
+from nvrtcpool_worker.common.wire import Compile, Link
 
-from .._base.public import public
+from .._base.records import public
 from .._model.errors import CompileError
 from .._model.job import StrPath
 

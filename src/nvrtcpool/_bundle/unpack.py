@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from nvrtcpool_worker.flags import parse, values
-from nvrtcpool_worker.wire import Link
+from nvrtcpool_worker.common.flags import parse, values
+from nvrtcpool_worker.common.wire import Link
 
 from .._base.errors import ConfigError
 from .._model.job import DEFAULT_NAME

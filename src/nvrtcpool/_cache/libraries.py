@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from nvrtcpool_worker import files
+from nvrtcpool_worker.common import files
 
 from .._base.files import trusted_folder, write_atomically
 from .._base.machine import temporary_folder

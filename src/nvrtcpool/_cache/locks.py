@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from nvrtcpool_worker import linux
+from nvrtcpool_worker.common import linux
 
 from .._base import fork
 from .._base.files import file_mode, trusted_folder

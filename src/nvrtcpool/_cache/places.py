@@ -10,18 +10,17 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from nvrtcpool_worker import files, wire
-from nvrtcpool_worker.dependencies import tidy
-from nvrtcpool_worker.flags import parse
-from nvrtcpool_worker.nvrtc import to_c
-from nvrtcpool_worker.text import mentions, spliced
+from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common.files import tidy
+from nvrtcpool_worker.common.flags import parse
+from nvrtcpool_worker.common.scanner import has_computed_include, mentions, quoted_paths, spliced
+from nvrtcpool_worker.common.wire import to_c
 
 from .._resolve.resolver import ResolvedJob
 
 # A program can compute with a path, and leave no trace of it in the outputs. The first of these gives the path of the
 # file where it is expanded. The others can give any file's, and a macro can build an absolute include.
 _OWN_PATH, _ANY_PATH = b"__FILE__", (b"__BASE_FILE__", b"__builtin_FILE", b"source_location")
-_COMPUTED_INCLUDE = rb"#[ \t]*include[ \t]+[A-Za-z_]"
 
 Pins = tuple[str | None, ...]
 Grouped = tuple[tuple[wire.Dependency, ...], ...]  # for each root, and last for the working directory
@@ -86,16 +85,16 @@ def _roots_known_to(request: wire.Compile, places: Places, groups: Grouped) -> C
 
     words = [*request.name_expressions, *(flag.value for flag in parse(request.flags) if flag.name != "include-path")]
     given = spliced(b"\n".join([request.source, *request.headers.values(), *map(to_c, words)]))
-    if headers is None or re.search(_COMPUTED_INCLUDE, given) or _mentions(given, headers.names):
+    if headers is None or has_computed_include(given) or _mentions(given, headers.names):
         return places.roots
-    spelled_out = any(path in given or any(path in each for each in headers.operands) for path in paths)
+    spelled_out = any(path in given or path in headers.paths for path in paths)
     return places.roots if spelled_out else headers.roots
 
 
 class _Headers(NamedTuple):
     names: frozenset[bytes]  # the words, and the macros made of them, that give a path
     roots: frozenset[str]  # below which code uses one
-    operands: frozenset[bytes]  # of the includes and probes that hold a slash
+    paths: bytes  # all that they quote
 
 
 @lru_cache(maxsize=32)
@@ -108,7 +107,7 @@ def _read_headers(headers: tuple[tuple[str, str, bytes], ...]) -> _Headers | Non
                 text = file.read()
         except OSError:
             return None
-        if files.digest_of(text) != digest or re.search(_COMPUTED_INCLUDE, text := spliced(text)):
+        if files.digest_of(text) != digest or has_computed_include(text := spliced(text)):
             return None
         texts.append((root, text))
     everything = b"\n".join(text for _, text in texts)
@@ -121,8 +120,7 @@ def _read_headers(headers: tuple[tuple[str, str, bytes], ...]) -> _Headers | Non
             if _mentions(code, any_path):
                 return None
             roots |= {root} if _mentions(code, own_path) else set()
-    operands = re.findall(rb'(?:include|INCLUDE|define)[^"<\n]*["<]([^">\n]*/[^">\n]*)', everything)
-    return _Headers(frozenset(own_path | any_path), frozenset(roots), frozenset(operands))
+    return _Headers(frozenset(own_path | any_path), frozenset(roots), b"\n".join(set(quoted_paths(everything))))
 
 
 def _with_macros(names: set[bytes], macros: list[tuple[bytes, bytes]]) -> set[bytes]:

@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-from nvrtcpool_worker import files, wire
-from nvrtcpool_worker.nvrtc import builtins_beside, identity
+from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common.files import builtins_beside, identity
 
 from .._base.errors import ConfigError, NvrtcUnavailable
-from .._base.machine import absolute, cache_folder, parse_size
+from .._base.machine import absolute, cache_folder
+from .._base.numbers import parse_size
 from .._cuda.toolkit import Toolkit
 from .._resolve.resolver import ResolvedJob
 from .libraries import digests_of

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from .._base.machine import format_size, parse_size
+from .._base.numbers import format_size, parse_size
 from .._cache import open_store
 from .terminal import say
 

@@ -11,21 +11,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nvrtcpool_worker import flags
+from nvrtcpool_worker.common import flags
 
 from .. import Binary, CompileError, ConfigError, Job, Options, Outcome
+from .._model.errors import status_of
 from . import pools
 from .terminal import BROKEN, JOB_FAILED, complain, note, progress, say
 
 SUMMARY = "Compile each FILE to DIR/STEM.cubin. A file that fails does not stop the others."
 _KINDS = ("cubin", "ptx", "ltoir", "sass")
 _STREAM = Path("-")
-# NVRTC's flags whose value may be the next word. Any other word without a dash is a file.
-_WITH_VALUE = (
-    *("gpu-architecture", "define-macro", "undefine-macro", "include-path", "pre-include", "std", "ptxas-options"),
-    *("Xcudafe", "maxrregcount", "Ofast-compile", "dopt", "warning-as-error", "diag-error", "diag-warn"),
-    *("diag-suppress", "optimization-info", "jump-table-density", "split-compile", "frandom-seed"),
-)
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
@@ -84,11 +79,8 @@ def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
             ours.append(word if (value := next(rest, None)) is None else f"{word}{'=' * (word[1] == '-')}{value}")
         elif word.partition("=")[0] in takes_value or re.match(r"-[DI]|-j\d", word):
             ours.append(word)
-        elif "=" not in word and word.lstrip("-") in ("Xptxas", "ptxas-options"):
-            theirs += word, next(rest, "")
         else:
-            (flag,) = flags.parse([word])
-            theirs += (word, next(rest, "")) if flag.name in _WITH_VALUE and not flag.value else (word,)
+            theirs += (word, next(rest, "")) if flags.awaits_value(word) else (word,)
     return parser.parse_args([*ours, *["--"] * bool(files), *files]), theirs
 
 
@@ -208,7 +200,7 @@ def _rule(job: Job, binary: Binary) -> str:
 
 def _save_if_died(outcome: Outcome) -> str:
     """What to add to the error's message."""
-    if not isinstance(outcome.error, CompileError) or pools.status_of(outcome.error) == "error":
+    if not isinstance(outcome.error, CompileError) or status_of(outcome.error) == "error":
         return ""
     output: Path = next(iter(outcome.job.tag.values()))
     place = (
@@ -227,7 +219,7 @@ def _save_if_died(outcome: Outcome) -> str:
 
 
 def _record(outcome: Outcome, message: str) -> dict[str, object]:
-    record: dict[str, object] = {"file": outcome.job.name, "status": pools.status_of(outcome.error)}
+    record: dict[str, object] = {"file": outcome.job.name, "status": status_of(outcome.error)}
     if (binary := outcome.binary) is None:
         return record | {"message": message, "log": getattr(outcome.error, "log", "")}
     return record | {

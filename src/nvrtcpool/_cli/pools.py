@@ -5,16 +5,10 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import CompileOutOfMemory, CompilerCrash, CompileTimeout, ConfigError, Pool
+from .. import ConfigError, Pool
 
 if TYPE_CHECKING:
     from ..ray import RayPool
-
-_STATUSES: dict[type, str] = {CompilerCrash: "crash", CompileTimeout: "timeout", CompileOutOfMemory: "memory"}
-
-
-def status_of(error: Exception | None) -> str:
-    return "ok" if error is None else _STATUSES.get(type(error), "error")
 
 
 def pool_arguments(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._base.errors import ConfigError
-from .._base.public import public
+from .._base.records import public
 from .elf import Elf, Symbol
 from .hardware import threads_that_fit
 from .symbols import plain_name

@@ -3,6 +3,8 @@
 import struct
 from dataclasses import dataclass
 
+from nvrtcpool_worker.common.wire import from_c
+
 _HEADER = struct.Struct("<4sBBBBB7xHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
@@ -77,4 +79,4 @@ class Elf:
 
 
 def _string(table: bytes, offset: int) -> str:
-    return table[offset : table.index(0, offset)].decode("utf-8", "surrogateescape")
+    return from_c(table[offset : table.index(0, offset)])

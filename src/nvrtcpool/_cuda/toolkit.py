@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from nvrtcpool_worker.nvrtc import builtins_beside, identity
+from nvrtcpool_worker.common.files import builtins_beside, identity
 
 from .._base.errors import NvrtcUnavailable, ToolUnavailable
 from .._base.machine import absolute, lacks_descriptors

@@ -5,8 +5,7 @@ import tempfile
 from pathlib import Path
 
 from .._base.arch import real
-from .._base.errors import ToolUnavailable
-from .._base.exits import describe_exit
+from .._base.errors import ToolUnavailable, describe_exit
 from .toolkit import PACKAGES, find_tool
 
 _TIMEOUT_SECONDS = 120

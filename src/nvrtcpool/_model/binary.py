@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._base.errors import ConfigError
-from .._base.frozen import FrozenMap
-from .._base.public import public
+from .._base.records import FrozenMap, public
 
 if TYPE_CHECKING:
     from .._cuda.cubin import Kernel

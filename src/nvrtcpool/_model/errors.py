@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from signal import Signals
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from .._base.errors import ConfigError, Error
-from .._base.public import public
+from .._base.records import public
 from .job import Job, StrPath
 
 
@@ -74,3 +75,17 @@ class CompileOutOfMemory(CompileError):
 @public
 class FlagRefused(ConfigError, CompileError):
     """The library does not take one of the job's flags."""
+
+
+Status = Literal["ok", "error", "crash", "timeout", "memory"]
+_STATUSES: dict[type, Status] = {CompilerCrash: "crash", CompileTimeout: "timeout", CompileOutOfMemory: "memory"}
+
+
+def status_of(error: BaseException | None) -> Status:
+    """The word for an outcome in reports and in JSON."""
+    return "ok" if error is None else _STATUSES.get(type(error), "error")
+
+
+def diagnostics(log: str, severity: str = "error|fatal") -> list[str]:
+    """The words of each message in a compile's log, without their file and line."""
+    return re.findall(rf"(?:{severity})(?: #[\w-]+)?\s*: (.+)", log)

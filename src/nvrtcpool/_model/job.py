@@ -10,8 +10,7 @@ from numbers import Real
 from typing import Any, Protocol, TypeAlias
 
 from .._base.errors import ConfigError
-from .._base.frozen import FrozenMap
-from .._base.public import public
+from .._base.records import FrozenMap, public
 from .._base.text import decode
 from .options import Options
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from .._base.arch import NATIVE, normalise
 from .._base.errors import ConfigError
 from .._base.numbers import whole_number
-from .._base.public import public
+from .._base.records import public
 
 PTXAS = "--ptxas-options="
 

@@ -12,7 +12,7 @@ from .._base.arch import NATIVE, normalise
 from .._base.arch import number as arch_number
 from .._base.errors import ConfigError
 from .._base.numbers import whole_number
-from .._base.public import public
+from .._base.records import public
 from .._cuda import devices
 from .._cuda import hardware as hardware
 from .._cuda.cubin import Kernel

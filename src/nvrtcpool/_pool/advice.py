@@ -3,26 +3,12 @@
 import os
 import re
 
-from nvrtcpool_worker.flags import Flag, parse, values
-from nvrtcpool_worker.wire import Compile, Hello, Link, Result
+from nvrtcpool_worker.common.flag_table import LINKER, NVRTC
+from nvrtcpool_worker.common.flags import parse, values
+from nvrtcpool_worker.common.wire import Compile, Hello, Link, Result
 
-from .._cuda.options import LINKER, NVRTC
 from .._cuda.toolkit import STD_HEADERS, header_version, missing_headers
 
-# The first release that takes each flag, found by trying them all from 12.0 on.
-_FIRST_RELEASE: dict[str, tuple[int, ...]] = {
-    "brief-diagnostics": (12, 1),
-    "ptxas:suppress-async-bulk-multicast-advisory-warning": (12, 2),
-    **dict.fromkeys(("jump-table-density", "ptxas:maxntid", "ptxas:minnctapersm"), (12, 3)),
-    **dict.fromkeys(("minimal", "fdevice-syntax-only", "ptxas:override-directive-values"), (12, 4)),
-    **dict.fromkeys(("Ofast-compile", "ptxas:make-errors-visible-at-exit"), (12, 5)),
-    **dict.fromkeys(("device-stack-protector", "device-float128"), (12, 6)),
-    **dict.fromkeys(("pch", "create-pch", "use-pch", "pch-dir", "pch-messages"), (12, 8)),
-    "ptxas:g-tensor-memory-access-check": (12, 8),
-    **dict.fromkeys(("no-cache", "frandom-seed", "ptxas:sanitize"), (12, 9)),
-    "ptxas:gno-tensor-memory-access-check": (13, 0, 88),
-    **dict.fromkeys(("std=c++23", "enable-tile"), (13, 3)),
-}
 # The newest release that writes each PTX ISA. From 9.0 on, release 13.N writes 9.N.
 _RELEASE_OF_ISA = {
     78: "11.8",
@@ -74,11 +60,10 @@ def misconfiguration(request: Compile, arch: str, result: Result, hello: Hello) 
     if refuses_a_flag(result):
         for flag in flags:
             # `nvrtcVersion` does not tell patch releases apart, so there the log has to name the flag.
-            needed = _first_release(flag)
+            needed = tuple(map(int, flag.facts.since.split(".")))
             if needed[:2] > hello.version or (needed > hello.version and flag.name.removeprefix("ptxas:") in log):
-                first = ".".join(map(str, needed))
                 return (
-                    f"{' '.join(flag.words)} needs NVRTC {first} or later, and this is {release}: drop "
+                    f"{' '.join(flag.words)} needs NVRTC {flag.facts.since} or later, and this is {release}: drop "
                     f"the option, or set NVRTC_PATH to a newer library"
                 )
     for folder in (*values(flags, "include-path"), *request.toolkit_dirs):
@@ -108,7 +93,8 @@ def flag_hint(request: Compile | Link, log: str) -> str:
         return f". It takes {word!r} for one flag: give each as an item of its own"
     if re.fullmatch(r"-O\d", word):
         return f". Did you mean -Xptxas={word}?"
-    known = [f"--{name}" for name in NVRTC] if isinstance(request, Compile) else [f"-{name}" for name in LINKER]
+    dashes, table = ("--", NVRTC) if isinstance(request, Compile) else ("-", LINKER)
+    known = [dashes + name for name in table if "=" not in name]
     name, equals, value = word.partition("=")
     nearest = get_close_matches(f"--{name.lstrip('-')}", known, n=1)
     return f". Did you mean {nearest[0]}{equals}{value}?" if nearest and nearest[0] != name else ""
@@ -146,7 +132,3 @@ def ptx_too_new(isa: int, newest: int) -> str:
         f"this NVRTC writes PTX ISA {isa / 10}, newer than ptx_version={newest}, and cannot choose another: "
         f"compile for an sm_ architecture to get a cubin, or use NVRTC {release}"
     )
-
-
-def _first_release(flag: Flag) -> tuple[int, ...]:
-    return _FIRST_RELEASE.get(flag.name) or _FIRST_RELEASE.get(f"{flag.name}={flag.value}", (0, 0))

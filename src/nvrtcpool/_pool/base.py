@@ -21,8 +21,7 @@ from .._base.errors import ConfigError, Error, PoolClosed
 from .._base.numbers import whole_number
 from .._model.binary import Binary
 from .._model.job import Job, as_job
-from .._model.outcome import Outcome
-from .._model.stats import Stats
+from .._model.outcomes import Outcome, Stats
 from .._resolve.backend import Backend, Deliver
 from .._resolve.resolver import ResolvedJob, Resolver
 from .config import PoolConfig

@@ -17,8 +17,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from nvrtcpool_worker import dependencies, files, wire
-from nvrtcpool_worker.flags import parse
+from nvrtcpool_worker.common import files, scanner, wire
 
 from .._base.errors import Error, PoolClosed
 from .._base.threads import as_failure, new_queue, survive
@@ -257,4 +256,4 @@ def _still_holds(job: ResolvedJob, reply: Reply) -> bool:
         return files.unchanged(reply.dependencies, job.directory)
     if isinstance(request, wire.Link) or (isinstance(reply, Error) and not isinstance(reply, CompileError)):
         return True
-    return not dependencies.may_read_files(request, parse(request.flags))
+    return not scanner.may_read_files(request)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from .._base.machine import usable_cpus
-from .._base.public import public
+from .._base.records import public
 from .._model.binary import Binary
 from .._model.job import AnyOptions, Job, StrPath
 from .._resolve.fallbacks import Fallbacks

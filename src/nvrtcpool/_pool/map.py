@@ -13,7 +13,7 @@ from .._base.threads import new_queue
 from .._model.binary import Binary
 from .._model.errors import CompileError
 from .._model.job import Job, as_job
-from .._model.outcome import Outcome
+from .._model.outcomes import Outcome
 from .futures import JobFuture
 from .in_flight import InFlight
 

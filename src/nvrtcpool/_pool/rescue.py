@@ -7,7 +7,7 @@ as long as the files that they read are unchanged.
 import dataclasses
 from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP
 
-from nvrtcpool_worker import printed, wire
+from nvrtcpool_worker.common import printed, wire
 
 from .._base.errors import ConfigError, Error
 from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout

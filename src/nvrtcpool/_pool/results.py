@@ -6,11 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from nvrtcpool_worker import printed, wire
+from nvrtcpool_worker.common import printed, wire
 
-from .._base.errors import ConfigError, Error, NvrtcUnavailable, ToolUnavailable
-from .._base.exits import describe_exit, signal_of
-from .._base.frozen import FrozenMap
+from .._base.errors import ConfigError, Error, NvrtcUnavailable, ToolUnavailable, describe_exit, signal_of
+from .._base.records import FrozenMap
 from .._bundle.reproducer import Reproducer
 from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES
 from .._model.binary import Binary

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from nvrtcpool_worker.wire import Hello
+from nvrtcpool_worker.common.wire import Hello
 
-from .._base.frozen import FrozenMap
+from .._base.records import FrozenMap
 from .._model.binary import Binary
 from .._model.job import AnyOptions
 from .._resolve.backend import BackendWithWorkers

@@ -18,13 +18,13 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from nvrtcpool_worker import files, wire
+from nvrtcpool_worker.common import files, wire
 
 from .._base.errors import ConfigError, Error, NvrtcUnavailable, PoolClosed, WorkerStartError
 from .._base.threads import new_queue
 from .._model.binary import OUTPUTS, Binary
 from .._model.errors import CompileError
-from .._model.stats import Stats
+from .._model.outcomes import Stats
 from .._pool.config import PoolConfig
 from .._resolve.backend import Deliver, Reply, Submission
 from .._workers.queue import JobQueue

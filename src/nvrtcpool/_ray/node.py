@@ -8,18 +8,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from nvrtcpool_worker import files, wire
-from nvrtcpool_worker.nvrtc import builtins_beside
+from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common.files import builtins_beside
+from nvrtcpool_worker.common.wire import from_c
 
 from .._base.errors import ConfigError, Error
-from .._bundle.relocated import RelocatedTree, as_text
+from .._bundle.relocated import RelocatedTree
 from .._cuda.toolkit import Toolkit, find_toolkit, header_version
 from .._model.binary import Binary
 from .._model.errors import CompileError
 from .._model.job import Job
-from .._model.stats import Stats
+from .._model.outcomes import Stats
 from .._pool.local import Pool
-from .._resolve.overrides import SPELLINGS, variable
+from .._resolve.overrides import variable
 from .shipping import Tree
 
 
@@ -46,7 +47,7 @@ class Node:
     async def open(
         self, workers: int, library: str, memory_limit: int | str | None, accelerate: bool
     ) -> Introduction | Error:
-        for setting in SPELLINGS:  # the submitter has applied its own
+        for setting in ("optimization", "lineinfo", "sanitize"):  # the submitter has applied its own
             os.environ.pop(variable(setting), None)
         self._folder = tempfile.TemporaryDirectory(prefix="nvrtcpool-")
         self._root = Path(self._folder.name)
@@ -108,10 +109,10 @@ class Node:
         if in_place:
             os.chdir(tree.directory)
             return Job(
-                as_text(request.source),
+                from_c(request.source),
                 name=request.name,
                 options=request.flags,
-                headers={name: as_text(text) for name, text in request.headers.items()},
+                headers={name: from_c(text) for name, text in request.headers.items()},
                 name_expressions=request.name_expressions,
                 timeout=timeout,
                 std_headers=request.std_headers,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nvrtcpool_worker import files, wire
+from nvrtcpool_worker.common import files, wire
 
 from .._bundle import snapshot
 
@@ -31,17 +31,17 @@ class Shipper:
     """The jobs of a sweep share their headers, so these are collected once and then only checked."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[snapshot.Outline, frozenset[tuple[str, bytes]]], Shipment] = {}
+        self._known: dict[tuple[snapshot.Search, frozenset[tuple[str, bytes]]], Shipment] = {}
 
     def shipment(self, request: wire.Compile) -> Shipment:
-        outline = snapshot.Outline.of(request)
-        identity = outline, frozenset(request.headers.items())
+        search = snapshot.Search.of(request)
+        identity = search, frozenset(request.headers.items())
         known = self._known.get(identity)
         if known and known.dependencies is not None and files.unchanged(known.dependencies, request.directory):
             return known
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
-        shipment = self._known[identity] = _pack(request, snapshot.take(outline))
+        shipment = self._known[identity] = _pack(request, snapshot.take(search))
         return shipment
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
-from nvrtcpool_worker.wire import Hello, Result
+from nvrtcpool_worker.common.wire import Hello, Result
 
 from .._base.errors import Error
-from .._model.stats import Stats
+from .._model.outcomes import Stats
 from .outline import Outline
 from .resolver import ResolvedJob
 

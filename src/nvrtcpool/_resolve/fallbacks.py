@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias
 
-from nvrtcpool_worker.flags import parse, spell
-from nvrtcpool_worker.wire import Compile
+from nvrtcpool_worker.common.flags import parse, spell
+from nvrtcpool_worker.common.wire import Compile
 
 from .._base.errors import ConfigError
 from .._model.job import AnyOptions, checked_options

@@ -6,18 +6,17 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from nvrtcpool_worker.flags import Flag, parse
-from nvrtcpool_worker.wire import Link
+from nvrtcpool_worker.common.flag_table import LINK, LINKER, NVRTC
+from nvrtcpool_worker.common.flags import Flag, parse
+from nvrtcpool_worker.common.wire import Link
 
 from .._base.arch import NATIVE, real
 from .._base.errors import ConfigError
 from .._cuda import devices
-from .._cuda.options import LINKER, NVRTC
 from .._model.binary import Binary
 from .._model.job import MAX_TEXT_BYTES, AnyOptions, checked_options
-from .lanes import CLEAN_IN_LINKS, lane
 from .resolver import ResolvedJob, Resolver, check_words, given
-from .settings import agreed_arch, parse_options
+from .settings import agreed_arch, lane, parse_options
 
 LinkInput = Binary | bytes | str | os.PathLike[str]
 
@@ -27,12 +26,6 @@ _CONTAINERS = {b"\x50\xed\x55\xba": "fatbin", b"!<arch>\n": "archive"}
 _LTO_IR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 _PTX = re.compile(rb"^[ \t]*\.version\s+\d", re.MULTILINE)
 
-_SWITCHES = {"device-debug": "-g", "generate-line-info": "-lineinfo", "dlink-time-opt": "-lto"}
-_ON_OFF = {"ftz": "-ftz", "prec-div": "-prec-div", "prec-sqrt": "-prec-sqrt", "fmad": "-fma"}
-_VALUED = {
-    "Ofast-compile": "-Ofc",
-    **{name: f"-{name}" for name in ("maxrregcount", "split-compile", "jump-table-density")},
-}
 _FAST_MATH = {"-ftz": "1", "-prec-div": "0", "-prec-sqrt": "0", "-fma": "1"}
 _REPEATABLE = ("-Xptxas", "-kernels-used", "-variables-used")
 
@@ -65,7 +58,7 @@ def resolve_link(resolver: Resolver, items: list[LinkInput], arch: object, optio
     elif all(kind in ("ptx", "cubin") for kind, _ in parts) and "-lto" in flags:
         flags.remove("-lto")
     check_words(tuple(flags))
-    settings = settings._replace(lane=lane(parse(flags), CLEAN_IN_LINKS))
+    settings = settings._replace(lane=lane(parse(flags), LINK))
     request = Link(resolver.toolkit.linker(), parts, tuple(flags), resolver.toolkit.device_runtime())
     return ResolvedJob(request, target, resolver.timeout, settings, resolver.toolkit)
 
@@ -113,14 +106,9 @@ def _linker_flags(flags: list[Flag], own: list[Flag]) -> list[str]:
 
 def _translate(flag: Flag) -> list[str]:
     """Empty for what speaks of C++, which a link never sees."""
-    if flag.name in _SWITCHES:
-        return [_SWITCHES[flag.name]]
-    if flag.name in _ON_OFF:
-        return [f"{_ON_OFF[flag.name]}={ {'true': '1', 'false': '0'}.get(flag.value, flag.value) }"]
-    if flag.name in _VALUED:
-        return [] if (flag.name, flag.value) == ("Ofast-compile", "0") else [f"{_VALUED[flag.name]}={flag.value}"]
-    if flag.name == "device-stack-protector":
-        return [] if flag.value == "false" else ["--device-stack-protector=true"]
+    if flag.facts.link:
+        digits = {"true": "1", "false": "0"} if flag.facts.value == "bool" else {}
+        return [flag.facts.link.format(digits.get(flag.value, flag.value))]
     if flag.name.startswith("ptxas:"):
         return [f"-Xptxas=--{flag.name.removeprefix('ptxas:')}" + (f"={flag.value}" if flag.value else "")]
-    return list(flag.words) if flag.name in LINKER or (flag.name, flag.value) == ("time", "") else []
+    return list(flag.words) if flag.name in LINKER else []

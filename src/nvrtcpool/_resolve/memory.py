@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from .._base.machine import format_size, parse_size, usable_memory
+from .._base.machine import usable_memory
+from .._base.numbers import format_size, parse_size
 
 W = TypeVar("W")
 

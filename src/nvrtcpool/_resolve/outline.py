@@ -7,17 +7,14 @@ import os
 from collections import Counter
 from typing import NamedTuple
 
-from nvrtcpool_worker import dependencies, minimal, prefix, remainder, traps, wire
-from nvrtcpool_worker.flags import parse, values
-from nvrtcpool_worker.nvrtc import to_c
-
-NO_INCLUDES = "it includes nothing outside conditionals"
+from nvrtcpool_worker.common import prefix, remainder, scanner, wire
+from nvrtcpool_worker.common.flags import parse, values
 
 
 class Outline(NamedTuple):
     family: int  # equal for jobs that could share their first cut
     prefixes: tuple[int, ...]  # for each cut, a hash of the text before it without the macros' values
-    usable: range  # the cuts whose remainder cannot tell
+    usable: range  # the cuts whose remainder does not depend on being in the main file
     macros: dict[str, tuple[bytes, int]]  # each one's value, and the first cut that it precedes
 
     def shares(self, other: "Outline", cut: int) -> bool:
@@ -34,22 +31,20 @@ def outline(job: wire.Compile | wire.Link, library: str) -> Outline | str:
         return "it is a link"
     if not job.accelerate:
         return "accelerate is off"
-    if b"include" not in job.source and not any("-include" in word for word in job.flags):
-        return NO_INCLUDES
     flags = parse(job.flags)
     pre_included = bool(values(flags, "pre-include"))
-    if job.toolkit_dirs and not pre_included and not minimal.hides_names(job.source):
-        return "its includes are too small for a checkpoint, and --minimal does not suit it"
     cuts, in_source = prefix.shape(job.source, pre_included=pre_included)
     if not cuts:
-        return NO_INCLUDES
-    words = b"\n".join(map(to_c, (*job.name_expressions, *(flag.value for flag in flags if flag.macro))))
+        return "it includes nothing outside conditionals"
+    if job.toolkit_dirs and not pre_included and not scanner.hides_names(job.source):
+        return "its includes are too small for a checkpoint, and --minimal does not suit it"
+    words = scanner.words_of(job, flags)
     if obstacle := remainder.flag_obstacle(flags) or _text_obstacle(job, words):
         return obstacle
     first, end = len(cuts), len(job.source)
-    while first and not remainder.could_tell(job.source[cuts[first - 1].end : end]):
+    while first and not remainder.depends_on_main_file(job.source[cuts[first - 1].end : end]):
         first, end = first - 1, cuts[first - 1].end
-    if first == len(cuts) or remainder.could_tell(words):
+    if first == len(cuts) or remainder.depends_on_main_file(words):
         return "the text after its includes could tell that it is an included file"
 
     in_source = tuple(macro for macro in in_source if macro.start < cuts[-1].end)
@@ -72,7 +67,7 @@ def outline(job: wire.Compile | wire.Link, library: str) -> Outline | str:
                 key, position = hash((key, job.source[position : macro.start])), macro.start + len(macro.value)
         key, position = hash((key, job.source[position : cut.end] or tuple(values(flags, "pre-include")))), cut.end
         prefixes.append(key)
-    names = len(set(job.name_expressions)) if traps.has_slots(job) else job.name_expressions
+    names = len(set(job.name_expressions)) if prefix.has_slots(job) else job.name_expressions
     return Outline(
         hash((prefixes[0], job.name, job.verbatim, names, *settings)), tuple(prefixes), range(first, len(cuts)), macros
     )
@@ -82,6 +77,6 @@ def _text_obstacle(job: wire.Compile, words: bytes) -> str | None:
     if not (job.name.isascii() and job.name.isprintable()) or set(job.name) & set('"\\?') or not job.name:
         return "its name cannot be written in a #line"
     text = b"\n".join((job.source, words))
-    if dependencies.is_unknowable(text):
+    if scanner.hidden_inputs(text).unknowable:
         return "it depends on the clock, on #embed or on a computed __has_include"
     return remainder.text_obstacle(job.name, text)

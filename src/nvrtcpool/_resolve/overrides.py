@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from nvrtcpool_worker.flags import Flag, parse, read_ptxas
+from nvrtcpool_worker.common.flags import Flag, parse, read_ptxas
 
 from .._base.errors import ConfigError
 from .._base.text import TRUTH
@@ -17,12 +17,6 @@ _VALUES: dict[str, Mapping[str, Any]] = {
     "optimization": {"0": 0, "1": 1, "2": 2, "3": 3, "debug": "debug"},
     "lineinfo": TRUTH,
     "sanitize": {"memcheck": "memcheck", "none": None},
-}
-# --Ofast-compile is among the levels because it sets one, and ptxas refuses any other beside it.
-SPELLINGS = {
-    "optimization": {"device-debug", "ptxas:device-debug", "ptxas:opt-level", "Ofast-compile", "ptxas:Ofast-compile"},
-    "lineinfo": {"generate-line-info", "ptxas:generate-line-info"},
-    "sanitize": {"ptxas:sanitize"},
 }
 
 
@@ -46,18 +40,15 @@ def apply(flags: list[Flag], settings: Mapping[str, Any]) -> list[Flag]:
     if not settings:
         return flags
     flags = [each for flag in flags for each in without_lists(flag)]
-    unwanted = {name for setting in settings for name in SPELLINGS[setting]}
-    if settings.get("optimization") == "debug":
-        unwanted.add("dopt")
-    flags = [flag for flag in flags if flag.name not in unwanted]
+    debugging = settings.get("optimization") == "debug"
+    flags = [flag for flag in flags if flag.facts.sets not in settings and not (debugging and flag.name == "dopt")]
 
     order = list(_VALUES)
     for setting, value in settings.items():
-        later = {name for each in order[order.index(setting) + 1 :] for name in SPELLINGS[each]}
-        place = len(flags)
-        while place and flags[place - 1].name in later:
-            place -= 1
-        flags[place:place] = parse(spell_field(setting, value))
+        later, index = order[order.index(setting) + 1 :], len(flags)
+        while index and flags[index - 1].facts.sets in later:
+            index -= 1
+        flags[index:index] = parse(spell_field(setting, value))
     return _without_refused_pairs(flags)
 
 
@@ -76,7 +67,7 @@ def _without_refused_pairs(flags: list[Flag]) -> list[Flag]:
     names, ignored = {flag.name for flag in flags}, set()
     if "ptxas:warning-as-error" in names:
         if names & {"device-debug", "ptxas:device-debug"}:
-            ignored |= SPELLINGS["lineinfo"]
+            ignored.add("lineinfo")
         if "ptxas:compile-as-tools-patch" in names:
-            ignored |= SPELLINGS["sanitize"]
-    return [flag for flag in flags if flag.name not in ignored]
+            ignored.add("sanitize")
+    return [flag for flag in flags if flag.facts.sets not in ignored]

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from nvrtcpool_worker.wire import Compile, Link
+from nvrtcpool_worker.common.wire import Compile, Link
 
 from .._base.arch import NATIVE
 from .._base.errors import ConfigError

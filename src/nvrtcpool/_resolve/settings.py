@@ -3,41 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from nvrtcpool_worker.flags import Flag, parse, spell, values
+from nvrtcpool_worker.common.flag_table import CACHE, WORKER
+from nvrtcpool_worker.common.flags import Flag, parse, spell, values
 
 from .._base.arch import normalise
 from .._base.errors import ConfigError
-from .._cuda.options import WITH_FILES
 from .._model.options import FIELDS, LEVEL_OF_OFAST, Options, is_boolean, spell_field
 from . import overrides
-from .lanes import lane
 
 Given = tuple[str, ...] | Options
 
-# Flags that add up, so that a job's does not displace its pool's.
-_CUMULATIVE = {"include-path", "pre-include", "diag-error", "diag-warn", "diag-suppress", "Xcudafe", "", "ptxas:"}
-_SAME_SETTING = {
-    **dict.fromkeys(overrides.SPELLINGS["optimization"], "optimization"),
-    "ptxas:generate-line-info": "generate-line-info",
-    "ptxas:maxrregcount": "maxrregcount",
-    "ptxas:force-load-cache": "ptxas:def-load-cache",
-    "ptxas:force-store-cache": "ptxas:def-store-cache",
-    "device-c": "relocatable-device-code",
-    "device-w": "relocatable-device-code",
-}
 _LEVEL = "ptxas:opt-level"
-_PCH_SETTINGS = {"pch-dir", "pch-verbose", "pch-messages", "instantiate-templates-in-pch"}
-_WRITES_FILES = {*WITH_FILES, "generate-builtins", "genbuiltins", "ptxas:output-file", "ptxas:fdevice-time-trace"}
-_READS_UNTRACED_FILES = {"ptxas:options-file", "ptxas:apply-controls", "apply-controls", "ptxas:"}
-_RECORDS_PATHS = {
-    "optix-ir",
-    "device-debug",
-    "generate-line-info",
-    "dlink-time-opt",
-    "gen-opt-lto",
-    "enable-tile",
-    "tile-only",
-}
 
 
 class Settings(NamedTuple):
@@ -71,15 +47,15 @@ def merge(
 
 def overruled(flags: Sequence[Flag], by: Sequence[Flag]) -> list[Flag]:
     """What is left of `flags` beside others that win."""
-    decided = set(map(_setting, by)) - _CUMULATIVE
-    return [flag for flag in flags if _setting(flag) not in decided]
+    decided = {flag.setting for flag in by if not flag.facts.adds}
+    return [flag for flag in flags if flag.setting not in decided]
 
 
 def contradicts(one: Flag, other: Flag) -> bool:
     """Whether one of the two flags would have to give way to the other."""
-    if _setting(one) != _setting(other) or _setting(one) in _CUMULATIVE or one[:2] == other[:2]:
+    if one.setting != other.setting or one.facts.adds or one[:2] == other[:2]:
         return False
-    if _setting(one) == "optimization" and (one.name == _LEVEL) != (other.name == _LEVEL):
+    if one.setting == "optimization" and (one.name == _LEVEL) != (other.name == _LEVEL):
         levels = {_ptxas_level(one), _ptxas_level(other)} - {None}
         return len(levels) > 1
     return True
@@ -98,12 +74,26 @@ def settings_of(flags: Sequence[Flag]) -> Settings:
         arch=None,
         flags=spell(flags),
         lane=lane(flags),
-        cacheable=not any(_may_write_files(flag) or flag.name in _READS_UNTRACED_FILES for flag in flags),
-        records_paths=any(flag.name in _RECORDS_PATHS for flag in flags),
-        has_lines=any(flag.name in ("device-debug", "generate-line-info") for flag in flags),
+        cacheable=all(CACHE in flag.facts.safe for flag in flags),
+        records_paths=any(flag.facts.paths for flag in flags),
+        has_lines=any(flag.facts.lines for flag in flags),
         ptx_version=None,
         log_level=0,
     )
+
+
+def lane(flags: Sequence[Flag], safety: str = WORKER) -> str:
+    """Jobs share a worker only if their lanes are equal, because some flags change what it makes of later jobs.
+
+    A precompiled header serves only the process that made it, so all jobs that name one share a lane.
+    """
+
+    def is_safe(flag: Flag) -> bool:
+        holds_more = flag.name.startswith("ptxas:") and "-" in flag.value  # as -Xptxas=-O3,-g does
+        return safety in flag.facts.safe and not holds_more
+
+    marks = {"pch" if flag.facts.pch else f"{flag.name}={flag.value}" for flag in flags if not is_safe(flag)}
+    return " ".join(sorted(marks | {flag.name for flag in flags if flag.facts.pipeline})) if marks else "plain"
 
 
 def agreed_arch(arch: object, options: Given) -> str | None:
@@ -120,15 +110,10 @@ def agreed_arch(arch: object, options: Given) -> str | None:
     return distinct[0] if distinct else None
 
 
-def _may_write_files(flag: Flag) -> bool:
-    """Flags for NVRTC's inner tools can do anything."""
-    return flag.name in _WRITES_FILES or flag.name.startswith("X")
-
-
 def without_automatic_pch(flags: list[Flag]) -> list[Flag]:
     """It only asks for speed, which checkpoints give. Workers would each leave its files behind, or clash over them."""
-    explicit = any(flag.name in ("create-pch", "use-pch") for flag in flags)
-    return [flag for flag in flags if flag.name != "pch" and (explicit or flag.name not in _PCH_SETTINGS)]
+    explicit = any(flag.facts.pch == "file" for flag in flags)
+    return [flag for flag in flags if flag.name != "pch" and (explicit or flag.facts.pch != "setting")]
 
 
 def parse_options(options: Given) -> list[Flag]:
@@ -137,10 +122,6 @@ def parse_options(options: Given) -> list[Flag]:
 
 def _includes(folders: Iterable[str]) -> list[Flag]:
     return [Flag("include-path", folder or ".", (f"--include-path={folder or '.'}",)) for folder in folders]
-
-
-def _setting(flag: Flag) -> str:
-    return f"macro {flag.macro}" if flag.macro else _SAME_SETTING.get(flag.name, flag.name)
 
 
 def _switched_off(options: Given) -> list[Flag]:

@@ -12,13 +12,13 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from nvrtcpool_worker import wire
+from nvrtcpool_worker.common import wire
 
 from .._base import fork
 from .._base.errors import ConfigError, Error, PoolClosed, WorkerStartError
 from .._base.threads import as_failure, new_queue, survive, unpatched
 from .._model.job import StrPath
-from .._model.stats import Stats
+from .._model.outcomes import Stats
 from .._pool.config import PoolConfig
 from .._pool.with_workers import PoolWithWorkers
 from .._resolve.backend import Deliver, Submission

@@ -6,8 +6,9 @@ import time
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from nvrtcpool_worker import wire
-from nvrtcpool_worker.flags import parse, spell, values
+from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.flag_table import LINK
+from nvrtcpool_worker.common.flags import parse, spell, values
 
 from .._base.errors import ConfigError
 from .._base.machine import usable_cpus
@@ -19,9 +20,8 @@ from .._pool.results import rescue_warning, to_result
 from .._pool.with_workers import PoolWithWorkers
 from .._resolve.backend import Death, Reply
 from .._resolve.fallbacks import checked_fallbacks
-from .._resolve.lanes import CLEAN_IN_LINKS, lane
 from .._resolve.resolver import Ladder, ResolvedJob, check_words
-from .._resolve.settings import Settings, settings_of, without_automatic_pch
+from .._resolve.settings import Settings, lane, settings_of, without_automatic_pch
 from .._workers import Manager, Program
 
 _FAILED = "NVRTC_ERROR_COMPILATION"
@@ -84,7 +84,7 @@ def _read_flags(words: tuple[str, ...], is_link: bool) -> tuple[tuple[str, ...],
     flags = without_automatic_pch(parse(words))
     arch = ["the default architecture", *values(flags, "gpu-architecture")][-1]
     settings = settings_of([flag for flag in flags if flag.name != "gpu-architecture"])
-    return spell(flags), arch, settings._replace(lane=lane(flags, CLEAN_IN_LINKS)) if is_link else settings
+    return spell(flags), arch, settings._replace(lane=lane(flags, LINK)) if is_link else settings
 
 
 def _answer(_: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Answer:

@@ -9,6 +9,8 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from nvrtcpool_worker.common.wire import from_c, to_c
+
 VERSION = 1
 MAX_FRAME = 1 << 30
 MAX_GREETING = 1 << 10  # a client's first frame
@@ -27,9 +29,7 @@ def encode(kind: str, fields: Iterable[tuple[str, object]] = ()) -> bytes:
     parts: list[bytes] = []
     for name, value in (("type", kind), *fields):
         if value is not None:
-            data = (
-                value if isinstance(value, bytes) else _as_bytes(str(int(value) if isinstance(value, bool) else value))
-            )
+            data = value if isinstance(value, bytes) else to_c(str(int(value) if isinstance(value, bool) else value))
             parts += name.encode(), b"\0", _LENGTH.pack(len(data)), data, b"\0"
     if (size := sum(map(len, parts))) > MAX_FRAME:
         raise ProtocolError(f"a message of {size:,} bytes is over the limit of {MAX_FRAME:,}")
@@ -65,10 +65,10 @@ class Message:
         return found[0]
 
     def texts(self, name: str) -> tuple[str, ...]:
-        return tuple(each.decode("utf-8", "surrogateescape") for each in self.all(name))
+        return tuple(from_c(each) for each in self.all(name))
 
     def text(self, name: str, default: str | None = None) -> str:
-        return self.one(name, None if default is None else os.fsencode(default)).decode("utf-8", "surrogateescape")
+        return from_c(self.one(name, None if default is None else os.fsencode(default)))
 
     def number(self, name: str, kind: type[N], default: N | None = None) -> N:
         try:
@@ -103,7 +103,3 @@ class Decoder:
             payload = bytes(self._buffer[_LENGTH.size : end])
             del self._buffer[:end]
             yield Message(payload)
-
-
-def _as_bytes(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from nvrtcpool_worker import wire
+from nvrtcpool_worker.common import wire
 
 from .._base import errors
 from .._base.errors import Error, WorkerStartError
 from .._cuda.toolkit import STD_HEADERS
 from .._model.binary import OUTPUTS
-from .._model.stats import Stats, WorkerStats
+from .._model.outcomes import Stats, WorkerStats
 from .._resolve.backend import Cause, Death, Reply, Submission
 from .frames import Message, ProtocolError
 

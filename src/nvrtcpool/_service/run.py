@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .._base.machine import temporary_folder
 from .._base.threads import survive
-from .._model.stats import Stats
+from .._model.outcomes import Stats
 from . import shim
 from .client import Remote
 from .engine import Engine

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 Span = tuple[int, int]
-Cut = tuple[Span, ...]  # what goes together
+Removal = tuple[Span, ...]  # what goes together
 
 _LITERAL = r"""R"(?P<mark>\w*)\((?s:.*?)\)(?P=mark)"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
 _WORD = r"\.?\d(?:[eEpP][-+]|[\w.'])*|(?!R\")\w+(?:\.\w+)*"
@@ -23,7 +23,7 @@ class _Node:
     start: int
     end: int
     inside: list["_Node"] = field(default_factory=list)
-    brackets: Cut = ()
+    brackets: Removal = ()
 
 
 def tidied(text: str) -> str:
@@ -32,7 +32,7 @@ def tidied(text: str) -> str:
     return without(_COMMENT.sub(lambda match: match["kept"] or " ", joined), ())
 
 
-def without(text: str, cuts: Iterable[Cut]) -> str:
+def without(text: str, cuts: Iterable[Removal]) -> str:
     kept, position = [], 0
     for start, end in sorted(span for cut in cuts for span in cut):
         kept.append(text[position:start])
@@ -46,7 +46,7 @@ def squeezed(text: str) -> str:
     return re.sub(r"(?m)^[ \t]+|(?<= ) +| +(?=[;,)])", "", text)
 
 
-def statements(text: str, depth: int) -> list[Cut]:
+def statements(text: str, depth: int) -> list[Removal]:
     """The declarations, statements and directives that are inside this many braces or conditionals."""
     level = [_parse(text)]
     for _ in range(depth):
@@ -54,9 +54,9 @@ def statements(text: str, depth: int) -> list[Cut]:
     return [cut for nodes in level for cut in _statements(nodes)]
 
 
-def wrappers(text: str) -> list[Cut]:
+def wrappers(text: str) -> list[Removal]:
     """What stands around a block, a conditional or a bracket, from the start of its statement or the callee's name."""
-    cuts: list[Cut] = []
+    cuts: list[Removal] = []
     for nodes in _sequences(_parse(text)):
         start = None
         for before, node in zip([None, *nodes], nodes, strict=False):
@@ -68,9 +68,9 @@ def wrappers(text: str) -> list[Cut]:
     return cuts
 
 
-def runs(text: str, length: int) -> list[Cut]:
+def runs(text: str, length: int) -> list[Removal]:
     """The runs of this many tokens that could go. A pair of brackets with its contents counts as one."""
-    cuts: list[Cut] = []
+    cuts: list[Removal] = []
     for nodes in _sequences(_parse(text)):
         shape = "".join([";", *map(_role, nodes), ";"])
         for index, (first, last) in enumerate(zip(nodes, nodes[length - 1 :], strict=False)):
@@ -108,7 +108,7 @@ def _sequences(top: list[_Node]) -> Iterator[list[_Node]]:
         waiting += (node.inside for node in nodes if node.inside)
 
 
-def _statements(nodes: list[_Node]) -> Iterator[Cut]:
+def _statements(nodes: list[_Node]) -> Iterator[Removal]:
     start = None
     for node, after in zip(nodes, [*nodes[1:], None], strict=False):
         start = node.start if start is None else start

@@ -9,7 +9,8 @@ import psutil
 
 from .._base.errors import Error
 from .._base.files import check_trusted
-from .._base.machine import format_size, usable_cpus, usable_memory, worker_python
+from .._base.machine import usable_cpus, usable_memory, worker_python
+from .._base.numbers import format_size
 from .._cache import open_store
 from .._cuda import devices, tools
 from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES, Toolkit, find_tool, find_toolkit, header_version, missing_headers

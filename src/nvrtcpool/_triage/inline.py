@@ -3,13 +3,12 @@
 import os
 import re
 
-from nvrtcpool_worker.flags import parse, spell, values
-from nvrtcpool_worker.wire import Compile
+from nvrtcpool_worker.common import scanner
+from nvrtcpool_worker.common.flags import parse, spell, values
+from nvrtcpool_worker.common.wire import Compile, from_c, to_c
 
-from .._bundle.relocated import as_bytes, as_text
 from .cuts import tidied
 
-_INCLUDE = re.compile(r'\s*#\s*include\s*(["<])([^">]+)[">]')
 _ONCE = re.compile(r"(?m)^\s*#\s*pragma\s+once\b.*\n")
 _GUARD = re.compile(r"\s*#\s*ifndef\s+(\w+)\n\s*#\s*define\s+\1\b")
 _CONDITIONAL = re.compile(r"\s*#\s*(if|el|endif)")
@@ -20,8 +19,8 @@ def inlined(request: Compile, files: dict[str, bytes]) -> Compile:
     flags = parse(request.flags)
     first = "".join(f'#include "{name}"\n' for name in values(flags, "pre-include"))
     inliner = _Inliner(request, files)
-    inliner.add(inliner.place(request.name), first + tidied(as_text(request.source)), set())
-    source = as_bytes("".join(f"{line}\n" for line in inliner.lines))
+    inliner.add(inliner.full_path(request.name), first + tidied(from_c(request.source)), set())
+    source = to_c("".join(f"{line}\n" for line in inliner.lines))
     return request._replace(source=source, flags=spell(flag for flag in flags if flag.name != "pre-include"))
 
 
@@ -29,13 +28,13 @@ class _Inliner:
     def __init__(self, request: Compile, files: dict[str, bytes]) -> None:
         self._directory, self._in_memory = request.directory, request.headers
         self._folders = [*values(parse(request.flags), "include-path"), ""]
-        self._texts = {self.place(path): text for path, text in files.items()} | request.headers
+        self._texts = {self.full_path(path): text for path, text in files.items()} | request.headers
         self._guards: dict[str, str] = {}
         self._open: set[str] = set()
         self.lines: list[str] = []
 
-    def place(self, *steps: str) -> str:
-        return os.path.normpath(os.path.join(self._directory, *steps))
+    def full_path(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self._directory, path))
 
     def add(self, path: str, text: str, seen: set[str]) -> None:
         """`seen` has the guarded headers that are certain to have been included by now."""
@@ -57,14 +56,13 @@ class _Inliner:
             if (header := self._included(line, path)) is None:
                 self.lines.append(line)
             elif header not in branches[-1] and header not in self._open:
-                self.add(header, tidied(as_text(self._texts[header])), branches[-1])
+                self.add(header, tidied(from_c(self._texts[header])), branches[-1])
         self._open.remove(path)
 
     def _included(self, line: str, includer: str) -> str | None:
-        if not (match := _INCLUDE.match(line)):
-            return None
-        bracket, name = match.groups()
-        if name in self._in_memory:
-            return name
-        folders = [os.path.dirname(includer), *self._folders] if bracket == '"' else self._folders
-        return next((path for folder in folders if (path := self.place(folder, name)) in self._texts), None)
+        for operand, _ in scanner.includes(to_c(line)) if "#" in line else ():
+            if operand[1:] in self._in_memory:
+                return operand[1:]
+            paths = map(self.full_path, scanner.candidates(operand, [os.path.dirname(includer)], self._folders))
+            return next((path for path in paths if path in self._texts), None)
+        return None

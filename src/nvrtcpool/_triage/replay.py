@@ -4,28 +4,16 @@ import re
 import tempfile
 from pathlib import Path
 
-from nvrtcpool_worker.flags import Flag, parse, spell, values
-from nvrtcpool_worker.wire import Link
+from nvrtcpool_worker.common.flag_table import REPLAY
+from nvrtcpool_worker.common.flags import Flag, parse, spell, values
+from nvrtcpool_worker.common.wire import Link
 
 from .._bundle.format import Bundle
 from .._bundle.relocated import RelocatedTree
-from .._cuda.options import LINKER, NVRTC, WITH_FILES
 from .._model.binary import Binary
 from .._model.options import Options
 from .._pool.local import Pool
-from .._resolve.lanes import CLEAN
 from .._resolve.settings import overruled, parse_options
-
-# A bundle may come from anyone, so only flags that are known to touch no file are replayed.
-_HARMLESS = {
-    *NVRTC,
-    *LINKER,
-    *CLEAN,
-    *(f"ptxas:{name}" for name in ("device-debug", "Ofast-compile", "sanitize", "compile-as-tools-patch")),
-    *(f"ptxas:{name}-tensor-memory-access-check" for name in ("g", "gno")),
-    "ptxas:suppress-async-bulk-multicast-advisory-warning",
-} - set(WITH_FILES)
-_FREE_TEXT = ("define-macro", "undefine-macro", "include-path", "pre-include")
 
 
 def dropped_flags(bundle: Bundle) -> tuple[str, ...]:
@@ -62,7 +50,7 @@ def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = Non
 
 
 def _is_harmless(flag: Flag) -> bool:
-    """A value can hold further flags, which an inner tool would split off."""
-    if flag.name in _FREE_TEXT:
+    """A bundle may come from anyone. Even a value can hold further flags, which an inner tool would split off."""
+    if flag.facts.value == "free":
         return bool(flag.value)
-    return flag.name in _HARMLESS and re.fullmatch(r"(?:[\w$+]+(?:[-,][\w$+]+)*)?", flag.value) is not None
+    return REPLAY in flag.facts.safe and re.fullmatch(r"(?:[\w$+]+(?:[-,][\w$+]+)*)?", flag.value) is not None

@@ -11,12 +11,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from nvrtcpool_worker.flags import parse, values
-from nvrtcpool_worker.wire import Compile
+from nvrtcpool_worker.common.flags import parse, values
+from nvrtcpool_worker.common.wire import Compile
 
 from .._base.arch import real
-from .._base.errors import Error, ToolUnavailable
-from .._base.exits import describe_exit
+from .._base.errors import Error, ToolUnavailable, describe_exit
 from .._base.machine import usable_memory
 from .._bundle.format import Bundle
 from .._bundle.unpack import Unpacked
@@ -26,15 +25,6 @@ from .._pool.local import Pool
 from .replay import for_front_end, harmless, replay
 
 _FULL_VERSION = re.compile(r"release [\d.]+, V([\d.]+)")
-# What NVRTC hands on to its assembler.
-_FOR_PTXAS = {
-    "maxrregcount": "--maxrregcount={}",
-    "fmad": "--fmad={}",
-    "Ofast-compile": "--Ofast-compile={}",
-    "device-debug": "--device-debug",
-    "generate-line-info": "--generate-line-info",
-    "device-c": "--compile-only",
-}
 
 
 def write_report(folder: Path, bundle: Bundle, unpacked: Unpacked, pool: Pool | Error) -> list[str]:
@@ -110,13 +100,11 @@ def _findings(folder: Path, bundle: Bundle, request: Compile, unpacked: Unpacked
 def _ptxas_flags(words: tuple[str, ...]) -> Iterator[str]:
     flags = parse(words)
     yield from (f"-arch={real(arch)}" for arch in values(flags, "gpu-architecture")[-1:])
-    for name, value, _ in flags:
-        if name.startswith("ptxas:"):
-            yield f"--{name.removeprefix('ptxas:')}={value}".removesuffix("=")
-        elif (name, value) == ("relocatable-device-code", "true"):
-            yield _FOR_PTXAS["device-c"]
-        elif name in _FOR_PTXAS:
-            yield _FOR_PTXAS[name].format(value)
+    for flag in flags:
+        if flag.name.startswith("ptxas:"):
+            yield f"--{flag.name.removeprefix('ptxas:')}={flag.value}".removesuffix("=")
+        elif flag.facts.ptxas:
+            yield flag.facts.ptxas.format(flag.value)
 
 
 def _tried(command: list[str], program: str, folder: Path, bundle: Bundle) -> tuple[bool, list[str]]:

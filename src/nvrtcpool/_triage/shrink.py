@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import re
 import tempfile
 import time
 from collections import deque
@@ -14,14 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from nvrtcpool_worker.flags import parse, spell
-from nvrtcpool_worker.wire import Compile
+from nvrtcpool_worker.common.flags import parse, spell
+from nvrtcpool_worker.common.wire import Compile, from_c, to_c
 
 from .._base.errors import ConfigError
 from .._bundle.format import Bundle
-from .._bundle.relocated import RelocatedTree, as_bytes, as_text
+from .._bundle.relocated import RelocatedTree
 from .._model.binary import Binary
-from .._model.errors import CompileError, CompileTimeout
+from .._model.errors import CompileError, CompileTimeout, diagnostics
 from .._model.job import DEFAULT_NAME, Job
 from .._pool.local import Pool
 from . import cuts
@@ -30,7 +29,6 @@ from .replay import for_front_end, harmless
 
 T = TypeVar("T")
 
-_DIAGNOSTIC = re.compile(r"(?:error|fatal)(?: #[\w-]+)?\s*: (.+)")
 _RUN_LENGTHS = (3, 2, 1)
 
 
@@ -68,7 +66,7 @@ class Shrinker:
 
     @property
     def source(self) -> str:
-        return as_text(self._best.request.source)
+        return from_c(self._best.request.source)
 
     @property
     def result(self) -> Bundle:
@@ -147,7 +145,7 @@ class Shrinker:
             self._drop_arguments()
         self._cut("statements" if depth else "declarations", partial(cuts.statements, depth=depth), halve=True)
 
-    def _cut(self, step: str, find: Callable[[str], list[cuts.Cut]], *, halve: bool) -> None:
+    def _cut(self, step: str, find: Callable[[str], list[cuts.Removal]], *, halve: bool) -> None:
         self._remove(
             step, lambda: find(self.source), lambda gone: self._with_source(cuts.without(self.source, gone)), halve
         )
@@ -203,7 +201,7 @@ class Shrinker:
             job = self._tree.job(request, self._bundle.files, self._timeout)
         else:
             fields = {"name_expressions": request.name_expressions, "std_headers": request.std_headers}
-            job = Job(as_text(request.source), options=request.flags, timeout=self._timeout, **fields)  # type: ignore[arg-type]
+            job = Job(from_c(request.source), options=request.flags, timeout=self._timeout, **fields)  # type: ignore[arg-type]
         return self._pool.submit(job, priority=priority)
 
     def _failure(self, future: Future[Binary]) -> CompileError | None:
@@ -219,7 +217,7 @@ class Shrinker:
         return self._best._replace(request=self._best.request._replace(**fields))  # type: ignore[arg-type]
 
     def _with_source(self, source: str) -> _Candidate:
-        return self._with(source=as_bytes(source))
+        return self._with(source=to_c(source))
 
 
 def _key(candidate: _Candidate) -> int:
@@ -228,5 +226,5 @@ def _key(candidate: _Candidate) -> int:
 
 def _symptom(error: CompileError | None) -> object:
     """Any cut can make some error, so an ordinary one must keep its words."""
-    words = _DIAGNOSTIC.search(error.log) if type(error) is CompileError else None
-    return type(error), getattr(error, "signal", None), words and words[1]
+    words = diagnostics(error.log)[:1] if type(error) is CompileError else None
+    return type(error), getattr(error, "signal", None), words

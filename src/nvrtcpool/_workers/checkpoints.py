@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from nvrtcpool_worker import wire
+from nvrtcpool_worker.common import wire
 
 from .._base.machine import free_descriptors, usable_memory
 from .._resolve.backend import Submission

@@ -10,8 +10,8 @@ A job ends in `_on_result`, `_on_lost_job` or `_on_failed_start`, or by being ca
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-from nvrtcpool_worker import wire
-from nvrtcpool_worker.printed import readable, reports_no_memory
+from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.printed import readable, reports_no_memory
 
 from .._base.errors import Error, WorkerStartError
 from .._base.machine import usable_cpus

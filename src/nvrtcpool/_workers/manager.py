@@ -12,11 +12,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from nvrtcpool_worker import wire
+from nvrtcpool_worker.common import wire
 
 from .._base.errors import Error, PoolClosed, WorkerStartError
 from .._base.threads import as_failure, new_queue, survive
-from .._model.stats import Stats, WorkerStats
+from .._model.outcomes import Stats, WorkerStats
 from .._resolve.backend import Deliver, Reply, Submission
 from .._resolve.memory import MemoryLimit
 from . import room

@@ -13,8 +13,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from nvrtcpool_worker import linux, printed
-from nvrtcpool_worker.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
+from nvrtcpool_worker.common import linux, printed
+from nvrtcpool_worker.common.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 
 from .._base import fork
 from .._base.machine import temporary_folder

@@ -11,9 +11,9 @@ from pathlib import Path
 import msgpack
 
 import nvrtcpool_worker
-from nvrtcpool_worker import linux
-from nvrtcpool_worker.files import digest_of
-from nvrtcpool_worker.wire import PROGRAM_FD
+from nvrtcpool_worker.common import linux
+from nvrtcpool_worker.common.files import digest_of
+from nvrtcpool_worker.common.wire import PROGRAM_FD
 
 from .._base import fork
 from .._base.files import PROGRAMS, trusted_folder, write_atomically
@@ -23,8 +23,9 @@ from .._base.machine import cache_folder
 def _read_modules() -> dict[str, tuple[bytes, bytes]]:
     """Each module's source, and its bytecode, which spares a worker of the same Python the compiling."""
     modules = {}
-    for path in sorted(Path(nvrtcpool_worker.__file__).parent.glob("*.py")):
-        name = f"nvrtcpool_worker.{path.stem}".removesuffix(".__init__")
+    package = Path(nvrtcpool_worker.__file__).parent
+    for path in sorted(package.rglob("*.py")):
+        name = ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__")
         modules[name] = path.read_bytes(), marshal.dumps(SourceFileLoader(name, str(path)).get_code(name))
     return modules
 
@@ -42,7 +43,7 @@ LAUNCHER = (
 @cache
 def _image() -> bytes:
     modules = dict(_MODULES)
-    boot, _ = modules.pop("nvrtcpool_worker.boot")
+    boot, _ = modules.pop("nvrtcpool_worker.program.boot")
     return marshal.dumps((boot, modules, sys.version, str(Path(msgpack.__file__).parent.parent)), _MARSHAL_VERSION)
 
 

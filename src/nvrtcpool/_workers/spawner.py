@@ -8,10 +8,9 @@ is reported, and no worker starts for a while.
 import signal
 from collections.abc import Callable
 
-from nvrtcpool_worker import wire
+from nvrtcpool_worker.common import wire
 
-from .._base.errors import Error
-from .._base.exits import describe_exit
+from .._base.errors import Error, describe_exit
 from .._resolve.backend import Submission
 from . import room
 from .scheduler import Scheduler

@@ -12,7 +12,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
-from nvrtcpool_worker import wire
+from nvrtcpool_worker.common import wire
 
 from .._base.threads import unpatched
 from .._resolve.backend import Cause, Submission

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from nvrtcpool_worker import wire
-from nvrtcpool_worker.printed import readable
+from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.printed import readable
 
 from .._base.errors import Error, NvrtcUnavailable, WorkerStartError
 from .._base.machine import worker_python

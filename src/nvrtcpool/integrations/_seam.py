@@ -8,6 +8,8 @@ from importlib import metadata
 from types import ModuleType
 from typing import Any
 
+from nvrtcpool_worker.common.flags import parse, spell, values
+
 from .. import ConfigError, Pool
 
 
@@ -70,14 +72,9 @@ def loaded_nvrtc() -> str | None:
 
 def split_arch(flags: list[str]) -> tuple[list[str], str | None]:
     """The other flags, and the last architecture named: the one that NVRTC takes, where a pool would refuse two."""
-    others, arch, words = [], None, iter(flags)
-    for word in words:
-        name, equals, value = word.strip().partition("=")
-        if name in ("-arch", "--gpu-architecture"):
-            arch = value if equals else next(words, "")
-        else:
-            others.append(word)
-    return others, arch
+    parsed = parse(flags)
+    others = spell(flag for flag in parsed if flag.name != "gpu-architecture")
+    return list(others), next(reversed(values(parsed, "gpu-architecture")), None)
 
 
 def _parameters(function: Any) -> tuple[str, ...] | None:

@@ -5,6 +5,8 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
+from nvrtcpool_worker.common.flags import parse, values
+
 from .. import Binary, CompileError, ConfigError, Job, Outcome, Pool
 from ._seam import Seam, loaded_nvrtc, split_arch
 
@@ -112,10 +114,10 @@ class _Tuner:
         return Binary(arch=arch, cubin=cubin, lowered_names=binary.lowered_names)
 
     def _jobs(self, runner: Any, batch: list[Any], tuning_options: Any) -> Iterator[Job]:
-        for values in batch:
-            if ",".join(map(str, values)) in (tuning_options.cache or ()):
+        for config in batch:
+            if ",".join(map(str, config)) in (tuning_options.cache or ()):
                 continue
-            params = dict(zip(tuning_options.tune_params, values, strict=True))
+            params = dict(zip(tuning_options.tune_params, config, strict=True))
             try:
                 instance = runner.dev.create_kernel_instance(runner.kernel_source, runner.kernel_options, params, False)
             except Exception:  # the runner will meet it too, once it has measured all that come before
@@ -125,7 +127,7 @@ class _Tuner:
 
     def _job(self, device: Any, instance: Any) -> Job:
         flags, arch = split_arch([str(option) for option in device.compiler_options])
-        if not any(flag.startswith(("-std=", "--std=")) for flag in flags):
+        if not values(parse(flags), "std"):
             flags.append("--std=c++11")
         if home := self._backend.find_cuda_home():
             flags.append(f"-I{home}/include")

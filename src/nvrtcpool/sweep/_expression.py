@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from .. import ConfigError
-from ._text import PLACEHOLDER, value_text
+from .._base.text import macro_text
+from ._text import PLACEHOLDER
 
 Config = Mapping[str, str]
 _Value = Callable[[Config], Any]
@@ -55,7 +56,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
 
 
 def macro_values(defines: Mapping[str, object]) -> Config:
-    return {name: "1" if value is None else value_text(value) for name, value in defines.items()}
+    return {name: "1" if value is None else macro_text(value) for name, value in defines.items()}
 
 
 @lru_cache(maxsize=4096)

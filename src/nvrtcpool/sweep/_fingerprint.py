@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from nvrtcpool_worker.common import scanner
+
 from .. import Job
 
-_INCLUDE = re.compile(rb'#\s*include\s*["<]([^">\n]+)[">]')
 _FOLDER = re.compile(r"(?:-I|--include-path=)\s*([^\s,'\"]+)")
 _CHANGE_NO_RESULT = ("cache", "accelerate")
 
@@ -35,8 +36,8 @@ def _headers(job: Job, folders: list[Path]) -> Iterator[bytes]:
     seen = set()
     while waiting:
         beside, text = waiting.pop()
-        for name in _INCLUDE.findall(text):
-            for path in (folder / os.fsdecode(name) for folder in (beside, *folders)):
+        for operand in scanner.operands(text):
+            for path in (folder / operand[1:] for folder in (beside, *folders)):
                 with suppress(OSError, ValueError):
                     if path.is_file() and path.resolve() not in seen:
                         seen.add(path.resolve())

@@ -4,13 +4,13 @@ import os
 import re
 
 from .. import CompileOutOfMemory, CompilerCrash, CompileTimeout, Job
+from .._model.errors import diagnostics
 
-_DIAGNOSTIC = r"(?:{})(?: #[\w-]+)?\s*: (.+)"
 _LONGEST = 400
 
 
 def warnings_in(log: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(each.strip()[:_LONGEST] for each in re.findall(_DIAGNOSTIC.format("warning"), log)))
+    return tuple(dict.fromkeys(each.strip()[:_LONGEST] for each in diagnostics(log, "warning")))
 
 
 def cause_of(error: Exception | None, job: Job) -> str:
@@ -23,8 +23,7 @@ def cause_of(error: Exception | None, job: Job) -> str:
     log = getattr(error, "log", "")
     if name := _macro_in_template_head(job, log):
         return f"the macro {name} replaces a template's parameter of that name: give it with --template"
-    diagnostic = re.search(_DIAGNOSTIC.format("error|fatal"), log)
-    return (diagnostic[1] if diagnostic else str(error).partition("\n")[0]).strip()[:_LONGEST]
+    return (diagnostics(log) or str(error).split("\n"))[0].strip()[:_LONGEST]
 
 
 def _macro_in_template_head(job: Job, log: str) -> str | None:

@@ -10,26 +10,24 @@ from typing import Any
 from .. import (
     Binary,
     CompileError,
-    CompileOutOfMemory,
-    CompilerCrash,
-    CompileTimeout,
     ConfigError,
     Job,
     Options,
     Outcome,
     Target,
 )
+from .._base.text import macro_text
+from .._model.binary import OUTPUTS
+from .._model.errors import status_of
 from ._expression import Config, Expression, macro_values
 from ._kernel import KernelChoice
 from ._messages import cause_of, warnings_in
-from ._row import COLUMNS, Row, Status
+from ._row import COLUMNS, Row
 from ._space import Space
-from ._text import PLACEHOLDER, fill, value_text
+from ._text import PLACEHOLDER, fill
 
 # A parameter with one of these names sets that option, besides being a macro.
 _OPTION_PARAMETERS = ("maxrregcount", "minnctapersm", "maxntid")
-_OUTPUTS = ("cubin", "ptx", "ltoir", "optixir", "tileir")
-_STATUSES: dict[type, Status] = {CompilerCrash: "crash", CompileTimeout: "timeout", CompileOutOfMemory: "memory"}
 
 
 class Recipe:
@@ -88,7 +86,7 @@ class Recipe:
         row = Row(
             params=job.tag,
             arch=str(job.arch),
-            status="ok" if binary else _STATUSES.get(type(error), "error"),
+            status=status_of(error),
             seconds=round(outcome.seconds, 4),
             cached=bool(binary and binary.cached),
             warnings=warnings_in(binary.log if binary else getattr(error, "log", "")),
@@ -131,7 +129,7 @@ class Recipe:
         """A result that the condition needs and the row lacks counts against the row."""
         if self._keep is None:
             return True
-        results = {name: value_text(value) for name in COLUMNS if (value := getattr(row, name)) is not None}
+        results = {name: macro_text(value) for name in COLUMNS if (value := getattr(row, name)) is not None}
         results = {name: text for name, text in results.items() if name not in row.params}
         try:
             return bool(self._keep({**row.params, **results}))
@@ -143,7 +141,7 @@ class Recipe:
             return None
         stem = self._file_stem(row)
         if outcome.binary is not None:
-            if (kind := next((kind for kind in _OUTPUTS if getattr(outcome.binary, kind)), None)) is None:
+            if (kind := next((kind for kind in OUTPUTS if getattr(outcome.binary, kind)), None)) is None:
                 return None
             (self._out / f"{stem}.{kind}").write_bytes(getattr(outcome.binary, kind))
             return f"{stem}.{kind}"

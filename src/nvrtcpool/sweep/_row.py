@@ -4,11 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from .. import Binary
-
-Status = Literal["ok", "error", "crash", "timeout", "memory"]
+from .._model.errors import Status
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,10 @@ from itertools import islice
 from pathlib import Path
 
 from .. import ConfigError
+from .._base.text import macro_text
 from ._configs import NAME, read_configs
 from ._expression import Expression, macro_values
-from ._text import as_in_cpp, value_text
+from ._text import as_in_cpp
 
 _MAX_DRAWS = 1_000_000
 _RANGE = re.compile(r"(-?\d+)\s*\.\.\s*(-?\d+)\s*(?:([:*])\s*(\d+))?")
@@ -51,7 +52,7 @@ class Space:
             if self._configs.exists() and not self._configs.is_file():
                 raise ConfigError(f"{configs} is read more than once, so it must be a file")
         elif configs is not None:
-            self._configs = [{name: value_text(value) for name, value in config.items()} for config in configs]
+            self._configs = [{name: macro_text(value) for name, value in config.items()} for config in configs]
 
         given = self._given()
         first = next(given, {})
@@ -120,7 +121,7 @@ class Space:
             config = dict(given[place])
             for (name, runs), size in zip(self._params.items(), sizes, strict=True):
                 number, place = divmod(number, size)
-                config[name] = value_text(_value_at(runs, place))
+                config[name] = macro_text(_value_at(runs, place))
             return config
 
         return len(given) * math.prod(sizes), combination
@@ -163,7 +164,7 @@ def _product(config: dict[str, str], params: list[tuple[str, list[Sequence[objec
     (name, runs), *rest = params
     for run in runs:
         for value in run:
-            yield from _product({**config, name: value_text(value)}, rest)
+            yield from _product({**config, name: macro_text(value)}, rest)
 
 
 def _values(name: str, values: str | Iterable[object]) -> list[Sequence[object]]:

@@ -1,7 +1,6 @@
 """A sweep's files and values as text."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,13 +14,6 @@ def open_text(path: Path, newline: str | None = None) -> TextIO:
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     return path.open(encoding=encoding, errors="surrogateescape", newline=newline)
-
-
-def value_text(value: object) -> str:
-    """What the value would be among a job's `defines`."""
-    if type(value).__name__ in ("bool", "bool_"):
-        value = int(bool(value))
-    return os.fsdecode(value) if isinstance(value, bytes) else format(value)
 
 
 def as_in_cpp(value: str) -> str:

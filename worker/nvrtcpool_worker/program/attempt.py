@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import printed
+from ..common import printed
+from ..common.wire import OUT_OF_MEMORY, Compile, Result, Trace
 from .nvrtc import LibraryError, Nvrtc
-from .wire import OUT_OF_MEMORY, Compile, Result, Trace
 
 
 class Attempt(NamedTuple):

@@ -147,6 +147,15 @@ class FrameError(Exception):
     """The bytes are not a frame, or the message does not fit in one."""
 
 
+def to_c(text: str) -> bytes:
+    """UTF-8. Bytes that were not UTF-8 when `from_c` read them come back unchanged."""
+    return text.encode("utf-8", "surrogateescape")
+
+
+def from_c(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
 def pack(value: object) -> bytes:
     """Like msgpack's, but a path that is not UTF-8 survives."""
     packed: bytes = msgpack.packb(value, unicode_errors="surrogateescape")

@@ -11,10 +11,9 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from . import prefix
-from .flags import parse, values
-from .nvrtc import to_c
-from .wire import GATE, Compile
+from ..common import prefix, scanner
+from ..common.flags import parse, values
+from ..common.wire import GATE, Compile, to_c
 
 OURS = "__nvrtcpool_"
 
@@ -48,7 +47,7 @@ def split(job: Compile, index: int, swept: Collection[str]) -> Split:
     text += to_c(f'#if __LINE__ != {cut.line}\n#error {OURS}misread\n#endif\n#include "{GATE}"\n')
 
     # NVRTC instantiates the expressions in the order of their text, and so must the slots.
-    ordered = sorted(set(job.name_expressions)) if has_slots(job) else []
+    ordered = sorted(set(job.name_expressions)) if prefix.has_slots(job) else []
     slots = {expression: f"{OURS}name_{number:06}" for number, expression in enumerate(ordered)}
     lines = [b"#undef %s\n#define %s %s\n" % (to_c(each.name), to_c(each.name), each.value) for each in moved]
     lines += (to_c(f"#define {slot} {expression}\n") for expression, slot in slots.items())
@@ -63,11 +62,6 @@ def split(job: Compile, index: int, swept: Collection[str]) -> Split:
         failed=(),
     )
     return Split(stub, b"".join(lines), job.source[cut.end :], slots, cuts[: index + 1])
-
-
-def has_slots(job: Compile) -> bool:
-    """Whether its name expressions can vary between the jobs of one checkpoint."""
-    return all(each.strip() and prefix.is_simple(to_c(each)) for each in job.name_expressions)
 
 
 def probe(swept: Iterable[str]) -> bytes:
@@ -103,7 +97,7 @@ def evident_uses(text: bytes, swept: Collection[str]) -> list[str]:
     """
     if not (mentioned := [name for name in swept if to_c(name) in text]):
         return []
-    lines = list(prefix.directives(text + b"\n#\n"))
+    lines = list(scanner.directives(text + b"\n#\n"))
     guarded = [each.name for each in lines[:2]] == [b"ifndef", b"define"] and lines[0].rest not in map(to_c, swept)
     code, depth = [], 0
     for each in lines:

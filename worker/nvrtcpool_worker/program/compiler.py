@@ -7,11 +7,11 @@ What only some jobs need is imported when one does, so that a first result comes
 import os
 import time
 
+from ..common.flags import parse
+from ..common.wire import OUT_OF_MEMORY, Compile, Result
 from . import channel, minimal
 from .attempt import Attempt, attempt
-from .flags import parse
 from .nvrtc import Nvrtc
-from .wire import OUT_OF_MEMORY, Compile, Result
 
 _WHY_MINIMAL = "it needs nothing that --minimal leaves out"
 
@@ -32,7 +32,7 @@ class Compiler:
         if request.track:
             from . import dependencies
 
-            began = dependencies.start_clock(request, flags)
+            began = dependencies.start_clock(request)
 
         start, start_at = time.perf_counter(), time.time()
         may_be_minimal = request.accelerate and self._can_trace and minimal.suits(request, flags, self._nvrtc)

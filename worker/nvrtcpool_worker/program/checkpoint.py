@@ -14,12 +14,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import NoReturn
 
-from . import channel, dependencies, files, gate, printed, process, remainder, traps, wire
+from ..common import files, printed, remainder, wire
+from ..common.flags import parse, values
+from ..common.wire import Compile, Declined
+from . import channel, dependencies, gate, process, traps
 from .attempt import Attempt, attempt
-from .flags import parse, values
 from .nvrtc import Nvrtc
 from .pages import WrittenPages
-from .wire import Compile, Declined
 
 _CHANGED = "a header has changed"
 _BESIDE = "a header beside the source is included after the point where the jobs differ"
@@ -48,7 +49,7 @@ class _Checkpoint:
                 stack.enter_context(gate.closed(self._reached))
             except OSError as error:
                 return Declined(f"checkpoints do not work here: {error}")
-            self._began = dependencies.start_clock(self._first._replace(track=True), self._flags)
+            self._began = dependencies.start_clock(self._first._replace(track=True))
             self._cpu_at_start = time.process_time()
             done = attempt(self._nvrtc, stub, traced=True)
             return self._finish(done)
@@ -168,7 +169,7 @@ class _Checkpoint:
             os.chdir(job.directory)
         except OSError:
             _end(Declined(_CHANGED, passing=True))
-        began = dependencies.start_clock(job, self._flags)
+        began = dependencies.start_clock(job)
         if not files.unchanged(self._dependencies, job.directory):
             _end(Declined(_CHANGED, passing=True))
         if (text := remainder.anchored(job, split.remainder)) is None:

@@ -6,7 +6,7 @@ import time
 from _blake2 import blake2b  # hashlib's own, without the time and memory that loading OpenSSL takes
 from collections.abc import Iterable
 
-from .wire import Dependency
+from .wire import Compile, Dependency
 
 # Digests for what is not a file's contents.
 ABSENT, FOLDER, UNREADABLE = b"", b"folder", b"unreadable"
@@ -78,3 +78,23 @@ def _has_signature(path: str, signature: tuple[int, ...]) -> bool:
 def signature_of(info: os.stat_result) -> tuple[int, ...]:
     # A program can restore a file's size and mtime, but not its ctime.
     return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def builtins_beside(library: str) -> list[str]:
+    """The builtins libraries in the folder where `library` really is."""
+    folder = os.path.dirname(os.path.realpath(library))
+    return sorted(os.path.join(folder, name) for name in os.listdir(folder) if name.startswith("libnvrtc-builtins.so."))
+
+
+def identity(*paths: str) -> tuple[int, ...]:
+    """Figures that change whenever one of the files does. `nvrtcVersion` cannot tell patch releases apart."""
+    return tuple(n for s in map(os.stat, paths) for n in (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))
+
+
+def tidy(path: str) -> str:
+    """Without "." and doubled slashes. ".." must stay, because it follows symbolic links."""
+    return "/" * path.startswith("/") + "/".join(part for part in path.split("/") if part not in ("", "."))
+
+
+def in_toolkit(path: str, request: Compile) -> bool:
+    return any(path.startswith(f"{folder}/") for folder in request.toolkit_dirs) and "/../" not in path

@@ -22,7 +22,7 @@ class _Importer:
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in self._modules:
             return None
-        return ModuleSpec(name, self, is_package="." not in name)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=name.count(".") < 2)  # type: ignore[arg-type]
 
     def create_module(self, _: ModuleSpec) -> None:
         return None
@@ -43,7 +43,7 @@ def boot(modules: dict[str, tuple[bytes, bytes]], compiled_by: str, msgpack_fold
         import site
 
         site.main()
-    from nvrtcpool_worker.serve import main
+    from nvrtcpool_worker.program.serve import main
 
     gc.freeze()
     gc.enable()

@@ -2,7 +2,8 @@
 
 import os
 
-from . import channel, printed, process, wire
+from ..common import printed, wire
+from . import channel, process
 from .compiler import Compiler
 from .nvrtc import LibraryError, Nvrtc
 

@@ -9,7 +9,7 @@ from collections.abc import Container
 from functools import cache
 from itertools import takewhile
 
-from .wire import GATE, MAX_PRINTED, Trace
+from .wire import GATE, MAX_PRINTED, Trace, from_c, to_c
 
 # Undocumented, so a trace counts only if it has the expected shape. It leaves the outputs unchanged.
 TRACE_FLAGS = ("-Xcudafe", "--trace_includes")
@@ -46,7 +46,7 @@ def files_in(trace: Trace) -> tuple[str, ...]:
 
 def readable(log: bytes) -> str:
     """Text from a log that may quote Latin-1 source among UTF-8, and in which ptxas leaves NULs."""
-    return log[:MAX_PRINTED].replace(b"\0", b"").decode("utf-8", "surrogateescape").translate(_AS_LATIN_1)
+    return from_c(log[:MAX_PRINTED].replace(b"\0", b"")).translate(_AS_LATIN_1)
 
 
 def reports_no_memory(log: str) -> bool:
@@ -62,7 +62,7 @@ def reports_no_memory(log: str) -> bool:
 
 def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tuple[Trace, bool, bytes]:
     """The include trace in `output`, whether it is complete, and the rest of the output."""
-    lines = output.decode("utf-8", "surrogateescape").split("\n")
+    lines = from_c(output).split("\n")
     complete = _TRACE_END in lines
     if complete:
         end = lines.index(_TRACE_END)
@@ -79,4 +79,4 @@ def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tup
     if (0, GATE) in trace:  # what a fork's remainder includes, the source includes
         gate = trace.index((0, GATE))
         trace = trace[:gate] + tuple((max(depth - 1, 0), path) for depth, path in trace[gate + 1 :])
-    return trace, complete, "\n".join(rest).encode("utf-8", "surrogateescape")
+    return trace, complete, to_c("\n".join(rest))

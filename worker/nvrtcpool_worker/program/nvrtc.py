@@ -1,33 +1,18 @@
 """libnvrtc through ctypes. NVIDIA's own bindings cost 110 ms and 9 MB a process, and load only one major version."""
 
 import ctypes
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
-from .wire import Compile
+from ..common.files import builtins_beside, identity
+from ..common.wire import Compile, from_c, to_c
 
 _OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR", "optixir": "OptiXIR", "tileir": "TileIR"}
 
 
 class LibraryError(Exception):
     """A call failed. The argument is the library's name for the status."""
-
-
-def builtins_beside(library: str) -> list[str]:
-    """The builtins libraries in the folder where `library` really is."""
-    folder = os.path.dirname(os.path.realpath(library))
-    return sorted(os.path.join(folder, name) for name in os.listdir(folder) if name.startswith("libnvrtc-builtins.so."))
-
-
-def identity(*paths: str) -> tuple[int, ...]:
-    """Figures that change whenever one of the files does. `nvrtcVersion` cannot tell patch releases apart."""
-    return tuple(n for s in map(os.stat, paths) for n in (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))
-
-
-def to_c(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
 
 
 def string_array(strings: Iterable[bytes]) -> "ctypes.Array[c_char_p]":
@@ -112,4 +97,4 @@ class Program:
     def lowered_name(self, expression: str) -> str:
         name = c_char_p()
         self._nvrtc.call("nvrtcGetLoweredName", self._handle, to_c(expression), byref(name))
-        return (name.value or b"").decode("utf-8", "surrogateescape")
+        return from_c(name.value or b"")

@@ -1,16 +1,22 @@
-"""A mapping for immutable records. `MappingProxyType` can be neither pickled nor hashed."""
+"""What the public values need in order to be immutable, and to be pickled under lasting names."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
-
-from .public import public
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 
+def public(definition: V) -> V:
+    """Tracebacks and pickles then name the package, and not a private module that a later release may move."""
+    definition.__module__ = "nvrtcpool"
+    return definition
+
+
 @public
 class FrozenMap(Mapping[K, V]):
+    """`MappingProxyType` can be neither pickled nor hashed."""
+
     def __init__(self, items: Mapping[K, V] | Iterable[tuple[K, V]] = ()) -> None:
         self._items: dict[K, V] = dict(items)
 

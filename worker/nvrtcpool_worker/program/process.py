@@ -6,7 +6,7 @@ import os
 import resource
 from contextlib import suppress
 
-from .wire import REPLY_FD
+from ..common.wire import REPLY_FD
 
 _libc = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG, _SIGKILL = 1, 9

@@ -12,8 +12,9 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from . import linux, process
-from .wire import GATE_FD, REPLY_FD, REQUEST_FD
+from ..common import linux
+from ..common.wire import GATE_FD, REPLY_FD, REQUEST_FD
+from . import process
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)

@@ -4,7 +4,7 @@ import os
 import select
 import time
 
-from . import wire
+from ..common import wire
 
 _decoder = wire.Decoder()
 _received: list[wire.Message] = []

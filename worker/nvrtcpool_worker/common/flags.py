@@ -7,63 +7,27 @@ word.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_LONG_NAMES = {
-    "-arch": "gpu-architecture",
-    "-D": "define-macro",
-    "-U": "undefine-macro",
-    "-I": "include-path",
-    "-include": "pre-include",
-    "-G": "device-debug",
-    "-lineinfo": "generate-line-info",
-    "-Ofc": "Ofast-compile",
-    "-Xptxas": "ptxas-options",
-    "-rdc": "relocatable-device-code",
-    "-dc": "device-c",
-    "-dw": "device-w",
-    "-ewp": "extensible-whole-program",
-    "-dlto": "dlink-time-opt",
-    "-w": "disable-warnings",
-    "-Werror": "warning-as-error",
-    "-default-device": "device-as-default-execution-space",
-    "-opt-info": "optimization-info",
-    "-jtd": "jump-table-density",
-    "-err-no": "display-error-number",
-    "-no-err-no": "no-display-error-number",
-    "-brief-diag": "brief-diagnostics",
-}
-_PTXAS_LONG_NAMES = {
-    "-O": "opt-level",
-    "-g": "device-debug",
-    "-lineinfo": "generate-line-info",
-    "-Ofc": "Ofast-compile",
-    "-v": "verbose",
-    "-w": "disable-warnings",
-    "-c": "compile-only",
-    "-e": "entry",
-    "-arch": "gpu-name",
-    "-o": "output-file",
-    "-optf": "options-file",
-    "-Werror": "warning-as-error",
-    "-astoolspatch": "compile-as-tools-patch",
-    "-dlcm": "def-load-cache",
-    "-dscm": "def-store-cache",
-    "-flcm": "force-load-cache",
-    "-fscm": "force-store-cache",
-    "-func-maxrregcount": "device-function-maxrregcount",
-    "-disable-optimizer-consts": "disable-optimizer-constants",
-    "-no-bb-merge": "dont-merge-basicblocks",
-    "-pic": "position-independent-code",
-    "-ret-end": "return-at-end",
-    "-warn-double-usage": "warn-on-double-precision-use",
-    "-warn-lmem-usage": "warn-on-local-memory-usage",
-    "-warn-spills": "warn-on-spills",
-}
+from .flag_table import NVRTC, PTXAS, Facts, facts_of
+
+_LONG_NAMES, _PTXAS_LONG_NAMES = (
+    {facts.short: name.removeprefix("ptxas:") for name, facts in table.items() if facts.short}
+    for table in (NVRTC, PTXAS)
+)
 
 
 class Flag(NamedTuple):
     name: str  # the long name, without dashes; "ptxas:NAME" for one that is handed to ptxas
     value: str
     words: tuple[str, ...]  # as written
+
+    @property
+    def facts(self) -> Facts:
+        return facts_of(self.name, self.value)
+
+    @property
+    def setting(self) -> str:
+        """What it sets. Of two flags that set the same thing, one has to give way, unless they add up."""
+        return f"macro {self.macro}" if self.macro else self.facts.sets or self.name
 
     @property
     def macro(self) -> str | None:
@@ -91,6 +55,12 @@ def values(flags: Iterable[Flag], name: str) -> list[str]:
     return [flag.value for flag in flags if flag.name == name]
 
 
+def awaits_value(word: str) -> bool:
+    """Whether NVRTC takes the next word for this flag's value."""
+    name, value = _split(word.strip(), _LONG_NAMES, "DUI")
+    return facts_of(name, value).value != "-" and not value and "=" not in word
+
+
 def read_ptxas(text: str) -> tuple[str, str]:
     name, value = _split(text.strip(), _PTXAS_LONG_NAMES, "O")
     return f"ptxas:{name}", value
@@ -110,7 +80,7 @@ def _awaits(flag: Flag, word: str) -> bool:
     """Whether `word` is the value of the flag before it."""
     if flag.value or len(flag.words) > 1 or "=" in flag.words[0]:
         return False
-    return flag.name in ("ptxas-options", "Xcudafe", "include-path") or not word.lstrip().startswith("-")
+    return flag.facts.value == "flags" or flag.name == "include-path" or not word.lstrip().startswith("-")
 
 
 def _open_ptxas_flags(flags: list[Flag]) -> list[Flag]:

@@ -7,48 +7,27 @@ is the worker's own while it compiles.
 """
 
 import os
-import re
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
-from . import files
-from .flags import Flag, parse, values
-from .nvrtc import to_c
-from .text import spliced
-from .wire import Compile, Dependency, Trace
+from ..common import files, scanner
+from ..common.files import tidy
+from ..common.flags import Flag, parse, values
+from ..common.wire import Compile, Dependency, Trace
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 
-_VOLATILE = re.compile(rb"__(?:DATE|TIME|TIMESTAMP)__|__has_embed|#\s*embed\b")
-_PROBE = re.compile(rb'(?i)has_include\w*(\s*\(\s*(?:<[^>\n]+>|"[^"\n]+"))?')
-# Mentions that probe nothing. Libraries wrap the operator, as in `#define LIB_HAS_INCLUDE(x) __has_include(x)`, and a
-# wrapper with such a name is then read as the operator itself.
-_NO_PROBE = re.compile(
-    rb"""(?imx)
-      (?: \bdefined[\s(]* | \#\s*(?:ifn?def|undef)\s+ ) \w*has_include\w*
-    | \#\s*(?:else|endif)\b.*
-    | \#\s*define\s+ \w*has_include\w* \((\w+)\) \s* (?: 0 | __has_include\(\1\) ) [ \t\r]*$
-    """
-)
 
-
-class _Scan(NamedTuple):
-    volatile: bool  # it reads the clock, or files that the trace does not show
-    probes: frozenset[str]  # operands of __has_include, each with its opening < or "
-    computed_probe: bool
-
-
-def start_clock(request: Compile, flags: Sequence[Flag]) -> int:
+def start_clock(request: Compile) -> int:
     """A time such that any file changed from now on has a ctime no earlier.
 
     File times advance in ticks of a few milliseconds. Where the job may read files of the user's, this waits out the
     tick of its submission, or a header written just before would seem to have changed during the compile.
     """
     now = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
-    if request.track and 0 <= request.submitted_ns - now < 20_000_000 and _may_read_own_files(request, flags):
+    if request.track and 0 <= request.submitted_ns - now < 20_000_000 and scanner.may_read_own_files(request):
         while now <= request.submitted_ns < now + 20_000_000:
             time.sleep(0.0005)
             now = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
@@ -67,22 +46,11 @@ def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: 
     return tuple(found.values())
 
 
-def may_read_files(request: Compile, flags: Sequence[Flag]) -> bool:
-    given = spliced(_given(request, flags))
-    return bool(re.search(rb"include|import|embed\b", given) or values(flags, "pre-include"))
-
-
-def _given(request: Compile, flags: Sequence[Flag]) -> bytes:
-    """All of a job's text that is in no file."""
-    words = [*request.name_expressions, *(flag.value for flag in flags if flag.macro)]
-    return b"\n".join([request.source, *request.headers.values(), *map(to_c, words)])
-
-
 def _record_attempt(
     request: Compile, flags: Sequence[Flag], trace: Trace | None, began: int
 ) -> list[Dependency] | None:
     if trace is None:
-        if may_read_files(request, flags):
+        if scanner.may_read_files(request):
             return None
         trace = ()
     search = tuple(tidy(folder) for folder in (*values(flags, "include-path"), *request.toolkit_dirs))
@@ -95,15 +63,15 @@ def _record_attempt(
         scans = {path: _scan_file(path, digest) for path, (digest, _) in seen.items() if files.is_contents(digest)}
     except OSError:
         return None
-    own_files = [path for path in read if not in_toolkit(path, request)]
-    own_scans = [_scan(_given(request, flags)), *(scans[path] for path in own_files if path in scans)]
-    if any(scan.volatile for scan in scans.values()) or any(s.volatile or s.computed_probe for s in own_scans):
+    own_files = [path for path in read if not files.in_toolkit(path, request)]
+    own_scans = [scanner.hidden_inputs(scanner.text_of(request)), *(scans[path] for path in own_files if path in scans)]
+    if any(scan.volatile for scan in scans.values()) or any(scan.unknowable for scan in own_scans):
         return None
 
     # A macro can carry a quoted operand into any of the user's files.
     beside = {os.path.dirname(path) for path in (request.name, *own_files)}
-    own_probes = {path for scan in own_scans for path in _probed(scan, beside, search)}
-    probes = {path for name, scan in scans.items() for path in _probed(scan, {os.path.dirname(name)}, search)}
+    own_probes = {path for scan in own_scans for path in scan.paths(beside, search)}
+    probes = {path for name, scan in scans.items() for path in scan.paths({os.path.dirname(name)}, search)}
     # Nothing dates an absence, so a file that was deleted after it had been probed shows only in its folder.
     if any(_folder_changed(path, began) for path in own_probes):
         return None
@@ -118,49 +86,10 @@ def _record_attempt(
     return [(path, *seen[path]) for path in sorted(seen)]
 
 
-def is_unknowable(text: bytes) -> bool:
-    """Whether this text of the user's makes a result depend on something that no list of paths can show."""
-    scan = _scan(text)
-    return scan.volatile or scan.computed_probe
-
-
-def probed_by(text: bytes, beside: set[str], search: Sequence[str]) -> Iterator[str]:
-    """The paths at which the text's `__has_include` could look."""
-    return _probed(_scan(text), beside, search)
-
-
-def in_toolkit(path: str, request: Compile) -> bool:
-    return any(path.startswith(f"{folder}/") for folder in request.toolkit_dirs) and "/../" not in path
-
-
-def _may_read_own_files(request: Compile, flags: Sequence[Flag]) -> bool:
-    if values(flags, "pre-include") or request.headers:
-        return True
-    if values(flags, "include-path"):
-        return b"include" in spliced(request.source) or any("include" in flag.value for flag in flags if flag.macro)
-    return re.search(rb"include(?!\s*<[^/])", request.source) is not None
-
-
 @lru_cache(maxsize=4096)
-def _scan_file(path: str, _digest: bytes) -> _Scan:
+def _scan_file(path: str, _digest: bytes) -> scanner.HiddenInputs:
     with open(path, "rb") as file:
-        return _scan(file.read())
-
-
-def _scan(text: bytes) -> _Scan:
-    text = spliced(text)
-    operands: list[bytes] = []
-    if b"has_include" in text or b"HAS_INCLUDE" in text:
-        operands = _PROBE.findall(_NO_PROBE.sub(b"", text))
-    probes = frozenset(os.fsdecode(operand.strip()[1:].strip()[:-1]) for operand in operands if operand)
-    suspect = b"__DATE__" in text or b"__TIME" in text or b"embed" in text
-    return _Scan(suspect and _VOLATILE.search(text) is not None, probes, b"" in operands)
-
-
-def _probed(scan: _Scan, beside: set[str], search: Sequence[str]) -> Iterator[str]:
-    for probe in scan.probes:
-        for folder in (*beside, *search) if probe[0] == '"' else search:
-            yield os.path.join(folder, probe[1:])
+        return scanner.hidden_inputs(file.read())
 
 
 @lru_cache(maxsize=8)
@@ -182,11 +111,6 @@ def _earlier_candidates(main: str, trace: Trace, search: tuple[str, ...]) -> fro
             if path.startswith(prefix) and not (name := path[len(prefix) :]).startswith("/"):
                 candidates.update(os.path.join(earlier, name) for earlier in order[:index])
     return frozenset(candidates)
-
-
-def tidy(path: str) -> str:
-    """Without "." and doubled slashes. ".." must stay, because it follows symbolic links."""
-    return "/" * path.startswith("/") + "/".join(part for part in path.split("/") if part not in ("", "."))
 
 
 def _shorten_absent(paths: set[str], stops: set[str]) -> set[str]:

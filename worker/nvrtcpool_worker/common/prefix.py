@@ -5,36 +5,18 @@ only a real preprocessor could follow. A misreading cannot change a result, sinc
 """
 
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from . import scanner
 from .flags import Flag
-from .nvrtc import to_c
+from .wire import Compile, to_c
 
 _LONGEST = 1 << 20
 
-_NOISE = rb"""(?xs)
-    (?P<kept> \#[ \t]*include[ \t]* (?: <[^>\n]*> | "[^"\n]*" ) | \b\d (?: '?[\w.] )* )
-  | (?P<literal> \b(?:u8|[uUL])?R"(?P<mark>[^\s()\\]*)\( .*? (?: \)(?P=mark)" | \Z )
-               | "(?:[^"\\\n]|\\.)*" | '(?:[^'\\\n]|\\.)*' )
-  | //(?:[^\n\\]|\\.)* | /\*.*?(?:\*/|\Z) | \\\n
-"""
-# Other spellings of a directive or a line's end, and a continued line that splits a token.
-_OBSCURE = rb"""%:|\?\?[=/]|[\r\f\v]|\\[ \t]+\n|\\\\\n|[\w/*](?:\\\n)+[\w/*"']"""
-_DIRECTIVE = rb"(?m)^[ \t]*\#[ \t]*(?P<name>\w*)[ \t]*(?P<rest>.*)\n"
 _OBJECT_LIKE = rb"(\w+)((?:[ \t].*)?)"
 # Text that means the same in a flag, in a #define and in a name expression, and that NVRTC never warns of.
 _SIMPLE = rb"""(?:[\w \t(){}\[\]<>,.:;+\-*&|^~!=]|%(?!:)|\?(?!\?)|/(?![/*])|"[^"\\?\n\x80-\xff]*")*"""
-
-
-class Directive(NamedTuple):
-    name: bytes
-    rest: bytes  # with comments and the contents of literals blanked
-    start: int  # of `rest`
-    end: int  # of the line
-    depth: int  # of the conditionals around it
-    code: bytes  # between the directive before and this one, blanked too
 
 
 class Macro(NamedTuple):
@@ -57,17 +39,6 @@ class Shape(NamedTuple):
     macros: tuple[Macro, ...]
 
 
-def directives(text: bytes) -> Iterator[Directive]:
-    code, position, depth = re.sub(_NOISE, _blank, text), 0, 0
-    for match in re.finditer(_DIRECTIVE, code):
-        name = match["name"]
-        depth -= name in (b"endif", b"else") or name.startswith(b"elif")
-        before = code[position : match.start()]
-        yield Directive(name, match["rest"].rstrip(), match.start("rest"), match.end(), depth, before)
-        depth += name in (b"if", b"ifdef", b"ifndef", b"else") or name.startswith(b"elif")
-        position = match.end()
-
-
 def shape(source: bytes, *, pre_included: bool) -> Shape:
     """With a `--pre-include`, even the empty prefix has includes."""
     last = source.rfind(b"include", 0, _LONGEST)
@@ -81,13 +52,13 @@ def flag_macro(flag: Flag) -> Macro | None:
     return Macro(name, text, -1) if flag.name == "define-macro" and _may_move(to_c(name), text) else None
 
 
+def has_slots(job: Compile) -> bool:
+    """Whether its name expressions can vary between the jobs of one checkpoint."""
+    return all(each.strip() and is_simple(to_c(each)) for each in job.name_expressions)
+
+
 def is_simple(text: bytes) -> bool:
     return b"__VA_" not in text and re.fullmatch(_SIMPLE, text) is not None
-
-
-def is_obscure(text: bytes) -> bool:
-    """Whether `directives` may misread it."""
-    return re.search(_OBSCURE, text) is not None
 
 
 def _may_move(name: bytes, value: bytes) -> bool:
@@ -97,11 +68,10 @@ def _may_move(name: bytes, value: bytes) -> bool:
 
 @lru_cache(maxsize=8)
 def _shape(text: bytes) -> Shape:
-    if obscure := re.search(_OBSCURE, text):
-        text = text[: obscure.start()]
+    text = text[: scanner.readable_length(text)]
     cuts, macros = [], []
     line, file, position, parentheses = 1, None, 0, 0
-    for each in directives(text):
+    for each in scanner.directives(text):
         line, position = line + text.count(b"\n", position, each.end), each.end
         parentheses += each.code.count(b"(") - each.code.count(b")")
         written = text[each.start : each.start + len(each.rest)]
@@ -117,8 +87,3 @@ def _shape(text: bytes) -> Shape:
         elif each.name == b"define" and (parts := re.fullmatch(_OBJECT_LIKE, written)) and _may_move(*parts.groups()):
             macros.append(Macro(parts[1].decode(), parts[2], each.start + parts.end(1)))
     return Shape(tuple(cuts), tuple(macros))
-
-
-def _blank(match: re.Match[bytes]) -> bytes:
-    size = len(match[0])
-    return match["kept"] or (b'"' + b" " * (size - 2) + b'"' if match["literal"] else b" " * size)

@@ -4,7 +4,7 @@ import mmap
 import re
 from functools import cache
 
-from .text import mentions
+from ..common.scanner import mentions
 
 _MINIMAL = b"__CUDACC_RTC_MINIMAL__"
 

@@ -6,9 +6,9 @@ import time
 from ctypes import byref, c_size_t, c_uint, c_void_p
 from functools import cache
 
-from . import files, printed
-from .nvrtc import fetch, string_array, to_c
-from .wire import LINK_INPUTS, LINKER_UNAVAILABLE, OUT_OF_MEMORY, Link, Result
+from ..common import files, printed
+from ..common.wire import LINK_INPUTS, LINKER_UNAVAILABLE, OUT_OF_MEMORY, Link, Result, to_c
+from .nvrtc import fetch, string_array
 
 # A fatbin or LTO IR is compressed, so only a link tells what it needs.
 _NEEDS_RUNTIME = r"(?:Undefined reference to|Unresolved extern function) '_*cuda"

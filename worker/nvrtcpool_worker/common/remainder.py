@@ -7,27 +7,11 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from . import prefix
+from . import scanner
+from .flag_table import CHECKPOINT
 from .flags import Flag, parse, values
-from .nvrtc import to_c
-from .text import spliced
-from .wire import Compile
-
-# With any other flag, a fork is not known to give what a plain compile does. With -G and -dlto it is known not to.
-# Their outputs name a lambda's type by the count of all lines read so far, which #line does not reset, and -G names a
-# local enumerator by a count that includes macros. A checkpoint adds both lines and macros.
-SAFE_FLAGS = frozenset(
-    {
-        *("gpu-architecture", "define-macro", "undefine-macro", "include-path", "pre-include", "std", "minimal"),
-        *("use_fast_math", "ftz", "prec-div", "prec-sqrt", "fmad", "extra-device-vectorization", "restrict"),
-        *("maxrregcount", "Ofast-compile", "dopt", "generate-line-info", "jump-table-density"),
-        *("relocatable-device-code", "device-c", "device-w", "extensible-whole-program"),
-        *("device-as-default-execution-space", "device-int128", "device-float128", "device-stack-protector"),
-        *("builtin-move-forward", "builtin-initializer-list", "frandom-seed", "no-cache", "no-source-include"),
-        *("disable-warnings", "diag-suppress", "diag-warn", "diag-error", "warning-as-error", "brief-diagnostics"),
-        *("display-error-number", "no-display-error-number"),
-    }
-)
+from .scanner import spliced
+from .wire import Compile, to_c
 
 # Each has a word that spares most texts the pattern. A macro can carry these from anywhere into the remainder.
 _ANYWHERE = (
@@ -55,7 +39,7 @@ def flag_obstacle(flags: Sequence[Flag]) -> str | None:
             flag.name == "diag-error" and (numbers & {"177", "550"} or not all(map(str.isdigit, numbers)))
         ):
             return f"{' '.join(flag.words)} makes errors of the warnings that a checkpoint lacks"
-        if flag.name not in SAFE_FLAGS and not flag.name.startswith("ptxas:"):
+        if CHECKPOINT not in flag.facts.safe:
             return f"checkpoints are not used with {' '.join(flag.words)}"
     return None
 
@@ -83,7 +67,7 @@ def header_text(job: Compile, path: str) -> bytes:
         return b""
 
 
-def could_tell(remainder: bytes) -> bool:
+def depends_on_main_file(remainder: bytes) -> bool:
     """An opening parenthesis could call a macro whose name ends the prefix."""
     if re.search(_IN_REMAINDER, remainder) or re.search(_IN_REMAINDER, spliced(remainder)):
         return True
@@ -101,27 +85,23 @@ def anchored(job: Compile, remainder: bytes) -> bytes | None:
     """
     if b"include" not in spliced(remainder) or values(parse(job.flags), "no-source-include"):
         return remainder
-    mentioned = [
-        name for name in re.findall(rb'\binclude[ \t]*"(?=([^"\n]*)")', spliced(remainder)) if _beside(job, name)
-    ]
+    mentioned = [operand for operand in scanner.operands(remainder) if _beside(job, operand)]
     if not mentioned:
         return remainder
-    includes = (each for each in prefix.directives(remainder + b"\n") if each.name == b"include")
-    spans = [slice(each.start + 1, each.start + len(each.rest) - 1) for each in includes if each.rest.startswith(b'"')]
-    paths = [(span, path) for span in spans if (path := _beside(job, remainder[span]))]
+    paths = [(operand, span, path) for operand, span in scanner.includes(remainder) if (path := _beside(job, operand))]
     # Any other mention lies in a comment or a literal, unless we have misread the text.
-    if [remainder[span] for span, _ in paths] != mentioned or prefix.is_obscure(remainder):
+    if [operand for operand, _, _ in paths] != mentioned or scanner.readable_length(remainder) < len(remainder):
         return None
-    for span, path in reversed(paths):
+    for _, span, path in reversed(paths):
         if not (path.startswith("/") and os.path.isfile(path)) or path != os.path.normpath(path):
             return None
         remainder = remainder[: span.start] + to_c(path) + remainder[span.stop :]
     return remainder
 
 
-def _beside(job: Compile, operand: bytes) -> str | None:
+def _beside(job: Compile, operand: str) -> str | None:
     """Where a quoted include leads in a plain compile, if it may lead elsewhere from the remainder."""
-    if (name := os.fsdecode(operand)).startswith("/") or name in job.headers:
+    if operand[0] != '"' or (name := operand[1:]).startswith("/") or name in job.headers:
         return None
     path = job.name[: job.name.rfind("/") + 1] + name  # with every slash, as NVRTC spells it
     return path if path in job.headers or os.path.lexists(path) or os.path.lexists(f"/proc/self/fd/{name}") else None

@@ -1,0 +1,45 @@
+"""What a pool reports: the outcome of each job in a `map`, and its own counts."""
+
+from dataclasses import dataclass
+
+from .._base.errors import ConfigError
+from .._base.records import public
+from .binary import Binary
+from .errors import CompileError
+from .job import Job
+
+
+@public
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What came of one job: a `binary`, or an `error` that is the job's own."""
+
+    job: Job
+    binary: Binary | None = None
+    error: CompileError | ConfigError | None = None
+    seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+
+@public
+@dataclass(frozen=True, kw_only=True)
+class WorkerStats:
+    pid: int
+    busy: bool
+    rss: int
+
+
+@public
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """`compiled` counts the jobs that a worker answered, compile errors included."""
+
+    workers: tuple[WorkerStats, ...] = ()
+    spawned: int = 0
+    compiled: int = 0
+    cache_hits: int = 0
+    crashes: int = 0
+    timeouts: int = 0

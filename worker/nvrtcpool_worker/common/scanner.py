@@ -1,0 +1,173 @@
+"""Reads what C++ text includes, without a preprocessor. No I/O.
+
+`directives` and `includes` pass over comments and literals, and are exact within `readable_length`. Every other
+function looks at comments, literals and dead branches too, so it may find too much but never too little.
+
+An *operand* is a file's name with its opening `<` or `"`. Patterns are compiled on first use, since every worker
+imports this module.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from .flags import Flag, parse, values
+from .wire import Compile, to_c
+
+_NOISE = rb"""(?xs)
+    (?P<kept> \#[ \t]*include[ \t]* (?: <[^>\n]*> | "[^"\n]*" ) | \b\d (?: '?[\w.] )* )
+  | (?P<literal> \b(?:u8|[uUL])?R"(?P<mark>[^\s()\\]*)\( .*? (?: \)(?P=mark)" | \Z )
+               | "(?:[^"\\\n]|\\.)*" | '(?:[^'\\\n]|\\.)*' )
+  | //(?:[^\n\\]|\\.)* | /\*.*?(?:\*/|\Z) | \\\n
+"""
+# Other spellings of a directive or a line's end, and a continued line that splits a token.
+_OBSCURE = rb"""%:|\?\?[=/]|[\r\f\v]|\\[ \t]+\n|\\\\\n|[\w/*](?:\\\n)+[\w/*"']"""
+_DIRECTIVE = rb"(?m)^[ \t]*\#[ \t]*(?P<name>\w*)[ \t]*(?P<rest>.*)\n"
+_OPERAND = rb'<[^>\n]+>|"[^"\n]*"'
+_COMPUTED = rb"#[ \t]*include(?:_next)?[ \t]+[A-Za-z_]"
+_SUITS_MINIMAL = rb'#[ \t]*include[ \t]*[<"]cuda_(?:fp16|bf16)\.h[>"]'
+_VOLATILE = rb"__(?:DATE|TIME|TIMESTAMP)__|__has_embed|#\s*embed\b"
+_PROBE = rb'(?i)has_include\w*(\s*\(\s*(?:<[^>\n]+>|"[^"\n]+"))?'
+# Mentions that probe nothing. Libraries wrap the operator, as in `#define LIB_HAS_INCLUDE(x) __has_include(x)`, and a
+# wrapper with such a name is then read as the operator itself.
+_NO_PROBE = rb"""(?imx)
+    (?: \bdefined[\s(]* | \#\s*(?:ifn?def|undef)\s+ ) \w*has_include\w*
+  | \#\s*(?:else|endif)\b.*
+  | \#\s*define\s+ \w*has_include\w* \((\w+)\) \s* (?: 0 | __has_include\(\1\) ) [ \t\r]*$
+"""
+
+
+class Directive(NamedTuple):
+    name: bytes
+    rest: bytes  # with comments and the contents of literals blanked
+    start: int  # of `rest`
+    end: int  # of the line
+    depth: int  # of the conditionals around it
+    code: bytes  # between the directive before and this one, blanked too
+
+
+class HiddenInputs(NamedTuple):
+    """What a text makes a result depend on, though the include trace does not show it."""
+
+    volatile: bool  # it reads the clock, or embeds a file
+    probes: frozenset[str]  # the operands of __has_include
+    computed_probe: bool  # a macro gives the operand of a __has_include
+
+    @property
+    def unknowable(self) -> bool:
+        """Whether no list of paths can stand for them."""
+        return self.volatile or self.computed_probe
+
+    def paths(self, beside: Iterable[str], search: Sequence[str]) -> Iterator[str]:
+        return (path for probe in self.probes for path in candidates(probe, beside, search))
+
+
+def directives(text: bytes) -> Iterator[Directive]:
+    code, position, depth = re.sub(_NOISE, _blank, text), 0, 0
+    for match in re.finditer(_DIRECTIVE, code):
+        name = match["name"]
+        depth -= name in (b"endif", b"else") or name.startswith(b"elif")
+        before = code[position : match.start()]
+        yield Directive(name, match["rest"].rstrip(), match.start("rest"), match.end(), depth, before)
+        depth += name in (b"if", b"ifdef", b"ifndef", b"else") or name.startswith(b"elif")
+        position = match.end()
+
+
+def includes(text: bytes) -> Iterator[tuple[str, slice]]:
+    """The operand of each `#include` that spells one out, and where its name stands in `text`."""
+    for each in directives(text + b"\n"):
+        if each.name == b"include" and (match := re.match(_OPERAND, each.rest)):
+            end = each.start + match.end() - 1
+            yield os.fsdecode(text[each.start : end]), slice(each.start + 1, end)
+
+
+def readable_length(text: bytes) -> int:
+    """How much of `text` comes before anything that `directives` could misread."""
+    return match.start() if (match := re.search(_OBSCURE, text)) else len(text)
+
+
+def operands(text: bytes) -> list[str]:
+    """Of every include, `__has_include`, and macro with such a name, in order."""
+    word = rb"(?i)include\w*\s*(?:/\*.*?\*/\s*)?(?:\(\s*)?"
+    return _decoded(re.findall(rb"%s(?=(%s))" % (word, _OPERAND), spliced(text)))
+
+
+def operands_in_macros(text: bytes, *, are_values: bool = False) -> list[str]:
+    """What looks like an operand in the text's `#define` lines, or anywhere if the text `are_values` of macros."""
+    lines = [text] if are_values else re.findall(rb"(?m)^[ \t]*#[ \t]*define.*", spliced(text))
+    return _decoded(each for line in lines for each in re.findall(rb'<[\w./+-]+>|"[^"\n]{1,255}"', line))
+
+
+def quoted_paths(text: bytes) -> list[bytes]:
+    """All that has a slash and follows a quote or an angle bracket, in a directive or not."""
+    return re.findall(rb'["<](?=([^">\n]*/[^">\n]*))', text)
+
+
+def candidates(operand: str, beside: Iterable[str], search: Sequence[str]) -> Iterator[str]:
+    """Every path that an operand can lead to from files in the folders `beside`."""
+    return (os.path.join(folder, operand[1:]) for folder in ((*beside, *search) if operand[0] == '"' else search))
+
+
+def has_computed_include(text: bytes) -> bool:
+    """Whether a macro gives the operand of an include. Only spaces and comments can precede a directive."""
+    text = spliced(text)
+    return bool(re.search(_COMPUTED, text) and re.search(rb"(?m)(?:^|\r|\*/)[^\w\n/]*" + _COMPUTED, text))
+
+
+def hidden_inputs(text: bytes) -> HiddenInputs:
+    text, found = spliced(text), []
+    if b"has_include" in text or b"HAS_INCLUDE" in text:
+        found = re.findall(_PROBE, re.sub(_NO_PROBE, b"", text))
+    probes = frozenset(os.fsdecode(each.strip()[1:].strip()[:-1]) for each in found if each)
+    suspect = b"__DATE__" in text or b"__TIME" in text or b"embed" in text
+    return HiddenInputs(suspect and re.search(_VOLATILE, text) is not None, probes, b"" in found)
+
+
+def hides_names(text: bytes) -> bool:
+    """Whether it can reach a name that it does not hold, other than through the headers that suit `--minimal`."""
+    if b"include" in text and re.search(rb"(?:#\s*|\*/\s*|has_)include", re.sub(_SUITS_MINIMAL, b"", text)):
+        return True
+    return b"##" in text or b"%:" in text or b"??=" in text  # pasting spells any name, and the others a directive
+
+
+def words_of(request: Compile, flags: Iterable[Flag]) -> bytes:
+    """The C++ in a job's name expressions and macro flags."""
+    return b"\n".join(map(to_c, (*request.name_expressions, *(flag.value for flag in flags if flag.macro))))
+
+
+def text_of(request: Compile) -> bytes:
+    """All of a job's C++ that is in no file."""
+    return spliced(b"\n".join([request.source, *request.headers.values(), words_of(request, parse(request.flags))]))
+
+
+def may_read_files(request: Compile) -> bool:
+    return bool(re.search(rb"include|import|embed\b", text_of(request)) or values(parse(request.flags), "pre-include"))
+
+
+def may_read_own_files(request: Compile) -> bool:
+    """Whether it may read a file that is not the toolkit's."""
+    if request.headers or any(flag.name in ("include-path", "pre-include") for flag in parse(request.flags)):
+        return may_read_files(request)
+    return re.search(rb"include(?!\s*<[^/])", request.source) is not None
+
+
+def spliced(text: bytes) -> bytes:
+    """`text` with its continued lines joined, so that no name can hide across a line end."""
+    return re.sub(rb"(?:\\|\?\?/)[ \t]*\r?\n", b"", text) if b"\\" in text or b"??/" in text else text
+
+
+def mentions(text: bytes, name: str) -> bool:
+    """Whether `name` stands in `text` as a whole word, be it in a comment."""
+    word = to_c(name)
+    # The look-behind comes after the word so that the search can skip ahead by its first letters.
+    return word in text and re.search(rb"%s(?<!\w%s)(?!\w)" % ((re.escape(word),) * 2), text) is not None
+
+
+def _decoded(found: Iterable[bytes]) -> list[str]:
+    return [os.fsdecode(operand[:-1]) for operand in found if b"\0" not in operand]
+
+
+def _blank(match: re.Match[bytes]) -> bytes:
+    size = len(match[0])
+    return match["kept"] or (b'"' + b" " * (size - 2) + b'"' if match["literal"] else b" " * size)
