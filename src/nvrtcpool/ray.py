@@ -14,13 +14,13 @@ from ._base.errors import WorkerStartError
 from ._model.job import AnyOptions, StrPath
 from ._pool.base import BasePool
 from ._pool.config import PoolConfig
+from ._pool.fallbacks import FallbackOptions
 from ._ray.cluster import Cluster
-from ._resolve.fallbacks import Fallbacks
 
 __all__ = ["RayPool"]
 
 
-class RayPool(BasePool[Cluster]):
+class RayPool(BasePool):
     """Has `Pool`'s compile, submit, acompile, map, stats and close, and takes its arguments.
 
     Args:
@@ -45,9 +45,9 @@ class RayPool(BasePool[Cluster]):
         accelerate: bool = True,
         nvrtc: StrPath | None = None,
         std_headers: bool = False,
-        fallbacks: Fallbacks = (),
+        fallbacks: FallbackOptions = (),
     ) -> None:
-        config = PoolConfig.checked(
+        config = PoolConfig(
             *(workers, arch, options, include_dirs, headers, timeout, memory_limit),
             *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks),
         )

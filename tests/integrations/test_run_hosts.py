@@ -38,7 +38,7 @@ def both_ways(tmp_path):
             try:
                 wait_until((tmp_path / "s").exists)
                 served = output(*ours, "run", "--server", "s", *command, **variables)
-                stats = Remote(str(tmp_path / "s"), 1, None)
+                stats = Remote(str(tmp_path / "s"))
                 compiled = stats.stats().compiled
                 stats.stop()
             finally:

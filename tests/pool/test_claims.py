@@ -43,13 +43,13 @@ def holder(start):
 
 
 def waiting(pool):
-    return wait_until(lambda: pool._delivery()._claims._waits)
+    return wait_until(lambda: pool._settler().engine.backend._jobs.deferred)
 
 
 @pytest.mark.parametrize("how", ["list(pool.map(sources))", "list(map(pool.compile, sources))"])
 def test_ranks_with_the_same_kernels_compile_each_once(start, how):
     script = f"""
-        from nvrtcpool._pool import claims
+        from nvrtcpool._cache import claims
         claims._STALLED_SECONDS = 60  # a loaded machine can stall any process for a second
         pool, sources = new_pool(), list(map(tiny, range(10)))
         print(flush=True), sys.stdin.readline()
@@ -66,7 +66,7 @@ def test_ranks_with_the_same_kernels_compile_each_once(start, how):
 
 
 def test_waiting_uses_no_worker_and_cancel_and_close_work(make_pool, holder, monkeypatch):
-    monkeypatch.setattr("nvrtcpool._pool.claims._STALLED_SECONDS", PATIENCE)
+    monkeypatch.setattr("nvrtcpool._cache.claims._STALLED_SECONDS", PATIENCE)
     pool = make_pool()
     first, second = pool.submit(HANG), pool.submit(HANG, timeout=200)
     assert waiting(pool) and pool.stats().spawned == 0
@@ -75,8 +75,27 @@ def test_waiting_uses_no_worker_and_cancel_and_close_work(make_pool, holder, mon
     assert second.cancelled()
 
 
+def test_a_result_that_is_stored_while_a_job_waits_for_a_worker_is_not_compiled_again(make_pool):
+    pool = make_pool()
+    with pool.paused():
+        futures = [pool.submit(tiny(0)) for _ in range(2)]
+        made = make_pool().compile(tiny(0))
+    assert [future.result() for future in futures] == [made] * 2
+    assert (pool.stats().cache_hits, pool.stats().compiled, pool.stats().spawned) == (2, 0, 0)
+
+
+def test_a_stored_result_that_does_not_suit_the_job_is_compiled(make_pool, tmp_path):
+    pool, job = make_pool(), nvrtcpool.Job('#include "a.h"', include_dirs=[tmp_path])
+    with pool.paused():
+        future = pool.submit(job)
+        (tmp_path / "a.h").write_text(tiny(0))
+        make_pool().compile(job)
+        (tmp_path / "a.h").write_text(tiny(1))
+    assert list(future.result().kernels) == ["k1"]
+
+
 def test_a_dropped_pool_ends_its_waits(holder, monkeypatch):
-    monkeypatch.setattr("nvrtcpool._pool.claims._STALLED_SECONDS", PATIENCE)
+    monkeypatch.setattr("nvrtcpool._cache.claims._STALLED_SECONDS", PATIENCE)
     pool = nvrtcpool.Pool(1, arch=90)
     future = pool.submit(HANG)
     waiting(pool)
@@ -89,7 +108,9 @@ def test_a_time_out_works_while_the_holder_hangs(make_pool, holder):
 
 
 @pytest.mark.parametrize("fate", ["fails", "cancels", "pauses", "is killed", "is stopped"])
-def test_another_takes_over_when_the_holder(make_pool, holder, fate):
+def test_another_takes_over_when_the_holder(make_pool, holder, fate, monkeypatch):
+    if fate not in ("pauses", "is stopped"):  # the claim is freed, so there must be no need to wait for a stall
+        monkeypatch.setattr("nvrtcpool._cache.claims._STALLED_SECONDS", 10 * PATIENCE)
     pool = make_pool()
     pool.submit(HANG)
     waiting(pool)

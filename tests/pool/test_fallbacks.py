@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from nvrtcpool import CompileError, CompilerCrash, CompileTimeout, ConfigError, Job
-from nvrtcpool._resolve.fallbacks import with_fallback
+from nvrtcpool._pool.fallbacks import with_fallback
 from support import COSTLY, CRASH, HANG, HERE, busy_worker, case, direct, outputs, run_together, tiny
 
 CURABLE = f"#ifdef CURED\n{tiny(1)}\n#else\n%s\n#endif"
@@ -94,7 +94,7 @@ def test_a_rescue_from_a_time_out_is_not_kept_if_the_compile_had_no_core_to_itse
 
 
 def test_a_rescue_serves_only_under_the_same_time_out(make_pool, monkeypatch):
-    monkeypatch.setattr("nvrtcpool._pool.rescue._FAIR_SHARE", 0.1)  # other tests may be using the cores
+    monkeypatch.setattr("nvrtcpool._pool.fallbacks._FAIR_SHARE", 0.1)  # other tests may be using the cores
     pool, source = make_pool(fallbacks=[["-DCURED"]]), CURABLE % HANG
     assert [pool.compile(source, timeout=limit).cached for limit in (1, 1, 1.5)] == [False, True, False]
     assert isinstance(make_pool().submit(source, timeout=0.1).exception(), CompileTimeout)

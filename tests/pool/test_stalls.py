@@ -50,7 +50,7 @@ def test_a_job_that_finished_while_the_host_held_the_gil_has_not_timed_out():
         pool = new_pool()
         pool.warm()
         future = pool.submit("#include <cuda_fp16.h>\\n" + tiny(0), timeout=2)
-        wait_until(lambda: future.done() or pool._delivery().backend._workers.live[0].state.name == "WORKING")
+        wait_until(lambda: future.done() or pool._settler().engine.backend._workers.live[0].state.name == "WORKING")
         ctypes.PyDLL(None).usleep(2_500_000)
         assert future.result().cubin
     """)

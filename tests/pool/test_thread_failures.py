@@ -11,9 +11,8 @@ import pytest
 
 import nvrtcpool
 from nvrtcpool import Error, Options, PoolClosed
+from nvrtcpool._base.threads import Helpers
 from nvrtcpool._pool.config import PoolConfig
-from nvrtcpool._pool.helpers import Helpers
-from nvrtcpool._service.engine import Engine
 from nvrtcpool._service.listener import listening
 from nvrtcpool._service.server import Server
 from support import ARCH, HANG, PATIENCE, busy_worker, is_gone, tiny, wait_until
@@ -49,12 +48,12 @@ def server(tmp_path, monkeypatch):
     def serve():
         try:
             server.serve()
-        except (Bug, PoolClosed) as error:
+        except PoolClosed as error:
             server.ended = error
 
     monkeypatch.chdir(tmp_path)
     with listening(Path("s")) as listener:
-        server = Server(Engine(PoolConfig.checked(1)), listener)
+        server = Server(PoolConfig(1), listener)
         thread = threading.Thread(target=serve, name="nvrtcpool-server")
         thread.start()
         yield server
@@ -65,9 +64,8 @@ def server(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "function",
     [
-        "_cache.Table.get",
         "_cache.Table.put",
-        "_pool.delivery.final_reply",
+        "_pool.fallbacks.Attempts.after",
         "_pool.results._binary",
         "_pool.futures.JobFuture.settle_unless_locked",
     ],
@@ -84,12 +82,12 @@ def test_a_bug_in_the_work_for_one_job_fails_that_job_alone(make_pool, break_onc
 @pytest.mark.parametrize(
     ("function", "exception"),
     [
-        ("_pool.claims.Claims.tick", Bug),
-        ("_pool.claims.Claims.release", Bug),
+        ("_cache.Claims.take", Bug),
+        ("_cache.Claims.release", Bug),
         ("_pool.in_flight.InFlight.finish", Bug),
         ("_cache.Table.put", SystemExit),
-        ("_workers.dispatcher.Dispatcher.check_limits", Bug),
-        ("_workers.dispatcher.Dispatcher.add", SystemExit),
+        ("_workers.monitor.Monitor.check_limits", Bug),
+        ("_workers.backend.Backend._accept", SystemExit),
     ],
 )
 def test_any_other_bug_fails_all_jobs_at_once(make_pool, break_once, function, exception):
@@ -109,19 +107,28 @@ def test_any_other_bug_fails_all_jobs_at_once(make_pool, break_once, function, e
     assert is_gone(worker)
 
 
+def test_a_bug_in_reading_another_pools_result_fails_that_job_alone(make_pool, break_once):
+    pool = make_pool()
+    with pool.paused():
+        first, second = pool.submit(tiny(0)), pool.submit(tiny(1))
+        make_pool().compile(tiny(0))
+        break_once("_cache.Table.get")
+    assert isinstance(first.exception(PATIENCE), Bug) and second.result(PATIENCE).cubin
+
+
 def test_a_bug_in_the_managers_last_steps_strands_no_job(make_pool, break_once, caplog):
     pool = make_pool()
     running = pool.submit(HANG)
     busy_worker(pool)
     break_once("_workers.process.Process.close")
-    break_once("_workers.dispatcher.Dispatcher.check_limits")
+    break_once("_workers.monitor.Monitor.check_limits")
     assert isinstance(running.exception(PATIENCE), PoolClosed) and "Bug" in caplog.text
 
 
 def test_a_bug_in_a_question_reaches_its_caller(make_pool, break_once):
     pool = make_pool()
     pool.warm()
-    break_once("_workers.Manager._stats")
+    break_once("_workers.manager.Manager._stats")
     with pytest.raises(Bug):
         pool.stats()
     assert pool.compile(tiny(0)).cubin
@@ -150,14 +157,14 @@ def test_a_logger_that_always_raises_costs_no_job(make_pool, monkeypatch):
 @pytest.mark.parametrize("function", ["messages.read_reply", "messages.read_hello", "frames.encode", "client.greet"])
 def test_a_bug_in_a_clients_thread_fails_its_jobs(server, break_once, function):
     with nvrtcpool.connect("s", arch=ARCH) as pool:
-        break_once(f"_service.{function}", thread="nvrtcpool-manager")
+        break_once(f"_service.{function}", thread="nvrtcpool-client")
         for number in range(2):
             error = pool.submit(tiny(number)).exception(PATIENCE)
             assert isinstance(error, PoolClosed) and "Bug" in str(error)
 
 
 @pytest.mark.parametrize(
-    "function", ["_service.messages.read_request", "_cache.Table.put", "_service.engine.Engine.warm_some"]
+    "function", ["_service.messages.read_request", "_cache.Table.put", "_workers.manager.Manager.warm"]
 )
 def test_a_bug_in_a_server_fails_the_request_that_met_it(server, break_once, function):
     with nvrtcpool.connect("s", arch=ARCH) as pool:
@@ -167,7 +174,7 @@ def test_a_bug_in_a_server_fails_the_request_that_met_it(server, break_once, fun
         assert pool.compile(tiny(1)).cubin
 
 
-@pytest.mark.parametrize("function", ["_pool.claims.Claims.release", "_workers.dispatcher.Dispatcher.add"])
+@pytest.mark.parametrize("function", ["_pool.in_flight.InFlight.finish", "_workers.backend.Backend._accept"])
 def test_a_server_whose_pool_has_failed_ends_with_that_error(server, break_once, function):
     break_once(function)
     with nvrtcpool.connect("s", arch=ARCH) as pool:
@@ -176,7 +183,7 @@ def test_a_server_whose_pool_has_failed_ends_with_that_error(server, break_once,
 
 
 def test_a_server_whose_thread_has_failed_turns_newcomers_away(server, break_once):
-    break_once("_service.server.Server._accept")
+    break_once("_service.server.with_room")
     with socket.socket(socket.AF_UNIX) as client:
         client.connect("s")
         wait_until(lambda: hasattr(server, "ended"))

@@ -55,7 +55,7 @@ def test_a_program_sees_what_it_sees_directly_with_the_library_that_it_loads(pro
     for _ in range(2):
         assert output_of(*RUN, "--server", server.path, program) == expected
     with nvrtcpool.connect(server.path) as pool:
-        counts = pool._delivery().backend.stats()  # the server's, where `stats` has the pool's own
+        counts = pool._settler().engine.backend.stats()  # the server's, where `stats` has the pool's own
         assert counts.compiled + counts.cache_hits == 2 * 17 and counts.cache_hits >= 12
 
 

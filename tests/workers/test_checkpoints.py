@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 from nvrtcpool import CompileOutOfMemory, CompilerCrash, CompileTimeout, Job, WorkerStartError
-from nvrtcpool._workers import checkpoints
 from nvrtcpool_worker.common import prefix
 from support import (
     COSTLY,
@@ -102,34 +101,11 @@ def test_jobs_share_the_longest_prefix_that_they_have_in_common(make_pool):
     assert [each.explanation for each in run_together(make_pool(), jobs)] == ["forked after line 2"] * 3
 
 
-def test_a_macro_that_begins_to_vary_gets_a_wider_one(make_pool):
-    pool, jobs = make_pool(), [Job(COSTLY + BODY, defines={"OUTER": a, "SWEPT": b}) for a in range(3) for b in range(3)]
-    assert methods(list(map(pool.compile, jobs)))[1:] == ["checkpoint"] * 8 and len(parked(pool)) == 2
-
-
-def test_each_register_limit_has_its_own_and_their_number_is_bounded(make_pool, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_MAX_COUNT", 2)
-    pool = make_pool()
-    jobs = [Job(COSTLY + BODY, defines={"SWEPT": n}, options=[f"-maxrregcount={32 + n % 3}"]) for n in range(9)]
-    binaries = run_together(pool, jobs)
-    assert methods(binaries)[:6] == ["checkpoint", "checkpoint", "plain"] * 2
-    assert "as many checkpoints as it may" in binaries[2].explanation and len(before := parked(pool)) == 2
-    assert methods(run_together(pool, sweep())) == ["checkpoint"] * 3
-    assert len(parked(pool)) == 2 and parked(pool) != before
-
-
-def test_their_memory_is_bounded(make_pool, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_TYPICAL_BYTES", 1)
-    monkeypatch.setattr(checkpoints, "_MAX_BYTES", 1 << 20)
-    pool = make_pool()
-    assert "needs more memory" in run_together(pool, sweep())[0].explanation and not parked(pool)
-
-
 def test_an_idle_one_is_released_with_its_spare(ready, monkeypatch):
     pool, _ = ready()
     wait_until(lambda: len(pool.stats().workers) == 2)
     pids = [worker.pid for worker in pool.stats().workers]
-    monkeypatch.setattr(checkpoints, "IDLE_SECONDS", 0.3)
+    monkeypatch.setattr("nvrtcpool._workers.checkpoint_set.IDLE_SECONDS", 0.3)
     pool.stats()  # which wakes the manager
     wait_until(lambda: all(map(is_gone, pids)))
     assert pool.compile(COSTLY + tiny(9)).cubin
@@ -283,7 +259,7 @@ def test_idle_ones_give_their_descriptors_to_a_worker(need):
             for count, prefix in enumerate((COSTLY, "#include <cuda/std/version>\\n" + COSTLY), 1):
                 assert methods(run_together(pool, [prefix + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
                 wait_until(lambda: len(pool.stats().workers) == 2 * count)  # each has a spare fork
-            wait_until(lambda: not pool._delivery().backend._workers.dying)
+            wait_until(lambda: not pool._settler().engine.backend._workers.dying)
             use_up_descriptors()
             {need}
             assert pool.compile(tiny(9)).cubin
@@ -332,7 +308,7 @@ def test_one_that_is_being_made_frees_enough_descriptors_for_a_worker():
             pool.compile(tiny(9))  # its worker becomes the checkpoint
             with pool.paused():
                 futures = [pool.submit('#include "slow.h"\\n' + tiny(n), headers=slow) for n in range(3)]
-            wait_until(lambda: pool._delivery().backend._dispatcher.holds_checkpoints)
+            wait_until(lambda: pool._settler().engine.backend._checkpoints.holds_resources)
             with pool.paused():
                 use_up_descriptors()
             futures.append(pool.submit(tiny(0)))
@@ -349,14 +325,14 @@ def test_a_job_waits_for_the_descriptors_of_a_pool_that_is_closing():
         with new_pool() as pool, new_pool() as other:
             for prefix in range(3):
                 run_together(pool, [f"// {prefix}\\n" + COSTLY + tiny(n) for n in range(2)])
-            manager = pool._delivery().backend
+            manager = pool._settler().engine.backend
             wait_until(lambda: len(pool.stats().workers) == 6 and not manager._workers.dying)
             with other.paused():
                 future = other.submit(tiny(0))
                 closer = threading.Thread(target=pool.close)
                 use_up_descriptors()
                 closer.start()
-                wait_until(lambda: manager._mailbox.closed)
+                wait_until(lambda: manager.closed)
             assert future.result().cubin
             closer.join()
     """)

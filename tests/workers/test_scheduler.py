@@ -9,13 +9,14 @@ import psutil
 import pytest
 
 from nvrtcpool import CompilerCrash, CompileTimeout
+from nvrtcpool._workers.queue import JobQueue, Lane
 from nvrtcpool._workers.scheduler import Scheduler
 from support import HANG, PATIENCE, tiny
 
 
 @dataclass(eq=False)
 class Job:
-    lane: str = "plain"
+    lane: Lane
     priority: int = 0
     ticket: int = 0
     client: int = 0
@@ -23,14 +24,14 @@ class Job:
 
 @dataclass(eq=False)
 class Worker:
-    lane: str | None = None
+    lane: Lane = Lane("a")
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_rules_hold_under_random_events(seed):
     chance = random.Random(seed)
-    lanes, width = ["plain", "debug", "restrict"][: 1 + seed % 3], chance.randint(1, 5)
-    scheduler, waiting, running = Scheduler(width), [], set()
+    lanes, width = [Lane("a", "plain"), Lane("a", "debug"), Lane("b", "plain")][: 1 + seed % 3], chance.randint(1, 5)
+    scheduler, waiting, running = Scheduler(width, JobQueue()), [], set()
     for _ in range(500):
         event = chance.choices(("submit", "finish", "cancel", "kill", "promote"), (8, 7, 1, 1, 1))[0]
         if event == "submit":
@@ -39,7 +40,7 @@ def test_the_rules_hold_under_random_events(seed):
         elif event == "finish" and running:
             scheduler.release(running.pop())
         elif event == "cancel" and waiting:
-            assert scheduler.queue.withdraw(waiting.pop(chance.randrange(len(waiting))))
+            scheduler.queue.withdraw(waiting.pop(chance.randrange(len(waiting))))
         elif event == "kill" and scheduler.workers:
             scheduler.remove(victim := chance.choice(scheduler.workers))
             running.discard(victim)
@@ -48,20 +49,20 @@ def test_the_rules_hold_under_random_events(seed):
             scheduler.queue.add(job)
 
         while step := scheduler.next_step():
-            chosen, place = step
+            chosen, opening = step
             peers = [job for job in waiting if job.lane == chosen.lane and job.priority == chosen.priority]
             assert chosen.priority == max(job.priority for job in waiting) and chosen is peers[0]
-            assert place.worker or not any(worker.lane == chosen.lane for worker in scheduler.idle)
-            assert place.worker not in running and place.retire not in running
-            worker = place.worker or Worker()
-            assert worker.lane in (None, chosen.lane)
+            assert opening.worker or not any(worker.lane == chosen.lane for worker in scheduler.idle)
+            assert opening.worker not in running and opening.retire not in running
+            worker = opening.worker or Worker(Lane(chosen.lane.library))
+            assert worker.lane in (Lane(chosen.lane.library), chosen.lane)
             waiting.remove(chosen)
-            scheduler.remove(place.retire)
+            scheduler.remove(opening.retire)
             scheduler.occupy(worker, chosen.lane)
             running.add(worker)
         assert len(running) == width or (len(running) < width and not waiting)
         assert len(scheduler.workers) <= width + len(lanes) - 1
-    assert set(scheduler.queue.withdraw_all()) == set(waiting) and not scheduler.queue.withdraw_all()
+    assert set(scheduler.queue) == set(waiting)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -35,6 +35,9 @@ class PoolClosed(Error):
     """The pool is closed, or the work belongs to the process that this one was forked from."""
 
 
+CLOSED = "the pool is closed: make a new one"
+
+
 def signal_of(exit_status: int | None) -> Signals | None:
     return next((each for each in Signals if -each == exit_status), None)
 

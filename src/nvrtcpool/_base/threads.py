@@ -1,21 +1,17 @@
-"""What our threads have in common.
-
-None ends in silence on an exception that nobody foresaw: a bug of ours, or a host that is out of memory. Either the job
-that met the exception fails with it, or all jobs fail with `as_failure`.
-"""
+"""What all of our threads need, and the helper threads that run code that may block."""
 
 import logging
 import queue
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from .errors import PoolClosed
-
-_log = logging.getLogger("nvrtcpool")
+log = logging.getLogger("nvrtcpool")
 
 
 def unpatched(module: ModuleType, name: str) -> Any:
@@ -34,17 +30,54 @@ def new_queue() -> "queue.SimpleQueue[Any]":
     return made
 
 
-def as_failure(exception: BaseException) -> PoolClosed:
-    """The error for every job of a pool whose thread cannot go on."""
-    error = PoolClosed(f"the pool's thread failed with {exception!r}: make a new pool")
-    error.__cause__ = exception
-    return error
-
-
 def survive(call: Callable[[], object]) -> None:
     """For a call that no job waits for. What it raises is logged, since the thread has other calls to make."""
     try:
         call()
     except BaseException:
         with suppress(BaseException):  # it may be the logger that raises
-            _log.exception("an error on the thread %s", threading.current_thread().name)
+            log.exception("an error on the thread %s", threading.current_thread().name)
+
+
+class Helpers:
+    """Calls begin in order, on at most `limit` threads, which end when there is nothing to do."""
+
+    def __init__(self, name: str, limit: int, *, daemon: bool = True) -> None:
+        self._name, self._limit, self._daemon = name, limit, daemon
+        self._lock = threading.RLock()
+        self._calls: deque[Callable[[], None]] = deque()
+        self._threads: set[threading.Thread] = set()
+
+    def run(self, call: Callable[[], None]) -> None:
+        with self._lock:
+            self._calls.append(call)
+            if len(self._threads) >= self._limit:
+                return
+            thread = threading.Thread(target=self._work, name=f"nvrtcpool-{self._name}", daemon=self._daemon)
+            try:
+                thread.start()
+            except RuntimeError:  # no more threads are to be had
+                if self._threads:
+                    return
+            else:
+                self._threads.add(thread)
+                return
+        self._work()
+
+    def join(self, seconds: float | None = None) -> None:
+        began = time.monotonic()
+        with self._lock:
+            threads = self._threads - {threading.current_thread()}
+        for thread in threads:
+            thread.join(None if seconds is None else max(began + seconds - time.monotonic(), 0))
+
+    def _work(self) -> None:
+        while call := self._next():
+            survive(call)
+
+    def _next(self) -> Callable[[], None] | None:
+        with self._lock:
+            if self._calls:
+                return self._calls.popleft()
+            self._threads.discard(threading.current_thread())
+            return None

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import math
 import os
 import zipfile
@@ -15,6 +14,7 @@ from nvrtcpool_worker.common.wire import Compile, Link
 
 from .._base.errors import ConfigError
 from .._base.files import write_atomically
+from .._base.threads import log
 from .._model.errors import CompileError
 from .._model.job import MAX_TEXT_BYTES
 from . import snapshot
@@ -26,8 +26,6 @@ _NOT_KNOWN = (
     "and none that a macro names."
 )
 _NOT_ALL = "The compile ended before the end of the source. The bundle holds the headers that it had read by then."
-
-_log = logging.getLogger("nvrtcpool")
 
 
 def save(
@@ -60,7 +58,7 @@ def save(
         search = snapshot.Search.of(request)
         files = snapshot.take(search, guess=False).files if read is None else snapshot.of_files_read(request, read)
         if read is None and (files or search.computed):
-            _log.warning("%s: %s", path, _NOT_KNOWN)
+            log.warning("%s: %s", path, _NOT_KNOWN)
             manifest["note"] = _NOT_KNOWN
         elif read is not None and not read_all:
             manifest["note"] = _NOT_ALL

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from nvrtcpool_worker.common.flags import parse
 from nvrtcpool_worker.common.scanner import quoted_paths
-from nvrtcpool_worker.common.wire import Compile, from_c
+from nvrtcpool_worker.common.wire import Compile
 
 from .._base.text import labelled
-from .._model.job import Job
 
 
 class RelocatedTree:
@@ -18,18 +17,18 @@ class RelocatedTree:
     def __init__(self, root: Path, directory: str) -> None:
         self._root, self._directory = root, directory
 
-    def place(self, path: str) -> Path:
+    def path_of(self, path: str) -> Path:
         return self._root / os.path.normpath(os.path.join("/", self._directory, path)).lstrip("/")
 
     def write(self, path: str, data: bytes) -> Path:
         steps = path.split("/")
         for index, step in enumerate(steps):
             if step == "..":  # the folder that it climbs out of must exist, though it may hold nothing of ours
-                self.place("/".join(steps[:index])).mkdir(parents=True, exist_ok=True)
-        place = self.place(path)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        place.write_bytes(data)
-        return place
+                self.path_of("/".join(steps[:index])).mkdir(parents=True, exist_ok=True)
+        moved = self.path_of(path)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        moved.write_bytes(data)
+        return moved
 
     def write_headers(self, files: Mapping[str, bytes]) -> None:
         for path, data in files.items():
@@ -39,25 +38,23 @@ class RelocatedTree:
         """With their paths moved, and given from `start` if there is one."""
         for flag in parse(words):
             if flag.name == "include-path" or (flag.name == "pre-include" and flag.value in files):
-                place = self.place(flag.value)
-                yield f"--{flag.name}={place.relative_to(start) if start else place}"
+                moved = self.path_of(flag.value)
+                yield f"--{flag.name}={moved.relative_to(start) if start else moved}"
             else:
                 yield from flag.words
 
-    def job(self, request: Compile, files: Mapping[str, bytes], timeout: float) -> Job:
-        """The job for `write_headers(files)`. `__FILE__` and diagnostics keep the original paths."""
-        for folder in (self.place(""), self.place(request.name).parent):
+    def request(self, request: Compile, files: Mapping[str, bytes]) -> Compile:
+        """The request for `write_headers(files)`. `__FILE__` and diagnostics keep the original paths."""
+        for folder in (self.path_of(""), self.path_of(request.name).parent):
             folder.mkdir(parents=True, exist_ok=True)
         # An include that gives an absolute path would not look below the root, but in-memory headers come first.
         texts = [request.source, *request.headers.values(), *files.values(), os.fsencode(" ".join(request.flags))]
         named = {os.fsdecode(path) for text in texts for path in quoted_paths(text) if path.startswith(b"/")}
-        absolute = {path: b'#include "%s"\n' % os.fsencode(self.place(path)) for path in named & files.keys()}
-        return Job(
-            from_c(labelled(request.name, request.source)),
-            name=str(self.place(request.name)),
-            options=tuple(self.flags(request.flags, files)),
-            headers={name: from_c(text) for name, text in (absolute | request.headers).items()},
-            name_expressions=request.name_expressions,
-            timeout=timeout,
-            std_headers=request.std_headers,
+        absolute = {path: b'#include "%s"\n' % os.fsencode(self.path_of(path)) for path in named & files.keys()}
+        return request._replace(
+            source=labelled(request.name, request.source),
+            name=str(self.path_of(request.name)),
+            flags=tuple(self.flags(request.flags, files)),
+            headers=absolute | request.headers,
+            directory=str(self.path_of("")),
         )

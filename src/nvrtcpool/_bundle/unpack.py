@@ -40,10 +40,10 @@ class Unpacked:
         source = RelocatedTree(folder, "/").write(DEFAULT_NAME, request.source) if flat else None
         if source is None or bundle.files:
             source = self._disk.write(request.name, request.source)
-            self.description.append(f"Working directory: {self._place('')}")
+            self.description.append(f"Working directory: {self._relative('')}")
         headers = {name: memory.write(name, data).relative_to(folder) for name, data in request.headers.items()}
         absolute = {
-            path: self._place(path)
+            path: self._relative(path)
             for path in bundle.files
             if b'"%s"' % path.encode(errors="replace") in request.source
         }
@@ -54,7 +54,7 @@ class Unpacked:
         ]
         self.description += [
             f"Source: {self._own[0]}",
-            *(f"Include folder: {self._place(path)}" for path in values(parse(request.flags), "include-path")),
+            *(f"Include folder: {self._relative(path)}" for path in values(parse(request.flags), "include-path")),
             *(f"Name expression: {expression}" for expression in request.name_expressions),
         ]
 
@@ -63,5 +63,5 @@ class Unpacked:
         yield from self._own
         yield from self._disk.flags(flags, self._files, self._folder)
 
-    def _place(self, path: str) -> Path:
-        return self._disk.place(path).relative_to(self._folder)
+    def _relative(self, path: str) -> Path:
+        return self._disk.path_of(path).relative_to(self._folder)

@@ -1,7 +1,5 @@
 """The binary cache. docs/cache.md describes its key, its format, and what it cannot see."""
 
-from .locks import Locks, Slot
+from .claims import Claim, Claims, Locks, Verdict
 from .store import Store
-from .table import Table, open_store, open_table
-
-__all__ = ["Locks", "Slot", "Store", "Table", "open_store", "open_table"]
+from .table import Miss, Table, open_store, open_table

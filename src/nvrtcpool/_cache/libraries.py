@@ -17,17 +17,17 @@ _SIZE = 32
 _known: dict[tuple[int, ...], bytes] = {}
 
 
-def digests_of(paths: Iterable[str], cache: Path) -> list[bytes]:
-    """Raises OSError if one cannot be read."""
+def digests_of(paths: Iterable[str], cache: Path | None = None) -> list[bytes]:
+    """Raises OSError if a file cannot be read."""
     return sorted({_digest(path, cache) for path in paths})
 
 
-def _digest(path: str, cache: Path) -> bytes:
+def _digest(path: str, cache: Path | None) -> bytes:
     info = os.stat(path)
     signature = files.signature_of(info)
     name = "-".join(map(str, signature))
     # A cache that is baked into an image cannot be written, and its notes are of another copy of the library.
-    folders = cache / DIGESTS, Path(temporary_folder(), f"nvrtcpool-{os.geteuid()}", DIGESTS)
+    folders = [each / DIGESTS for each in (cache, Path(temporary_folder(), f"nvrtcpool-{os.geteuid()}")) if each]
     for folder in folders:
         with suppress(OSError):
             if (folder / name).exists() and len(digest := (trusted_folder(folder) / name).read_bytes()) == _SIZE:

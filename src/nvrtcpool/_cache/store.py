@@ -3,7 +3,6 @@
 Reading and writing never fail: whatever goes wrong with the disk makes a miss.
 """
 
-import logging
 import os
 import re
 import struct
@@ -15,9 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._base.files import PROGRAMS, file_mode, folder_mode, is_shared, trusted_folder, write_atomically
+from .._base.threads import log
 from .libraries import DIGESTS
-
-_log = logging.getLogger("nvrtcpool")
 
 _ENTRIES = "entries-v2"
 _OLD_ENTRIES = "entries-v1"  # never read, since some hold wrong bytes, but counted and removed like any other
@@ -71,6 +69,13 @@ class Store:
         payload = memoryview(data)[_HEADER.size :]
         return payload if data.startswith(_header(payload)) else None
 
+    def inode(self, name: str) -> int:
+        """It changes whenever the entry is written, and is 0 if there is no entry."""
+        try:
+            return os.stat(f"{self._root}/{name[:2]}/{name}").st_ino
+        except OSError:
+            return 0
+
     def write(self, name: str, payload: bytes | memoryview) -> None:
         data = _header(payload) + payload
         if len(data) > self.limit or not (self._trusted or self._open()):
@@ -109,7 +114,7 @@ class Store:
         """Logs the first fault of the disk. A handler may block, so this is for the caller to place."""
         error, self._unreported = self._unreported, None
         if error:
-            _log.warning("nvrtcpool cannot use its cache in %s, so it will compile again: %s", self.folder, error)
+            log.warning("nvrtcpool cannot use its cache in %s, so it will compile again: %s", self.folder, error)
 
     def usage(self) -> Usage:
         sizes = [info.st_size for _, info, temporary in self._entries() if not temporary]

@@ -8,7 +8,6 @@ key itself, and names the earlier ones. docs/cache.md describes the format.
 import os
 import resource
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any, NamedTuple
 
 from nvrtcpool_worker.common import files, wire
@@ -50,6 +49,12 @@ class _Entry(NamedTuple):
         return files.digest_of(wire.pack((self.pins, contents)))[:8].hex()
 
 
+class Miss(NamedTuple):
+    key: str
+    reason: str
+    inodes: dict[str, int]  # of the entries under each of the job's keys, just before they were read
+
+
 class Table:
     def __init__(self, store: Store, name: str) -> None:
         self.store, self._name = store, name
@@ -82,10 +87,10 @@ class Table:
         key: str = digest.hexdigest()
         return key
 
-    def get(self, key: str, job: ResolvedJob) -> wire.Result | str:
-        """The result, or the reason for the miss."""
-        reason = None
-        for entry in chain(self._entries(key), self._entries(_rescued(key, job)) if job.fallbacks else ()):
+    def get(self, key: str, job: ResolvedJob) -> wire.Result | Miss:
+        keys, reason = (key, _fallback_key(key, job)) if job.fallbacks else (key,), None
+        inodes = {each: self.store.inode(each) for each in keys}
+        for entry in (entry for each in keys for entry in self._entries(each)):
             if (objection := _objection(entry, job)) is None:
                 made = entry.log, entry.outputs, entry.lowered_names, entry.seconds
                 how = entry.method, entry.explanation
@@ -93,11 +98,15 @@ class Table:
                     None, *made, None, *how, read=_read(entry, job), cached=True, fallback=entry.fallback
                 )
             reason = reason or objection
-        return reason or "no entry has this source, these flags and this NVRTC"
+        return Miss(key, reason or "no entry has this source, these flags and this NVRTC", inodes)
+
+    def is_stale(self, miss: Miss) -> bool:
+        """Whether an entry that could serve the job has been written since."""
+        return any(self.store.inode(key) not in (0, inode) for key, inode in miss.inodes.items())
 
     def put(self, key: str, job: ResolvedJob, result: wire.Result) -> None:
         assert result.status is None and result.dependencies is not None
-        places, key = places_of(job), _rescued(key, job) if result.fallback else key
+        places, key = places_of(job), _fallback_key(key, job) if result.fallback else key
         groups = grouped(result.dependencies, places)
         made = result.log, result.outputs, result.lowered_names, result.seconds, result.method, result.explanation
         entry = _Entry(key, (), pins(job, places, groups, result), groups, *made, result.fallback)
@@ -143,7 +152,7 @@ def open_table(cache: object, name: object) -> Table | None:
     return None if cache is False or cache is None else Table(open_store(cache), name)
 
 
-def _rescued(key: str, job: ResolvedJob) -> str:
+def _fallback_key(key: str, job: ResolvedJob) -> str:
     """The key of a result that a fallback gave. Under other limits, the job might not have needed a fallback."""
     limits = job.timeout, job.memory_limit, [resource.getrlimit(each) for each in _INHERITED_LIMITS]
     accelerated = isinstance(job.request, wire.Compile) and job.request.accelerate

@@ -187,7 +187,7 @@ def contents_of(binary: Binary, kind: str) -> bytes:
 
 def _rule(job: Job, binary: Binary) -> str:
     """As a C compiler's -MMD -MP: without the toolkit's headers, and with an empty rule for each of the user's."""
-    if (headers := vars(binary).get("_headers")) is None:
+    if (headers := binary._headers) is None:
         raise ConfigError(f"it is not known which headers {job.name} read, so there can be no --depfile")
 
     def escaped(path: object) -> str:

@@ -6,17 +6,15 @@ import signal
 import sys
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from .. import ConfigError
+from .._pool.config import PoolConfig
 from . import common, pools
 from .terminal import complain, note
-
-if TYPE_CHECKING:
-    from .._service.engine import Engine
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell has them
 
@@ -90,9 +88,6 @@ def _engine(
     nvrtc: Path | None,
     std_headers: bool,
     fallback: bool,
-) -> "Engine":
-    from .._pool.config import PoolConfig
-    from .._service.engine import Engine
-
+) -> PoolConfig:
     arguments = pools.pool_arguments(timeout, memory_limit, cache, nvrtc, fallback)
-    return Engine(PoolConfig.checked(workers, **arguments, std_headers=std_headers, clients_bring_nvrtc=True))
+    return PoolConfig(workers, **arguments, std_headers=std_headers, clients_bring_nvrtc=True)

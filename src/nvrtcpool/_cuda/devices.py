@@ -4,7 +4,7 @@ import os
 from functools import cache
 from typing import NamedTuple
 
-from .._base import fork
+from .._base import per_process
 from .._base.errors import ConfigError, WorkerStartError
 from .._base.machine import worker_python
 
@@ -70,7 +70,7 @@ def _ask(_visible: str | None, _order: str | None) -> Driver:
 
     command = [worker_python(), "-I", "-S", "-c", _PROBE]
     try:
-        with fork.lock:  # a child forked now would hold the pipe open, and we would wait for it
+        with per_process.lock:  # a child forked now would hold the pipe open, and we would wait for it
             helper = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,

@@ -35,7 +35,8 @@ class Binary:
     cached: bool = field(default=False, compare=False)
     method: Literal["plain", "minimal", "checkpoint"] = field(default="plain", compare=False)
     explanation: str = field(default="", compare=False)
-    fallback: tuple[str, ...] | None = field(default=None, compare=False)  # the flags that rescued it
+    fallback: tuple[str, ...] | None = field(default=None, compare=False)  # the flags added after NVRTC died
+    _headers: tuple[str, ...] | None = field(default=None, repr=False, compare=False)  # the user's, if known
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}

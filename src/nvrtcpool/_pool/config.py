@@ -1,35 +1,23 @@
 """A pool's arguments, checked once, for every kind of pool."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from .._base.machine import usable_cpus
 from .._base.numbers import whole_number
-from .._cache import Table, open_table
-from .._cuda.toolkit import Toolkit, find_toolkit
+from .._base.room import with_room
+from .._cache import open_table
+from .._cuda.toolkit import find_toolkit
 from .._model.job import AnyOptions, Job, StrPath
-from .._resolve.fallbacks import Fallbacks, checked_fallbacks
 from .._resolve.memory import MemoryLimit
-from .._resolve.resolver import Ladder
-from .._workers import with_room
+from .._resolve.resolver import Resolver
+from .._workers.manager import Manager
+from .fallbacks import FallbackOptions, checked_fallbacks
 
 
-@dataclass(frozen=True, kw_only=True)
 class PoolConfig:
-    workers: int | None
-    defaults: Job  # the arguments that apply to every job
-    limit: MemoryLimit
-    table: Table | None
-    accelerate: bool
-    fallbacks: Ladder
-    toolkit: Toolkit
-    arguments: Mapping[str, Any]  # all but `workers`, for a like pool in another process
-
-    @classmethod
-    def checked(
-        cls,
+    def __init__(
+        self,
         workers: int | None = None,
         arch: str | int | None = None,
         options: AnyOptions = (),
@@ -42,43 +30,30 @@ class PoolConfig:
         accelerate: bool = True,
         nvrtc: StrPath | None = None,
         std_headers: bool = False,
-        fallbacks: Fallbacks = (),
+        fallbacks: FallbackOptions = (),
         *,
         clients_bring_nvrtc: bool = False,
-    ) -> PoolConfig:
-        workers = None if workers is None else whole_number(workers, "workers", 1)
-        limit = MemoryLimit.parse(memory_limit)
+    ) -> None:
+        self.workers = None if workers is None else whole_number(workers, "workers", 1)
+        self._width, limit = self.workers or usable_cpus(), MemoryLimit.parse(memory_limit)
         toolkit = with_room(lambda: find_toolkit(nvrtc, optional=clients_bring_nvrtc))
-        table = open_table(cache, cache_key)
-        if table and not clients_bring_nvrtc:
-            table.salt(toolkit)
-        job = Job(
-            "",
-            arch=arch,
-            options=options,
-            include_dirs=include_dirs,
-            headers=headers or {},
-            timeout=timeout,
-            std_headers=std_headers,
-        )
-        ladder = checked_fallbacks(fallbacks)
-        arguments = {
+        self.table = open_table(cache, cache_key)
+        if self.table and not clients_bring_nvrtc:
+            self.table.salt(toolkit)
+        fields: dict[str, Any] = {"arch": arch, "options": options, "include_dirs": include_dirs, "timeout": timeout}
+        job, checked = Job("", headers=headers or {}, std_headers=std_headers, **fields), checked_fallbacks(fallbacks)
+        self.resolver = Resolver(job, toolkit, limit, accelerate=accelerate, track=bool(self.table), fallbacks=checked)
+        # All but `workers`, for a like pool in another process.
+        self.arguments: dict[str, Any] = {
             **{name: getattr(job, name) for name in ("arch", "options", "include_dirs", "headers", "timeout")},
             "memory_limit": memory_limit,
-            "cache": table.store.folder if table else False,
+            "cache": self.table.store.folder if self.table else False,
             "cache_key": cache_key,
             "accelerate": accelerate,
             "nvrtc": toolkit.library,
             "std_headers": bool(std_headers),
-            "fallbacks": ladder,
+            "fallbacks": checked,
         }
-        return cls(
-            workers=workers,
-            defaults=job,
-            limit=limit,
-            table=table,
-            accelerate=bool(accelerate),
-            fallbacks=ladder,
-            toolkit=toolkit,
-            arguments=arguments,
-        )
+
+    def local_backend(self) -> Manager:
+        return Manager(self._width, self.resolver.toolkit.library, self.resolver.limit, self.table)

@@ -2,72 +2,77 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from .._base.errors import PoolClosed
+from .._base.threads import log
 from .._model.binary import Binary
 from .._model.job import Job
+from .._resolve.resolver import ResolvedJob
+from .._workers.submission import Reply
 
-_log = logging.getLogger("nvrtcpool")
+if TYPE_CHECKING:
+    from .settler import Settler
+
 _futures: weakref.WeakSet[JobFuture] = weakref.WeakSet()
 
 Callback = Callable[["Future[Binary]"], object]
 
 
-class Owner(Protocol):
-    def withdraw(self, future: JobFuture) -> None: ...
-
-    def check_can_wait(self) -> None: ...
-
-
 class JobFuture(Future[Binary]):
-    def __init__(self, job: Job | None, owner: Owner) -> None:
+    def __init__(self, job: Job | None, settler: Settler) -> None:
         super().__init__()
         self.job = job
-        self._owner = owner
+        self._settler = settler
         self._cancel_unannounced = [True]  # popped by one of the threads that race to cancel
         self._settled_by: int | None = None
         self._callbacks_due: list[Callback] = []
         _futures.add(self)
 
+    def answer(self, job: ResolvedJob, reply: Reply) -> None:
+        self._settler.answer(self, job, reply)
+
+    def fail(self, exception: Exception) -> None:
+        self._settler.settle(self, exception)
+
     def settle(self, outcome: Binary | BaseException) -> None:
-        """The user's callbacks are not run, but left for `run_callbacks`."""
-        self._settled_by = threading.get_ident()
         with suppress(InvalidStateError):  # cancelled meanwhile
             if isinstance(outcome, BaseException):
                 self.set_exception(outcome)
             else:
                 self.set_result(outcome)
-        self._settled_by = None
 
     def settle_unless_locked(self, outcome: Binary | BaseException) -> bool:
+        """The user's callbacks are not run, but left for `take_callbacks`."""
         with self._unless_locked() as free:
             if free:
+                self._settled_by = threading.get_ident()
                 self.settle(outcome)
+                self._settled_by = None
             return free
 
     def is_locked(self) -> bool:
         with self._unless_locked() as free:
             return not free
 
-    @property
-    def has_callbacks_due(self) -> bool:
-        return bool(self._callbacks_due)
-
-    def run_callbacks(self) -> None:
+    def take_callbacks(self) -> Callable[[], None] | None:
+        """A function that runs the user's callbacks that `settle` left, if there are any."""
         callbacks, self._callbacks_due = self._callbacks_due, []
-        for callback in callbacks:
-            try:
-                callback(self)
-            except BaseException:  # even SystemExit, which would end a thread that other callbacks need
-                _log.exception("a callback of %r raised", self)
+
+        def run() -> None:
+            for callback in callbacks:
+                try:
+                    callback(self)
+                except BaseException:  # even SystemExit, which would end a thread that other callbacks need
+                    log.exception("a callback of %r raised", self)
+
+        return run if callbacks else None
 
     def watch(self, notify: Callback) -> None:
         """Like `add_done_callback`, for our own quick functions, which may run on the delivery thread."""
@@ -117,12 +122,12 @@ class JobFuture(Future[Binary]):
             self._cancel_unannounced.pop()
         except IndexError:
             return
-        self._owner.withdraw(self)
+        self._settler.engine.in_flight.withdraw(self)
         self.set_running_or_notify_cancel()  # without this, `wait` and `as_completed` would sleep on
 
     def _check_can_wait(self, timeout: float | None) -> None:
         if timeout is None and not self.done():
-            self._owner.check_can_wait()
+            self._settler.check_can_wait()
 
 
 def _can_be_set(event: object) -> bool:

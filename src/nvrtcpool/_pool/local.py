@@ -1,22 +1,87 @@
-"""The pool on this machine."""
+"""The pools whose workers are on this machine, which can also link, pause and warm."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from .._base.machine import usable_cpus
-from .._base.records import public
+from nvrtcpool_worker.common.wire import Hello
+
+from .._base.records import FrozenMap, public
 from .._model.binary import Binary
 from .._model.job import AnyOptions, Job, StrPath
-from .._resolve.fallbacks import Fallbacks
-from .._workers import Manager, Program
+from .._resolve.link import LinkInput, checked_inputs, resolve_link
+from .base import BasePool
 from .config import PoolConfig
-from .with_workers import PoolWithWorkers
+from .fallbacks import FallbackOptions
 
 
-class Pool(PoolWithWorkers[Manager]):
+class NvrtcInfo:
+    """The library in use. Asking for `version` or `architectures` starts a worker if none has run yet."""
+
+    def __init__(self, path: str, hello: Callable[[], Hello]) -> None:
+        self._path, self._hello = path, hello
+
+    @property
+    def path(self) -> str:
+        return self._path
+
+    @property
+    def version(self) -> tuple[int, int]:
+        return self._hello().version
+
+    @property
+    def architectures(self) -> tuple[str, ...]:
+        return tuple(f"sm_{number}" for number in self._hello().architectures)
+
+    def __repr__(self) -> str:
+        return f"NvrtcInfo(path={self._path!r})"
+
+
+class PoolWithWorkers(BasePool):
+    def link(self, inputs: Iterable[LinkInput], *, arch: str | int | None = None, options: AnyOptions = ()) -> Binary:
+        """Links PTX, cubins, LTO IR, fatbins, objects and archives into one cubin. One PTX input is just assembled."""
+        items = checked_inputs(inputs)
+        linked = self._wait_for(None, resolve_link(self._resolver, items, arch, options))
+        names = (name for item in items if isinstance(item, Binary) for name in item.lowered_names.items())
+        return dataclasses.replace(linked, lowered_names=FrozenMap(names))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No worker uses the CPU inside this block, and time-outs stand still. Blocks may overlap, on any threads."""
+        settler, process, thread, token = self._settler(), os.getpid(), threading.get_ident(), object()
+        settler.pauses.append(thread)
+        try:
+            settler.engine.backend.pause(token)
+            yield
+        finally:
+            if os.getpid() == process:
+                settler.pauses.remove(thread)
+                settler.engine.backend.resume(token)
+
+    def warm(self) -> None:
+        """Starts all workers now, and waits until they are ready."""
+        self._warm(self._settler().engine.backend.width)
+
+    @property
+    def nvrtc(self) -> NvrtcInfo:
+        library = self._resolver.toolkit.library
+        return NvrtcInfo(library, lambda: self._settlers.get().engine.backend.hellos.get(library) or self._warm(1))
+
+    def _warm(self, count: int) -> Hello:
+        backend = self._settler().engine.backend
+        if not backend.is_warm(count):
+            self._settler().check_can_wait()
+            backend.request(partial(backend.warm, count))
+        return backend.hellos[self._resolver.toolkit.library]
+
+
+class Pool(PoolWithWorkers):
     """Compiles in long-lived worker processes, which start as jobs need them. Safe from any thread.
 
     Args:
@@ -49,21 +114,20 @@ class Pool(PoolWithWorkers[Manager]):
         accelerate: bool = True,
         nvrtc: StrPath | None = None,
         std_headers: bool = False,
-        fallbacks: Fallbacks = (),
+        fallbacks: FallbackOptions = (),
     ) -> None:
-        config = PoolConfig.checked(
+        config = PoolConfig(
             *(workers, arch, options, include_dirs, headers, timeout, memory_limit),
             *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks),
         )
-        width, program = config.workers or usable_cpus(), Program(config.table.store.folder if config.table else None)
-        super().__init__(config, partial(Manager, width, config.toolkit.library, config.limit, program))
+        super().__init__(config, config.local_backend)
 
 
 _default: dict[str, Pool] = {}
 
 
 def default_pool() -> Pool:
-    # Threads that race here each make a pool, which starts nothing, and all get the same one.
+    # Threads that race here each make a pool, which starts nothing, and all get the same pool.
     return _default.get("pool") or _default.setdefault("pool", Pool())
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from itertools import islice
 
-from .._base import fork
+from .._base import per_process
 from .._base.errors import ConfigError, PoolClosed
 from .._base.threads import new_queue
 from .._model.binary import Binary
@@ -15,14 +15,13 @@ from .._model.errors import CompileError
 from .._model.job import Job, as_job
 from .._model.outcomes import Outcome
 from .futures import JobFuture
-from .in_flight import InFlight
+from .settler import Settler
 
 
 def outcomes(
     jobs: Iterator[str | bytes | Job],
     launch: Callable[[JobFuture], None],
-    in_flight: InFlight,
-    *,
+    settler: Settler,
     ordered: bool,
     look_ahead: Callable[[], int],
     epoch: int,
@@ -33,7 +32,7 @@ def outcomes(
     def fill(batch: Iterable[str | bytes | Job]) -> None:
         for item in batch:
             job = as_job(item, {})
-            future = JobFuture(job, in_flight)
+            future = JobFuture(job, settler)
             window[future] = job
             if not ordered:
                 future.watch(finished.put)
@@ -44,19 +43,19 @@ def outcomes(
 
     try:
         while True:
-            if epoch != fork.epoch:
+            if epoch != per_process.epoch:
                 raise PoolClosed("this map belongs to the process that this one was forked from")
             fill(islice(jobs, max(look_ahead() - len(window), 0)))
             if not window:
                 return
             if not ordered and finished.empty():
-                in_flight.check_can_wait()
+                settler.check_can_wait()
             future = next(iter(window)) if ordered else finished.get()
             outcome = _outcome(window[future], future)
             del window[future]
             yield outcome
     finally:
-        for future in reversed(window):  # the waiting ones first, or each would be started only to be killed
+        for future in reversed(window):  # the waiting jobs first, or each would be started only to be killed
             future.cancel()
 
 

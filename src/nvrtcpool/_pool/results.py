@@ -3,33 +3,27 @@
 import copy
 import logging
 import re
-from collections.abc import Callable
-from typing import Any
 
 from nvrtcpool_worker.common import printed, wire
 
 from .._base.errors import ConfigError, Error, NvrtcUnavailable, ToolUnavailable, describe_exit, signal_of
 from .._base.records import FrozenMap
+from .._base.threads import log
 from .._bundle.reproducer import Reproducer
 from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout, FlagRefused
 from .._model.job import Job
-from .._resolve.backend import Cause, Death, Reply
 from .._resolve.resolver import ResolvedJob
+from .._workers.submission import Cause, Death, Reply
 from . import advice
-
-_log = logging.getLogger("nvrtcpool")
-
-# Makes what a future is settled with.
-Build = Callable[[Job | None, ResolvedJob, Reply, wire.Hello | None], Any]
 
 
 def to_result(job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Binary | Error:
     outcome: Binary | Error
     read, read_all = (reply.read, reply.read_all) if isinstance(reply, wire.Result) else (None, False)
     if isinstance(reply, Error):
-        outcome = copy.copy(reply)  # many jobs may share one, and each raise adds to its traceback
+        outcome = copy.copy(reply)  # many jobs may share the error, and each raise adds to its traceback
         outcome.__cause__ = reply.__cause__
     elif isinstance(reply, Death):
         in_memory = resolved.request.headers if isinstance(resolved.request, wire.Compile) else {}
@@ -42,7 +36,7 @@ def to_result(job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.
     else:
         outcome = _binary(resolved, reply)
     if not isinstance(reply, Error) and isinstance(outcome, Error) and reply.tried:
-        outcome.args = (with_tried(outcome.args[0], reply.tried),)
+        outcome.args = (f"{outcome.args[0]}. No fallback helped: {'; '.join(reply.tried)}",)
     if isinstance(outcome, CompileError):
         outcome.job = job
         version = hello.version if hello else None
@@ -50,19 +44,15 @@ def to_result(job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.
     return outcome
 
 
-def with_tried(message: str, tried: tuple[str, ...]) -> str:
-    return f"{message}. No fallback helped: {'; '.join(tried)}"
-
-
-def rescue_warning(job: ResolvedJob, fallback: tuple[str, ...]) -> str:
+def fallback_warning(job: ResolvedJob, fallback: tuple[str, ...]) -> str:
     return f"NVRTC died on {job.name}, so it was compiled with {' '.join(fallback)}"
 
 
 def wants_log(job: ResolvedJob, outcome: object) -> bool:
-    return bool(job.settings.log_level) or _is_rescue(outcome)
+    return bool(job.settings.log_level) or _is_new_fallback(outcome)
 
 
-def _is_rescue(outcome: object) -> bool:
+def _is_new_fallback(outcome: object) -> bool:
     return isinstance(outcome, Binary) and outcome.fallback is not None and not outcome.cached
 
 
@@ -72,7 +62,11 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
         outputs = {kind: data for kind, data in outputs.items() if kind != "ptx"}
         if not outputs:
             return ConfigError(advice.ptx_too_new(isa, newest))
-    binary = Binary(
+    own_headers = None
+    if isinstance(request := job.request, wire.Compile) and result.read is not None:
+        own = (path for path in result.read if not path.startswith(request.toolkit_dirs))
+        own_headers = tuple(path for path in own if path not in request.headers)
+    return Binary(
         **outputs,
         arch=job.arch,
         log=result.log,
@@ -82,13 +76,8 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
         method=result.method,
         explanation=result.explanation,
         fallback=result.fallback,
+        _headers=own_headers,
     )
-    if isinstance(request := job.request, wire.Compile) and result.read is not None:  # for `compile --depfile`
-        own = (
-            path for path in result.read if not path.startswith(request.toolkit_dirs) and path not in request.headers
-        )
-        vars(binary)["_headers"] = tuple(own)
-    return binary
 
 
 def _ptx_version(ptx: bytes) -> int:
@@ -98,11 +87,13 @@ def _ptx_version(ptx: bytes) -> int:
 
 def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) -> Error:
     request, kind = job.request, CompileError
-    if result.status == "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE":
+    if result.status == wire.NO_BUILTINS:
         return NvrtcUnavailable(
             f"{job.toolkit.library} cannot load the libnvrtc-builtins that belongs beside it: set NVRTC_PATH to a "
             f"complete library, or {INSTALL_NVRTC}\n{result.log}"
         )
+    if result.status == wire.FILES_UNAVAILABLE:
+        return ConfigError(result.log)
     if isinstance(request, wire.Link) and result.status == wire.LINKER_UNAVAILABLE:
         return ToolUnavailable(f"cannot load {request.library} ({result.log}): install {PACKAGES['nvJitLink']}")
     if result.status == wire.OUT_OF_MEMORY:
@@ -128,7 +119,7 @@ def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) ->
     return error
 
 
-def _death(job: ResolvedJob, death: Death, log: str, hello: wire.Hello | None) -> CompileError:
+def _death(job: ResolvedJob, death: Death, output: str, hello: wire.Hello | None) -> CompileError:
     fate = "was stopped" if death.detail else describe_exit(death.exit_status)
     message = f"{_actor(job)} {fate} while {_doing(job)}"
     if death.detail:
@@ -138,13 +129,13 @@ def _death(job: ResolvedJob, death: Death, log: str, hello: wire.Hello | None) -
 
     error: CompileError
     if death.cause is Cause.TIMEOUT:
-        error = CompileTimeout(message, log=log)
+        error = CompileTimeout(message, log=output)
     elif death.cause is Cause.MEMORY:
-        error = CompileOutOfMemory(message if death.detail else f"{message}: it ran out of memory", log=log)
+        error = CompileOutOfMemory(message if death.detail else f"{message}: it ran out of memory", log=output)
     else:
         status = death.exit_status
         code = status if status is not None and status >= 0 else None
-        error = CompilerCrash(message, log=log, signal=signal_of(status), exit_code=code)
+        error = CompilerCrash(message, log=output, signal=signal_of(status), exit_code=code)
     return error
 
 
@@ -161,10 +152,10 @@ def _doing(job: ResolvedJob) -> str:
 def write_log(job: ResolvedJob, outcome: Binary | Error) -> None:
     def write(level: int, text: str) -> None:
         if level >= job.settings.log_level > 0:
-            _log.log(level, "%s: %s", job.name, text)
+            log.log(level, "%s: %s", job.name, text)
 
-    if isinstance(outcome, Binary) and _is_rescue(outcome):
-        _log.warning("%s", rescue_warning(job, outcome.fallback or ()))
+    if isinstance(outcome, Binary) and _is_new_fallback(outcome):
+        log.warning("%s", fallback_warning(job, outcome.fallback or ()))
     if isinstance(job.request, wire.Compile):
         write(logging.DEBUG, f"source:\n{printed.readable(job.request.source)}")
     write(logging.INFO, f"flags: {' '.join(job.request.flags)}")

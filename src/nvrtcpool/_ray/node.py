@@ -1,134 +1,116 @@
-"""The actor on each node: an ordinary pool, and the headers that it has been sent."""
+"""The actor on each node: a manager, and the headers that the node has been sent."""
 
-import hashlib
+import asyncio
+import dataclasses
 import os
 import socket
 import tempfile
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
-from nvrtcpool_worker.common import files, wire
-from nvrtcpool_worker.common.files import builtins_beside
-from nvrtcpool_worker.common.wire import from_c
+from nvrtcpool_worker.common import files, printed, wire
 
-from .._base.errors import ConfigError, Error
+from .._base.errors import Error, NvrtcUnavailable
 from .._bundle.relocated import RelocatedTree
+from .._cache.libraries import digests_of
 from .._cuda.toolkit import Toolkit, find_toolkit, header_version
-from .._model.binary import Binary
-from .._model.errors import CompileError
-from .._model.job import Job
 from .._model.outcomes import Stats
-from .._pool.local import Pool
-from .._resolve.overrides import variable
+from .._resolve.memory import MemoryLimit
+from .._resolve.resolver import ResolvedJob
+from .._workers.manager import Manager
+from .._workers.submission import Death, Reply, Stored, Submission
 from .shipping import Tree
 
 
-@dataclass(frozen=True, kw_only=True)
-class Introduction:
-    host: str
+class Introduction(NamedTuple):
     library: str
-    fingerprint: str
+    fingerprint: object
     hello: wire.Hello
 
 
 @lru_cache(maxsize=4)
-def fingerprint(toolkit: Toolkit) -> str:
+def fingerprint(toolkit: Toolkit) -> object:
     """Equal on two machines if they have the same library and the same release of headers."""
-    digest = hashlib.sha256(repr([header_version(folder) for folder in toolkit.include_dirs]).encode())
-    for path in (toolkit.library, *sorted(set(map(os.path.realpath, builtins_beside(toolkit.library))))):
-        with open(path, "rb") as file:
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
-    return digest.hexdigest()
+    library = digests_of([toolkit.library, *files.builtins_beside(toolkit.library)])
+    return library, [header_version(folder) for folder in toolkit.include_dirs]
 
 
 class Node:
-    async def open(
-        self, workers: int, library: str, memory_limit: int | str | None, accelerate: bool
-    ) -> Introduction | Error:
-        for setting in ("optimization", "lineinfo", "sanitize"):  # the submitter has applied its own
-            os.environ.pop(variable(setting), None)
+    async def open(self, workers: int, library: str, memory_limit: int | str | None) -> Introduction | Error:
         self._folder = tempfile.TemporaryDirectory(prefix="nvrtcpool-")
-        self._root = Path(self._folder.name)
         self._trees: dict[str, Tree] = {}
         self._uncopied: dict[str, OSError] = {}
         self._contents: dict[bytes, bytes] = {}
         try:
-            toolkit = find_toolkit(library if os.path.isfile(library) and not os.environ.get("NVRTC_PATH") else None)
-            self._pool = Pool(
-                workers, memory_limit=memory_limit, cache=False, accelerate=accelerate, nvrtc=toolkit.library
-            )
-            hello = wire.Hello(self._pool.nvrtc.version, (), ())
+            is_here = os.path.isfile(library) and not os.environ.get("NVRTC_PATH")
+            self._toolkit = find_toolkit(library if is_here else None)
+            self._manager = Manager(workers, self._toolkit.library, MemoryLimit.parse(memory_limit), None)
+            hello = self._manager.request(partial(self._manager.warm, 1))
         except Error as error:
             return error
-        return Introduction(
-            host=socket.gethostname(), library=toolkit.library, fingerprint=fingerprint(toolkit), hello=hello
-        )
+        return Introduction(self._toolkit.library, fingerprint(self._toolkit), hello)
 
     async def install(self, key: str, tree: Tree, new_contents: dict[bytes, bytes], _after: None) -> None:
-        """Ray runs a call after those whose results it is passed, which is all that `_after` is for."""
+        """Ray runs a call after the calls whose results it is passed, which is all that `_after` is for."""
         self._contents |= new_contents
         self._trees[key] = tree
         try:
-            RelocatedTree(self._root / key, tree.directory).write_headers(self._texts(tree.files))
+            self._copy_of(key).write_headers(self._texts(tree.files))
         except OSError as error:
             self._uncopied[key] = error
 
-    async def compile(
-        self, request: wire.Compile, key: str, timeout: float, priority: int, in_place: bool, _after: None
-    ) -> tuple[Binary | Error, bool]:
-        """Also says whether the job ran among the user's own files, which `in_place` asks for where they are here."""
-        tree = self._trees[key]
-        request = request._replace(headers=self._texts(tree.in_memory))
-        in_place = in_place and self._sees(tree)
+    async def compile(self, job: ResolvedJob, key: str, priority: int, _after: None) -> tuple[Reply, bool]:
+        """Also says whether it ran among the user's own files, as it does if they are here and it records paths."""
+        assert isinstance(job.request, wire.Compile)
+        tree, folders = self._trees[key], self._toolkit.folders(job.request.std_headers)
+        request = job.request._replace(headers=self._texts(tree.in_memory), toolkit_dirs=folders, track=False)
         try:
-            job = self._enter(request, key, timeout, in_place)
+            if not (in_place := job.settings.records_paths and tree.is_here()):
+                if key in self._uncopied:
+                    raise self._uncopied[key]
+                request = self._copy_of(key).request(request, self._texts(tree.files))
         except OSError as error:  # the job's own doing, such as a path that is too long, and no reason to lose a node
-            return ConfigError(f"cannot copy the files of {request.name} to {socket.gethostname()}: {error}"), in_place
-        try:
-            return await self._pool.acompile(job, priority=priority), in_place
-        except Error as error:
-            error.args = (error.args[0].replace(job.name, request.name),)
-            if isinstance(error, CompileError):
-                error.log = error.log.replace(job.name, request.name)
-                error.job = error._reproducer = None  # the submitter has its own
-            return error.with_traceback(None), in_place
+            return files_unavailable(f"cannot copy the files of {job.name} to {socket.gethostname()}: {error}"), False
+        reply = await self._run(dataclasses.replace(job, request=request, toolkit=self._toolkit), priority)
+        if isinstance(reply, Death):  # our paths and our speed mean nothing to the submitter
+            output = printed.split_trace(reply.printed, request.directory, request.headers)[2]
+            output = output.replace(wire.to_c(request.name), wire.to_c(job.name))
+            reply = reply._replace(printed=output, cpu_seconds=0.0)
+        elif isinstance(reply, wire.Result) and reply.status == wire.NO_BUILTINS:
+            reply = NvrtcUnavailable(f"{self._toolkit.library} cannot load its libnvrtc-builtins")
+        elif isinstance(reply, wire.Result) and reply.status:
+            reply = reply._replace(log=reply.log.replace(request.name, job.name), read=None)
+        return reply, in_place
 
     async def stats(self) -> Stats:
-        return self._pool.stats()
+        return self._manager.stats()
 
     async def close(self) -> None:
-        if hasattr(self, "_pool"):
-            self._pool.close(cancel=True)
+        if hasattr(self, "_manager"):
+            self._manager.stop()
+            self._manager.join()
         self._folder.cleanup()
 
-    def _enter(self, request: wire.Compile, key: str, timeout: float, in_place: bool) -> Job:
-        """Changes to the job's working directory on this node."""
-        tree = self._trees[key]
-        if in_place:
-            os.chdir(tree.directory)
-            return Job(
-                from_c(request.source),
-                name=request.name,
-                options=request.flags,
-                headers={name: from_c(text) for name, text in request.headers.items()},
-                name_expressions=request.name_expressions,
-                timeout=timeout,
-                std_headers=request.std_headers,
-            )
-        if key in self._uncopied:
-            raise self._uncopied[key]
-        relocated = RelocatedTree(self._root / key, tree.directory)
-        job = relocated.job(request, self._texts(tree.files), timeout)
-        os.chdir(relocated.place(""))
-        return job
+    async def _run(self, job: ResolvedJob, priority: int) -> Reply:
+        replies: asyncio.Queue[Reply | Stored] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        submission = Submission(job, priority, lambda reply: loop.call_soon_threadsafe(replies.put_nowait, reply))
+        self._manager.submit(submission)
+        try:
+            reply = await replies.get()
+        except asyncio.CancelledError:
+            self._manager.withdraw(submission)
+            raise
+        assert isinstance(reply, (wire.Result, Death, Error))  # it has no claim
+        return reply
+
+    def _copy_of(self, key: str) -> RelocatedTree:
+        return RelocatedTree(Path(self._folder.name, key), self._trees[key].directory)
 
     def _texts(self, digests: dict[str, bytes]) -> dict[str, bytes]:
         return {name: self._contents[digest] for name, digest in digests.items()}
 
-    def _sees(self, tree: Tree) -> bool:
-        expected = [
-            (path, digest, None) for path, digest in {**dict.fromkeys(tree.absent, files.ABSENT), **tree.files}.items()
-        ]
-        return os.access(tree.directory, os.X_OK) and files.unchanged(expected, tree.directory)
+
+def files_unavailable(message: str) -> wire.Result:
+    return wire.Result(wire.FILES_UNAVAILABLE, message, {}, {}, 0.0)

@@ -1,10 +1,12 @@
 """Prepares a job's headers for nodes that cannot see this machine's files."""
 
+import os
 from dataclasses import dataclass
 
 from nvrtcpool_worker.common import files, wire
 
 from .._bundle import snapshot
+from .._resolve.resolver import ResolvedJob
 
 _MAX_REMEMBERED = 256
 
@@ -18,6 +20,11 @@ class Tree:
     in_memory: dict[str, bytes]
     absent: tuple[str, ...]  # where the user's folders hold nothing, though an include would look
 
+    def is_here(self) -> bool:
+        digests = dict.fromkeys(self.absent, files.ABSENT) | self.files
+        expected = [(path, digest, None) for path, digest in digests.items()]
+        return os.access(self.directory, os.X_OK) and files.unchanged(expected, self.directory)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shipment:
@@ -26,9 +33,19 @@ class Shipment:
     contents: dict[bytes, bytes]
     dependencies: tuple[wire.Dependency, ...] | None
 
+    def with_dependencies(self, result: wire.Result, job: ResolvedJob, in_place: bool) -> wire.Result:
+        """Outputs that record a node's paths are not what a local pool gives, so they stay out of the cache."""
+        assert isinstance(job.request, wire.Compile)
+        if self.dependencies is None or (job.settings.records_paths and not in_place):
+            return result._replace(read=None)
+        read = tuple(path for path, digest, _ in self.dependencies if files.is_contents(digest))
+        # A fallback's headers were collected anew, and may not be the headers on which the earlier attempts failed.
+        keep = job.request.track and not (job.request.failed and self.tree.files)
+        return result._replace(read=read, dependencies=self.dependencies if keep else None)
+
 
 class Shipper:
-    """The jobs of a sweep share their headers, so these are collected once and then only checked."""
+    """The jobs of a sweep share their headers, so the headers are collected once and then only checked."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[snapshot.Search, frozenset[tuple[str, bytes]]], Shipment] = {}

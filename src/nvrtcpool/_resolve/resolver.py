@@ -24,7 +24,7 @@ from .settings import Given, Settings, agreed_arch, merge
 MAX_WORDS = 100_000  # flags, name expressions and headers
 MAX_WORD_BYTES = 16 << 20
 
-Ladder = tuple[tuple[str, ...], ...]  # the flags of each fallback
+Fallbacks = tuple[tuple[str, ...], ...]  # the flags of each fallback
 
 _MACRO = re.compile(r"(?:[^\W\d]|\$)[\w$]*(?:\([\w\s,.]*\))?")
 _merge = lru_cache(maxsize=1024)(merge)
@@ -37,7 +37,7 @@ class ResolvedJob:
     timeout: float
     settings: Settings
     toolkit: Toolkit
-    fallbacks: Ladder = ()
+    fallbacks: Fallbacks = ()
     memory_limit: MemoryLimit = MemoryLimit()
     client: int = 0  # in a server, whose job it is
 
@@ -60,17 +60,24 @@ class ResolvedJob:
 
 class Resolver:
     def __init__(
-        self, defaults: Job, toolkit: Toolkit, limit: MemoryLimit, *, accelerate: bool, track: bool, fallbacks: Ladder
+        self,
+        defaults: Job,
+        toolkit: Toolkit,
+        limit: MemoryLimit,
+        *,
+        accelerate: bool,
+        track: bool,
+        fallbacks: Fallbacks,
     ) -> None:
         """`defaults` holds the pool's arguments that apply to every job."""
-        self.toolkit, self._limit = toolkit, limit
+        self.toolkit, self.limit = toolkit, limit
         self.timeout = math.inf if defaults.timeout is None else float(defaults.timeout)
         self._options = given(defaults.options)
         self._arch = agreed_arch(defaults.arch, self._options)
         self._include_dirs = defaults.include_dirs
         self._std_headers = defaults.std_headers
         self._headers = _encode_headers(defaults.headers)
-        self._accelerate, self._track, self.fallbacks = bool(accelerate), track, fallbacks
+        self._accelerate, self.track, self.fallbacks = bool(accelerate), track, fallbacks
         check_words(self.settings(None, ()).flags)  # a bad override, too, is best heard of when the pool is made
 
     def settings(self, arch: object, options: AnyOptions, include_dirs: object = ()) -> Settings:
@@ -97,14 +104,14 @@ class Resolver:
             self.toolkit.folders(std_headers),
             _working_directory(),
             self._accelerate,
-            self._track and settings.cacheable,
+            self.track and settings.cacheable,
             time.time_ns(),
             std_headers=std_headers,
         )
         if settings.has_lines and (folder := os.environ.get("NVRTCPOOL_KEEP_SOURCES")):
             request = with_kept_sources(request, folder)
         timeout = self.timeout if job.timeout is None else float(job.timeout)
-        return ResolvedJob(request, arch, timeout, settings, self.toolkit, self.fallbacks, self._limit)
+        return ResolvedJob(request, arch, timeout, settings, self.toolkit, self.fallbacks, self.limit)
 
 
 def check_words(words: tuple[str, ...]) -> None:

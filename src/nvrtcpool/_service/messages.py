@@ -9,7 +9,8 @@ from .._base.errors import Error, WorkerStartError
 from .._cuda.toolkit import STD_HEADERS
 from .._model.binary import OUTPUTS
 from .._model.outcomes import Stats, WorkerStats
-from .._resolve.backend import Cause, Death, Reply, Submission
+from .._resolve.resolver import Fallbacks
+from .._workers.submission import Cause, Death, Reply, Submission
 from .frames import Message, ProtocolError
 
 Fields = Iterator[tuple[str, object]]
@@ -20,7 +21,7 @@ _METHODS: dict[str, wire.Method] = {"plain": "plain", "minimal": "minimal", "che
 def submission_fields(submission: Submission) -> Fields:
     request = submission.job.request
     yield from (("timeout", submission.timeout), ("priority", submission.priority))
-    yield from (("fallback", "\0".join(rung)) for rung in submission.job.fallbacks or [()])
+    yield from fallback_fields(submission.job.fallbacks or ((),))
     yield from (("flag", flag) for flag in request.flags)
     if isinstance(request, wire.Link):
         yield from (("linker", request.library), ("device_runtime", request.device_runtime))
@@ -32,6 +33,14 @@ def submission_fields(submission: Submission) -> Fields:
     for name, text in request.headers.items():
         yield from (("header_name", name), ("header", text))
     yield from (("accelerate", request.accelerate), ("std_headers", request.std_headers))
+
+
+def fallback_fields(fallbacks: Fallbacks) -> Fields:
+    return (("fallback", "\0".join(flags)) for flags in fallbacks)
+
+
+def read_fallbacks(message: Message) -> Fallbacks:
+    return tuple(tuple(flags.split("\0")) for flags in message.texts("fallback") if flags)
 
 
 def read_request(message: Message, toolkit_dirs: tuple[str, ...], std_headers: bool) -> wire.Compile | wire.Link:

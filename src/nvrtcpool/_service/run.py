@@ -11,9 +11,9 @@ from pathlib import Path
 from .._base.machine import temporary_folder
 from .._base.threads import survive
 from .._model.outcomes import Stats
+from .._pool.config import PoolConfig
 from . import shim
 from .client import Remote
-from .engine import Engine
 from .listener import listening
 from .server import Server
 
@@ -22,7 +22,7 @@ _FROM_THE_KERNEL = 0x80  # as a terminal's are, which reach the command too
 _SHORT_ENOUGH = 60  # for the folder of a socket
 
 
-def run(command: Sequence[str], server: Path | Callable[[], Engine]) -> tuple[int, Stats, Stats]:
+def run(command: Sequence[str], server: Path | Callable[[], PoolConfig]) -> tuple[int, Stats, Stats]:
     """The command's exit status, negative for a signal, and the server's counts before and after it.
 
     The signals that it passes on stay blocked. Raises FileNotFoundError or PermissionError for a bad command.
@@ -53,13 +53,13 @@ def _wait_for(child: int) -> int:
 
 
 @contextmanager
-def _own(engine: Engine, path: Path) -> Iterator[tuple[Path, Callable[[], Stats]]]:
+def _own(config: PoolConfig, path: Path) -> Iterator[tuple[Path, Callable[[], Stats]]]:
     with listening(path) as listener:
-        server = Server(engine, listener)
+        server = Server(config, listener)
         thread = threading.Thread(target=survive, args=[server.serve], name="nvrtcpool-server")
         thread.start()
         try:
-            yield path, engine.stats
+            yield path, server.engine.stats
         finally:
             server.stop()
             thread.join()
@@ -67,7 +67,7 @@ def _own(engine: Engine, path: Path) -> Iterator[tuple[Path, Callable[[], Stats]
 
 @contextmanager
 def _given(path: Path) -> Iterator[tuple[Path, Callable[[], Stats]]]:
-    remote = Remote(str(path.absolute()), 1, lambda *_: None)
+    remote = Remote(str(path.absolute()))
     try:
         remote.check()
         yield path.absolute(), remote.stats

@@ -1,24 +1,28 @@
-"""Serves one pool to many processes. One thread does all the socket I/O, and never waits for a client."""
+"""Serves one engine to many processes. One thread does all the socket I/O, and never waits for a client."""
 
 import select
 import signal
 import socket
+import threading
 import time
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from nvrtcpool_worker.common import wire
+
 from .._base.errors import Error, PoolClosed
+from .._base.loop import Loop
+from .._base.room import with_room
 from .._base.threads import survive
-from .._pool.futures import JobFuture
-from .._pool.helpers import Helpers
-from .._workers import with_room
-from . import frames, messages
+from .._pool.config import PoolConfig
+from .._pool.engine import Engine
+from .._resolve.resolver import ResolvedJob
+from .._workers.submission import Reply
+from . import frames, jobs, messages
 from .connection import Connection
-from .engine import Answer, Engine
 from .frames import Message, ProtocolError
 
 _MAX_UNSENT = 64 << 20  # beyond this, a client's requests wait until it has read its replies
@@ -29,27 +33,43 @@ class _Client(Connection):
     def __init__(self, connected: socket.socket) -> None:
         super().__init__(connected, frames.MAX_GREETING)
         self.greeted = False
-        self.jobs: dict[bytes, JobFuture] = {}
-        self.pause = ExitStack()
+        self.requests: dict[bytes, _Request] = {}  # its unanswered jobs, by their ids
 
 
-class Server:
-    def __init__(self, engine: Engine, listener: socket.socket, idle_exit: float | None = None) -> None:
-        self._engine, self._listener, self._idle_exit = engine, listener, idle_exit
-        self._clients: dict[int, _Client] = {}
-        self._poll = select.poll()
-        self._cleanup = ExitStack()
-        self._bell, self._ringer = map(self._cleanup.enter_context, socket.socketpair())
-        self._ringer.setblocking(False)
-        self._posted: deque[Callable[[], None]] = deque()
-        self._warming = Helpers("warm", 4)
-        self._stopping = False
-        self._failure: PoolClosed | None = None
+@dataclass(eq=False)
+class _Request:
+    """The engine answers it on the delivery thread, and the manager's thread answers a `warm`."""
 
-    def stop(self) -> None:
-        """Safe from any thread, and from a signal handler."""
-        self._stopping = True
-        self._post(lambda: None)
+    server: "Server"
+    client: _Client
+    id: bytes
+    wanted: bool = True
+
+    def answer(self, job: ResolvedJob, reply: Reply) -> None:
+        hello = self.server.engine.backend.hellos.get(job.toolkit.library)
+        self.server.post(partial(self.server.reply, self, jobs.as_nvrtc_would(job, reply, hello), hello))
+
+    def fail(self, exception: Exception) -> None:
+        self.server.post(partial(self.server.reply, self, _unforeseen(exception)))
+
+    def warmed(self, outcome: object = None) -> None:
+        if isinstance(outcome, Exception):
+            self.fail(outcome)
+        else:
+            hello = self.server.engine.backend.hellos[self.server.config.resolver.toolkit.library]
+            self.server.post(partial(self.server.reply, self, None, hello))
+
+
+class Server(Loop):
+    name = "server"
+
+    def __init__(self, config: PoolConfig, listener: socket.socket, idle_exit: float | None = None) -> None:
+        super().__init__()
+        self.engine = Engine(config.local_backend(), config.table)
+        self.config, self._listener, self._idle_exit = config, listener, idle_exit
+        self._clients: set[_Client] = set()
+        self._last_used = time.monotonic()
+        self._hears_signals = False
 
     def stop_on(self, number: signal.Signals) -> None:
         """For a server on the main thread.
@@ -57,42 +77,52 @@ class Server:
         Python runs a handler only between bytecodes, so a signal that comes just before `poll`, or to another thread,
         has to ring the bell.
         """
+        self._open_bell()
+        assert self._bell
+        self._hears_signals = True
+        signal.set_wakeup_fd(self._bell[1])
         signal.signal(number, lambda *_: self.stop())
-        self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._ringer.fileno()))
 
     def serve(self) -> None:
-        """Raises PoolClosed if the pool fails, since the socket is then better left to a new server."""
-        for each in (self._listener, self._bell):
-            self._poll.register(each, select.POLLIN)
-        try:
-            while not self._stopping and (events := self._poll.poll(self._patience())):
-                for descriptor, event in events:
-                    if client := self._clients.get(descriptor):
-                        self._attend(client, partial(self._read, client, event))
-                    elif descriptor == self._bell.fileno():
-                        self._bell.recv(4096)
-                    elif descriptor == self._listener.fileno():
-                        self._accept()
-                while self._posted:
-                    self._posted.popleft()()
-            if self._failure:
-                raise self._failure
-        finally:
-            self._listener.close()  # or newcomers would wait for a greeting for ever
-            for client in list(self._clients.values()):
-                survive(partial(self._drop, client))
-            self._engine.close(cancel=True)
-            self._cleanup.close()
+        """Runs on the calling thread. Raises PoolClosed if the engine fails, so that a new server can start."""
+        with self._lock:
+            self._open_bell()
+            self._thread, self._stopping = threading.current_thread(), self.closed
+            self.post(partial(self.watch, self._listener.fileno(), select.POLLIN, self._accept))
+        self._run()
+        if self.error:
+            raise cause if isinstance(cause := self.error.__cause__, KeyboardInterrupt) else self.error
+
+    def reply(self, request: _Request, reply: Reply | None, hello: wire.Hello | None = None) -> None:
+        if request.wanted:
+            self._withdraw(request)
+            fields = messages.reply_fields(reply) if reply else ()
+            self._attend(request.client, partial(_reply, request, (*fields, *messages.hello_fields(hello))))
+        if isinstance(reply, PoolClosed):  # we have not closed the engine, so one of its threads has failed
+            self.stop(reply)
 
     def _patience(self) -> float | None:
-        return None if self._clients or self._idle_exit is None else min(self._idle_exit * 1000, 2**31 - 1)
+        if self._clients or self._idle_exit is None:
+            return None
+        return max(self._last_used + self._idle_exit - time.monotonic(), 0)
 
-    def _post(self, call: Callable[[], None]) -> None:
-        self._posted.append(call)
-        with suppress(OSError):  # it has been rung enough, or we have stopped
-            self._ringer.send(b"!")
+    def _step(self) -> None:
+        if self._patience() == 0:
+            self.stop()
 
-    def _accept(self) -> None:
+    def _close_bell(self) -> None:
+        if self._hears_signals:
+            signal.set_wakeup_fd(-1)
+        super()._close_bell()
+
+    def _finish(self) -> None:
+        self._listener.close()  # or newcomers would wait for a greeting for ever
+        self.engine.stop()
+        for client in list(self._clients):
+            survive(partial(self._drop, client))
+        self.engine.join()
+
+    def _accept(self, _: int) -> None:
         try:
             client = _Client(with_room(self._listener.accept)[0])
         except BlockingIOError:
@@ -103,12 +133,15 @@ class Server:
         if not client.is_own_user:  # a job can read any file that we can
             client.socket.close()
             return
-        self._clients[client.socket.fileno()] = client
-        self._attend(client, partial(self._read, client, select.POLLIN))
+        self._clients.add(client)
+        self._on_event(client, select.POLLIN)
+
+    def _on_event(self, client: _Client, event: int) -> None:
+        self._attend(client, partial(self._read, client) if event & ~select.POLLOUT else client.flush)
 
     def _attend(self, client: _Client, action: Callable[[], None]) -> None:
         """Whatever goes wrong with a client ends its connection, and nothing else."""
-        if self._clients.get(client.socket.fileno()) is not client:
+        if client not in self._clients:
             return
         try:
             action()
@@ -121,106 +154,82 @@ class Server:
             self._drop(client)
         else:
             wanted = select.POLLOUT * bool(client.unsent) | select.POLLIN * (client.unsent < _MAX_UNSENT)
-            self._poll.register(client.socket, wanted)
+            self.watch(client.socket.fileno(), wanted, partial(self._on_event, client))
 
     def _drop(self, client: _Client) -> None:
-        del self._clients[client.socket.fileno()]
-        with suppress(KeyError):
-            self._poll.unregister(client.socket)
+        self._clients.remove(client)
+        self._last_used = time.monotonic()
+        self.unwatch(client.socket.fileno())
         client.socket.close()
-        for future in reversed(client.jobs.values()):  # the waiting ones first, or each would start only to be killed
-            future.cancel()
-        client.pause.close()
+        for request in reversed(list(client.requests.values())):  # or each waiting job would start only to be killed
+            self._withdraw(request)
+        self.engine.backend.resume(client)
 
-    def _read(self, client: _Client, event: int) -> None:
-        for message in client.receive() if event & ~select.POLLOUT else ():
+    def _withdraw(self, request: _Request) -> None:
+        request.wanted = False
+        if request.client.requests.get(request.id) is request:
+            del request.client.requests[request.id]
+            self.engine.in_flight.withdraw(request)
+
+    def _read(self, client: _Client) -> None:
+        for message in client.receive():
             if not client.greeted:
                 self._greet(client, message)
                 continue
-            number = message.one("id")
+            request = _Request(self, client, message.one("id"))
             try:
-                self._act(client, number, message)
+                self._act(request, message)
             except Error as error:
-                self._note(error)
-                _reply(client, number, *messages.reply_fields(error))
+                request.fail(error)
 
     def _greet(self, client: _Client, message: Message) -> None:
         if message.kind != "hello" or message.number("version", int) != frames.VERSION:
             raise ProtocolError(f"the first message must be a hello of version {frames.VERSION}")
         client.greeted, client.decoder.limit = True, frames.MAX_FRAME
-        toolkit = self._engine.toolkit
-        fields = {"version": frames.VERSION, "workers": self._engine.width, "library": toolkit.library}
-        arguments = self._engine.arguments
+        toolkit, arguments = self.config.resolver.toolkit, self.config.arguments
+        fields = {"version": frames.VERSION, "workers": self.engine.backend.width, "library": toolkit.library}
         fields |= {"timeout": arguments["timeout"], "std_headers": arguments["std_headers"]}
-        rungs = [("fallback", "\0".join(rung)) for rung in arguments["fallbacks"]]
-        client.queue(
-            frames.encode("hello", [*fields.items(), *rungs, *(("include_dir", each) for each in toolkit.include_dirs)])
-        )
+        folders = (("include_dir", each) for each in toolkit.include_dirs)
+        fallbacks = messages.fallback_fields(arguments["fallbacks"])
+        client.queue(frames.encode("hello", [*fields.items(), *fallbacks, *folders]))
 
-    def _act(self, client: _Client, number: bytes, message: Message) -> None:
+    def _act(self, request: _Request, message: Message) -> None:
+        client, backend = request.client, self.engine.backend
         match message.kind:
             case "compile" | "link":
-                self._start(client, number, message)
+                self._submit(request, message)
             case "cancel":
-                if future := client.jobs.pop(number, None):
-                    future.cancel()
-            case "pause":
-                client.pause.enter_context(self._engine.paused())
-                _reply(client, number)
-            case "resume":
-                client.pause.close()
-                _reply(client, number)
+                if cancelled := client.requests.get(request.id):
+                    self._withdraw(cancelled)
+            case "pause" | "resume":
+                (backend.pause if message.kind == "pause" else backend.resume)(client)
+                _reply(request, ())
             case "stats":
-                _reply(client, number, *messages.stats_fields(self._engine.stats()))
+                _reply(request, messages.stats_fields(self.engine.stats()))
             case "warm":
-                count = min(max(message.number("workers", int), 1), self._engine.width)
-                self._warming.run(partial(self._warm, client, number, count))
+                count = min(max(message.number("workers", int), 1), backend.width)
+                if backend.is_warm(count):
+                    request.warmed()
+                else:
+                    backend.send(partial(backend.warm, count), request.warmed)
             case kind:
                 raise ProtocolError(f"there is no message {kind!r:.40}")
 
-    def _start(self, client: _Client, number: bytes, message: Message) -> None:
-        timeout = message.number("timeout", float) if "timeout" in message else None
-        if number in client.jobs or (timeout is not None and timeout <= 0):
-            raise ProtocolError("the id is in use, or the timeout is not positive")
-        request = messages.read_request(
-            message, self._engine.toolkit.include_dirs, self._engine.arguments["std_headers"]
-        )
-        rungs = (tuple(rung.split("\0")) for rung in message.texts("fallback") if rung)
-        fallbacks = tuple(rungs) if "fallback" in message else None
-        library, priority = message.text("library", ""), message.number("priority", float, 0.0)
-        future = client.jobs[number] = self._engine.start(
-            request, library, timeout, fallbacks, priority, client.peer_pid
-        )
-        if future.done():
-            self._finish(client, number, future)
+    def _submit(self, request: _Request, message: Message) -> None:
+        if request.id in request.client.requests:
+            raise ProtocolError("the id is in use")
+        job = jobs.resolve(message, self.config, request.client.peer_pid)
+        priority: Any = message.number("priority", float, 0.0)
+        if isinstance(found := self.engine.look_up(job), wire.Result):
+            _reply(request, messages.reply_fields(found))
         else:
-            future.watch(
-                lambda _: self._post(partial(self._attend, client, partial(self._finish, client, number, future)))
-            )
-
-    def _finish(self, client: _Client, number: bytes, future: Future[Any]) -> None:
-        if client.jobs.get(number) is future:
-            del client.jobs[number]
-            failure = future.exception()
-            answer: Any = Answer(_unforeseen(failure), None) if failure else future.result()
-            self._note(answer.reply)
-            _reply(client, number, *messages.reply_fields(answer.reply), *messages.hello_fields(answer.hello))
-
-    def _note(self, reply: object) -> None:
-        if isinstance(reply, PoolClosed):  # we have not closed it, so one of its threads has failed
-            self._failure, self._stopping = reply, True
-
-    def _warm(self, client: _Client, number: bytes, count: int) -> None:
-        try:
-            fields = list(messages.hello_fields(self._engine.warm_some(count)))
-        except Exception as error:
-            fields = list(messages.reply_fields(_unforeseen(error)))
-        self._post(partial(self._attend, client, partial(_reply, client, number, *fields)))
+            request.client.requests[request.id] = request
+            self.engine.submit(request, job, priority, found)
 
 
 def _unforeseen(exception: BaseException) -> Error:
     return exception if isinstance(exception, Error) else Error(f"the server failed: {exception!r}")
 
 
-def _reply(client: _Client, number: bytes, *fields: tuple[str, object]) -> None:
-    client.queue(frames.encode("reply", [("id", number), *fields]))
+def _reply(request: _Request, fields: Iterable[tuple[str, object]]) -> None:
+    request.client.queue(frames.encode("reply", [("id", request.id), *fields]))

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from nvrtcpool_worker.common.flag_table import REPLAY
 from nvrtcpool_worker.common.flags import Flag, parse, spell, values
-from nvrtcpool_worker.common.wire import Link
+from nvrtcpool_worker.common.wire import Compile, Link, from_c
 
 from .._bundle.format import Bundle
 from .._bundle.relocated import RelocatedTree
 from .._model.binary import Binary
+from .._model.job import Job
 from .._model.options import Options
 from .._pool.local import Pool
 from .._resolve.settings import overruled, parse_options
@@ -46,7 +47,19 @@ def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = Non
     with tempfile.TemporaryDirectory(prefix="nvrtcpool-") as root:
         tree = RelocatedTree(Path(root), request.directory)
         tree.write_headers(bundle.files)
-        return pool.compile(tree.job(request._replace(flags=flags), bundle.files, timeout))
+        return pool.compile(job_of(tree.request(request._replace(flags=flags), bundle.files), timeout))
+
+
+def job_of(request: Compile, timeout: float) -> Job:
+    return Job(
+        from_c(request.source),
+        name=request.name,
+        options=request.flags,
+        headers={name: from_c(text) for name, text in request.headers.items()},
+        name_expressions=request.name_expressions,
+        timeout=timeout,
+        std_headers=request.std_headers,
+    )
 
 
 def _is_harmless(flag: Flag) -> bool:

@@ -21,11 +21,11 @@ from .._bundle.format import Bundle
 from .._bundle.relocated import RelocatedTree
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileTimeout, diagnostics
-from .._model.job import DEFAULT_NAME, Job
+from .._model.job import DEFAULT_NAME
 from .._pool.local import Pool
 from . import cuts
 from .inline import inlined
-from .replay import for_front_end, harmless
+from .replay import for_front_end, harmless, job_of
 
 T = TypeVar("T")
 
@@ -198,11 +198,10 @@ class Shrinker:
     def _submit(self, candidate: _Candidate, priority: int = 0) -> Future[Binary]:
         request = candidate.request
         if candidate.has_files or request.headers:
-            job = self._tree.job(request, self._bundle.files, self._timeout)
+            request = self._tree.request(request, self._bundle.files)
         else:
-            fields = {"name_expressions": request.name_expressions, "std_headers": request.std_headers}
-            job = Job(from_c(request.source), options=request.flags, timeout=self._timeout, **fields)  # type: ignore[arg-type]
-        return self._pool.submit(job, priority=priority)
+            request = request._replace(name=DEFAULT_NAME)
+        return self._pool.submit(job_of(request, self._timeout), priority=priority)
 
     def _failure(self, future: Future[Binary]) -> CompileError | None:
         left = self._deadline - time.monotonic()

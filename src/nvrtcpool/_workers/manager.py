@@ -1,235 +1,162 @@
 """The thread that runs a pool's workers.
 
-It alone touches the queue and the workers, so nothing here needs a lock: the public methods post commands to it. It
-schedules and does pipe I/O, and nothing else. Each turn reads replies, checks the limits, hands out work, and only then
-passes the replies on, so that a worker does not wait for them.
+Each step reads replies, checks the limits and hands out work. Only then does it pass the replies on, so that no worker
+waits for them. It also starts every worker, because a worker dies with the thread that started it.
 """
 
-import copy
-import queue
-import signal
-from collections.abc import Callable
-from functools import partial
-from typing import TypeVar
+import time
+from contextlib import suppress
 
 from nvrtcpool_worker.common import wire
 
-from .._base.errors import Error, PoolClosed, WorkerStartError
-from .._base.threads import as_failure, new_queue, survive
+from .._base import room
+from .._base.errors import Error, PoolClosed
+from .._base.loop import Respond
+from .._base.machine import free_descriptors, usable_memory
+from .._base.threads import survive
+from .._cache import Claims, Locks, Table
 from .._model.outcomes import Stats, WorkerStats
-from .._resolve.backend import Deliver, Reply, Submission
 from .._resolve.memory import MemoryLimit
-from . import room
+from .._resolve.outline import outline
+from .backend import Backend
+from .checkpoint_policy import CheckpointPolicy
+from .checkpoint_set import CheckpointSet
 from .dispatcher import Dispatcher
-from .mailbox import Command, Mailbox
-from .program import Program
-from .worker import State
+from .local_jobs import LocalJobs
+from .monitor import Monitor
+from .scheduler import Scheduler
+from .spawner import Spawner
+from .submission import Submission
+from .worker import Worker, WorkerState
 from .worker_set import WorkerSet
-
-T = TypeVar("T")
 
 _CHECK_SECONDS = 0.02
 _REAP_SECONDS = 0.002
 
 
-class Manager:
-    def __init__(self, width: int, library: str, limit: MemoryLimit, program: Program, deliver: Deliver) -> None:
-        self.width, self._library = width, library
-        self._pass_on = deliver
-        self._mailbox = Mailbox(self._serve)
-        self._workers = WorkerSet(limit, program)
-        self._dispatcher = Dispatcher(width, self._workers, self._end, self._end_warming)
-        self._unfinished: set[Submission] = set()
-        self._replies: list[tuple[Submission, Reply]] = []
-        self._warming: dict[queue.SimpleQueue[wire.Hello | Error], int] = {}
-        self._pauses: set[object] | None = set()  # None once pausing is over for good
+class Manager(Backend):
+    name = "manager"
+    _jobs: LocalJobs
+
+    def __init__(self, width: int, library: str, limit: MemoryLimit, table: Table | None) -> None:
+        self._library, self._claims = library, Claims(table, Locks(table.store.entries)) if table else None
+        policy = CheckpointPolicy(usable_memory, free_descriptors)
+        super().__init__(width, LocalJobs(policy, self._claims))
+        self._scheduler: Scheduler[Submission, Worker] = Scheduler(width, self._jobs.queue)
+        self._workers = WorkerSet(self, self._hear, limit, table.store.folder if table else None)
+        self._spawner = Spawner(self._scheduler, self._workers, self._on_failed_start)
+        self._checkpoints = CheckpointSet(policy, self._jobs, self._workers, self._spawner)
+        parts = self._jobs, self._scheduler, self._workers, self._spawner, self._checkpoints
+        self._dispatcher, self._monitor = Dispatcher(*parts), Monitor(*parts)
+        self._warming: dict[Respond[object], int] = {}
         self._next_check = 0.0
-        self._stopping = False
-        self._last_error: Error | None = None  # for every job that is unfinished when the thread ends
-
-    @property
-    def hello(self) -> wire.Hello | None:
-        return self.hello_of(self._library)
-
-    def hello_of(self, library: str) -> wire.Hello | None:
-        return self._dispatcher.spawner.hellos.get(library)
-
-    # Called from any thread.
 
     def submit(self, submission: Submission) -> None:
-        try:
-            self._post(partial(self._enqueue, submission))
-        except (PoolClosed, WorkerStartError) as error:
-            self._pass_on(submission, self._last_error or error)
-
-    def cancel(self, submission: Submission) -> None:
-        self._mailbox.post(partial(self._cancel, submission), start=False)
-
-    def proceed(self, submission: Submission) -> None:
-        self._mailbox.post(partial(self._dispatcher.proceed, submission), start=False)
-
-    def promote(self, submission: Submission, priority: int) -> None:
-        self._mailbox.post(partial(self._dispatcher.promote, submission, priority), start=False)
-
-    def ready(self, count: int) -> wire.Hello | None:
-        enough = self._ask(lambda: self._count_ready() >= count)
-        return self.hello if enough and not self._mailbox.closed else None
-
-    def warm(self, count: int) -> wire.Hello:
-        ready: queue.SimpleQueue[wire.Hello | Error] = new_queue()
-        self._post(partial(self._warming.__setitem__, ready, count))
-        if isinstance(answer := ready.get(), Error):
-            raise answer
-        return answer
-
-    def pause(self, token: object) -> None:
-        self._post(partial(self._pause, token))
-        self._ask(lambda: None)
-
-    def resume(self, token: object) -> None:
-        self._mailbox.post(partial(self._resume, token), start=False)
-
-    def resume_all(self) -> None:
-        self._mailbox.post(partial(self._resume, None), start=False)
+        submission.outline = outline(submission.job.request, submission.lane.library)  # on the caller's time
+        super().submit(submission)
 
     def stats(self) -> Stats:
-        return self._ask(self._stats)
+        with suppress(PoolClosed):
+            if self._thread:
+                return self.call(self._stats)
+        return Stats(spawned=self._spawner.spawned)
 
-    def stop(self, error: Error | None = None) -> None:
-        self._mailbox.post_last(partial(self._stop, error))
+    def is_warm(self, count: int) -> bool:
+        return self._thread is not None and self.call(lambda: self._count_ready() >= count)
 
-    def join(self) -> None:
-        self._mailbox.join()
-
-    def _drop_checkpoints(self) -> None:
-        self._mailbox.post(self._dispatcher.drop_checkpoints, start=False)
-
-    def _post(self, command: Command) -> None:
-        if not room.starting_thread(partial(self._mailbox.post, command)):
-            raise copy.copy(self._last_error) or PoolClosed("the pool is closed: make a new one")
-
-    def _ask(self, question: Callable[[], T]) -> T:
-        """The answer comes after every earlier command has been carried out."""
-        answers: queue.SimpleQueue[T | Exception] = new_queue()  # a Future has a lock that Ctrl-C can leave held
-
-        def ask() -> None:
-            try:
-                answers.put(question())
-            except Exception as exception:
-                answers.put(exception)
-
-        if self._mailbox.post(ask, start=False):
-            if isinstance(answer := answers.get(), Exception):
-                raise answer
-            return answer
-        if self._mailbox.closed:
-            self.join()
-        return question()
-
-    # Commands.
-
-    def _enqueue(self, submission: Submission) -> None:
-        self._unfinished.add(submission)
-        self._dispatcher.add(submission)
-
-    def _cancel(self, submission: Submission) -> None:
-        if submission in self._unfinished:
-            self._unfinished.remove(submission)
-            self._dispatcher.cancel(submission)
-
-    def _pause(self, token: object) -> None:
-        if self._pauses is not None:
-            self._pauses.add(token)
-            self._workers.pause()
-
-    def _resume(self, token: object | None) -> None:
-        self._pauses = None if token is None or self._pauses is None else self._pauses - {token}
-        if not self._pauses:
-            self._workers.resume()
+    def warm(self, count: int, respond: Respond[object]) -> None:
+        self._warming[respond] = count
 
     def _stats(self) -> Stats:
         workers = tuple(
             WorkerStats(
                 pid=each.process.pid,
-                busy=each.work is not None and each.state is not State.PARKED,
+                busy=each.work is not None and each.state is not WorkerState.PARKED,
                 rss=each.process.memory(self._workers.reader)[0],
             )
             for each in self._workers.live
             if each.process.pid
         )
-        return Stats(workers=workers, spawned=self._dispatcher.spawner.spawned)
+        return Stats(workers=workers, spawned=self._spawner.spawned)
 
-    def _count_ready(self) -> int:
-        return sum(worker.state is not State.STARTING for worker in self._dispatcher.plain_workers(self._library))
+    def _withdraw(self, job: Submission) -> None:
+        if job in self._jobs.unfinished:
+            self._dispatcher.cancel(job)
+        self._jobs.release_claim(job)
 
-    def _stop(self, error: Error | None) -> None:
-        self._stopping, self._last_error = True, error
+    def _set_paused(self, paused: bool, respond: Respond[object]) -> None:
+        (self._workers.pause if paused else self._workers.resume)()
+        respond(None)
 
-    # The loop.
+    def _give_way(self) -> None:
+        self.post(self._checkpoints.give_way)
 
-    def _serve(self, bell: int) -> None:
-        try:
-            # Writing to a dead worker must not kill a host that has left SIGPIPE at its default.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-            self._workers.open(bell)
-            while not self._stopping:
-                self._turn(bell)
-        except BaseException as exception:
-            self._last_error = as_failure(exception)
-        survive(self._mailbox.close)
-        for command in (*self._mailbox.take(), self._workers.kill_all):
-            survive(command)
-        room.holders.get().discard(self._drop_checkpoints)
-        if self._last_error:
-            self._replies += [(submission, self._last_error) for submission in self._unfinished]
-        self._unfinished.clear()
-        self._end_warming(self._last_error or PoolClosed("the pool was closed while it was warming"))
-        self._deliver()
+    def _hear(self, worker: Worker) -> None:
+        if isinstance(message := self._monitor.hear(worker), wire.Hello):
+            self.hellos[worker.lane.library] = message
+            self._spawner.on_hello(worker.lane.library)
+        if isinstance(message, (wire.Hello, wire.Forked)):
+            self._dispatcher.on_ready(worker)
 
-    def _turn(self, bell: int) -> None:
-        for worker in self._workers.poll(self._sleep()):
-            if worker is None:
-                self._workers.reader.read(bell)
-            else:
-                self._dispatcher.hear(worker)
-        for command in self._mailbox.take():
-            command()
-        if not self._workers.paused and self._workers.now() >= self._next_check:
-            self._next_check = self._workers.now() + _CHECK_SECONDS
-            self._dispatcher.check_limits()
-        self._dispatcher.reap()
+    def _step(self) -> None:
+        if not self._workers.paused and (now := self._workers.now()) >= self._next_check:
+            self._next_check = now + _CHECK_SECONDS
+            self._spawner.resume_if_due(now)
+            self._monitor.check_limits()
+            self._checkpoints.expire()
+            if self._claims:
+                self._claims.beat(time.monotonic())
+        self._monitor.reap()
+        self._jobs.check_deferred()
         if not self._workers.paused and not self._stopping:
             self._dispatcher.dispatch()
-            if self._warming:
-                self._warm_up()
-        if self._dispatcher.holds_checkpoints:
-            room.holders.get().add(self._drop_checkpoints)
-        else:
-            room.holders.get().discard(self._drop_checkpoints)
-        self._deliver()
+            self._warm_up()
+        holders = room.holders.get()
+        (holders.add if self._checkpoints.holds_resources else holders.discard)(self._give_way)
+        self._jobs.deliver()
 
-    def _sleep(self) -> float | None:
+    def _patience(self) -> float | None:
         if self._workers.dying:
             return _REAP_SECONDS
-        due = self._next_check if self._dispatcher.needs_watching else self._dispatcher.next_expiry
-        return None if due is None or self._workers.paused else max(max(due, self._next_check) - self._workers.now(), 0)
+        waits = [] if (due := self._jobs.next_check) is None else [due - time.monotonic()]
+        watching = not self._scheduler.can_spawn or any(worker.needs_watching for worker in self._workers.live)
+        if not self._workers.paused and (due := 0.0 if watching else self._checkpoints.next_expiry) is not None:
+            waits.append(max(due, self._next_check) - self._workers.now())
+        return max(min(waits), 0) if waits else None
+
+    def _finish(self) -> None:
+        survive(self._workers.kill_all)
+        if self._claims:
+            survive(self._claims.close)
+        room.holders.get().discard(self._give_way)
+        self._end_warming(self.error or PoolClosed("the pool was closed while it was warming"))
+        super()._finish()
+
+    def _plain_workers(self) -> list[Worker]:
+        return [each for each in self._scheduler.workers if each.is_plain and each.lane.library == self._library]
+
+    def _count_ready(self) -> int:
+        return sum(worker.state is not WorkerState.STARTING for worker in self._plain_workers())
 
     def _warm_up(self) -> None:
-        self._dispatcher.warm(max(self._warming.values()), self._library)
-        for ready, count in list(self._warming.items()):
-            if self.hello and self._count_ready() >= count:
-                del self._warming[ready]
-                ready.put(self.hello)
-
-    def _end(self, submission: Submission, reply: Reply) -> None:
-        self._unfinished.remove(submission)
-        self._replies.append((submission, reply))
-
-    def _deliver(self) -> None:
-        replies, self._replies = self._replies, []
-        for submission, reply in replies:
-            self._pass_on(submission, reply)
+        while self._warming and len(self._plain_workers()) < max(self._warming.values()):
+            if isinstance(worker := self._spawner.spawn(self._library), Error):
+                self._spawner.on_failed_spawn(worker, self._library)
+                break
+            self._scheduler.release(worker)
+        for respond, count in list(self._warming.items()):
+            if self._count_ready() >= count:
+                del self._warming[respond]
+                respond(None)
 
     def _end_warming(self, error: Error) -> None:
         while self._warming:
-            self._warming.popitem()[0].put(error)
+            self._warming.popitem()[0](error)
+
+    def _on_failed_start(self, error: Error, library: str) -> None:
+        """The library's workers carry on. If there are none, its queued jobs fail, and are not retried."""
+        self._end_warming(error)
+        if not any(worker.lane.library == library for worker in self._scheduler.workers):
+            for job in self._jobs.queue:
+                if job.lane.library == library:
+                    self._jobs.end(job, error)

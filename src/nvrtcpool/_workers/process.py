@@ -1,9 +1,9 @@
 """One worker as the operating system sees it: a process, a channel each way, and a file that captures what it prints.
 
-Only the manager's thread may make one: a worker dies with the thread that started it, or that started its checkpoint.
+Only the manager's thread may start a worker: it dies with the thread that started it, or that started its checkpoint.
 """
 
-import _socket  # `socket` takes 3 ms to import, and gevent replaces it
+import _socket  # `socket` takes 3 ms to import, and gevent renumbers it
 import fcntl
 import os
 import re
@@ -12,20 +12,20 @@ import signal
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from nvrtcpool_worker.common import linux, printed
 from nvrtcpool_worker.common.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 
-from .._base import fork
+from .._base import per_process, syscalls
 from .._base.machine import temporary_folder
 from .._base.threads import unpatched
-from . import syscalls
-from .program import LAUNCHER, Program
+from .image import LAUNCHER, open_image
 
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 DESCRIPTORS = 4  # that the pool holds for a process
-RESERVED = 2  # that it needs beyond those while the process starts
+START_DESCRIPTORS = 2  # that it needs beyond those while the process starts
 
 
 class Process:
@@ -37,14 +37,14 @@ class Process:
         self._forked_from: Process | None = None
 
     @classmethod
-    def spawn(cls, python: str, program: Program, arguments: Sequence[str]) -> "Process":
+    def spawn(cls, python: str, cache: Path | None, arguments: Sequence[str]) -> "Process":
         self = cls()
         with self._channels() as (requests, replies), ExitStack() as stack:
-            path, image = program.open()
-            places = {1: self._capture, 2: self._capture, REQUEST_FD: requests, REPLY_FD: replies}
+            path, image = open_image(cache)
+            numbers = {1: self._capture, 2: self._capture, REQUEST_FD: requests, REPLY_FD: replies}
             if image is not None:
-                stack.callback(fork.close, image)
-                places[PROGRAM_FD] = image
+                stack.callback(per_process.close, image)
+                numbers[PROGRAM_FD] = image
             pid = unpatched(os, "posix_spawnp")(
                 python,
                 # -I -S: nothing of the host's (PYTHONPATH, sitecustomize) runs. -u: C's stdout survives a crash too.
@@ -53,7 +53,7 @@ class Process:
                 {**os.environ, "CUDA_CACHE_DISABLE": "1", "NVRTCPOOL_SERVER": ""},
                 file_actions=[
                     (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                    *((os.POSIX_SPAWN_DUP2, descriptor, place) for place, descriptor in places.items()),
+                    *((os.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in numbers.items()),
                 ],
                 setpgroup=0,  # Ctrl-C goes to the terminal's process group, and is for the host to act on
                 setsigmask={signal.SIGINT},  # for one that comes before the child has left that group
@@ -77,17 +77,17 @@ class Process:
 
     def identify(self, pid: int) -> None:
         self.pid, self._forked_from = pid, None
-        with suppress(OSError), fork.lock:
-            self._statm = fork.own(os.open(f"/proc/{pid}/statm", os.O_RDONLY))
-            self._descriptors.callback(fork.close, self._statm)
+        with suppress(OSError), per_process.lock:
+            self._statm = per_process.own(os.open(f"/proc/{pid}/statm", os.O_RDONLY))
+            self._descriptors.callback(per_process.close, self._statm)
 
     def reserve_descriptors(self) -> None:
         """So that the end of this process frees enough descriptors to start another."""
         if not self._has_reserve:
             self._has_reserve = True
-            with suppress(OSError), fork.lock:
-                for _ in range(RESERVED):
-                    self._descriptors.callback(fork.close, fork.own(os.dup(self._capture)))
+            with suppress(OSError), per_process.lock:
+                for _ in range(START_DESCRIPTORS):
+                    self._descriptors.callback(per_process.close, per_process.own(os.dup(self._capture)))
 
     def send_signal(self, number: signal.Signals, *, group: bool = False) -> None:
         if self.pid and not self._gone:  # after that, the id may be another's
@@ -114,23 +114,26 @@ class Process:
         return resident * resource.getpagesize(), (resident - shared) * resource.getpagesize()
 
     def others_share(self) -> int:
-        """The part of the latter that counts for other processes that map the same pages. Takes milliseconds."""
+        """The unbacked bytes that count for other processes too, since they map the same pages. Takes milliseconds."""
         sizes = dict(re.findall(rb"(Anonymous|Pss_Anon): +(\d+)", self._read("smaps_rollup")))
         return (int(sizes[b"Anonymous"]) - int(sizes[b"Pss_Anon"])) * 1024 if len(sizes) == 2 else 0
 
     def cpu_seconds(self) -> float:
-        ticks = self._read("stat").rpartition(b") ")[2].split()[11:13]  # in user mode, and in the kernel
-        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        return sum(map(int, self._stat()[11:13])) / os.sysconf("SC_CLK_TCK")  # in user mode, and in the kernel
 
     def state(self) -> bytes:
         """The kernel's letter: T for stopped, Z for dead, and empty if it cannot be told."""
-        return (self._forked_from or self)._read("stat").rpartition(b") ")[2][:1]
+        return b"".join((self._forked_from or self)._stat()[:1])
 
     def take_printed(self) -> bytes:
         return printed.take(self._capture)
 
     def close(self) -> None:
         self._descriptors.close()
+
+    def _stat(self) -> list[bytes]:
+        """The fields after the process's name, which may hold anything."""
+        return self._read("stat").rpartition(b") ")[2].split()
 
     def _read(self, name: str) -> bytes:
         try:
@@ -142,15 +145,15 @@ class Process:
     @contextmanager
     def _channels(self) -> Iterator[tuple[int, int]]:
         """Yields the worker's ends, for the block to hand over. Ours stay open only if it succeeds."""
-        with fork.lock, ExitStack() as theirs, ExitStack() as ours:
-            their_requests, self.requests = fork.pipe(_socket_pair)  # only a socket can carry descriptors
-            theirs.callback(fork.close, their_requests)
-            ours.callback(fork.close, self.requests)
-            self.replies, their_replies = fork.pipe()
-            theirs.callback(fork.close, their_replies)
-            ours.callback(fork.close, self.replies)
+        with per_process.lock, ExitStack() as theirs, ExitStack() as ours:
+            their_requests, self.requests = per_process.pipe(_socket_pair)  # only a socket can carry descriptors
+            theirs.callback(per_process.close, their_requests)
+            ours.callback(per_process.close, self.requests)
+            self.replies, their_replies = per_process.pipe()
+            theirs.callback(per_process.close, their_replies)
+            ours.callback(per_process.close, self.replies)
             self._capture = _open_capture()
-            ours.callback(fork.close, self._capture)
+            ours.callback(per_process.close, self._capture)
             os.set_blocking(their_requests, True)  # whatever socket.setdefaulttimeout says
             for descriptor in (self.requests, self.replies):
                 os.set_blocking(descriptor, False)
@@ -168,12 +171,12 @@ def _socket_pair() -> tuple[int, int]:
 def _open_capture() -> int:
     """A file of fixed size, so that a flood of output fails harmlessly. It uses memory only where it is written."""
     try:
-        capture = fork.own(linux.memory_file(b"nvrtcpool-output"))
+        capture = per_process.own(linux.memory_file(b"nvrtcpool-output"))
     except OSError:
         path = f"{temporary_folder()}/nvrtcpool-{os.urandom(8).hex()}"
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         os.unlink(path)
-        return fork.own(descriptor)
+        return per_process.own(descriptor)
     with suppress(OSError):
         os.ftruncate(capture, MAX_PRINTED)
         fcntl.fcntl(capture, linux.F_ADD_SEALS, linux.F_SEAL_GROW)

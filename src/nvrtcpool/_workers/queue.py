@@ -5,9 +5,16 @@ their priorities.
 """
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Iterator
 from itertools import count
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+
+class Lane(NamedTuple):
+    """Jobs share a worker only if their lanes are equal."""
+
+    library: str
+    flags: str | None = None  # those that are not safe for a shared worker; None for a worker that has had no job
 
 
 class Queued(Protocol):
@@ -15,7 +22,7 @@ class Queued(Protocol):
     ticket: int  # 0 until it is first queued
 
     @property
-    def lane(self) -> str: ...
+    def lane(self) -> Lane: ...
 
     @property
     def client(self) -> int: ...
@@ -28,15 +35,17 @@ class JobQueue(Generic[J]):
     def __init__(self) -> None:
         # Each job's live entry. Withdrawn entries stay in the heaps until they surface.
         self._entries: dict[J, int] = {}
-        self._heaps: dict[tuple[int, str], list[tuple[int, int, int, J]]] = {}
+        self._heaps: dict[tuple[int, Lane], list[tuple[int, int, int, J]]] = {}
         self._numbers = count(1)
         self._last_turns: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def add(self, job: J) -> None:
-        """A job that comes back keeps its place among its equals."""
+    def add(self, job: J, *, keeps_turn: bool = False) -> None:
+        """A job that comes back keeps its rank among its equals. With `keeps_turn`, its client is next again."""
+        if keeps_turn:
+            self._last_turns.pop(job.client, None)
         entry = self._entries[job] = next(self._numbers)
         job.ticket = job.ticket or entry
         heap = self._heaps.setdefault((job.client, job.lane), [])
@@ -49,26 +58,19 @@ class JobQueue(Generic[J]):
         if job in self._entries:
             self.add(job)
 
-    def withdraw(self, job: J) -> bool:
-        """Whether the job was waiting."""
-        waited = self._entries.pop(job, None) is not None
+    def withdraw(self, job: J) -> None:
+        self._entries.pop(job, None)
         if not self._entries:
             self._heaps.clear()
             self._last_turns.clear()
-        return waited
 
     def take(self, job: J) -> None:
         """Withdraws the job, and ends its client's turn."""
         self._last_turns[job.client] = next(self._numbers)
         self.withdraw(job)
 
-    def put_back(self, job: J) -> None:
-        """For a job that was taken only to be made ready. Its client has its turn again."""
-        self._last_turns.pop(job.client, None)
-        self.add(job)
-
-    def withdraw_all(self, chosen: Callable[[J], bool] = lambda _: True) -> list[J]:
-        return [job for job in list(self._entries) if chosen(job) and self.withdraw(job)]
+    def __iter__(self) -> Iterator[J]:
+        return iter(list(self._entries))
 
     def heads(self) -> list[J]:
         """The next job of each client in each lane, the most urgent first."""

@@ -1,20 +1,18 @@
-"""Starts new workers, and decides what a failed start means. Only the manager's thread calls it.
+"""Starts and ends workers, and decides what a failed start means. Only the manager's thread calls it.
 
-A start that may have failed for want of room is tried again once the checkpoints have given way. What counts is
-whether any pool held some when the start began, since they may be gone by the time that it fails. Any other failure
-is reported, and no worker starts for a while.
+A start may fail because checkpoints hold the descriptors, processes or memory. So if any pool held checkpoints when the
+start began, they are dropped and the start is tried again. Any other failure is reported, and no worker starts for a
+while.
 """
 
 import signal
 from collections.abc import Callable
 
-from nvrtcpool_worker.common import wire
-
-from .._base.errors import Error, describe_exit
-from .._resolve.backend import Submission
-from . import room
+from .._base import room
+from .._base.errors import Error, WorkerStartError, describe_exit
 from .scheduler import Scheduler
-from .worker import Fault, Worker
+from .submission import Submission
+from .worker import RETIRED, Fault, Worker
 from .worker_set import WorkerSet
 
 _BACKOFF_SECONDS = 5.0
@@ -28,20 +26,27 @@ class Spawner:
     def __init__(
         self, scheduler: Scheduler[Submission, Worker], workers: WorkerSet, failed: Callable[[Error, str], None]
     ) -> None:
-        self.hellos: dict[str, wire.Hello] = {}  # by library
         self.spawned = 0
         self._scheduler, self._workers, self._failed = scheduler, workers, failed
         self._backoff_until = 0.0
         self._killed_starts = 0  # in a row
         self._began_beside_checkpoints = False  # the last spawn
 
-    def spawn(self, library: str) -> Worker:
-        """Raises WorkerStartError, which the caller owes to `on_failed_spawn`."""
+    def spawn(self, library: str) -> Worker | Error:
+        """The caller passes an error on to `on_failed_spawn`, once its job is back in the queue."""
         self._began_beside_checkpoints = bool(room.holders.get())
-        worker = self._workers.spawn(library)
+        try:
+            worker = self._workers.spawn(library)
+        except WorkerStartError as error:
+            return error
         worker.began_beside_checkpoints = self._began_beside_checkpoints
         self.spawned += 1
         return worker
+
+    def kill(self, worker: Worker, fault: Fault = RETIRED) -> None:
+        if worker in self._workers.live:
+            self._scheduler.remove(worker)
+            self._workers.kill(worker, fault)
 
     def resume_if_due(self, now: float) -> None:
         self._scheduler.can_spawn = now >= self._backoff_until
@@ -50,22 +55,22 @@ class Spawner:
         if self._backoff_until and not self._scheduler.workers and not self._workers.dying:
             self._scheduler.can_spawn, self._backoff_until = True, 0.0
 
-    def on_hello(self, library: str, hello: wire.Hello) -> None:
-        self.hellos[library], self._killed_starts = hello, 0
+    def on_hello(self, library: str) -> None:
+        self._killed_starts = 0
         _sound_libraries.add(library)
 
     def on_early_death(self, worker: Worker, fault: Fault) -> None:
-        """One that was killed from outside says nothing about the next, unless it keeps happening."""
+        """A kill from outside says nothing about the next start, unless it keeps happening."""
         self._killed_starts += 1
         status = worker.process.exit_status
         by_chance = fault.blameless or (not fault.detail and status in (-signal.SIGKILL, -signal.SIGTERM))
         if by_chance and self._killed_starts <= self._scheduler.width + _MAX_KILLED_AGAIN:
             return
-        if worker.library in _sound_libraries and (room.release_checkpoints() or worker.began_beside_checkpoints):
+        if worker.lane.library in _sound_libraries and (room.release_checkpoints() or worker.began_beside_checkpoints):
             self._try_later()
         else:
             how = f"was killed because {fault.detail}" if fault.detail else describe_exit(status)
-            self._give_up(self._workers.start_error(worker, how), worker.library)
+            self._give_up(self._workers.start_error(worker, how), worker.lane.library)
 
     def on_failed_spawn(self, error: Error, library: str) -> None:
         if room.release_checkpoints() or self._began_beside_checkpoints or self._workers.dying:

@@ -1,7 +1,7 @@
 """The conversation with one worker. All times are the pool's, which stands still during a pause.
 
-A worker is in one `State`, and only a message moves it to another. One that `_TRANSITIONS` does not list is out of
-turn, and ends the worker. A fork is a worker that opens with `Forked` and serves one job.
+A worker is in one `WorkerState`, and only a message moves it to another. A message that `_TRANSITIONS` does not
+list ends the worker. A fork is a worker that opens with `Forked` and serves one job.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from nvrtcpool_worker.common import wire
 
+from .._base import syscalls
 from .._base.threads import unpatched
-from .._resolve.backend import Cause, Submission
-from . import syscalls
-from .checkpoints import Checkpoint
+from .checkpoint import Checkpoint
 from .process import Process
+from .queue import Lane
+from .submission import Cause, Submission
 
 _START_SECONDS = 30  # to say hello, or to take a request
 _STALL_SECONDS = 3  # in the middle of a reply
@@ -26,27 +27,27 @@ _STOPPED_SECONDS = 1  # stopped by someone else; a job scheduler that resumes us
 _LOOK_SECONDS = 0.25  # between looks at whether it is stopped
 
 
-class State(Enum):
+class WorkerState(Enum):
     STARTING = auto()
     IDLE = auto()
-    ASKED = auto()
+    REQUESTED = auto()
     WORKING = auto()  # only now can its death be the job's fault
     PARKED = auto()  # it is a checkpoint
 
 
-_TRANSITIONS: dict[tuple[State, type], State] = {
-    (State.STARTING, wire.Hello): State.IDLE,
-    (State.STARTING, wire.Forked): State.IDLE,
-    (State.STARTING, wire.Unavailable): State.STARTING,
-    (State.IDLE, wire.Prefault): State.IDLE,
-    (State.IDLE, wire.Compile): State.ASKED,
-    (State.IDLE, wire.Link): State.ASKED,
-    (State.IDLE, wire.Park): State.ASKED,
-    (State.ASKED, wire.Started): State.WORKING,
-    (State.WORKING, wire.Started): State.WORKING,
-    (State.WORKING, wire.Result): State.IDLE,
-    (State.WORKING, wire.Declined): State.IDLE,
-    (State.WORKING, wire.Parked): State.PARKED,
+_TRANSITIONS: dict[tuple[WorkerState, type], WorkerState] = {
+    (WorkerState.STARTING, wire.Hello): WorkerState.IDLE,
+    (WorkerState.STARTING, wire.Forked): WorkerState.IDLE,
+    (WorkerState.STARTING, wire.Unavailable): WorkerState.STARTING,
+    (WorkerState.IDLE, wire.Prefault): WorkerState.IDLE,
+    (WorkerState.IDLE, wire.Compile): WorkerState.REQUESTED,
+    (WorkerState.IDLE, wire.Link): WorkerState.REQUESTED,
+    (WorkerState.IDLE, wire.Park): WorkerState.REQUESTED,
+    (WorkerState.REQUESTED, wire.Started): WorkerState.WORKING,
+    (WorkerState.WORKING, wire.Started): WorkerState.WORKING,
+    (WorkerState.WORKING, wire.Result): WorkerState.IDLE,
+    (WorkerState.WORKING, wire.Declined): WorkerState.IDLE,
+    (WorkerState.WORKING, wire.Parked): WorkerState.PARKED,
 }
 
 
@@ -59,6 +60,9 @@ class Fault(NamedTuple):
     cpu_seconds: float = 0.0  # of a time-out: how much of it the job really had a core
 
 
+RETIRED = Fault(detail="it was no longer wanted")
+
+
 class Lost(Exception):
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
@@ -66,10 +70,10 @@ class Lost(Exception):
 
 class Worker:
     def __init__(self, process: Process, library: str, now: float, origin: Checkpoint | None = None) -> None:
-        self.process, self.library = process, library
+        self.process = process
         self.origin = origin  # the checkpoint of which it is a fork
-        self.state = State.STARTING
-        self.lane: str | None = None
+        self.state = WorkerState.STARTING
+        self.lane = Lane(library)
         self.hello: wire.Hello | None = origin.worker.hello if origin and origin.worker else None
         self.unavailable: str | None = None
         self.work: Submission | Checkpoint | None = None
@@ -82,18 +86,22 @@ class Worker:
         self._stopped_since: float | None = None
 
     @property
+    def is_plain(self) -> bool:
+        return not self.origin and not isinstance(self.work, Checkpoint)
+
+    @property
     def sending(self) -> bool:
         return bool(self._outgoing)
 
     @property
     def needs_watching(self) -> bool:
-        return self.state not in (State.IDLE, State.PARKED) or self._decoder.mid_frame
+        return self.state not in (WorkerState.IDLE, WorkerState.PARKED) or self._decoder.mid_frame
 
     def seconds(self, now: float) -> float:
         """Since it began its last request."""
         return now - self._started
 
-    def ask(self, request: wire.Request, now: float) -> None:
+    def request(self, request: wire.Request, now: float) -> None:
         self.state = _TRANSITIONS[self.state, type(request)]
         self._outgoing, self._sent = wire.encode(request), 0
         self._heard = self._looked = now
@@ -127,11 +135,11 @@ class Worker:
         return message
 
     def overdue(self, now: float) -> Fault | None:
-        """Whether it has run out of time, in one way or another."""
+        """The fault, if it has passed its job's time-out or has fallen silent."""
         if self._decoder.mid_frame:
             if now - self._heard > _STALL_SECONDS:
                 return Fault(detail="its reply was cut short")
-        elif self.work and self.state is State.WORKING:
+        elif self.work and self.state is WorkerState.WORKING:
             if self.seconds(now) >= self.work.timeout:
                 used = self.process.cpu_seconds() - self._cpu_at_start
                 return Fault(Cause.TIMEOUT, f"it ran past its timeout of {self.work.timeout:g} s", cpu_seconds=used)
@@ -160,7 +168,7 @@ class Worker:
         return self.process.reap(block=patience is None)
 
     def _accept(self, message: wire.Message, now: float) -> None:
-        if not isinstance(message, wire.Answer) or (self.state, type(message)) not in _TRANSITIONS:
+        if not isinstance(message, wire.FromWorker) or (self.state, type(message)) not in _TRANSITIONS:
             raise wire.FrameError(f"{type(message).__name__} came out of turn")
         self.state = _TRANSITIONS[self.state, type(message)]
         match message:

@@ -6,21 +6,22 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.printed import readable
 
+from .._base import syscalls
 from .._base.errors import Error, NvrtcUnavailable, WorkerStartError
+from .._base.loop import Loop
 from .._base.machine import worker_python
 from .._base.threads import unpatched
 from .._cuda.toolkit import INSTALL_NVRTC
-from .._resolve.backend import Cause
 from .._resolve.memory import MemoryLimit
-from . import syscalls
-from .checkpoints import Checkpoint
+from .checkpoint import Checkpoint
 from .process import Process
-from .program import Program
-from .worker import Fault, State, Worker
+from .submission import Cause
+from .worker import Fault, Worker, WorkerState
 
 # How long to hold back a verdict until the process is gone: for its exit status, or else just for tidiness.
 _WAIT_FOR_STATUS_SECONDS = 5.0
@@ -33,16 +34,16 @@ _SHARING_SECONDS = 0.25  # between counts of shared pages
 class DyingWorker:
     worker: Worker
     fault: Fault
-    state: State  # in which it was lost
+    state: WorkerState  # in which it was lost
     seconds: float  # of compiling
     report_by: float | None  # None once it has been reported
 
 
 class WorkerSet:
-    def __init__(self, limit: MemoryLimit, program: Program) -> None:
-        self._limit, self._program = limit, program
+    def __init__(self, loop: Loop, hear: Callable[[Worker], None], limit: MemoryLimit, cache: Path | None) -> None:
+        """`hear` is called with each worker that has something to say."""
+        self._loop, self._hear, self._limit, self._cache = loop, hear, limit, cache
         self._python = ""
-        self._by_descriptor: dict[int, Worker] = {}
         self._paused_at: float | None = None
         self._time_paused = 0.0
         self._shared, self._shared_until = 0, 0.0
@@ -57,16 +58,10 @@ class WorkerSet:
     def now(self) -> float:
         return (self._paused_at or time.monotonic()) - self._time_paused
 
-    def open(self, bell: int) -> None:
-        """Due first, and on the manager's thread: gevent's `poll` serves only the thread that made it."""
-        # Unlike select it takes any descriptor, and unlike epoll a fork does not share it.
-        self._poll = unpatched(select, "poll")()
-        self._poll.register(bell, select.POLLIN)
-
     def spawn(self, library: str) -> Worker:
         self._python = worker_python()
         try:
-            process = Process.spawn(self._python, self._program, (library, str(self._limit.allocation_cap)))
+            process = Process.spawn(self._python, self._cache, (library, str(self._limit.allocation_cap)))
         except (OSError, ValueError, MemoryError) as error:
             cure = _CURE_FOR_SIZE if getattr(error, "errno", None) == errno.EFBIG else _CURE
             raise WorkerStartError(f"cannot start a worker with {self._python!r}: {error}. {cure}") from None
@@ -75,43 +70,36 @@ class WorkerSet:
     def fork(self, checkpoint: Checkpoint) -> Worker:
         """Raises OSError."""
         assert checkpoint.worker is not None
-        return self._add(Worker(checkpoint.worker.process.fork(), checkpoint.library, self.now(), checkpoint))
+        return self._add(Worker(checkpoint.worker.process.fork(), checkpoint.lane.library, self.now(), checkpoint))
 
     def start_error(self, worker: Worker, how: str) -> Error:
         """The error for a worker that died before its hello."""
         if worker.unavailable is not None:
             return NvrtcUnavailable(
-                f"cannot load {worker.library} as NVRTC: {worker.unavailable}. Set NVRTC_PATH to a working "
+                f"cannot load {worker.lane.library} as NVRTC: {worker.unavailable}. Set NVRTC_PATH to a working "
                 f"libnvrtc.so, or {INSTALL_NVRTC}"
             )
         output = readable(worker.process.take_printed()[-2000:])
         return WorkerStartError(f"the worker {self._python!r} {how} before it was ready. {_CURE}\n{output}".rstrip())
 
-    def ask(self, worker: Worker, request: wire.Request) -> None:
-        worker.ask(request, self.now())
+    def request(self, worker: Worker, request: wire.Request) -> None:
+        worker.request(request, self.now())
         self._watch_output(worker)
 
-    def poll(self, timeout: float | None) -> Iterator[Worker | None]:
-        """Sends what there is room for, and yields each worker that has something to say, or None for the bell."""
-        events = self._poll.poll(None if timeout is None else timeout * 1000)
-        for worker, descriptor in [(self._by_descriptor.get(descriptor), descriptor) for descriptor, _ in events]:
-            if worker is None or (worker in self.live and descriptor == worker.process.replies):
-                yield worker
-            elif worker in self.live:
-                self._send(worker)
-
-    def faults(self, hear: Callable[[Worker], None]) -> Iterator[tuple[Worker, Fault]]:
-        """The workers that are over a limit. One that seems late is heard first: it may be we who are."""
+    def faults(self) -> Iterator[tuple[Worker, Fault]]:
+        """The workers that are over a limit. A worker that seems late is heard first, since we may be the late ones."""
         now = self.now()
         for worker in list(self.live):
             if worker in self.live and worker.overdue(now):
                 if worker.sending:
                     self._send(worker)
-                hear(worker)
+                self._hear(worker)
             if worker in self.live and (fault := worker.overdue(now) or worker.stuck(now)):
                 yield worker, fault
         if self._limit.allocation_cap:
-            usage = {each: each.process.memory(self.reader) for each in self.live if each.state is not State.STARTING}
+            usage = {
+                each: each.process.memory(self.reader) for each in self.live if each.state is not WorkerState.STARTING
+            }
             expendable = [
                 each for each in usage if isinstance(each.work, Checkpoint) or (each.origin and not each.work)
             ]
@@ -123,10 +111,9 @@ class WorkerSet:
         """SIGKILL is the only prompt way to stop NVRTC. Reaping a large process is slow, so that comes later."""
         worker.process.send_signal(signal.SIGKILL)
         self.live.remove(worker)
-        self._watch_output(worker)
-        del self._by_descriptor[worker.process.replies]
-        self._poll.unregister(worker.process.replies)
-        seconds = worker.seconds(self.now()) if worker.state is State.WORKING else 0.0
+        self._loop.unwatch(worker.process.requests)
+        self._loop.unwatch(worker.process.replies)
+        seconds = worker.seconds(self.now()) if worker.state is WorkerState.WORKING else 0.0
         patience = _WAIT_FOR_EXIT_SECONDS if fault.detail else _WAIT_FOR_STATUS_SECONDS
         self.dying.append(DyingWorker(worker, fault, worker.state, seconds, time.monotonic() + patience))
 
@@ -146,8 +133,8 @@ class WorkerSet:
         if self.paused:
             return
         self._paused_at = time.monotonic()
-        # A parked checkpoint is idle anyway. One that is being made may have a probe in its group.
-        stopping = [worker for worker in self.live if worker.state is not State.PARKED and worker.process.pid]
+        # A parked checkpoint is idle anyway. A checkpoint that is being made may have a probe in its group.
+        stopping = [worker for worker in self.live if worker.state is not WorkerState.PARKED and worker.process.pid]
         for worker in stopping:
             worker.process.send_signal(signal.SIGSTOP, group=True)
         for worker in (*stopping, *(each.worker for each in self.dying if each.worker.process.pid)):
@@ -173,8 +160,7 @@ class WorkerSet:
 
     def _add(self, worker: Worker) -> Worker:
         self.live.append(worker)
-        self._by_descriptor[worker.process.replies] = worker
-        self._poll.register(worker.process.replies, select.POLLIN)
+        self._loop.watch(worker.process.replies, select.POLLIN, lambda _: self._hear(worker))
         return worker
 
     def _send(self, worker: Worker) -> None:
@@ -182,18 +168,16 @@ class WorkerSet:
         self._watch_output(worker)
 
     def _watch_output(self, worker: Worker) -> None:
-        """Asks to hear of room in the worker's channel for as long as it has something to send."""
-        descriptor = worker.process.requests
-        if worker.sending and worker in self.live:
-            self._by_descriptor[descriptor] = worker
-            self._poll.register(descriptor, select.POLLOUT)
-        elif self._by_descriptor.pop(descriptor, None):
-            self._poll.unregister(descriptor)
+        """Waits for room in the worker's channel for as long as there is something to send."""
+        if worker.sending:
+            self._loop.watch(worker.process.requests, select.POLLOUT, lambda _: self._send(worker))
+        else:
+            self._loop.unwatch(worker.process.requests)
 
     def _counted_twice(self, needed: int) -> int:
         """The bytes by which the workers' sizes overstate their sum. A recent count serves while it is enough."""
         if self._shared < needed or self.now() >= self._shared_until:
-            relatives = (each for each in self.live if each.origin or each.state is State.PARKED)
+            relatives = (each for each in self.live if each.origin or each.state is WorkerState.PARKED)
             self._shared = sum(each.process.others_share() for each in relatives)
             self._shared_until = self.now() + _SHARING_SECONDS
         return self._shared

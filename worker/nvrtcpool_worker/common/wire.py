@@ -106,7 +106,7 @@ class Declined(NamedTuple):
     reason: str
     used: tuple[str, ...] = ()  # swept macros that must stay in the prefix
     from_cut: int = 0  # the first cut for which they must
-    passing: bool = False  # whether another checkpoint may well succeed
+    transient: bool = False  # whether another checkpoint may well succeed
 
 
 class Result(NamedTuple):
@@ -128,14 +128,16 @@ class Result(NamedTuple):
 
 
 Request = Compile | Link | Park | Prefault
-Answer = Hello | Unavailable | Forked | Started | Parked | Declined | Result
-Message = Request | Answer
+FromWorker = Hello | Unavailable | Forked | Started | Parked | Declined | Result
+Message = Request | FromWorker
 
 LINK_INPUTS = {"cubin": 1, "ptx": 2, "ltoir": 3, "fatbin": 4, "object": 5, "archive": 6}  # nvJitLink's numbers
 
-# Statuses of the worker's own, beside those of the libraries.
+NO_BUILTINS = "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE"
+# Statuses of our own, beside those of the libraries.
 OUT_OF_MEMORY = "NVRTC_ERROR_OUT_OF_MEMORY"
 LINKER_UNAVAILABLE = "LINKER_UNAVAILABLE"
+FILES_UNAVAILABLE = "FILES_UNAVAILABLE"  # they could not be taken to a Ray node
 REPLY_TOO_LARGE = "REPLY_TOO_LARGE"
 
 _MESSAGES = get_args(Message)

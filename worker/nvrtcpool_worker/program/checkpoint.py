@@ -106,7 +106,7 @@ class _Checkpoint:
             return Declined(obstacle)
         listed = dependencies.record(self._split.stub, self._flags, self._trace, self._began)
         if listed is None:
-            return Declined(f"{_CHANGED}, or depends on the clock or on a computed __has_include", passing=True)
+            return Declined(f"{_CHANGED}, or depends on the clock or on a computed __has_include", transient=True)
         self._dependencies = listed
         return None
 
@@ -168,10 +168,10 @@ class _Checkpoint:
         try:
             os.chdir(job.directory)
         except OSError:
-            _end(Declined(_CHANGED, passing=True))
+            _end(Declined(_CHANGED, transient=True))
         began = dependencies.start_clock(job)
         if not files.unchanged(self._dependencies, job.directory):
-            _end(Declined(_CHANGED, passing=True))
+            _end(Declined(_CHANGED, transient=True))
         if (text := remainder.anchored(job, split.remainder)) is None:
             _end(Declined(_BESIDE))
         os.write(2, self._printed)

@@ -1,13 +1,12 @@
-"""Has the checkpoints of every pool in this process give way when descriptors, processes or memory run short."""
+"""When descriptors, processes or memory run short, every pool in this process drops its checkpoints."""
 
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from .._base import fork
-from .._base.errors import WorkerStartError
-from .._base.machine import lacks_descriptors
-from .._base.threads import unpatched
+from . import per_process
+from .machine import lacks_descriptors
+from .threads import unpatched
 
 T = TypeVar("T")
 
@@ -15,7 +14,7 @@ _POLL_SECONDS = 0.002
 _PATIENCE_SECONDS = 10  # a manager that has been asked never answers if the interpreter is ending
 
 # For each pool that holds checkpoints, a call that asks it to drop them.
-holders: fork.PerProcess[set[Callable[[], None]]] = fork.PerProcess(set)
+holders: per_process.PerProcess[set[Callable[[], None]]] = per_process.PerProcess(set)
 
 
 def release_checkpoints() -> bool:
@@ -39,11 +38,3 @@ def with_room(call: Callable[[], T]) -> T:
     while release_checkpoints() and time.monotonic() < deadline:
         unpatched(time, "sleep")(_POLL_SECONDS)
     return call()
-
-
-def starting_thread(call: Callable[[], T]) -> T:
-    """For a call that may start one of a pool's threads."""
-    try:
-        return with_room(call)
-    except (OSError, RuntimeError) as error:
-        raise WorkerStartError(f"cannot start the pool's thread: {error}") from None

@@ -15,7 +15,7 @@ from nvrtcpool_worker.common import linux
 from nvrtcpool_worker.common.files import digest_of
 from nvrtcpool_worker.common.wire import PROGRAM_FD
 
-from .._base import fork
+from .._base import per_process
 from .._base.files import PROGRAMS, trusted_folder, write_atomically
 from .._base.machine import cache_folder
 
@@ -47,26 +47,17 @@ def _image() -> bytes:
     return marshal.dumps((boot, modules, sys.version, str(Path(msgpack.__file__).parent.parent)), _MARSHAL_VERSION)
 
 
-class Program:
-    def __init__(self, fallback: Path | None) -> None:
-        self._fallback = fallback
-
-    def open(self) -> tuple[str, int | None]:
-        """The path for a worker to run, and the descriptor, if any, that must become its `PROGRAM_FD`."""
-        with suppress(OSError), fork.lock:
-            descriptor = fork.own(linux.memory_file(b"nvrtcpool-worker"))
-            with suppress(OSError):
-                written = os.write(descriptor, _image()) == len(_image())
-                if written and os.access(f"/proc/self/fd/{descriptor}", os.R_OK):
-                    return f"/proc/self/fd/{PROGRAM_FD}", descriptor
-            fork.close(descriptor)
-        return str(self._write_file()), None
-
-    def _write_file(self) -> Path:
-        folder = trusted_folder((self._fallback or cache_folder()) / PROGRAMS)
-        path = folder / f"{digest_of(_image()).hex()}.image"
+def open_image(cache: Path | None) -> tuple[str, int | None]:
+    """The path for a worker to run, and the descriptor, if any, that must become its `PROGRAM_FD`."""
+    with suppress(OSError), per_process.lock:
+        descriptor = per_process.own(linux.memory_file(b"nvrtcpool-worker"))
         with suppress(OSError):
-            if path.read_bytes() == _image():
-                return path
-        write_atomically(path, _image())
-        return path
+            if os.write(descriptor, _image()) == len(_image()) and os.access(f"/proc/self/fd/{descriptor}", os.R_OK):
+                return f"/proc/self/fd/{PROGRAM_FD}", descriptor
+        per_process.close(descriptor)
+    path = trusted_folder((cache or cache_folder()) / PROGRAMS) / f"{digest_of(_image()).hex()}.image"
+    with suppress(OSError):
+        if path.read_bytes() == _image():
+            return str(path), None
+    write_atomically(path, _image())
+    return str(path), None

@@ -19,15 +19,15 @@ CHUNK = 1 << 18
 
 
 class Reader:
-    """Has a buffer, so each thread needs its own."""
+    """Has a buffer, so each thread needs its own reader."""
 
-    def __init__(self) -> None:
-        self._buffer = ctypes.create_string_buffer(CHUNK)
+    def __init__(self, size: int = CHUNK) -> None:
+        self._buffer = ctypes.create_string_buffer(size)
         self._view = memoryview(self._buffer)
 
     def read(self, descriptor: int) -> bytes | None:
         """None if there is nothing yet; empty at the end."""
-        count = _checked(_libc.read(descriptor, self._buffer, CHUNK))
+        count = _checked(_libc.read(descriptor, self._buffer, len(self._view)))
         return None if count is None else self._view[:count].tobytes()
 
     def reread(self, descriptor: int) -> bytes:

@@ -1,0 +1,143 @@
+"""Processes that share a cache compile each entry once, with no server and nothing to clean up.
+
+The rules:
+
+1. A job *claims* its entry when it is about to compile, by locking a range of bytes in one empty file. The kernel frees
+   the range if the holder dies. Where the file cannot be locked, every claim is granted.
+2. The holder releases the claim once the result is stored. Until then it *beats*: it lengthens the lock, which other
+   processes can see.
+3. A job whose entry is claimed elsewhere waits. If the holder stops beating, the job tries the key's next range.
+4. A job stops waiting for other processes after two holders have ended without a result, or after its own time-out.
+5. A job does not compile if its entry has been written since the job missed.
+
+Only the manager's thread calls `Claims`. Its calls never wait for a lock, and never read an entry.
+"""
+
+import errno
+import fcntl
+import os
+import struct
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+
+from nvrtcpool_worker.common import linux
+
+from .._base import per_process
+from .._base.files import file_mode, trusted_folder
+from .table import Miss, Table
+
+_BEAT_SECONDS = 0.2
+_STALLED_SECONDS = 1.0
+_CHECK_SECONDS = 0.002, 0.1  # a wait is checked after a tenth of its length, within these bounds
+_MAX_FAILED_HOLDERS = 2
+_FLOCK = struct.Struct("hhqqi4x")
+_RANGE_BITS = 20
+
+
+class Verdict(Enum):
+    GO = auto()
+    WAIT = auto()
+    STORED = auto()  # the cache has a new entry for the job
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """It lasts from a miss until the result is stored, through any fallbacks."""
+
+    miss: Miss
+    timeout: float
+    range_index: int = 0
+    failed_holders: int = 0
+    gave_up: bool = False
+    beats: int = 0  # of the holder, be it this process or another
+    waiting_since: float = 0.0
+    last_beat: float = 0.0
+    next_check: float = 0.0
+
+    @property
+    def start(self) -> int:
+        return (int(self.miss.key[:10], 16) + self.range_index) << _RANGE_BITS
+
+
+class Claims:
+    def __init__(self, table: Table, locks: "Locks") -> None:
+        self._table, self._locks = table, locks
+        self.held: set[Claim] = set()
+
+    def take(self, claim: Claim, now: float) -> Verdict:
+        if claim in self.held or claim.gave_up:
+            return Verdict.GO
+        if not self._locks.lock(claim.start, 1):
+            claim.beats, claim.waiting_since, claim.last_beat, claim.next_check = 0, now, now, now
+            return Verdict.WAIT
+        self.held.add(claim)
+        claim.beats, claim.last_beat = 1, now
+        return Verdict.STORED if self._table.is_stale(claim.miss) else Verdict.GO
+
+    def check(self, claim: Claim, now: float) -> Verdict:
+        """For a claim that was told to wait. GO means that it may be taken again."""
+        beats, waited = self._locks.length(claim.start), now - claim.waiting_since
+        if beats != claim.beats:
+            claim.beats, claim.last_beat = beats, now
+        claim.next_check = now + min(max(waited / 10, _CHECK_SECONDS[0]), _CHECK_SECONDS[1])
+        if not beats:
+            claim.failed_holders += 1
+        elif now - claim.last_beat > _STALLED_SECONDS:
+            claim.range_index += 1
+        elif waited < claim.timeout:
+            return Verdict.WAIT
+        claim.gave_up = claim.failed_holders >= _MAX_FAILED_HOLDERS or waited >= claim.timeout
+        return Verdict.STORED if self._table.is_stale(claim.miss) else Verdict.GO
+
+    def beat(self, now: float) -> None:
+        for claim in self.held:
+            if now >= claim.last_beat + _BEAT_SECONDS:
+                claim.beats, claim.last_beat = min(claim.beats + 1, 1 << _RANGE_BITS), now
+                self._locks.lock(claim.start, claim.beats)
+
+    def release(self, claim: Claim) -> None:
+        if claim in self.held:
+            self.held.remove(claim)
+            self._locks.unlock(claim.start)
+
+    def close(self) -> None:
+        self._locks.close()
+
+
+class Locks:
+    """Ranges of the file `locks` in a folder. They belong to this object, so two pools of a process contend too."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._descriptor: int | None = None
+
+    def lock(self, start: int, length: int) -> bool:
+        try:
+            self._control(linux.F_OFD_SETLK, fcntl.F_WRLCK, start, length)
+        except OSError as error:
+            return self._descriptor is None or error.errno not in (errno.EAGAIN, errno.EACCES)
+        return True
+
+    def unlock(self, start: int) -> None:
+        with suppress(OSError):
+            self._control(linux.F_OFD_SETLK, fcntl.F_UNLCK, start, 1 << _RANGE_BITS)
+
+    def length(self, start: int) -> int:
+        """Of another holder's lock, or 0 if there is none."""
+        with suppress(OSError):
+            kind, _, _, length, _ = _FLOCK.unpack(self._control(linux.F_OFD_GETLK, fcntl.F_WRLCK, start, 1))
+            return 0 if kind == fcntl.F_UNLCK else max(int(length), 1)
+        return 0
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            per_process.close(self._descriptor)
+
+    def _control(self, command: int, kind: int, start: int, length: int) -> bytes:
+        if self._descriptor is None:
+            path = trusted_folder(self._folder) / "locks"
+            with per_process.lock:
+                self._descriptor = per_process.own(os.open(path, os.O_RDWR | os.O_CREAT, file_mode()))
+        return fcntl.fcntl(self._descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))

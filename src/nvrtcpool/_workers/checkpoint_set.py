@@ -1,0 +1,118 @@
+"""Parks, forks and drops a pool's checkpoints, as its policy decides. Only the manager's thread calls it."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+
+from nvrtcpool_worker.common import wire
+
+from .._base.machine import usable_cpus
+from .checkpoint import DROPPED, PARKED, Checkpoint
+from .checkpoint_policy import CheckpointPolicy, Route
+from .local_jobs import LocalJobs
+from .spawner import Spawner
+from .submission import QUEUED, Submission
+from .worker import Fault, Worker, WorkerState
+from .worker_set import WorkerSet
+
+IDLE_SECONDS = 40  # long enough to outlast a search's pause for timing
+
+
+class CheckpointSet:
+    def __init__(self, policy: CheckpointPolicy, jobs: LocalJobs, workers: WorkerSet, spawner: Spawner) -> None:
+        self._policy, self._jobs, self._workers, self._spawner = policy, jobs, workers, spawner
+        self.all = policy.all
+        self._wants_spare: Checkpoint | None = None
+
+    @cached_property
+    def _cores(self) -> int:
+        return usable_cpus()
+
+    @property
+    def holds_resources(self) -> bool:
+        """Until the processes are reaped, and their descriptors closed."""
+        dying = self._workers.dying
+        return bool(self.all) or any(each.state is WorkerState.PARKED or each.worker.origin for each in dying)
+
+    @property
+    def next_expiry(self) -> float | None:
+        return min((each.last_used + IDLE_SECONDS for each in self.all), default=None)
+
+    def route(self, job: Submission, free: int, reserved: Iterable[Submission]) -> Route:
+        route = self._policy.route(job, free, reserved)
+        for each in route.drop:
+            self.drop(each)
+        if route.make:
+            self.all.append(route.make)
+            route.make.last_used = self._workers.now()
+        return route
+
+    def fork(self, checkpoint: Checkpoint) -> Worker | None:
+        """None if it cannot be forked, in which case it has been dropped."""
+        try:
+            fork, checkpoint.spare = checkpoint.spare or self._workers.fork(checkpoint), None
+        except OSError as error:
+            self.drop(checkpoint, wire.Declined(f"its checkpoint could not be forked: {error}", transient=True))
+            return None
+        self._wants_spare = checkpoint
+        return fork
+
+    def prepare_spare(self, busy: int) -> None:
+        """A spare fork takes the next job's page faults ahead of time, on a core that has nothing else to do."""
+        if (checkpoint := self._wants_spare) and checkpoint.served and busy < self._cores:
+            self._wants_spare = None
+            if checkpoint.state is PARKED and not checkpoint.spare and self._policy.has_room(checkpoint.size // 2):
+                with suppress(OSError):
+                    checkpoint.spare = self._workers.fork(checkpoint)
+
+    def expire(self) -> None:
+        now = self._workers.now()
+        for each in list(self.all):
+            if each.state is not PARKED or any(worker.origin is each and worker.work for worker in self._workers.live):
+                each.last_used = now
+            elif now >= each.last_used + IDLE_SECONDS:
+                self.drop(each)
+
+    def give_way(self) -> None:
+        for each in list(self.all):
+            self.drop(each, wire.Declined("its checkpoint gave way when descriptors, processes or memory ran short"))
+
+    def drop(self, checkpoint: Checkpoint, why: wire.Declined | None = None) -> None:
+        """With a reason, the policy backs off from its prefix."""
+        if checkpoint.state is not DROPPED:
+            checkpoint.move(DROPPED)
+            self._policy.remove(checkpoint, why)
+            self._release_held(checkpoint)
+            for worker in filter(None, (checkpoint.worker, checkpoint.spare)):
+                worker.work = None
+                self._spawner.kill(worker)
+
+    def on_parked(self, checkpoint: Checkpoint, parked: wire.Parked) -> None:
+        checkpoint.move(PARKED)
+        checkpoint.parked, checkpoint.last_used = parked, self._workers.now()
+        if self._policy.has_room(0):
+            self._release_held(checkpoint)
+        else:
+            self.drop(checkpoint, wire.Declined("its checkpoint needs more memory than the pool may spend on them"))
+
+    def on_result(self, job: Submission, result: wire.Result, origin: Checkpoint | None) -> None:
+        if not self._policy.on_result(job, result, origin) and origin:
+            self.drop(origin, wire.Declined("its forks cost more time than its checkpoint saved"))
+
+    def on_declined_job(self, origin: Checkpoint, why: wire.Declined, seconds: float) -> None:
+        if why.used or why.transient or not self._policy.on_wasted_fork(origin, seconds):
+            self.drop(origin, why)
+
+    def on_lost_worker(self, worker: Worker, fault: Fault) -> None:
+        if worker.origin and worker.origin.spare is worker:
+            worker.origin.spare = None
+        if worker.origin and worker.state is WorkerState.STARTING:
+            self.drop(worker.origin, wire.Declined("its checkpoint gave no fork", transient=True))
+        if isinstance(worker.work, Checkpoint):
+            reason = f"its checkpoint was lost: {fault.detail or 'it died'}"
+            transient = worker.state is not WorkerState.WORKING or fault.blameless
+            self.drop(worker.work, wire.Declined(reason, transient=transient))
+
+    def _release_held(self, checkpoint: Checkpoint) -> None:
+        for job in list(checkpoint.held):
+            self._jobs.move(job, QUEUED)

@@ -1,0 +1,294 @@
+"""The manager's decisions, in memory. Its thread is never started, and the tests speak for its workers."""
+
+import itertools
+import random
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+from nvrtcpool import Job, WorkerStartError
+from nvrtcpool._base import room
+from nvrtcpool._cache import Claim, Miss, Verdict
+from nvrtcpool._pool.config import PoolConfig
+from nvrtcpool._resolve.outline import outline
+from nvrtcpool._workers import checkpoint_policy, manager, worker, worker_set
+from nvrtcpool._workers.submission import DEFERRED, ENDED, HELD, QUEUED, RESERVED, RUNNING, Cause, Submission
+from nvrtcpool._workers.worker import WorkerState
+from nvrtcpool_worker.common import wire
+
+HEAVY = "#include <heavy.h>\n"
+PARKED = wire.Parked(seconds=1.0, size=100 << 20)
+
+
+class Process:
+    pids = itertools.count(1)
+    replies = requests = exit_status = None
+
+    def __init__(self):
+        self.pid = next(self.pids)
+
+    spawn = classmethod(lambda cls, *_: cls())
+    identify = send_signal = reserve_descriptors = close = lambda *_, **__: None
+    fork = lambda _: Process()  # noqa: E731
+    reap = lambda *_, **__: True  # noqa: E731
+    take_printed = state = lambda _: b""
+
+
+class Locks:
+    def __init__(self):
+        self.elsewhere = set()
+
+    def lock(self, start, _):
+        return start not in self.elsewhere
+
+    length = lambda self, start: int(start in self.elsewhere)  # noqa: E731
+    unlock = lambda *_: None  # noqa: E731
+
+
+class Simulation:
+    def __init__(self, width, cache):
+        config = PoolConfig(width, arch=90, memory_limit=None, cache=cache)
+        self.resolver, self.manager, self.replies = config.resolver, config.local_backend(), {}
+        self.manager.watch = self.manager.unwatch = lambda *_: None
+        self.claims, self.checkpoints = self.manager._claims, self.manager._checkpoints.all
+        self.claims._locks, self.workers = Locks(), self.manager._workers.live
+        self.keys = itertools.count(1)
+
+    def submit(self, source="", priority=0, **fields):
+        job = self.resolver.resolve(Job(source, **fields))
+        claim = Claim(Miss(f"{next(self.keys) * 16:010x}", "", {}), job.timeout)
+        submission = Submission(job, priority, lambda reply: self.replies[submission].append(reply), claim)
+        submission.outline, self.replies[submission] = outline(job.request, job.toolkit.library), []
+        self.manager._receive(submission)
+        return submission
+
+    def sweep(self, count, source=HEAVY, **fields):
+        jobs = [self.submit(source, defines={"SWEPT": value}, **fields) for value in range(count)]
+        self.step()
+        return jobs
+
+    def step(self):
+        self.manager._step()
+
+    def say(self, worker, *messages):
+        """With no message, it dies."""
+        self.manager._workers.reader = SimpleNamespace(read=lambda _: b"".join(map(wire.encode, messages)))
+        self.manager._hear(worker)
+        self.step()
+
+    def die(self, worker, status=-signal.SIGSEGV):
+        worker.process.exit_status = status
+        self.say(worker)
+
+    def advance(self, worker, answer=None, parse_seconds=0.0):
+        """Has the worker do the next thing that it would."""
+        if worker.state is WorkerState.STARTING:
+            hello = wire.Hello((13, 0), (90,), self.resolver.toolkit.identity)
+            self.say(worker, wire.Forked(1) if worker.origin else hello)
+        elif worker.state is WorkerState.REQUESTED:
+            self.say(worker, wire.Started())
+        elif isinstance(worker.work, Submission):
+            method = "checkpoint" if worker.origin else "plain"
+            result = wire.Result(None, "", {}, {}, 1, None, method, worker.sent.why_plain, parse_seconds)
+            self.say(worker, answer or result)
+        else:
+            self.say(worker, PARKED)
+
+    def until(self, condition, **how):
+        while not condition():
+            self.advance(next(each for each in self.workers if each.needs_watching), **how)
+
+    def run(self, jobs, **how):
+        """How each was compiled: by a checkpoint, or else why not."""
+        self.until(lambda: all(self.replies[job] for job in jobs), **how)
+        return [self.replies[job][0].explanation or self.replies[job][0].method for job in jobs]
+
+    def working(self):
+        self.until(lambda: any(each.state is WorkerState.WORKING for each in self.workers))
+        return next(each for each in self.workers if each.state is WorkerState.WORKING)
+
+
+@pytest.fixture
+def simulate(monkeypatch, cache_dir):
+    def send(self, _):
+        (self.sent,), self._outgoing = wire.Decoder().feed(self._outgoing), b""
+
+    monkeypatch.setattr(worker.Worker, "send", send)
+    monkeypatch.setattr(worker_set, "Process", Process)
+    monkeypatch.setattr(manager, "usable_memory", lambda: 64 << 30)
+    monkeypatch.setattr(room, "holders", SimpleNamespace(get=set))
+    return lambda width=1: Simulation(width, cache_dir)
+
+
+@pytest.mark.parametrize("source", ["", HEAVY])
+def test_only_the_jobs_that_are_about_to_compile_hold_claims(simulate, source):
+    pool = simulate(2)
+    jobs = pool.sweep(40, source)
+    assert {job.state for job in jobs} == ({HELD} if source else {QUEUED, RESERVED})
+    pool.until(lambda: jobs[2].state is RUNNING or len(pool.claims.held) > 2)
+    assert [job for job in jobs if job.claim in pool.claims.held and job.state is not ENDED] == [
+        job for job in jobs if job.state in (RESERVED, RUNNING)
+    ]
+
+
+def test_a_job_that_is_claimed_elsewhere_takes_no_worker_and_lets_the_next_start(simulate):
+    pool = simulate()
+    first, second = pool.submit(), pool.submit()
+    pool.claims._locks.elsewhere.add(first.claim.start)
+    pool.step()
+    assert (first.state, second.state, len(pool.workers)) == (DEFERRED, RESERVED, 1)
+    pool.claims._locks.elsewhere.clear()
+    pool.claims._table.is_stale, first.claim.next_check = lambda _: True, 0
+    pool.step()
+    assert pool.replies[first] == [Verdict.STORED]
+
+
+def test_a_death_is_the_jobs_own_only_once_it_has_started(simulate):
+    pool = simulate()
+    (job,) = pool.sweep(1, "")
+    pool.until(lambda: job.state is RUNNING)
+    pool.die(job.at)
+    assert job.state is RESERVED and not pool.replies[job]
+    pool.die(pool.working())
+    assert [(death.cause, death.exit_status) for death in pool.replies[job]] == [(Cause.CRASH, -signal.SIGSEGV)]
+
+
+def test_a_job_whose_new_workers_keep_dying_before_it_starts_fails(simulate):
+    pool = simulate()
+    (job,) = pool.sweep(1, "")
+    for _ in range(3):
+        pool.until(lambda: job.state is RUNNING)
+        pool.die(job.at)
+    assert job.state is ENDED and pool.replies[job][0].cause is Cause.CRASH
+
+
+def test_a_worker_that_cannot_start_fails_the_jobs_that_wait(simulate):
+    pool = simulate()
+    jobs = pool.sweep(3, "")
+    pool.die(jobs[0].at, 1)
+    assert [type(pool.replies[job][0]) for job in jobs] == [WorkerStartError] * 3
+
+
+def test_cancelling_the_last_job_that_waits_for_a_checkpoint_drops_it(simulate):
+    pool = simulate()
+    for job in reversed(pool.sweep(2)):
+        assert pool.checkpoints
+        pool.manager._withdraw(job)
+    assert not pool.checkpoints and not pool.workers
+
+
+def test_a_job_that_its_fork_declines_is_compiled_plainly(simulate):
+    pool = simulate()
+    jobs = pool.sweep(2)
+    pool.until(lambda: jobs[0].state is RUNNING and jobs[0].at.state is WorkerState.WORKING)
+    pool.advance(jobs[0].at, wire.Declined("a reason"))
+    assert pool.run(jobs) == ["a reason", "checkpoint"]
+
+
+# The policy for checkpoints.
+
+
+def test_jobs_that_can_all_start_at_once_get_no_checkpoint(simulate):
+    pool = simulate(2)
+    assert "checkpoint" not in pool.run(pool.sweep(2)) and not pool.checkpoints
+    assert pool.run(pool.sweep(3)) == ["checkpoint"] * 3 and len(pool.checkpoints) == 1
+
+
+@pytest.mark.parametrize(
+    ("width", "parse_seconds", "second", "third"),
+    [(1, 1, "checkpoint", "checkpoint"), (2, 1, "made beside it", "checkpoint"), (1, 0, "too little", "too little")],
+)
+def test_a_costly_prefix_gets_a_checkpoint_the_second_time(simulate, width, parse_seconds, second, third):
+    pool = simulate(width)
+    for expected in ("the first job", second, third):
+        assert expected in pool.run(pool.sweep(1), parse_seconds=parse_seconds)[0]
+
+
+def test_the_cut_is_the_last_at_which_the_jobs_agree_and_only_differing_macros_are_swept(simulate):
+    pool = simulate()
+    for n in range(3):
+        pool.submit(f'{HEAVY}#include "a.h"\n#include "{n}.h"\n', defines={"SAME": 1, "SWEPT": n})
+    pool.step()
+    assert [each.request[1:] for each in pool.checkpoints] == [(1, ("SWEPT",))]
+
+
+def test_a_macro_that_begins_to_vary_gets_a_wider_checkpoint(simulate):
+    pool, hows = simulate(), []
+    for outer, inner in itertools.product(range(3), repeat=2):
+        job = pool.submit(HEAVY, defines={"OUTER": outer, "SWEPT": inner})
+        pool.step()
+        hows += pool.run([job], parse_seconds=0.5)
+    assert hows[1:] == ["checkpoint"] * 8
+    assert [each.request.swept for each in pool.checkpoints] == [("SWEPT",), ("OUTER", "SWEPT")]
+
+
+def test_a_macro_that_the_prefix_uses_stays_in_it(simulate):
+    pool = simulate()
+    jobs = [pool.submit(HEAVY, defines={"USED": n % 2, "SWEPT": n}) for n in range(4)]
+    pool.step()
+    pool.say(pool.working(), wire.Declined("heavy.h uses USED", ("USED",)))
+    assert pool.run(jobs) == ["checkpoint"] * 4
+    assert [each.request.swept for each in pool.checkpoints] == [("SWEPT",)] * 2
+
+
+@pytest.mark.parametrize(("transient", "skips"), [(True, [1, 4, 16]), (False, [64, 256])])
+def test_a_declined_prefix_is_skipped_for_longer_each_time(simulate, transient, skips):
+    pool = simulate()
+    jobs = pool.sweep(sum(skips) + 2)
+    for done in itertools.accumulate(skips):
+        pool.say(pool.working(), wire.Declined("no", transient=transient))
+        pool.until(lambda: pool.checkpoints)
+        assert sum(job.state is ENDED for job in jobs) == done
+
+
+def test_each_register_limit_has_its_own_checkpoint_and_their_number_is_limited(simulate, monkeypatch):
+    monkeypatch.setattr(checkpoint_policy, "_MAX_COUNT", 2)
+    pool = simulate()
+    jobs = [pool.submit(HEAVY, defines={"SWEPT": n}, options=[f"-maxrregcount={32 + n % 3}"]) for n in range(9)]
+    pool.step()
+    assert pool.run(jobs)[:6] == ["checkpoint", "checkpoint", "the pool holds as many checkpoints as it may"] * 2
+    assert len(before := set(pool.checkpoints)) == 2
+    assert pool.run(pool.sweep(3)) == ["checkpoint"] * 3
+    assert len(pool.checkpoints) == 2 and set(pool.checkpoints) != before
+
+
+def test_a_checkpoint_that_needs_too_much_memory_is_dropped(simulate):
+    pool = simulate()
+    jobs = pool.sweep(3)
+    pool.say(pool.working(), PARKED._replace(size=9 << 30))
+    assert "needs more memory" in pool.run(jobs)[0] and not pool.checkpoints
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_under_random_events_each_job_is_where_its_state_says_and_ends_once(simulate, seed):
+    chance, pool, cancelled = random.Random(seed), simulate(1 + seed % 3), set()
+    jobs = pool.manager._jobs
+    for _ in range(300):
+        event = chance.choices(("submit", "advance", "cancel", "kill", "decline", "give way"), (8, 24, 2, 2, 2, 1))[0]
+        active = [each for each in pool.workers if each.needs_watching]
+        if event == "submit":
+            source, options = chance.choice(("", HEAVY, HEAVY)), chance.choice(([], [], ["-restrict"]))
+            pool.submit(source, chance.randrange(2), options=options, defines={"N": chance.randrange(9)})
+        elif event == "cancel" and (waiting := [job for job in pool.replies if job in jobs.unfinished]):
+            cancelled.add(job := chance.choice(waiting))
+            pool.manager._withdraw(job)
+        elif event == "kill" and pool.workers:
+            pool.die(chance.choice(pool.workers), -signal.SIGKILL)
+        elif event == "give way":
+            pool.manager._checkpoints.give_way()
+        elif active:
+            each = chance.choice(active)
+            if event == "decline" and each.state is WorkerState.WORKING and not each.is_plain:
+                pool.say(each, wire.Declined("no", transient=True))
+            else:
+                pool.advance(each, parse_seconds=0.5)
+        pool.step()
+
+        assert set(jobs.queue) == {job for job in jobs.unfinished if job.state is QUEUED}
+        held = {job: each for each in pool.checkpoints for job in each.held}
+        placed = {each.work: each for each in pool.workers if isinstance(each.work, Submission)}
+        assert held | placed == {job: job.at for job in jobs.unfinished if job.state in (HELD, RESERVED, RUNNING)}
+        assert len(placed) <= pool.manager.width
+    pool.until(lambda: not jobs.unfinished)
+    assert all(len(replies) == (job not in cancelled) for job, replies in pool.replies.items())
