@@ -42,7 +42,7 @@ __all__ = [
     "connect",
 ]
 
-# Compiling needs none of these, and start-up time counts. Those that are not in `__all__` are here for pickles to name.
+# Compiling needs none of these, and start-up time counts. The names that `__all__` lacks are here for pickles.
 _LAZY = {
     "connect": "._service.client",
     "Kernel": "._cuda.cubin",

@@ -120,14 +120,15 @@ def test_checkpoints_outlive_a_client(serve, connect):
 def test_idle_checkpoints_give_their_descriptors_to_clients(serve, connect):
     server = serve("-j", 1)
     process = psutil.Process(server.pid)
-    lasting = process.num_fds()  # as a limit it leaves none free, yet is no fewer than `poll` is given
+    lasting = process.num_fds()  # a low limit, yet no fewer than `poll` is given
     pool = connect(server)
     assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
     assert pool.compile(tiny(0)).cubin and wait_until(lambda: len(pool.stats().workers) > 1)
     process.rlimit(psutil.RLIMIT_NOFILE, (lasting, process.rlimit(psutil.RLIMIT_NOFILE)[1]))
     assert len(pool.stats().workers) > 1
-    with socket.socket(socket.AF_UNIX) as newcomer:
-        newcomer.connect(str(server.path))
+    with ExitStack() as stack:
+        for _ in range(lasting):  # the server's own descriptors leave gaps below the limit
+            stack.enter_context(socket.socket(socket.AF_UNIX)).connect(str(server.path))
         wait_until(lambda: len(pool.stats().workers) == 1, patience=30)  # they would expire after 40 s
 
 

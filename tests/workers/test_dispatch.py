@@ -11,7 +11,7 @@ from nvrtcpool import Job, WorkerStartError
 from nvrtcpool._base import room
 from nvrtcpool._cache import Claim, Miss, Verdict
 from nvrtcpool._pool.config import PoolConfig
-from nvrtcpool._resolve.outline import outline
+from nvrtcpool._resolve.outline import outline_of
 from nvrtcpool._workers import checkpoint_policy, manager, worker, worker_set
 from nvrtcpool._workers.submission import DEFERRED, ENDED, HELD, QUEUED, RESERVED, RUNNING, Cause, Submission
 from nvrtcpool._workers.worker import WorkerState
@@ -59,7 +59,7 @@ class Simulation:
         job = self.resolver.resolve(Job(source, **fields))
         claim = Claim(Miss(f"{next(self.keys) * 16:010x}", "", {}), job.timeout)
         submission = Submission(job, priority, lambda reply: self.replies[submission].append(reply), claim)
-        submission.outline, self.replies[submission] = outline(job.request, job.toolkit.library), []
+        submission.outline, self.replies[submission] = outline_of(job.request, job.toolkit.library), []
         self.manager._receive(submission)
         return submission
 

@@ -9,7 +9,7 @@ from nvrtcpool._cuda.toolkit import find_toolkit
 from nvrtcpool._workers.worker import Worker
 from nvrtcpool_worker.common import flags, wire
 from nvrtcpool_worker.common.files import builtins_beside
-from nvrtcpool_worker.program import builtin_header, minimal
+from nvrtcpool_worker.program import minimal
 from support import direct_all, outputs, tiny
 
 pytestmark = pytest.mark.release
@@ -90,8 +90,8 @@ def test_every_name_that_the_flag_changes_is_known(needs):
     """NVRTC itself tells, by which declarations clash and which macros are defined only without the flag."""
     needs(12, 4)
     builtins = builtins_beside(find_toolkit().library)[0]
-    words = sorted(set(re.findall(r"\b[A-Za-z_]\w*", builtin_header._text(builtins).decode())))
-    unknown = [word for word in words if word.encode() not in builtin_header.removed_names(builtins)]
+    words = sorted(set(re.findall(r"\b[A-Za-z_]\w*", minimal._header(builtins).decode())))
+    unknown = [word for word in words if word.encode() not in minimal.removed_names(builtins)]
     probe = "#ifdef {0}\n#warning {0}\n#else\nnamespace {0} {{}}\n#endif\n"
     sources = ["".join(map(probe.format, unknown[start : start + 40])) for start in range(0, len(unknown), 40)]
     logs = [

@@ -1,1 +1,1 @@
-"""What every layer needs: the machine's errors and limits, files, text, and fork hooks."""
+"""What every layer needs: the machine's errors and limits, files, text, and threads."""

@@ -32,7 +32,7 @@ class ConfigError(Error, ValueError):
 
 @public
 class PoolClosed(Error):
-    """The pool is closed, or the work belongs to the process that this one was forked from."""
+    """The pool is closed, or the work belongs to the process that this process was forked from."""
 
 
 CLOSED = "the pool is closed: make a new one"

@@ -15,7 +15,7 @@ PROGRAMS = "programs-v1"
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int | None = None) -> None:
-    """A reader sees the old file or the new one. A killed writer leaves only a file named PATH.<random>.tmp."""
+    """A reader sees the old file or the new file. A killed writer leaves only a file named PATH.<random>.tmp."""
     temporary = f"{path}.{os.urandom(6).hex()}.tmp"
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode or file_mode()), "wb") as file:

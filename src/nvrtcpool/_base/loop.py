@@ -130,7 +130,7 @@ class Loop:
         if self._handlers.pop(descriptor, None):
             self._poll.unregister(descriptor)
 
-    def _patience(self) -> float | None:
+    def _longest_wait(self) -> float | None:
         """How long the next `_step` may wait if nothing happens."""
         return None
 
@@ -149,7 +149,7 @@ class Loop:
                 # Writing to a dead process must not kill a host that has left SIGPIPE at its default.
                 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
                 # Unlike select, poll takes any descriptor. Unlike epoll, it is not shared with a forked child.
-                self._poll = unpatched(select, "poll")()  # on this thread: gevent's serves only the one that made it
+                self._poll = unpatched(select, "poll")()  # made here: gevent's poll serves only its own thread
                 bell, reader = self._bell[0], syscalls.Reader(4096)
                 self.watch(bell, select.POLLIN, lambda _: reader.read(bell))
             while not self._stopping:
@@ -171,7 +171,7 @@ class Loop:
         self._handlers.clear()
 
     def _wait(self) -> None:
-        seconds = self._patience()
+        seconds = self._longest_wait()
         if self._timers and (seconds is None or self._timers[0][0] - time.monotonic() < seconds):
             seconds = max(self._timers[0][0] - time.monotonic(), 0)
         if not self._bell:

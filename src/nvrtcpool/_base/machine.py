@@ -64,7 +64,7 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:
-    """Our group and those above it, in both versions of the hierarchy. The limits of all of them apply."""
+    """Our group and its ancestors, in both versions of the hierarchy. All of their limits apply."""
     for line in _words(root / "proc/self/cgroup"):
         _, _, rest = line.partition(":")
         controllers, _, path = rest.partition(":")

@@ -1,7 +1,7 @@
 """What keeps a forked child out of its parent's pools.
 
-A child inherits our descriptors and any locks that other threads held, but not those threads. So it closes the former
-and never looks at the latter: all state is reached through `PerProcess`, which makes it anew after a fork.
+A child inherits our descriptors and any locks that other threads held, but not the threads. So it closes the
+descriptors, and never looks at the locks: all state is reached through `PerProcess`, which makes it anew after a fork.
 """
 
 import fcntl
@@ -57,7 +57,7 @@ def close(descriptor: int) -> None:
 
 
 class PerProcess(Generic[T]):
-    """A value made on first use in each process. Threads that race may each make one, so making must have no effect."""
+    """A value made on first use in each process. Racing threads may each call `make`, so it must have no effect."""
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make

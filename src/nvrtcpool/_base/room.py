@@ -11,18 +11,18 @@ from .threads import unpatched
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.002
-_PATIENCE_SECONDS = 10  # a manager that has been asked never answers if the interpreter is ending
+_GIVE_UP_SECONDS = 10  # a manager never drops its checkpoints if the interpreter is ending
 
 # For each pool that holds checkpoints, a call that asks it to drop them.
 holders: per_process.PerProcess[set[Callable[[], None]]] = per_process.PerProcess(set)
 
 
 def release_checkpoints() -> bool:
-    """While this returns True, more will soon be free."""
-    asked = list(holders.get())
-    for drop in asked:
+    """Tells each pool to drop its checkpoints. True if any pool still holds some."""
+    drops = list(holders.get())
+    for drop in drops:
         drop()
-    return bool(asked)
+    return bool(drops)
 
 
 def with_room(call: Callable[[], T]) -> T:
@@ -34,7 +34,7 @@ def with_room(call: Callable[[], T]) -> T:
     except Exception as error:
         if not lacks_descriptors(error.__cause__ or error):
             raise
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _GIVE_UP_SECONDS
     while release_checkpoints() and time.monotonic() < deadline:
         unpatched(time, "sleep")(_POLL_SECONDS)
     return call()

@@ -18,25 +18,20 @@ from .._base.threads import log
 from .._model.errors import CompileError
 from .._model.job import MAX_TEXT_BYTES
 from . import snapshot
+from .reproducer import Reproducer
 
 _FORMAT = 1
 _MANIFEST = "bundle.json"
+_OF_A_BAD_MANIFEST = EOFError, RuntimeError, LookupError, TypeError, ValueError, AttributeError
 _NOT_KNOWN = (
-    "It is not known which headers the compile read. The bundle holds every one that an include spells out, "
+    "It is not known which headers the compile read. The bundle holds every header that an include spells out, "
     "and none that a macro names."
 )
 _NOT_ALL = "The compile ended before the end of the source. The bundle holds the headers that it had read by then."
 
 
-def save(
-    path: str | os.PathLike[str],
-    error: CompileError,
-    request: Compile | Link,
-    timeout: float,
-    version: tuple[int, int] | None,
-    read: tuple[str, ...] | None,
-    read_all: bool,
-) -> None:
+def save(path: str | os.PathLike[str], error: CompileError, reproducer: Reproducer) -> None:
+    request, timeout, version, read = reproducer.request, reproducer.timeout, reproducer.version, reproducer.read
     members: dict[str, bytes] = {}
 
     def add(member: str, data: bytes) -> str:
@@ -60,7 +55,7 @@ def save(
         if read is None and (files or search.computed):
             log.warning("%s: %s", path, _NOT_KNOWN)
             manifest["note"] = _NOT_KNOWN
-        elif read is not None and not read_all:
+        elif read is not None and not reproducer.read_all:
             manifest["note"] = _NOT_ALL
         manifest |= {
             "name": request.name,
@@ -101,16 +96,7 @@ class Bundle:
                 return cls._read(archive, manifest)
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror or error}") from None
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            RuntimeError,
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-        ) as error:
+        except (zipfile.BadZipFile, zlib.error, *_OF_A_BAD_MANIFEST) as error:
             raise ConfigError(f"{path} is not a bundle that can be replayed: {error}") from None
 
     @classmethod

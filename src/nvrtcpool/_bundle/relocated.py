@@ -12,7 +12,7 @@ from .._base.text import labelled
 
 
 class RelocatedTree:
-    """The job's paths all start from `directory`, and none can lead out of `root`."""
+    """A job's relative paths start from `directory`. Every path is moved below `root`, and cannot lead out."""
 
     def __init__(self, root: Path, directory: str) -> None:
         self._root, self._directory = root, directory
@@ -35,7 +35,7 @@ class RelocatedTree:
             self.write(path, labelled(path, data))
 
     def flags(self, words: tuple[str, ...], files: Mapping[str, bytes], start: Path | None = None) -> Iterator[str]:
-        """With their paths moved, and given from `start` if there is one."""
+        """The flags with their paths moved below the root. With `start`, the paths are relative to it."""
         for flag in parse(words):
             if flag.name == "include-path" or (flag.name == "pre-include" and flag.value in files):
                 moved = self.path_of(flag.value)

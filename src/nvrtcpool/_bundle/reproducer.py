@@ -28,7 +28,7 @@ class Reproducer:
     def save(self, path: StrPath, error: CompileError) -> None:
         from .format import save  # it brings zipfile and json, which few programs need
 
-        save(path, error, self.request, self.timeout, self.version, self.read, self.read_all)
+        save(path, error, self)
 
     def __getstate__(self) -> dict[str, Any]:
         request = {name: value for name, value in self.request._asdict().items() if name in _KEPT}

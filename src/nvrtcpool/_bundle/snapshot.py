@@ -24,7 +24,7 @@ _MAX_FOLDERS = 2000  # to look through for the file that a macro may name
 
 @dataclass(frozen=True)
 class Snapshot:
-    files: dict[str, bytes]  # the user's, by the path that NVRTC would print
+    files: dict[str, bytes]  # the user's files, by the path that NVRTC would print
     dependencies: tuple[Dependency, ...] | None  # every path that was looked at; None if a compile may depend on more
 
 
@@ -60,7 +60,7 @@ class Search:
 
 
 def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
-    """The user's among them, and an empty file for each that only `__has_include` has found."""
+    """The user's files among `read`, and an empty file for each file that only `__has_include` has found."""
     own = {}
     for path in read:
         if path not in request.headers and not files.in_toolkit(path, request):
@@ -70,19 +70,19 @@ def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
     include_dirs = values(parse(request.flags), "include-path")
     texts = request.source, *request.headers.values(), *own.values()
     probed = (path for text in texts for path in scanner.hidden_inputs(text).paths(folders, include_dirs))
-    places = {os.path.normpath(os.path.join(request.directory, path)): path for path in probed}
+    full_paths = {os.path.normpath(os.path.join(request.directory, path)): path for path in probed}
     for path in own:
-        places.pop(os.path.normpath(os.path.join(request.directory, path)), None)
-    return {path: b"" for place, path in places.items() if os.path.isfile(place)} | own
+        full_paths.pop(os.path.normpath(os.path.join(request.directory, path)), None)
+    return {path: b"" for full, path in full_paths.items() if os.path.isfile(full)} | own
 
 
 def take(search: Search, *, guess: bool = True) -> Snapshot:
-    """Where a macro names an include, `guess` adds every header that it could be."""
+    """Where a macro names an include, `guess` adds every header that the macro could name."""
     seen: dict[str, tuple[bytes, tuple[int, ...] | None]] = {}
     own: dict[str, bytes] = {}
     computed, volatile, size = search.computed, search.volatile, 0
-    asked = set(search.operands)
-    waiting = [path for beside, operand in asked for path in scanner.candidates(operand, [beside], search.folders)]
+    followed = set(search.operands)
+    waiting = [path for beside, operand in followed for path in scanner.candidates(operand, [beside], search.folders)]
     guessed = not guess
     while waiting or (computed and not guessed):
         if not waiting:
@@ -104,8 +104,8 @@ def take(search: Search, *, guess: bool = True) -> Snapshot:
             operands = _own_operands(text)
             computed |= scanner.has_computed_include(text)
             volatile |= scanner.hidden_inputs(text).unknowable
-        fresh = {(os.path.dirname(path) if each[0] == '"' else "", each) for each in operands} - asked
-        asked |= fresh
+        fresh = {(os.path.dirname(path) if each[0] == '"' else "", each) for each in operands} - followed
+        followed |= fresh
         waiting += (each for beside, operand in fresh for each in scanner.candidates(operand, [beside], search.folders))
     listed = tuple((path, *seen[path]) for path in sorted(seen))
     return Snapshot(own, None if computed or volatile else listed)
@@ -121,7 +121,7 @@ def _toolkit_operands(path: str, _digest: bytes) -> frozenset[str]:
 
 
 def _likely_headers(search: Search) -> Iterator[str]:
-    """The headers beside the source, and those in and below the user's include folders."""
+    """The headers beside the source, and the headers in and below the user's include folders."""
     own = [folder for folder in search.folders if folder not in search.toolkit_dirs]
     for folder, most in ((os.path.dirname(search.name), 1), *((folder, _MAX_FOLDERS) for folder in own)):
         top = os.path.join(search.directory, folder)

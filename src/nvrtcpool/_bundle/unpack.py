@@ -13,7 +13,7 @@ from .relocated import RelocatedTree
 
 
 def make_empty(folder: Path) -> None:
-    """It must be empty, so that nothing is overwritten and no link leads out."""
+    """Makes the folder. It must be empty, so that nothing is overwritten and no link leads out."""
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise ConfigError(f"{folder} is not empty: name a new folder")

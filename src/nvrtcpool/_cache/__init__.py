@@ -3,3 +3,5 @@
 from .claims import Claim, Claims, Locks, Verdict
 from .store import Store
 from .table import Miss, Table, open_store, open_table
+
+__all__ = ["Claim", "Claims", "Locks", "Miss", "Store", "Table", "Verdict", "open_store", "open_table"]

@@ -111,7 +111,7 @@ class Store:
             self.report_trouble()
 
     def report_trouble(self) -> None:
-        """Logs the first fault of the disk. A handler may block, so this is for the caller to place."""
+        """Logs the first fault of the disk. A handler may block, so the caller chooses the thread."""
         error, self._unreported = self._unreported, None
         if error:
             log.warning("nvrtcpool cannot use its cache in %s, so it will compile again: %s", self.folder, error)

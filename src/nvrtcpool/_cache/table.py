@@ -2,7 +2,7 @@
 
 The key covers all that is known before compiling. Which files a compile reads is known only afterwards, so an entry
 lists them, and serves only while they are unchanged. One key can thus have several entries: the newest lies under the
-key itself, and names the earlier ones. docs/cache.md describes the format.
+key itself, and names the earlier entries. docs/cache.md describes the format.
 """
 
 import os
@@ -19,7 +19,7 @@ from .._base.numbers import parse_size
 from .._cuda.toolkit import Toolkit
 from .._resolve.resolver import ResolvedJob
 from .libraries import digests_of
-from .places import Grouped, Pins, grouped, pins, places_of
+from .roots import Grouped, Pins, folders_of, grouped, pins
 from .store import Store
 
 # Raise this with any change of ours that can alter a result or what it is known to depend on. Old entries then miss.
@@ -81,7 +81,7 @@ class Table:
             digest.update(wire.pack(("link", self._linker(request.library), request.flags, request.inputs)))
         else:
             directory = request.directory if job.settings.records_paths else None
-            words = places_of(job).layout, request.name.rpartition("/")[1:], request.name_expressions
+            words = folders_of(job).layout, request.name.rpartition("/")[1:], request.name_expressions
             digest.update(wire.pack(("compile", words, sorted(request.headers.items()), directory, request.verbatim)))
             digest.update(request.source)
         key: str = digest.hexdigest()
@@ -106,10 +106,10 @@ class Table:
 
     def put(self, key: str, job: ResolvedJob, result: wire.Result) -> None:
         assert result.status is None and result.dependencies is not None
-        places, key = places_of(job), _fallback_key(key, job) if result.fallback else key
-        groups = grouped(result.dependencies, places)
+        folders, key = folders_of(job), _fallback_key(key, job) if result.fallback else key
+        groups = grouped(result.dependencies, folders)
         made = result.log, result.outputs, result.lowered_names, result.seconds, result.method, result.explanation
-        entry = _Entry(key, (), pins(job, places, groups, result), groups, *made, result.fallback)
+        entry = _Entry(key, (), pins(job, folders, groups, result), groups, *made, result.fallback)
         if (result.dependencies or any(entry.pins)) and (newest := self._read(key, key)):
             if newest.variant != entry.variant:
                 self.store.write(f"{key}-{newest.variant}", wire.pack(newest))
@@ -160,9 +160,11 @@ def _fallback_key(key: str, job: ResolvedJob) -> str:
 
 
 def _read(entry: _Entry, job: ResolvedJob) -> tuple[str, ...]:
-    """The user's files among its dependencies."""
-    places = places_of(job)
-    groups = zip((*places.roots, "")[places.toolkit_roots :], entry.dependencies[places.toolkit_roots :], strict=True)
+    """The user's files among the entry's dependencies."""
+    folders = folders_of(job)
+    groups = zip(
+        (*folders.roots, "")[folders.toolkit_roots :], entry.dependencies[folders.toolkit_roots :], strict=True
+    )
     return tuple(
         os.path.join(root, path) for root, group in groups for path, digest, _ in group if files.is_contents(digest)
     )
@@ -171,7 +173,7 @@ def _read(entry: _Entry, job: ResolvedJob) -> tuple[str, ...]:
 def _objection(entry: _Entry, job: ResolvedJob) -> str | None:
     if entry.method != "plain" and isinstance(job.request, wire.Compile) and not job.request.accelerate:
         return f"its entry was made with a speed-up ({entry.method}), and accelerate is off"
-    roots = places_of(job).roots
+    roots = folders_of(job).roots
     for pin, root in zip(entry.pins, roots, strict=True):
         if pin not in (None, root):
             return f"its entry may record the path {pin}, which is now {root}"

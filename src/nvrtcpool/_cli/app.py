@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from . import cache, doctor, replay, service, shrink, sweep, targets
+from . import bundles, machine, service, sweep
 from .compile import SUMMARY
 from .terminal import say, without_tracebacks
 
@@ -41,9 +41,10 @@ def _show_version(wanted: bool) -> None:
 compile.__doc__ = SUMMARY
 app = _group(
     "Compile CUDA C++ with NVRTC in a pool of worker processes.",
-    *(compile, sweep.sweep, service.run, service.serve, replay.replay, shrink.shrink, doctor.doctor, targets.targets),
+    *(compile, sweep.sweep, service.run, service.serve, bundles.replay, bundles.shrink),
+    *(machine.doctor, machine.targets),
 )
-app.add_typer(_group("Look at the binary cache, or shrink it.", cache.info, cache.prune, cache.clear), name="cache")
+app.add_typer(_group("Look at the cache, or shrink it.", machine.info, machine.prune, machine.clear), name="cache")
 
 
 @app.callback()

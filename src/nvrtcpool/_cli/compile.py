@@ -15,7 +15,7 @@ from nvrtcpool_worker.common import flags
 
 from .. import Binary, CompileError, ConfigError, Job, Options, Outcome
 from .._model.errors import status_of
-from . import pools
+from . import shared
 from .terminal import BROKEN, JOB_FAILED, complain, note, progress, say
 
 SUMMARY = "Compile each FILE to DIR/STEM.cubin. A file that fails does not stop the others."
@@ -39,27 +39,20 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
         takes_value.update(dict.fromkeys(action.option_strings, action.nargs != 0))
 
     many: dict[str, Any] = {"action": "append", "default": []}
-    parser.add_argument(
-        "files", metavar="FILE", nargs="+", type=Path, help="a CUDA C++ source, or - for standard input"
-    )
-    option("--arch", "such as sm_90 (default: the first GPU's)", metavar="A", **many)
-    option("-D --define", "define a macro", metavar="N=V", **many)
-    option("-I --include-dir", "search here for headers", metavar="DIR", **many)
-    option("--options", "such as 'maxnreg=32,fast-math'", metavar="TEXT", **many)
-    option("--name-expression", "instantiate a template kernel", metavar="EXPR", **many)
-    option("--std-headers", "supply <stdint.h>, <utility> and the like", action="store_true")
-    option("--fallback", "try lower optimisation if NVRTC dies", action="store_true")
-    option("--emit", f"one or more of {', '.join(_KINDS)}", metavar="KIND", choices=_KINDS, **many)
-    option("--out", "where to write", metavar="DIR", type=Path)
-    option("-o", "write the one output here, or with - to standard output", metavar="FILE", dest="output", type=Path)
-    option("--depfile", "write a rule for make with the headers read", metavar="FILE", type=Path)
-    option("--json", "print a line of JSON for each file", action="store_true")
-    option("-j --jobs", "the most compiles at once (default: the CPUs)", metavar="N", type=int)
-    option("--timeout", "for each compile, or 'inf' (default: 300)", metavar="SECONDS", type=float, default=300)
-    option("--memory-limit", "for each worker, such as 4GiB, or 'auto' or 'none'", metavar="SIZE", default="auto")
-    option("--cache", "use the binary cache", action=argparse.BooleanOptionalAction, default=True)
-    option("--nvrtc", "the library (default: NVRTC_PATH, or else it is found)", metavar="PATH", type=Path)
-    option("--ray", "compile on a Ray cluster; 'local' starts one", metavar="ADDRESS")
+    parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="A source, or - for standard input.")
+    option("--arch", "Such as sm_90. Default: the first GPU's.", metavar="A", **many)
+    option("--emit", f"One or more of {', '.join(_KINDS)}.", metavar="KIND", choices=_KINDS, **many)
+    option("--out", "Where to write.", metavar="DIR", type=Path)
+    option("-o", "Write the one output here, or with - to standard output.", metavar="FILE", dest="output", type=Path)
+    option("--depfile", "Write a rule for make with the headers read.", metavar="FILE", type=Path)
+    option("--json", "Print a line of JSON for each file.", action="store_true")
+    for name, (names, metavar, kind, default, help) in shared.ALL.items():
+        if kind is bool:
+            action = argparse.BooleanOptionalAction if default else "store_true"
+            option(names.partition("/")[0], help, dest=name, action=action, default=default)
+        else:
+            how = many if default == [] else {"type": kind, "default": default}
+            option(names, help, dest=name, metavar=metavar, **how)
     return parser, takes_value
 
 
@@ -87,13 +80,7 @@ def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 def compile(words: Sequence[str]) -> int:
     given, own_flags = _read(words)
     kinds = list(dict.fromkeys(given.emit)) or [kind_of(given.output)]
-    fields = {
-        "options": _options(given, own_flags, kinds),
-        "defines": pools.macros(given.define),
-        "include_dirs": given.include_dir,
-        "name_expressions": given.name_expression,
-        "std_headers": given.std_headers,
-    }
+    fields: dict[str, Any] = shared.job_fields(given) | {"options": _options(given, own_flags, kinds)}
     jobs = [
         Job(sys.stdin.buffer.read(), name="stdin.cu", tag=outputs, **fields)
         if file == _STREAM
@@ -104,8 +91,7 @@ def compile(words: Sequence[str]) -> int:
         given.out.mkdir(parents=True, exist_ok=True)
 
     status, complaints, rules = 0, set(), []
-    settings = given.jobs, given.timeout, given.memory_limit, given.cache, given.nvrtc, given.ray
-    with pools.open_pool(*settings, fallback=given.fallback) as pool, progress(len(jobs)) as advance:
+    with shared.open_pool(given) as pool, progress(len(jobs)) as advance:
         for outcome in pool.map(jobs, ordered=False):
             message = ""
             if outcome.binary is not None:
@@ -134,7 +120,7 @@ def _options(given: argparse.Namespace, own_flags: list[str], kinds: list[str]) 
     named = [*given.arch, *flags.values(parsed, "gpu-architecture")]
     if len(archs := list(dict.fromkeys(Options(arch=each).arch for each in named))) > 1:
         raise ConfigError(f"compile takes one architecture, not {' and '.join(map(str, archs))}: run it for each")
-    typed = Options.parse(text, archs[0] if archs else pools.arch_in(text) or "native")
+    typed = Options.parse(text, archs[0] if archs else shared.arch_in(text) or "native")
     extra = (*typed.extra, *flags.spell(flag for flag in parsed if flag.name != "gpu-architecture"))
     wants_lto = "ltoir" in kinds and not flags.values(parsed, "dlink-time-opt")
     return dataclasses.replace(typed, extra=extra, lto=True if wants_lto else typed.lto)
@@ -203,10 +189,8 @@ def _save_if_died(outcome: Outcome) -> str:
     if not isinstance(outcome.error, CompileError) or status_of(outcome.error) == "error":
         return ""
     output: Path = next(iter(outcome.job.tag.values()))
-    place = (
-        Path(Path(outcome.job.name).stem) if output == _STREAM or output.is_char_device() else output.with_suffix("")
-    )
-    bundle = f"{place}.failure.zip"
+    stem = Path(Path(outcome.job.name).stem) if output == _STREAM or output.is_char_device() else output.with_suffix("")
+    bundle = f"{stem}.failure.zip"
     try:
         outcome.error.save(bundle)
     except OSError as error:

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import sys
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,56 +14,45 @@ from typer import Option
 
 from .. import ConfigError
 from .._pool.config import PoolConfig
-from . import common, pools
+from . import shared
 from .terminal import complain, note
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell has them
 
 
+@shared.takes(*shared.POOL)
 def serve(
+    given: Namespace,
     socket: Annotated[Path, Option("--socket", metavar="PATH", help="Where to listen.")],
     idle_exit: Annotated[float | None, Option(metavar="SECONDS", min=0, help="End after this long unused.")] = None,
-    workers: common.Workers = None,
-    timeout: common.Timeout = 300,
-    memory_limit: common.MemoryLimit = "auto",
-    cache: common.Cache = True,
-    nvrtc: common.Nvrtc = None,
-    std_headers: common.StdHeaders = False,
-    fallback: common.Fallback = False,
 ) -> None:
     """Keep one pool for all your processes: see `run --server` and `nvrtcpool.connect`."""
     from .._service.listener import listening
     from .._service.server import Server
 
-    engine = _engine(workers, timeout, memory_limit, cache, nvrtc, std_headers, fallback)
+    config = _config(given)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with listening(socket) as listener:
-        server = Server(engine, listener, idle_exit)
+        server = Server(config, listener, idle_exit)
         server.stop_on(signal.SIGTERM)
         note(f"Listening on {socket}")
         server.serve()
 
 
+@shared.takes(*shared.POOL)
 def run(
+    given: Namespace,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="A program and its arguments.")],
     server: Annotated[Path | None, Option(metavar="PATH", help="Use the server on this socket.")] = None,
-    workers: common.Workers = None,
-    timeout: common.Timeout = 300,
-    memory_limit: common.MemoryLimit = "auto",
-    cache: common.Cache = True,
-    nvrtc: common.Nvrtc = None,
-    std_headers: common.StdHeaders = False,
-    fallback: common.Fallback = False,
 ) -> None:
     """Run COMMAND with every NVRTC compile in it going through one pool, and exit as it does."""
     from .._service.run import run as run_command
 
-    settings = workers, timeout, memory_limit, cache, nvrtc, std_headers, fallback
-    if server and settings != (None, 300, "auto", True, None, False, False):
+    if server and any(getattr(given, name) != option.default for name, option in shared.POOL.items()):
         raise ConfigError("with --server, the pool's options are the server's: give them to `nvrtcpool serve`")
     try:
-        status, before, after = run_command(command, server or partial(_engine, *settings))
+        status, before, after = run_command(command, server or partial(_config, given))
     except (FileNotFoundError, PermissionError) as error:
         complain(f"cannot run {error.filename}: {error.strerror}")
         raise typer.Exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE) from None
@@ -80,14 +70,5 @@ def run(
     raise typer.Exit(status)
 
 
-def _engine(
-    workers: int | None,
-    timeout: float,
-    memory_limit: str,
-    cache: bool,
-    nvrtc: Path | None,
-    std_headers: bool,
-    fallback: bool,
-) -> PoolConfig:
-    arguments = pools.pool_arguments(timeout, memory_limit, cache, nvrtc, fallback)
-    return PoolConfig(workers, **arguments, std_headers=std_headers, clients_bring_nvrtc=True)
+def _config(given: Namespace) -> PoolConfig:
+    return PoolConfig(**shared.pool_arguments(given), std_headers=given.std_headers, clients_bring_nvrtc=True)

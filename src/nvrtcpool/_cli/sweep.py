@@ -1,5 +1,6 @@
 """`nvrtcpool sweep`."""
 
+from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from typer import Option
 from .. import ConfigError, Job
 from ..sweep import Row, Space
 from ..sweep import sweep as run_sweep
-from . import common, pools
+from . import shared
 from .findings import Findings
 from .terminal import JOB_FAILED, progress, say
 
@@ -18,7 +19,9 @@ from .terminal import JOB_FAILED, progress, say
 _EFFORT_WHEN_ASKED, _EFFORT_FOR_PROGRESS = 10_000_000, 300_000
 
 
+@shared.takes(*(name for name in shared.ALL if name != "fallback"))
 def sweep(
+    given: Namespace,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A CUDA C++ source.")],
     arch: Annotated[list[str] | None, Option(metavar="A[,A]", help="Default: the first GPU's.")] = None,
     params: Annotated[
@@ -28,16 +31,13 @@ def sweep(
         list[str] | None, Option("--template", metavar="N=V,V...", help="A parameter that fills {N} and is no macro.")
     ] = None,
     configs: Annotated[Path | None, Option(metavar="FILE", help="Configurations: CSV, JSON, or a report.")] = None,
-    where: Annotated[list[str] | None, Option(metavar="EXPR", help="Keep those for which this is true.")] = None,
-    keep: Annotated[list[str] | None, Option(metavar="EXPR", help="Report those with such results.")] = None,
+    where: Annotated[
+        list[str] | None, Option(metavar="EXPR", help="Keep the configurations where this is true.")
+    ] = None,
+    keep: Annotated[list[str] | None, Option(metavar="EXPR", help="Report only the rows where this is true.")] = None,
     only_count: Annotated[bool, Option("--count", help="Print the size of the space, and compile nothing.")] = False,
     sample: Annotated[int | None, Option(metavar="N", min=1, help="Draw this many at random.")] = None,
     seed: Annotated[int, Option(metavar="N", help="For --sample.")] = 0,
-    defines: common.Defines = None,
-    include_dirs: common.IncludeDirs = None,
-    options_texts: common.OptionsText = None,
-    name_expressions: common.NameExpressions = None,
-    std_headers: common.StdHeaders = False,
     kernel: Annotated[str | None, Option(metavar="NAME", help="Whose resources to report.")] = None,
     block: Annotated[str | None, Option(metavar="EXPR", help="The block for occupancy, such as 'BX,BY'.")] = None,
     dynamic_shared: Annotated[str, Option(metavar="EXPR", help="Bytes of dynamic shared memory.")] = "0",
@@ -46,12 +46,6 @@ def sweep(
         list[Path] | None, Option("--report", metavar="FILE", help="Write a .csv, .jsonl or .html report.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Skip the failures that the report already holds.")] = False,
-    workers: common.Workers = None,
-    timeout: common.Timeout = 300,
-    memory_limit: common.MemoryLimit = "auto",
-    cache: common.Cache = True,
-    nvrtc: common.Nvrtc = None,
-    ray: common.Ray = None,
 ) -> None:
     """Compile FILE across a space. Parameters are macros, and fill {NAME} in --name-expression and --options."""
     report = reports[0] if reports else None
@@ -59,24 +53,18 @@ def sweep(
         raise ConfigError("a sweep writes one report: give --report once, and run it again from the cache for another")
     if report and report.resolve() in {path.resolve() for path in (file, configs) if path}:
         raise ConfigError(f"the report would overwrite {report}: name another file")
-    options = ",".join(options_texts or ())
-    archs = [each for text in arch or [pools.arch_in(options) or "native"] for each in text.split(",")]
-    macros = pools.macros(defines)
+    options = ",".join(given.options)
+    archs = [each for text in arch or [shared.arch_in(options) or "native"] for each in text.split(",")]
+    fields = shared.job_fields(given)
     space = Space(
         _parameters("--param", params),
         configs=configs,
         where=_all_of(where),
         templates={name: values or None for name, values in _parameters("--template", templates).items()},
-        constants=macros,
+        constants=fields["defines"],
     )
     space = space.sample(sample, seed) if sample else space
-    job = Job.from_file(
-        file,
-        defines=macros,
-        include_dirs=include_dirs or (),
-        name_expressions=name_expressions or (),
-        std_headers=std_headers,
-    )
+    job = Job.from_file(file, **fields | {"include_dirs": list(map(Path, given.include_dirs))})
     if only_count:
         exact = space.count(_EFFORT_WHEN_ASKED)
         say(f"about {space.estimate()}" if exact is None else str(exact))
@@ -85,7 +73,7 @@ def sweep(
         raise ConfigError("--where leaves no configuration")
 
     findings = Findings()
-    with pools.open_pool(workers, timeout, memory_limit, cache, nvrtc, ray) as pool:
+    with shared.open_pool(given) as pool:
         try:
             with progress(count and count * len(archs)) as advance:
 

@@ -116,7 +116,7 @@ def _digest(elf: Elf, kernel: str, registers: int, shared: int) -> str:
     banks = [name for name in elf.sections if re.fullmatch(rf"\.nv\.constant\d+(\.{re.escape(kernel)})?", name)]
     reached = [f".text.{kernel}", *sorted(banks)]
 
-    def place(symbol: Symbol) -> tuple[int, int] | str:
+    def location(symbol: Symbol) -> tuple[int, int] | str:
         if symbol.section is None:
             return symbol.name
         if symbol.section.name not in reached:
@@ -125,6 +125,6 @@ def _digest(elf: Elf, kernel: str, registers: int, shared: int) -> str:
 
     digest = hashlib.sha256(b"%d %d" % (registers, shared))
     for name in reached:  # which grows as we go
-        links = [(offset, kind, place(symbol), addend) for offset, kind, symbol, addend in elf.relocations(name)]
+        links = [(offset, kind, location(symbol), addend) for offset, kind, symbol, addend in elf.relocations(name)]
         digest.update(ascii((elf.size(name), links)).encode() + elf.data(name))
     return digest.hexdigest()

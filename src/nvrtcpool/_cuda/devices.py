@@ -12,7 +12,7 @@ from .._base.machine import worker_python
 _PROBE = """
 import json
 from ctypes import CDLL, byref, c_int, create_string_buffer
-def ask(function, *arguments):
+def query(function, *arguments):
     value = c_int()
     if status := function(byref(value), *arguments):
         raise OSError(f"{function.__name__} returned {status}")
@@ -20,13 +20,13 @@ def ask(function, *arguments):
 found = {"version": 0, "gpus": [], "problem": "the driver sees no GPU"}
 try:
     cuda = CDLL("libcuda.so.1")
-    found["version"] = ask(cuda.cuDriverGetVersion)
+    found["version"] = query(cuda.cuDriverGetVersion)
     if status := cuda.cuInit(0):
         raise OSError(f"cuInit returned {status}")
-    for index in range(ask(cuda.cuDeviceGetCount)):
-        device, name = ask(cuda.cuDeviceGet, index), create_string_buffer(256)
+    for index in range(query(cuda.cuDeviceGetCount)):
+        device, name = query(cuda.cuDeviceGet, index), create_string_buffer(256)
         cuda.cuDeviceGetName(name, 256, device)
-        major, minor, count = (ask(cuda.cuDeviceGetAttribute, attribute, device) for attribute in (75, 76, 16))
+        major, minor, count = (query(cuda.cuDeviceGetAttribute, attribute, device) for attribute in (75, 76, 16))
         found["gpus"].append({"name": name.value.decode(), "arch": f"sm_{major}{minor}", "sm_count": count})
 except OSError as error:
     found["problem"] = str(error)
@@ -48,7 +48,7 @@ class Driver(NamedTuple):
 
 
 def driver() -> Driver:
-    return _ask(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+    return _probe(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
 
 
 def gpu(index: int) -> Gpu:
@@ -64,7 +64,7 @@ def gpu(index: int) -> Gpu:
 
 
 @cache
-def _ask(_visible: str | None, _order: str | None) -> Driver:
+def _probe(_visible: str | None, _order: str | None) -> Driver:
     import json
     import subprocess
 

@@ -1,8 +1,8 @@
 """The figures of each architecture's multiprocessor.
 
-They are those of NVIDIA's `cuda/__device/arch_traits.h` and `cuda_occupancy.h`, against which the tests check them.
-sm_72 and sm_101 are missing from the former: sm_72 is given the figures of sm_70, and sm_101 is CUDA 12's name for
-sm_110.
+The figures come from NVIDIA's `cuda/__device/arch_traits.h` and `cuda_occupancy.h`, against which the tests check them.
+sm_72 and sm_101 are missing from `arch_traits.h`: sm_72 is given the figures of sm_70, and sm_101 is CUDA 12's
+name for sm_110.
 """
 
 from dataclasses import dataclass

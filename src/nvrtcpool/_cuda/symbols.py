@@ -1,47 +1,36 @@
 """Finds a kernel by the name that it has in the source."""
 
 import re
-from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
+
+from .._base.records import FrozenMap
 
 if TYPE_CHECKING:
     from .cubin import Kernel
 
 
-class Kernels(Mapping[str, "Kernel"]):
+class Kernels(FrozenMap[str, "Kernel"]):
     """Its keys are symbols and name expressions. It also finds a plain name, with or without namespaces."""
 
-    def __init__(self, kernels: Mapping[str, "Kernel"]) -> None:
-        self._kernels = dict(kernels)
-
     def __getitem__(self, name: str) -> "Kernel":
-        if name in self._kernels:
-            return self._kernels[name]
-        names = {kernel.symbol: f"::{plain_name(kernel.symbol)}" for kernel in self._kernels.values()}
+        if name in self._items:
+            return self._items[name]
+        names = {kernel.symbol: f"::{plain_name(kernel.symbol)}" for kernel in self._items.values()}
         wanted = f"::{str(name).removeprefix('::')}"
         exact = [symbol for symbol, each in names.items() if each == wanted]
         found = exact or [symbol for symbol, each in names.items() if each.endswith(wanted) and name[:2] != "::"]
         if len(found) == 1:
-            return self._kernels[found[0]]
+            return self._items[found[0]]
         listed = ", ".join(self._described(symbol) for symbol in found or names) or "none"
         raise KeyError(
             f"{name!r} could be any of: {listed}" if found else f"there is no kernel {name!r}; there are: {listed}"
         )
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._kernels)
-
-    def __len__(self) -> int:
-        return len(self._kernels)
-
-    def __repr__(self) -> str:
-        return repr(self._kernels)
-
     def __reduce__(self) -> tuple[type, tuple[dict[str, "Kernel"]]]:
-        return dict, (self._kernels,)
+        return dict, (self._items,)
 
     def _described(self, symbol: str) -> str:
-        expressions = (name for name, kernel in self._kernels.items() if kernel.symbol == symbol and name != symbol)
+        expressions = (name for name, kernel in self._items.items() if kernel.symbol == symbol and name != symbol)
         name = next(expressions, plain_name(symbol))
         return name if name == symbol else f"{name} ({symbol})"
 

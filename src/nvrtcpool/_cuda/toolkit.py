@@ -34,7 +34,7 @@ class Toolkit(NamedTuple):
     include_reason: str
 
     def linker(self) -> str:
-        """The nvJitLink that came with this NVRTC, else any. One older than NVRTC cannot read its LTO IR."""
+        """The nvJitLink that came with this NVRTC, else any. An older nvJitLink cannot read NVRTC's LTO IR."""
         beside = Path(self.library).parent
         folders = [beside, beside.parent.parent / "nvjitlink/lib", *(folder for folder, _ in _library_folders())]
         for folder in folders:
@@ -72,7 +72,7 @@ def library_alone(library: str) -> Toolkit:
 
 
 def find_tool(name: str) -> str:
-    """ptxas or nvdisasm: the one that came with the default NVRTC, else the one that NVIDIA's pathfinder knows."""
+    """The path of ptxas or nvdisasm: beside the default NVRTC, or else where NVIDIA's pathfinder finds it."""
     folders = [root / "bin" for root, _ in _named_toolkits()] + [Path("/usr/local/cuda/bin"), Path("/opt/cuda/bin")]
     try:
         home = _find_library(None)[0].parent.parent
@@ -113,8 +113,8 @@ def _find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
         if found := _newest(folder, "libnvrtc.so"):
             return found, reason
         tried[f"  {folder}"] = None
-    places = "\n".join(tried)
-    raise NvrtcUnavailable(f"NVRTC was not found: {INSTALL_NVRTC}, or set NVRTC_PATH to the library. Tried:\n{places}")
+    folders = "\n".join(tried)
+    raise NvrtcUnavailable(f"NVRTC was not found: {INSTALL_NVRTC}, or set NVRTC_PATH to the library. Tried:\n{folders}")
 
 
 def _library_folders() -> Iterator[tuple[Path, str]]:
@@ -151,7 +151,7 @@ def _find_headers(library: Path) -> tuple[tuple[str, ...], str]:
         if os.path.isfile(folders[0] / "cuda_fp16.h")
     )
     chosen, reason = next(found, ([], "none were found"))
-    # The wheels that PyTorch brings have neither crt/, which mma.h needs, nor CCCL. A toolkit of that major may.
+    # The wheels that PyTorch brings have neither crt/, which mma.h needs, nor CCCL. A full toolkit may.
     if chosen and missing_headers(chosen) and (version := header_version(chosen[0])):
         for folders, _ in found:
             if not missing_headers(folders) and (header_version(folders[0]) or (0,))[0] == version[0]:

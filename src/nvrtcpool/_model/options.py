@@ -16,7 +16,7 @@ from .._base.records import public
 
 PTXAS = "--ptxas-options="
 
-# Turns a value, or the text of one, into what the field holds. Raises ValueError, saying what it would take.
+# Turns a value, or its text, into what the field holds. Raises ValueError, saying what it would take.
 Check = Callable[[Any], Any]
 
 

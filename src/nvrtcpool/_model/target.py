@@ -111,7 +111,7 @@ class Target:
 
     @classmethod
     def native(cls, device: int = 0) -> Target:
-        """That of a visible GPU. CUDA is not initialised in this process."""
+        """The target of a visible GPU. CUDA is not initialised in this process."""
         gpu = devices.gpu(device)
         return cls.of(gpu.arch, gpu.sm_count)
 

@@ -1,7 +1,5 @@
 """The ways to hand in a job, which every kind of pool shares. Each resolves the job and passes it to the engine."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
@@ -93,7 +91,7 @@ class BasePool:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments, all but `workers`, for a pool like this one in another process."""
+        """The keyword arguments, all but `workers`, for an equal pool in another process."""
         return dict(self._config.arguments)
 
     def stats(self) -> Stats:

@@ -79,12 +79,12 @@ def with_fallback(job: ResolvedJob, words: tuple[str, ...]) -> ResolvedJob | str
     """The job with these flags added, or the reason why they cannot be."""
     assert isinstance(job.request, Compile)
     own = parse(job.request.flags)
-    asked = [each for flag in own for each in without_lists(flag)]
-    present = {flag[:2] for flag in asked}
+    existing = [each for flag in own for each in without_lists(flag)]
+    present = {flag[:2] for flag in existing}
     added = [each for flag in parse(words) for each in without_lists(flag) if each[:2] not in present]
     if not added:
         return "adds nothing"
-    if clash := next((old for old in asked for new in added if contradicts(old, new)), None):
+    if clash := next((old for old in existing for new in added if contradicts(old, new)), None):
         return f"contradicts the job's {' '.join(clash.words)}"
     flags = own + added
     settings = settings_of(flags)

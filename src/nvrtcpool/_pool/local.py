@@ -1,7 +1,5 @@
 """The pools whose workers are on this machine, which can also link, pause and warm."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import threading

@@ -1,7 +1,5 @@
 """Streams jobs through a pool with bounded look-ahead."""
 
-from __future__ import annotations
-
 import queue
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future

@@ -76,7 +76,7 @@ class Cluster(Backend):
     def _ready(self) -> list[_Member]:
         return [member for member in list(self._members.values()) if member.ready]
 
-    def _patience(self) -> float:
+    def _longest_wait(self) -> float:
         return max(self._next_refresh - time.monotonic(), 0)
 
     def _step(self) -> None:

@@ -1,1 +1,1 @@
-"""From a `Job` to exactly what a backend is asked."""
+"""From a `Job` to exactly what a backend is given."""

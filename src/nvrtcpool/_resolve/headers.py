@@ -16,7 +16,7 @@ from .._base.text import labelled
 
 
 def with_relative_includes(headers: dict[str, bytes]) -> dict[str, bytes]:
-    """NVRTC matches an operand with the names of in-memory headers letter by letter, so others are spelled out."""
+    """NVRTC matches an operand with the names of in-memory headers letter by letter, so we spell each out."""
     return _with_relative_includes(tuple(headers.items())) if len(headers) > 1 else headers
 
 
@@ -41,7 +41,7 @@ def _with_relative_includes(headers: tuple[tuple[str, bytes], ...]) -> dict[str,
 
 
 def with_kept_sources(request: Compile, folder: str) -> Compile:
-    """Writes the texts that are no files below `folder`, by their contents, and has NVRTC call them by those paths."""
+    """Writes each text that is not a file below `folder`, named by its contents. NVRTC then records that path."""
     root = absolute(folder)
 
     def keep(name: str, text: bytes) -> bytes:

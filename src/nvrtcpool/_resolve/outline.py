@@ -15,7 +15,7 @@ class Outline(NamedTuple):
     family: int  # equal for jobs that could share their first cut
     prefixes: tuple[int, ...]  # for each cut, a hash of the text before it without the macros' values
     usable: range  # the cuts whose remainder does not depend on being in the main file
-    macros: dict[str, tuple[bytes, int]]  # each one's value, and the first cut that it precedes
+    macros: dict[str, tuple[bytes, int]]  # each macro's value, and the first cut that it precedes
 
     def shares(self, other: "Outline", cut: int) -> bool:
         return self.family == other.family and cut in other.usable and self.prefixes[cut] == other.prefixes[cut]
@@ -25,8 +25,8 @@ class Outline(NamedTuple):
         return {name for name, macro in self.macros.items() if macro[1] <= cut and macro != other.macros.get(name)}
 
 
-def outline(job: wire.Compile | wire.Link, library: str) -> Outline | str:
-    """The text is the reason why no checkpoint can serve the job."""
+def outline_of(job: wire.Compile | wire.Link, library: str) -> Outline | str:
+    """A string is the reason why no checkpoint can serve the job."""
     if isinstance(job, wire.Link):
         return "it is a link"
     if not job.accelerate:

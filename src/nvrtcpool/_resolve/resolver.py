@@ -1,4 +1,4 @@
-"""Turns a job into exactly what a worker will be asked. All that depends on the caller's state is fixed here."""
+"""Turns a job into the request that a worker will get. All that depends on the caller's state is fixed here."""
 
 import math
 import os
@@ -43,7 +43,7 @@ class ResolvedJob:
 
     @property
     def identity(self) -> Hashable:
-        """Equal for jobs that one compile can answer. Every field counts, but who asked and when."""
+        """Equal for jobs that one compile can answer. Every field counts, except the client and the time."""
         request = self.request
         if isinstance(request, Compile):
             request = request._replace(submitted_ns=0, headers=tuple(request.headers.items()))  # type: ignore[arg-type]

@@ -62,7 +62,7 @@ def contradicts(one: Flag, other: Flag) -> bool:
 
 
 def _ptxas_level(flag: Flag) -> str | None:
-    """ptxas accepts a level beside -G or --Ofast-compile only if it is the one that they imply."""
+    """ptxas accepts a level beside -G or --Ofast-compile only if that flag implies the same level."""
     if flag.name == _LEVEL:
         return flag.value
     implied = 0 if flag.name.endswith("device-debug") else LEVEL_OF_OFAST.get(flag.value)
@@ -85,7 +85,7 @@ def settings_of(flags: Sequence[Flag]) -> Settings:
 def lane(flags: Sequence[Flag], safety: str = WORKER) -> str:
     """Jobs share a worker only if their lanes are equal, because some flags change what it makes of later jobs.
 
-    A precompiled header serves only the process that made it, so all jobs that name one share a lane.
+    A precompiled header serves only the process that made it, so all jobs that name such a header share a lane.
     """
 
     def is_safe(flag: Flag) -> bool:
@@ -111,7 +111,7 @@ def agreed_arch(arch: object, options: Given) -> str | None:
 
 
 def without_automatic_pch(flags: list[Flag]) -> list[Flag]:
-    """It only asks for speed, which checkpoints give. Workers would each leave its files behind, or clash over them."""
+    """`--pch` only asks for speed, which checkpoints give. Workers would leave its files behind, or clash over them."""
     explicit = any(flag.facts.pch == "file" for flag in flags)
     return [flag for flag in flags if flag.name != "pch" and (explicit or flag.facts.pch != "setting")]
 

@@ -69,7 +69,7 @@ def wrappers(text: str) -> list[Removal]:
 
 
 def runs(text: str, length: int) -> list[Removal]:
-    """The runs of this many tokens that could go. A pair of brackets with its contents counts as one."""
+    """The runs of this many tokens that could go. A pair of brackets with its contents counts as one token."""
     cuts: list[Removal] = []
     for nodes in _sequences(_parse(text)):
         shape = "".join([";", *map(_role, nodes), ";"])

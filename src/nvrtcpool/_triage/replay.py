@@ -35,7 +35,7 @@ def for_front_end(words: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = None) -> Binary:
-    """`options` is text for `Options.parse`, which overrules the bundle's flags; `arch` is the one that it names."""
+    """`options` is text for `Options.parse`, which overrules the bundle's flags; `arch` is that text's architecture."""
     request, timeout = bundle.request, bundle.timeout
     flags = harmless(request.flags)
     if options:

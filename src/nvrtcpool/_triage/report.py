@@ -28,7 +28,7 @@ _FULL_VERSION = re.compile(r"release [\d.]+, V([\d.]+)")
 
 
 def write_report(folder: Path, bundle: Bundle, unpacked: Unpacked, pool: Pool | Error) -> list[str]:
-    """Gives what it found out. The description is written whatever becomes of that."""
+    """Returns its findings. README.txt is written even if finding them is interrupted."""
     findings: list[str] = []
     try:
         if isinstance(pool, Error):

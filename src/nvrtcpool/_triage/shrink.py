@@ -108,7 +108,7 @@ class Shrinker:
         self._adopt("headers", choices)
 
     def _cut_all(self) -> None:
-        """Coarse cuts first, and all again for as long as one of them helps."""
+        """Tries coarse removals first, and repeats all kinds for as long as any removal helps."""
         before = None
         while before != self._best:
             before = self._best
@@ -167,7 +167,7 @@ class Shrinker:
             size = (size + 1) // 2 if size > 1 else 0
 
     def _adopt(self, step: str, candidates: Iterable[_Candidate]) -> int | None:
-        """Makes the first that fails in the same way the best, and gives its place. Those after it are tried ahead."""
+        """Adopts the first candidate that fails in the same way, and returns its index. Later candidates run ahead."""
         fresh = (
             (n, each) for n, each in enumerate(candidates) if each != self._best and _key(each) not in self._refused
         )
@@ -224,6 +224,6 @@ def _key(candidate: _Candidate) -> int:
 
 
 def _symptom(error: CompileError | None) -> object:
-    """Any cut can make some error, so an ordinary one must keep its words."""
+    """Any cut can make some error, so an ordinary error must keep its words."""
     words = diagnostics(error.log)[:1] if type(error) is CompileError else None
     return type(error), getattr(error, "signal", None), words

@@ -7,7 +7,7 @@ The rules:
    that they would slow each other down. It is also made when a costly prefix comes a second time. If another worker
    is free, that second job compiles plainly and does not wait.
 3. The cut is where the most jobs still agree, and of several such cuts the last. The swept macros are the macros in
-   which those jobs differ. A deeper checkpoint follows only if the forks still do most of the parsing.
+   which the jobs differ. A deeper checkpoint follows only if the forks still do most of the parsing.
 4. If a prefix turns out to use a macro, the macro stays in the prefix. Only jobs with the same value share it then.
 5. If a checkpoint was declined or did not pay, its prefix is skipped for a number of jobs, which grows each time.
 6. The checkpoints' number, memory and descriptors are limited. At a limit, a checkpoint is dropped only if no job has

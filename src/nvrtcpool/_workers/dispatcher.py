@@ -4,6 +4,8 @@ A job goes to a fork of a parked checkpoint, or is held by a checkpoint that is 
 Only the manager's thread calls it.
 """
 
+from dataclasses import dataclass, field
+
 from nvrtcpool_worker.common import wire
 
 from .._base.errors import Error
@@ -19,18 +21,14 @@ from .worker_set import WorkerSet
 _MAX_HELD = 64  # jobs for each worker that are taken from the queue only to wait for a checkpoint
 
 
+@dataclass
 class Dispatcher:
-    def __init__(
-        self,
-        jobs: LocalJobs,
-        scheduler: Scheduler[Submission, Worker],
-        workers: WorkerSet,
-        spawner: Spawner,
-        checkpoints: CheckpointSet,
-    ) -> None:
-        self._jobs, self._scheduler, self._workers = jobs, scheduler, workers
-        self._spawner, self._checkpoints = spawner, checkpoints
-        self._newcomers: list[Worker] = []
+    _jobs: LocalJobs
+    _scheduler: Scheduler[Submission, Worker]
+    _workers: WorkerSet
+    _spawner: Spawner
+    _checkpoints: CheckpointSet
+    _newcomers: list[Worker] = field(default_factory=list)
 
     def dispatch(self) -> None:
         while self._newcomers:

@@ -17,7 +17,7 @@ from .._base.threads import survive
 from .._cache import Claims, Locks, Table
 from .._model.outcomes import Stats, WorkerStats
 from .._resolve.memory import MemoryLimit
-from .._resolve.outline import outline
+from .._resolve.outline import outline_of
 from .backend import Backend
 from .checkpoint_policy import CheckpointPolicy
 from .checkpoint_set import CheckpointSet
@@ -52,7 +52,7 @@ class Manager(Backend):
         self._next_check = 0.0
 
     def submit(self, submission: Submission) -> None:
-        submission.outline = outline(submission.job.request, submission.lane.library)  # on the caller's time
+        submission.outline = outline_of(submission.job.request, submission.lane.library)  # on the caller's time
         super().submit(submission)
 
     def stats(self) -> Stats:
@@ -115,7 +115,7 @@ class Manager(Backend):
         (holders.add if self._checkpoints.holds_resources else holders.discard)(self._give_way)
         self._jobs.deliver()
 
-    def _patience(self) -> float | None:
+    def _longest_wait(self) -> float | None:
         if self._workers.dying:
             return _REAP_SECONDS
         waits = [] if (due := self._jobs.next_check) is None else [due - time.monotonic()]

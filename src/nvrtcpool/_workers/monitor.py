@@ -4,6 +4,8 @@ A death is the job's own only once the worker has said `Started`. Before that, t
 manager's thread calls it.
 """
 
+from dataclasses import dataclass
+
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.printed import readable, reports_no_memory
 
@@ -19,17 +21,13 @@ from .worker_set import DyingWorker, WorkerSet
 _MAX_FALSE_STARTS = 3
 
 
+@dataclass
 class Monitor:
-    def __init__(
-        self,
-        jobs: LocalJobs,
-        scheduler: Scheduler[Submission, Worker],
-        workers: WorkerSet,
-        spawner: Spawner,
-        checkpoints: CheckpointSet,
-    ) -> None:
-        self._jobs, self._scheduler, self._workers = jobs, scheduler, workers
-        self._spawner, self._checkpoints = spawner, checkpoints
+    _jobs: LocalJobs
+    _scheduler: Scheduler[Submission, Worker]
+    _workers: WorkerSet
+    _spawner: Spawner
+    _checkpoints: CheckpointSet
 
     def hear(self, worker: Worker) -> wire.Message | None:
         """Acts on the worker's last message, and returns it."""

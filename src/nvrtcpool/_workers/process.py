@@ -25,12 +25,12 @@ from .image import LAUNCHER, open_image
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 DESCRIPTORS = 4  # that the pool holds for a process
-START_DESCRIPTORS = 2  # that it needs beyond those while the process starts
+START_DESCRIPTORS = 2  # more, while the process starts
 
 
 class Process:
     def __init__(self) -> None:
-        self.pid: int | None = None  # a fork says its own
+        self.pid: int | None = None  # None until a fork has said its id
         self.exit_status: int | None = None
         self._gone = self._has_reserve = False
         self._statm: int | None = None
@@ -90,7 +90,7 @@ class Process:
                     self._descriptors.callback(per_process.close, per_process.own(os.dup(self._capture)))
 
     def send_signal(self, number: signal.Signals, *, group: bool = False) -> None:
-        if self.pid and not self._gone:  # after that, the id may be another's
+        if self.pid and not self._gone:  # once it is reaped, the id may be another process's
             with suppress(ProcessLookupError):
                 os.kill(-self.pid if group else self.pid, number)
 
@@ -106,7 +106,7 @@ class Process:
         return True
 
     def memory(self, reader: syscalls.Reader) -> tuple[int, int]:
-        """Resident bytes, and those among them that no file backs."""
+        """The resident bytes, and the resident bytes that no file backs."""
         fields = reader.reread(self._statm).split() if self._statm is not None else []
         if len(fields) < 3:
             return 0, 0

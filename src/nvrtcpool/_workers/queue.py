@@ -1,7 +1,7 @@
 """The jobs that wait, for any backend.
 
-Higher priorities come first, and equal ones in the order of their arrival. A server's clients take turns, whatever
-their priorities.
+Higher priorities come first. Jobs of equal priority come in the order of their arrival. A server's clients take turns,
+whatever their priorities.
 """
 
 import heapq
@@ -14,7 +14,7 @@ class Lane(NamedTuple):
     """Jobs share a worker only if their lanes are equal."""
 
     library: str
-    flags: str | None = None  # those that are not safe for a shared worker; None for a worker that has had no job
+    flags: str | None = None  # the flags that are unsafe for a shared worker; None before a worker's first job
 
 
 class Queued(Protocol):

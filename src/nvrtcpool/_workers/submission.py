@@ -4,8 +4,6 @@ A submission is in one `JobState`. Only the backend's thread moves it, and only 
 `Result` or a `Death`, and an `Error` only if a machine is broken.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ A worker is in one `WorkerState`, and only a message moves it to another. A mess
 list ends the worker. A fork is a worker that opens with `Forked` and serves one job.
 """
 
-from __future__ import annotations
-
 import select
 import signal
 from contextlib import suppress
@@ -155,17 +153,17 @@ class Worker:
                 return Fault(detail="something kept stopping it with a signal", blameless=True)
         return None
 
-    def reap(self, reader: syscalls.Reader, *, patience: float | None = 0) -> bool:
+    def reap(self, reader: syscalls.Reader, *, block: bool = False) -> bool:
         """Whether a killed worker is gone. A fork that had not yet said its id is killed once it has."""
         if self.process.pid is None:
             waiter = unpatched(select, "poll")()
             waiter.register(self.process.replies, select.POLLIN)
-            if not waiter.poll(patience):
+            if not waiter.poll(None if block else 0):
                 return False
             with suppress(Lost):
                 self.receive(reader, 0)
             self.process.send_signal(signal.SIGKILL)
-        return self.process.reap(block=patience is None)
+        return self.process.reap(block=block)
 
     def _accept(self, message: wire.Message, now: float) -> None:
         if not isinstance(message, wire.FromWorker) or (self.state, type(message)) not in _TRANSITIONS:

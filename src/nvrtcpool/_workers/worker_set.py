@@ -87,7 +87,7 @@ class WorkerSet:
         self._watch_output(worker)
 
     def faults(self) -> Iterator[tuple[Worker, Fault]]:
-        """The workers that are over a limit. A worker that seems late is heard first, since we may be the late ones."""
+        """The workers that are over a limit. A worker that seems late is heard first, in case this thread was late."""
         now = self.now()
         for worker in list(self.live):
             if worker in self.live and worker.overdue(now):
@@ -114,8 +114,8 @@ class WorkerSet:
         self._loop.unwatch(worker.process.requests)
         self._loop.unwatch(worker.process.replies)
         seconds = worker.seconds(self.now()) if worker.state is WorkerState.WORKING else 0.0
-        patience = _WAIT_FOR_EXIT_SECONDS if fault.detail else _WAIT_FOR_STATUS_SECONDS
-        self.dying.append(DyingWorker(worker, fault, worker.state, seconds, time.monotonic() + patience))
+        wait = _WAIT_FOR_EXIT_SECONDS if fault.detail else _WAIT_FOR_STATUS_SECONDS
+        self.dying.append(DyingWorker(worker, fault, worker.state, seconds, time.monotonic() + wait))
 
     def deaths(self) -> Iterator[DyingWorker]:
         """Reaps, and yields each death once."""
@@ -155,7 +155,7 @@ class WorkerSet:
             self.kill(worker, Fault())
         while self.dying:
             worker = self.dying.pop().worker
-            worker.reap(self.reader, patience=None)
+            worker.reap(self.reader, block=True)
             worker.process.close()
 
     def _add(self, worker: Worker) -> Worker:

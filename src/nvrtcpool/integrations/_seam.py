@@ -34,7 +34,7 @@ class Seam:
             raise self._moved(str(error)) from error
 
     def require(self, owner: object, name: str, *parameters: str) -> Any:
-        """The attribute `name`. With `parameters`, it must be callable and have exactly those."""
+        """The attribute `name`. With `parameters`, it must be callable and have exactly these parameters."""
         found = getattr(owner, name, None)
         if found is None or (parameters and _parameters(found) != parameters):
             raise self._moved(f"{getattr(owner, '__name__', owner)}.{name} is gone or has changed")
@@ -45,7 +45,7 @@ class Seam:
         setattr(owner, name, replacement)
 
     def pool(self, given: Pool | None, library: str | None) -> Pool:
-        """A pool of our own uses the host's library, where it has one, so that the machine code stays the same."""
+        """A pool of our own uses the host's library, if that is loaded, so that the machine code stays the same."""
         if given is None:
             given = self._own_pool = Pool(cache_key=self._host, nvrtc=None if os.environ.get("NVRTC_PATH") else library)
         return given
@@ -71,7 +71,7 @@ def loaded_nvrtc() -> str | None:
 
 
 def split_arch(flags: list[str]) -> tuple[list[str], str | None]:
-    """The other flags, and the last architecture named: the one that NVRTC takes, where a pool would refuse two."""
+    """The other flags, and the last architecture named. NVRTC takes the last, where a pool would refuse two."""
     parsed = parse(flags)
     others = spell(flag for flag in parsed if flag.name != "gpu-architecture")
     return list(others), next(reversed(values(parsed, "gpu-architecture")), None)

@@ -109,7 +109,7 @@ def _csv(file: TextIO) -> Numbered:
 
 
 def _header(head: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
-    """The first row that is as wide as most rows after the first. Narrower ones above it are titles."""
+    """The first row that is as wide as most rows after the first. Narrower rows above it are titles."""
     widths = [_width(cells) for _, cells in head]
     table = mode(widths[1:] or widths or [0])
     return next((row for row in head if _width(row[1]) >= table), (1, []))

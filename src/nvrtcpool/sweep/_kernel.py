@@ -1,4 +1,4 @@
-"""Which kernel a sweep describes. It is the same one in every row, or the rows could not be compared."""
+"""Which kernel a sweep describes. It is the same kernel in every row, or the rows could not be compared."""
 
 import re
 from collections import defaultdict
@@ -53,7 +53,7 @@ class KernelChoice:
             raise ConfigError(error.args[0]) from None
 
     def _choose(self, outcomes: list[Outcome]) -> list[Outcome]:
-        """The one that the parameters change most often; of equals, the first in the source."""
+        """Chooses the kernel that the parameters change most often, or of several the first in the source."""
         versions = defaultdict(set)
         for binary in filter(None, (outcome.binary for outcome in outcomes)):
             for name, kernel in _by_name(binary).items():

@@ -11,7 +11,7 @@ from .._model.errors import Status
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """The resources are those of one kernel, and None where there is no cubin."""
+    """The resources describe one kernel, and are None where there is no cubin."""
 
     params: Mapping[str, str]
     arch: str

@@ -52,12 +52,12 @@ def sweep(
         options: Text for `Options.parse`, added to the job's own options.
         block: The block for occupancy, such as "BX, BY". By default, the largest that the kernel can launch.
         dynamic_shared: Bytes of dynamic shared memory for occupancy, such as "TILE * TILE * 4".
-        kernel: Whose resources to report. By default the first name expression's, else the one that the parameters
-            change most.
+        kernel: Whose resources to report. By default the first name expression's, else the kernel that the
+            parameters change most.
         out: A folder for the binaries, each failure's log, and a bundle of each crash, time-out and memory error.
         report: A .csv, .jsonl or .html file, which is valid however the sweep ends.
-        resume: Whether to repeat the failures in an existing `report` rather than compile them again. Those of
-            another source, or of other headers, macros or options, are compiled again.
+        resume: Whether to repeat the failures in an existing `report` rather than compile them again. A failure
+            of another source, or of other headers, macros or options, is compiled again.
         keep: A condition such as "registers <= 64". Only rows that meet it are yielded and reported.
         on_rejected: Is called with each of the other rows.
     """
@@ -102,7 +102,7 @@ class _Sweep:
         resuming = resume and report.exists()
         if resuming:
             self._read_failures(report)
-        # The old report stays until all that is carried over from it is in the new one.
+        # The old report stays until all that is carried over from it is in the new report.
         path = report.with_name(f"{report.name}.partial") if resuming else report
         params = [column_of(name) for name in self._space.names]
         with ExitStack() as stack:

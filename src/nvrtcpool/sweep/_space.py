@@ -100,7 +100,7 @@ class Space:
         )
 
     def sample(self, size: int, seed: int = 0) -> "Space":
-        """A space of `size` configurations drawn evenly from this one, or of all if it has fewer."""
+        """A space of `size` configurations drawn evenly from this space, or of all if it has fewer."""
         if size < 1:
             raise ConfigError(f"a sample must have at least one configuration, not {size}")
         total, combination = self._numbered()
@@ -117,11 +117,11 @@ class Space:
         given, sizes = list(self._given()), [_size(runs) for runs in self._params.values()]
 
         def combination(number: int) -> dict[str, str]:
-            number, place = divmod(number, len(given))
-            config = dict(given[place])
+            number, position = divmod(number, len(given))
+            config = dict(given[position])
             for (name, runs), size in zip(self._params.items(), sizes, strict=True):
-                number, place = divmod(number, size)
-                config[name] = macro_text(_value_at(runs, place))
+                number, position = divmod(number, size)
+                config[name] = macro_text(_value_at(runs, position))
             return config
 
         return len(given) * math.prod(sizes), combination
@@ -139,21 +139,21 @@ def _size(runs: list[Sequence[object]]) -> int:
     return sum(run.index(run[-1]) + 1 if run and isinstance(run, range) else len(run) for run in runs)
 
 
-def _value_at(runs: list[Sequence[object]], place: int) -> object:
+def _value_at(runs: list[Sequence[object]], position: int) -> object:
     for run in runs:
-        if place < (size := _size([run])):
+        if position < (size := _size([run])):
             break
-        place -= size
-    return run[place]
+        position -= size
+    return run[position]
 
 
 def _shuffled(total: int, generator: random.Random) -> Iterator[int]:
-    """A Fisher-Yates shuffle of range(total) that holds only the places it has touched."""
+    """A Fisher-Yates shuffle of range(total) that holds only the positions it has touched."""
     moved: dict[int, int] = {}
     for done in range(total):
-        place = generator.randrange(done, total)
-        yield moved.get(place, place)
-        moved[place] = moved.pop(done, done)
+        position = generator.randrange(done, total)
+        yield moved.get(position, position)
+        moved[position] = moved.pop(done, done)
 
 
 def _product(config: dict[str, str], params: list[tuple[str, list[Sequence[object]]]]) -> Iterator[dict[str, str]]:

@@ -22,7 +22,7 @@ class Summary:
         remarks: Rows that compiled, but have no kernel to describe or cannot launch, by cause.
         best: For each architecture, the `keep` best distinct binaries that can launch: by occupancy, then by spills
             (or by stack, which holds them, where spills are not known), then by registers.
-        duplicates: Rows with the same machine code as an earlier one.
+        duplicates: Rows with the same machine code as an earlier row.
     """
 
     def __init__(self, keep: int = 5) -> None:
@@ -60,7 +60,7 @@ class Summary:
 
 
 class _Effects:
-    """Compares each row with an earlier one that differs in one parameter."""
+    """Compares each row with an earlier row that differs in one parameter."""
 
     def __init__(self) -> None:
         self._earlier = Scratch()

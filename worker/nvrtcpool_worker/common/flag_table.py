@@ -25,7 +25,7 @@ class Facts(NamedTuple):
     value: str = "-"
     short: str = ""
     since: str = "0"  # the first release that takes it, found by trying them all from 12.0 on
-    sets: str = ""  # flags that set the same thing displace each other; by default, those of one name do
+    sets: str = ""  # flags that set the same thing displace each other; by default, it sets its own name
     adds: bool = False  # it adds up, and so displaces nothing
     lines: bool = False  # the outputs have line tables
     paths: bool = False  # the outputs hold the working directory

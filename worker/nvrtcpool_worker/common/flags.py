@@ -16,7 +16,7 @@ _LONG_NAMES, _PTXAS_LONG_NAMES = (
 
 
 class Flag(NamedTuple):
-    name: str  # the long name, without dashes; "ptxas:NAME" for one that is handed to ptxas
+    name: str  # the long name, without dashes; "ptxas:NAME" for a flag that is handed to ptxas
     value: str
     words: tuple[str, ...]  # as written
 

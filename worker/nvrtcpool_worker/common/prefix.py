@@ -62,7 +62,7 @@ def is_simple(text: bytes) -> bool:
 
 
 def _may_move(name: bytes, value: bytes) -> bool:
-    """A reserved name may be one that the compiler reads without expanding it."""
+    """The compiler may read a reserved name without expanding it, so such a macro must stay."""
     return re.fullmatch(rb"(?!defined$)[A-Za-z]\w*", name) is not None and is_simple(value)
 
 

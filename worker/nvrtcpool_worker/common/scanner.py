@@ -44,7 +44,7 @@ class Directive(NamedTuple):
     start: int  # of `rest`
     end: int  # of the line
     depth: int  # of the conditionals around it
-    code: bytes  # between the directive before and this one, blanked too
+    code: bytes  # the text since the previous directive, blanked too
 
 
 class HiddenInputs(NamedTuple):

@@ -55,7 +55,7 @@ class Compile(NamedTuple):
 
 class Link(NamedTuple):
     library: str
-    inputs: tuple[tuple[str, bytes], ...]  # each one of `LINK_INPUTS` and its bytes
+    inputs: tuple[tuple[str, bytes], ...]  # each input's kind, from `LINK_INPUTS`, and its bytes
     flags: tuple[str, ...]
     device_runtime: str = ""  # the archive to add if an input needs it
 
@@ -105,7 +105,7 @@ class Declined(NamedTuple):
 
     reason: str
     used: tuple[str, ...] = ()  # swept macros that must stay in the prefix
-    from_cut: int = 0  # the first cut for which they must
+    from_cut: int = 0  # the first cut at which the macros must stay
     transient: bool = False  # whether another checkpoint may well succeed
 
 
@@ -121,8 +121,8 @@ class Result(NamedTuple):
     parse_seconds: float = 0.0  # until the end of the source was reached
     read: tuple[str, ...] | None = None  # the files that were read, if that is known
     read_all: bool = False  # whether it had reached the end of the source by then
-    cached: bool = False  # set by the pool
-    fallback: tuple[str, ...] | None = None  # and so are these two
+    cached: bool = False  # the pool sets this field and the next two
+    fallback: tuple[str, ...] | None = None
     tried: tuple[str, ...] = ()
     system_seconds: float = 0.0  # of a fork, most of them page faults that a worker would not have had
 
@@ -134,7 +134,7 @@ Message = Request | FromWorker
 LINK_INPUTS = {"cubin": 1, "ptx": 2, "ltoir": 3, "fatbin": 4, "object": 5, "archive": 6}  # nvJitLink's numbers
 
 NO_BUILTINS = "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE"
-# Statuses of our own, beside those of the libraries.
+# Statuses of our own, beside the libraries' statuses.
 OUT_OF_MEMORY = "NVRTC_ERROR_OUT_OF_MEMORY"
 LINKER_UNAVAILABLE = "LINKER_UNAVAILABLE"
 FILES_UNAVAILABLE = "FILES_UNAVAILABLE"  # they could not be taken to a Ray node

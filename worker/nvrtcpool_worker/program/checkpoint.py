@@ -148,7 +148,7 @@ class _Checkpoint:
         return Declined(f"{file} uses the macro {macro}", tuple(used), self._first_cut_after(file))
 
     def _first_cut_after(self, file: str) -> int:
-        """Only a hint for the next try."""
+        """The first cut at which `file` had been included. It is only a hint for the next try."""
         outermost = ""
         for depth, path in self._trace:
             outermost = outermost if depth else path
@@ -182,7 +182,7 @@ class _Checkpoint:
 
         def finish(done: Attempt) -> NoReturn:
             result = done.result
-            if declined := self._doubt(job, done):
+            if declined := self._reason_to_recompile(job, done):
                 _end(declined)
             if not result.status:
                 self._pages.note()
@@ -203,7 +203,7 @@ class _Checkpoint:
 
         self._finish = finish
 
-    def _doubt(self, job: Compile, done: Attempt) -> Declined | None:
+    def _reason_to_recompile(self, job: Compile, done: Attempt) -> Declined | None:
         log = done.result.log
         if used := traps.sprung(log, self._swept):  # the warning would say where the macro was defined
             macro, file = next(iter(used.items()))

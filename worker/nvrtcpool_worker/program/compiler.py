@@ -1,6 +1,6 @@
 """Compiles a job in this worker: with `--minimal`, or plainly.
 
-A short cut that fails, or that leaves any doubt, is followed by the plain compile, whose result is the one reported.
+If `--minimal` fails or leaves any doubt, the job is compiled again plainly, and only that result is reported.
 What only some jobs need is imported when one does, so that a first result comes sooner.
 """
 
@@ -58,7 +58,7 @@ class Compiler:
 
 
 def _read_only_toolkit(done: Attempt, request: Compile) -> bool:
-    """The user's own header can go by the name of one that is known to work with `--minimal`."""
+    """The user's own header can have the name of a toolkit header that is known to work with `--minimal`."""
     return done.trace is not None and all(path.startswith(request.toolkit_dirs) for _, path in done.trace)
 
 

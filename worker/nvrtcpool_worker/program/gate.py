@@ -74,8 +74,8 @@ def fork_on_request() -> None:
             process.die_with(host)
             os.setpgid(0, 0)
             requests.detach()
-            for descriptor, place in zip(descriptors, (REQUEST_FD, REPLY_FD, 2), strict=True):
-                _move(descriptor, place)
+            for descriptor, target in zip(descriptors, (REQUEST_FD, REPLY_FD, 2), strict=True):
+                _move(descriptor, target)
             os.dup2(2, 1)
             return
         for descriptor in descriptors:  # if there is no fork, this tells the pool
@@ -83,7 +83,7 @@ def fork_on_request() -> None:
     os._exit(0)
 
 
-def _move(descriptor: int, place: int) -> None:
-    if descriptor != place:
-        os.dup2(descriptor, place)
+def _move(descriptor: int, target: int) -> None:
+    if descriptor != target:
+        os.dup2(descriptor, target)
         os.close(descriptor)

@@ -1,19 +1,22 @@
 """Decides when `--minimal` cannot change an outcome.
 
 The flag leaves the runtime API, textures and surfaces out of NVRTC's built-in header. A job that needs them fails, and
-is compiled again in full. The danger is the job that *succeeds* differently: one that tests for a removed macro,
+is compiled again in full. The danger is a job that *succeeds* differently, because it tests for a removed macro,
 declares a removed name itself, or defines a macro that would have broken the removed text.
 """
 
+import mmap
+import re
 from collections.abc import Sequence
+from functools import cache
 
 from ..common.flag_table import MINIMAL
 from ..common.flags import Flag
-from ..common.scanner import hides_names, spliced, words_of
+from ..common.scanner import hides_names, mentions, spliced, words_of
 from ..common.wire import Compile
-from . import builtin_header
 from .nvrtc import Nvrtc
 
+_MINIMAL = b"__CUDACC_RTC_MINIMAL__"
 _WORDS_ONLY = bytes(byte if chr(byte).isalnum() or byte == ord("_") else ord(" ") for byte in range(256))
 
 
@@ -26,7 +29,61 @@ def suits(request: Compile, flags: Sequence[Flag], nvrtc: Nvrtc) -> bool:
     # An attempt with includes stands only if they were the toolkit's, and a discarded one may leave its count behind.
     if hides_names(text) or (b"include" in text and (nvrtc.counts_calls or not request.toolkit_dirs)):
         return False
-    removed = builtin_header.removed_names(nvrtc.builtins)
+    removed = removed_names(nvrtc.builtins)
     if removed is None or not removed.isdisjoint(text.translate(_WORDS_ONLY).split()):
         return False
-    return not any(builtin_header.sees(nvrtc.builtins, flag.macro) for flag in flags if flag.macro)
+    return not any(_header_mentions(nvrtc.builtins, flag.macro) for flag in flags if flag.macro)
+
+
+@cache
+def _header_mentions(builtins: str | None, macro: str) -> bool:
+    """True when in doubt."""
+    header = _header(builtins)
+    return header is None or mentions(header, macro)
+
+
+@cache
+def removed_names(builtins: str | None) -> frozenset[bytes] | None:
+    """The macros and the global names that `--minimal` leaves out. None if they cannot be told."""
+    if (header := _header(builtins)) is None:
+        return None
+    code = b"\n".join(_removed_parts(header))
+    names = [_MINIMAL, *re.findall(rb"#\s*(?:define|undef)\s+(\w+)", code)]
+    code = re.sub(rb'#.*|extern "C(?:\+\+)?" *\{|"[^"\n]*"|template *<[^>]*>', b"", code)
+    names += re.findall(rb"(?:struct|union|enum|class|namespace)\s+(?:__device_builtin__\s+)?(\w+)", code)
+    for enumerators in re.findall(rb"enum[^{};()]*\{([^}]*)", code):
+        names += re.findall(rb",\s*(\w+)", b"," + enumerators)
+    names += (each for line in re.findall(rb"typedef[^;{]*", code) for each in re.findall(rb"\*\s*(\w+)\)", line))
+    # What is left outside all brackets declares the name before each parameter list, and before each end.
+    for innermost in (rb"\{[^{}]*\}", rb"\([^()]*\)"):
+        count = 1
+        while count:
+            code, count = re.subn(innermost, b";", code)
+    names += (words[-1].lstrip(b"*&") for part in re.split(rb"[;=\[,]", code) if (words := part.split()))
+    return frozenset(names) - {b"", b"__attribute__", b"__declspec", b"struct", b"union", b"enum", b"extern", b"void"}
+
+
+def _removed_parts(header: bytes) -> list[bytes]:
+    parts, position, conditionals = [], 0, re.compile(rb"#\s*(if|endif)")
+    while (start := header.find(_MINIMAL, position)) >= 0:
+        depth, position = 1, len(header)
+        for match in conditionals.finditer(header, start):
+            if (depth := depth + (1 if match[1] == b"if" else -1)) == 0:
+                position = match.start()
+                break
+        parts.append(header[header.find(b"\n", start) : position])
+    return parts
+
+
+@cache
+def _header(builtins: str | None) -> bytes | None:
+    """The header that NVRTC puts before every program. It lies in the builtins library, as one C string."""
+    if builtins is None:
+        return None
+    try:
+        with open(builtins, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            position = data.rfind(b"#ifndef " + _MINIMAL)
+            header = data[data.rfind(b"\0", 0, position) + 1 : data.find(b"\0", position)]
+            return header.replace(b"\\\n", b"") if position >= 0 else None
+    except (OSError, ValueError):
+        return None

@@ -1,7 +1,7 @@
 """Lets a spare fork copy, while it waits, the pages that its job will write to.
 
 The front end's last passes write to half of what the prefix allocated, at one page fault each. The first fork to
-succeed notes which pages those were, in memory that all forks of its checkpoint share.
+succeed notes the pages that it wrote, in memory that all forks of its checkpoint share.
 """
 
 import ctypes

@@ -32,7 +32,7 @@ def prepare(allocation_cap: int) -> None:
 
 
 def die_with(parent: int) -> None:
-    # The kernel sends this when the *thread* that started us ends. That is the pool's own, which outlives its workers.
+    # The kernel sends this when the *thread* that started us ends. The manager's thread outlives its workers.
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
     if os.getppid() != parent:
         os._exit(0)

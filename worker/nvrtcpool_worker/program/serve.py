@@ -50,7 +50,7 @@ def _answer(nvrtc: Nvrtc, compiler: Compiler, request: wire.Message) -> wire.Res
 
 
 def _may_have_counted_calls(answer: wire.Result | wire.Declined) -> bool:
-    """A failure in the assembler leaves no PTX to look at. A link's shows only in its line tables."""
+    """Whether NVRTC may have numbered a call. A failure in the assembler leaves no PTX in which to look."""
     if isinstance(answer, wire.Declined):
         return False
     if answer.status:

@@ -23,7 +23,7 @@ class Split(NamedTuple):
     definitions: bytes  # the swept macros and the name expressions, which go before the remainder
     remainder: bytes
     slots: dict[str, str]  # the macro that stands for each name expression
-    cuts: tuple[prefix.Cut, ...]  # up to the one that was made
+    cuts: tuple[prefix.Cut, ...]  # up to and including the chosen cut
 
 
 def split(job: Compile, index: int, swept: Collection[str]) -> Split:
@@ -42,7 +42,8 @@ def split(job: Compile, index: int, swept: Collection[str]) -> Split:
             text = text[: macro.start] + to_c(f" {_trap(macro.name)}") + text[macro.start + len(macro.value) :]
             moved.append(macro)
     for name in sorted(swept):
-        # An argument is expanded by itself, so the call that this one opens can never be closed.
+        # The trap expands to `uses_X(` inside a macro argument. Arguments are expanded in isolation, so the `)` never
+        # comes, and NVRTC reports an error that names X.
         words += f"-D{OURS}same_{name}(x)=x", f"-D{OURS}open_{name}={OURS}uses_{name}(", f"-D{OURS}uses_{name}(a,b)="
     text += to_c(f'#if __LINE__ != {cut.line}\n#error {OURS}misread\n#endif\n#include "{GATE}"\n')
 

@@ -18,28 +18,28 @@ from nvrtcpool_worker.common.wire import to_c
 
 from .._resolve.resolver import ResolvedJob
 
-# A program can compute with a path, and leave no trace of it in the outputs. The first of these gives the path of the
-# file where it is expanded. The others can give any file's, and a macro can build an absolute include.
+# A program can compute with a path, and leave no trace of it in the outputs. `__FILE__` gives the path of the file
+# where it is expanded. The other names can give any file's path.
 _OWN_PATH, _ANY_PATH = b"__FILE__", (b"__BASE_FILE__", b"__builtin_FILE", b"source_location")
 
 Pins = tuple[str | None, ...]
 Grouped = tuple[tuple[wire.Dependency, ...], ...]  # for each root, and last for the working directory
 
 
-class Places(NamedTuple):
-    roots: tuple[str, ...]  # none lies within another, but the toolkit's may within the user's
+class Folders(NamedTuple):
+    roots: tuple[str, ...]  # no root lies within another, but a toolkit root may lie within a user's
     toolkit_roots: int  # how many, at the front
     layout: bytes  # the folders and the flags, without the roots
 
 
-def places_of(job: ResolvedJob) -> Places:
+def folders_of(job: ResolvedJob) -> Folders:
     if isinstance(job.request, wire.Link):
-        return Places((), 0, b"")
-    return _places(job.request.name.rpartition("/")[0], job.request.flags, job.request.toolkit_dirs)
+        return Folders((), 0, b"")
+    return _folders(job.request.name.rpartition("/")[0], job.request.flags, job.request.toolkit_dirs)
 
 
 @lru_cache(maxsize=256)
-def _places(source_folder: str, words: tuple[str, ...], toolkit_dirs: tuple[str, ...]) -> Places:
+def _folders(source_folder: str, words: tuple[str, ...], toolkit_dirs: tuple[str, ...]) -> Folders:
     flags = parse(words)
     own = [source_folder, *(flag.value for flag in flags if flag.name == "include-path")]
     of_toolkit = _outermost(toolkit_dirs)
@@ -49,36 +49,39 @@ def _places(source_folder: str, words: tuple[str, ...], toolkit_dirs: tuple[str,
         return _locate(folder, roots) or folder
 
     others = [[relative(flag.value)] if flag.name == "include-path" else flag.words for flag in flags]
-    return Places(roots, len(of_toolkit), wire.pack((relative(source_folder), others, [*map(relative, toolkit_dirs)])))
+    return Folders(roots, len(of_toolkit), wire.pack((relative(source_folder), others, [*map(relative, toolkit_dirs)])))
 
 
-def grouped(dependencies: Iterable[wire.Dependency], places: Places) -> Grouped:
-    groups: list[list[wire.Dependency]] = [[] for _ in range(len(places.roots) + 1)]
+def grouped(dependencies: Iterable[wire.Dependency], folders: Folders) -> Grouped:
+    groups: list[list[wire.Dependency]] = [[] for _ in range(len(folders.roots) + 1)]
     for path, digest, signature in dependencies:
-        found = _locate(path, places.roots)
+        found = _locate(path, folders.roots)
         index, rest = (found[0], found[1].lstrip("/")) if found else (-1, path)
         groups[index].append((rest or ".", digest, signature))
     return tuple(map(tuple, groups))
 
 
-def pins(job: ResolvedJob, places: Places, groups: Grouped, result: wire.Result) -> Pins:
-    request, roots = job.request, places.roots
+def pins(job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Result) -> Pins:
+    request, roots = job.request, folders.roots
     if isinstance(request, wire.Link) or job.settings.records_paths:
         return roots
-    known = _roots_known_to(request._replace(flags=(*request.flags, *(result.fallback or ()))), places, groups)
+    known = _roots_known_to(request._replace(flags=(*request.flags, *(result.fallback or ()))), folders, groups)
     made = b"\n".join([*result.outputs.values(), to_c(result.log), *map(to_c, result.lowered_names.values())])
     return tuple(root if root in known or any(form in made for form in _forms(root)) else None for root in roots)
 
 
-def _roots_known_to(request: wire.Compile, places: Places, groups: Grouped) -> Collection[str]:
-    """Those whose paths the user's code can see. The toolkit's only hands its own on, as `assert` does."""
+def _roots_known_to(request: wire.Compile, folders: Folders, groups: Grouped) -> Collection[str]:
+    """The roots whose paths the user's code could compute with.
+
+    Toolkit headers only copy `__FILE__` into the output, where `pins` finds it.
+    """
     if any(path.startswith("/") for path, _, _ in groups[-1]):  # an absolute include, or a folder spelled otherwise
-        return places.roots
-    of_toolkit, of_user = places.roots[: places.toolkit_roots], places.roots[places.toolkit_roots :]
-    # A path that leads from a root of the user's into the toolkit holds only while the one lies within the other.
+        return folders.roots
+    of_toolkit, of_user = folders.roots[: folders.toolkit_roots], folders.roots[folders.toolkit_roots :]
+    # A path from a user's root into the toolkit holds only while the toolkit lies within that root.
     inner = (found[1].lstrip("/") for root in of_toolkit if (found := _locate(root, of_user)))
-    paths = tuple(map(to_c, (*places.roots, *inner)))
-    own = zip((*of_user, request.directory), groups[places.toolkit_roots :], strict=True)
+    paths = tuple(map(to_c, (*folders.roots, *inner)))
+    own = zip((*of_user, request.directory), groups[folders.toolkit_roots :], strict=True)
     headers = _read_headers(
         tuple((root, *each[:2]) for root, group in own for each in group if files.is_contents(each[1]))
     )
@@ -86,20 +89,20 @@ def _roots_known_to(request: wire.Compile, places: Places, groups: Grouped) -> C
     words = [*request.name_expressions, *(flag.value for flag in parse(request.flags) if flag.name != "include-path")]
     given = spliced(b"\n".join([request.source, *request.headers.values(), *map(to_c, words)]))
     if headers is None or has_computed_include(given) or _mentions(given, headers.names):
-        return places.roots
+        return folders.roots
     spelled_out = any(path in given or path in headers.paths for path in paths)
-    return places.roots if spelled_out else headers.roots
+    return folders.roots if spelled_out else headers.roots
 
 
 class _Headers(NamedTuple):
     names: frozenset[bytes]  # the words, and the macros made of them, that give a path
-    roots: frozenset[str]  # below which code uses one
+    roots: frozenset[str]  # the roots below which code uses such a name
     paths: bytes  # all that they quote
 
 
 @lru_cache(maxsize=32)
 def _read_headers(headers: tuple[tuple[str, str, bytes], ...]) -> _Headers | None:
-    """None if they can see any path."""
+    """What the user's headers could learn of their paths. None if they could learn any path."""
     texts = []
     for root, path, digest in headers:
         try:
@@ -141,7 +144,7 @@ def _forms(root: str) -> tuple[bytes, ...]:
 
 
 def _outermost(folders: Iterable[str]) -> tuple[str, ...]:
-    """One that is spelled in a roundabout way is no root: it stays in the key as it is."""
+    """A folder that is spelled with "." or "//" is no root: it stays in the key as it is."""
     plain = dict.fromkeys(
         each.rstrip("/") for each in folders if each.startswith("/") and tidy(each) == each.rstrip("/")
     )

@@ -1,0 +1,101 @@
+"""The options that several commands take. Each is declared once, for both Typer and `compile`'s own parser."""
+
+import inspect
+import math
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from .. import ConfigError, Pool
+
+if TYPE_CHECKING:
+    from ..ray import RayPool
+
+Command = Callable[..., None]
+
+
+class Shared(NamedTuple):
+    flags: str
+    metavar: str | None
+    kind: Any
+    default: Any
+    help: str
+
+
+SOURCE = {
+    "defines": Shared("-D --define", "N=V", list[str], [], "Define a macro."),
+    "include_dirs": Shared("-I --include-dir", "DIR", list[str], [], "Search here for headers."),
+    "options": Shared("--options", "TEXT", list[str], [], "Such as 'maxnreg=32,fast-math'."),
+    "name_expressions": Shared("--name-expression", "EXPR", list[str], [], "Instantiate a template kernel."),
+}
+POOL = {
+    "workers": Shared("-j --jobs", "N", int, None, "The most compiles at once. Default: the CPUs."),
+    "timeout": Shared("--timeout", "SECONDS", float, 300, "The limit on each compile; 'inf' for none."),
+    "memory_limit": Shared("--memory-limit", "SIZE", str, "auto", "For each worker: such as 4GiB, 'auto' or 'none'."),
+    "cache": Shared("--cache/--no-cache", None, bool, True, "Use the binary cache."),
+    "nvrtc": Shared("--nvrtc", "PATH", Path, None, "The library. Default: NVRTC_PATH, or else it is found."),
+    "std_headers": Shared("--std-headers", None, bool, False, "Supply <stdint.h>, <utility> and the like."),
+    "fallback": Shared("--fallback", None, bool, False, "Try lower optimisation if NVRTC dies on a job."),
+}
+ALL = SOURCE | POOL
+ALL["ray"] = Shared("--ray", "ADDRESS", str, None, "Compile on a Ray cluster; 'local' starts a cluster.")
+
+
+def takes(*names: str) -> Callable[[Command], Command]:
+    """Adds these options to a Typer command. Its first argument gets their values, and the other options' defaults."""
+    from typer import Option
+
+    def parameter(name: str) -> inspect.Parameter:
+        flags, metavar, kind, default, help = ALL[name]
+        option = Option(*flags.split(), metavar=metavar, help=help, min=1 if kind is int else None)
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+        )
+
+    def decorate(command: Command) -> Command:
+        @wraps(command, assigned=("__name__", "__doc__"))
+        def call(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) if name in names else each.default for name, each in ALL.items()}
+            command(Namespace(**given), **arguments)
+
+        parameters = [*list(inspect.signature(command).parameters.values())[1:], *map(parameter, names)]
+        vars(call)["__signature__"] = inspect.Signature(parameters)
+        call.__annotations__ = {each.name: each.annotation for each in parameters}
+        return call
+
+    return decorate
+
+
+def pool_arguments(given: Namespace) -> dict[str, Any]:
+    return {
+        "workers": given.workers,
+        "timeout": None if given.timeout == math.inf else given.timeout,
+        "memory_limit": None if given.memory_limit.lower() == "none" else given.memory_limit,
+        "cache": given.cache,
+        "nvrtc": given.nvrtc,
+        "fallbacks": "auto" if given.fallback else (),
+    }
+
+
+def open_pool(given: Namespace) -> "Pool | RayPool":
+    if given.ray is None:
+        return Pool(**pool_arguments(given))
+    try:
+        from ..ray import RayPool
+    except ImportError as error:
+        raise ConfigError(str(error)) from None
+    return RayPool(given.ray, **pool_arguments(given))
+
+
+def job_fields(given: Namespace) -> dict[str, Any]:
+    parts = (define.partition("=") for define in given.defines)
+    fields = {name: getattr(given, name) for name in ("include_dirs", "name_expressions", "std_headers")}
+    return fields | {"defines": {name: value if equals else None for name, equals, value in parts}}
+
+
+def arch_in(options: str) -> str | None:
+    match = re.search(r"(?:^|,)\s*-*(?:arch|capability|gpu[-_]name)\s*=([^,]*)", options, re.IGNORECASE)
+    return match[1].strip() if match else None
