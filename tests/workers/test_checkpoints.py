@@ -308,7 +308,7 @@ def test_one_that_is_being_made_frees_enough_descriptors_for_a_worker():
             pool.compile(tiny(9))  # its worker becomes the checkpoint
             with pool.paused():
                 futures = [pool.submit('#include "slow.h"\\n' + tiny(n), headers=slow) for n in range(3)]
-            wait_until(lambda: pool._settler().engine.backend._checkpoints.holds_resources)
+            wait_until(lambda: pool._settler().engine.backend._checkpoints.all)
             with pool.paused():
                 use_up_descriptors()
             futures.append(pool.submit(tiny(0)))

@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -19,7 +20,7 @@ class Job:
     lane: Lane
     priority: int = 0
     ticket: int = 0
-    client: int = 0
+    job = SimpleNamespace(client=0)
 
 
 @dataclass(eq=False)

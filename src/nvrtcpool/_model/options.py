@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -51,10 +52,8 @@ def _ofast_level(value: Any) -> object:
 def _block(value: Any) -> int | tuple[int, ...]:
     if not isinstance(value, (tuple, list)):
         return int(_between(1, 1024)(value))
-    sizes, threads = tuple(map(_between(1, 1024), value)), 1
-    for size in sizes:
-        threads *= size
-    if not 1 <= len(sizes) <= 3 or threads > 1024:
+    sizes = tuple(map(_between(1, 1024), value))
+    if not 1 <= len(sizes) <= 3 or math.prod(sizes) > 1024:
         raise ValueError("up to three sizes, of 1024 threads in all at most")
     return sizes
 

@@ -1,9 +1,11 @@
 """The ways to hand in a job, which every kind of pool shares. Each resolves the job and passes it to the engine."""
 
+import queue
 import weakref
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from functools import partial
+from itertools import islice
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -12,7 +14,9 @@ from nvrtcpool_worker.common import wire
 from .._base import per_process
 from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
 from .._base.numbers import whole_number
+from .._base.threads import new_queue
 from .._model.binary import Binary
+from .._model.errors import CompileError
 from .._model.job import Job, as_job
 from .._model.outcomes import Outcome, Stats
 from .._resolve.resolver import ResolvedJob
@@ -20,7 +24,6 @@ from .._workers.backend import Backend
 from .config import PoolConfig
 from .engine import Engine
 from .futures import JobFuture
-from .map import outcomes
 from .results import to_result, write_log
 from .settler import Settler
 
@@ -83,11 +86,7 @@ class BasePool:
             raise ConfigError("map takes an iterable of jobs: use compile for one")
         if prefetch is not None:
             prefetch = whole_number(prefetch, "prefetch", 1)
-        settler, launch = self._settler(), partial(self._launch, priority=_checked_priority(priority))
-        each, backend = _LOOK_AHEAD_IN_ORDER if ordered else _LOOK_AHEAD, settler.engine.backend
-        return outcomes(
-            iter(jobs), launch, settler, ordered, lambda: prefetch or each * backend.width, per_process.epoch
-        )
+        return self._map(iter(jobs), self._settler(), ordered, prefetch, _checked_priority(priority), per_process.epoch)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -116,6 +115,42 @@ class BasePool:
         if self._closed:
             raise PoolClosed(CLOSED)
         return self._settlers.get()
+
+    def _map(
+        self, jobs: Iterator[Any], settler: Settler, ordered: bool, prefetch: int | None, priority: int, epoch: int
+    ) -> Generator[Outcome, None, None]:
+        window: dict[Future[Binary], Job] = {}  # in the order of submission
+        finished: queue.SimpleQueue[Future[Binary]] = new_queue()
+
+        def fill(batch: Iterable[str | bytes | Job]) -> None:
+            for item in batch:
+                job = as_job(item, {})
+                future = JobFuture(job, settler)
+                window[future] = job
+                if not ordered:
+                    future.watch(finished.put)
+                try:
+                    self._launch(future, priority)
+                except ConfigError as error:
+                    future.settle(error)
+
+        try:
+            while True:
+                if epoch != per_process.epoch:
+                    raise PoolClosed("this map belongs to the process that this one was forked from")
+                ahead = prefetch or (_LOOK_AHEAD_IN_ORDER if ordered else _LOOK_AHEAD) * settler.engine.backend.width
+                fill(islice(jobs, max(ahead - len(window), 0)))
+                if not window:
+                    return
+                if not ordered and finished.empty():
+                    settler.check_can_wait()
+                future = next(iter(window)) if ordered else finished.get()
+                outcome = _outcome(window[future], future)
+                del window[future]
+                yield outcome
+        finally:
+            for future in reversed(window):  # the waiting jobs first, or each would be started only to be killed
+                future.cancel()
 
     def _wait_for(self, job: Job | None, resolved: ResolvedJob) -> Binary:
         settler = self._settler()
@@ -152,6 +187,16 @@ def _hit(job: Job | None, resolved: ResolvedJob, result: wire.Result) -> Binary 
     if resolved.settings.log_level:
         write_log(resolved, outcome)
     return outcome
+
+
+def _outcome(job: Job, future: Future[Binary]) -> Outcome:
+    try:
+        binary = future.result()
+    except (CompileError, ConfigError) as error:
+        return Outcome(job=job, error=error.with_traceback(None), seconds=getattr(error, "_seconds", 0.0))
+    except CancelledError:
+        raise PoolClosed("the pool was closed while this map had jobs in it") from None
+    return Outcome(job=job, binary=binary, seconds=binary.seconds)
 
 
 def _checked_priority(priority: int) -> int:

@@ -29,14 +29,13 @@ class CheckpointSet:
         return usable_cpus()
 
     @property
-    def holds_resources(self) -> bool:
-        """Until the processes are reaped, and their descriptors closed."""
-        dying = self._workers.dying
-        return bool(self.all) or any(each.state is WorkerState.PARKED or each.worker.origin for each in dying)
+    def has_dying_processes(self) -> bool:
+        """Their descriptors are free only once they have been reaped."""
+        return any(each.state is WorkerState.PARKED or each.worker.origin for each in self._workers.dying)
 
     @property
-    def next_expiry(self) -> float | None:
-        return min((each.last_used + IDLE_SECONDS for each in self.all), default=None)
+    def next_expiry(self) -> float:
+        return min(each.last_used for each in self.all) + IDLE_SECONDS
 
     def route(self, job: Submission, free: int, reserved: Iterable[Submission]) -> Route:
         route = self._policy.route(job, free, reserved)

@@ -24,7 +24,7 @@ _MAX_HELD = 64  # jobs for each worker that are taken from the queue only to wai
 @dataclass
 class Dispatcher:
     _jobs: LocalJobs
-    _scheduler: Scheduler[Submission, Worker]
+    _scheduler: Scheduler
     _workers: WorkerSet
     _spawner: Spawner
     _checkpoints: CheckpointSet
@@ -36,7 +36,8 @@ class Dispatcher:
                 self._assign(worker, worker.work)
             elif worker in self._workers.live and worker.origin:
                 self._workers.request(worker, wire.Prefault())
-        while sum(len(each.held) for each in self._checkpoints.all) < _MAX_HELD * self._scheduler.width:
+        most_held = _MAX_HELD * self._scheduler.width
+        while self._jobs.queue and sum(len(each.held) for each in self._checkpoints.all) < most_held:
             self._spawner.resume_if_no_workers()
             if (step := self._scheduler.next_step()) is None:
                 break
@@ -60,7 +61,7 @@ class Dispatcher:
         elif isinstance(at, Checkpoint) and not at.held and not at.wanted_ahead:
             self._checkpoints.drop(at)
 
-    def _route(self, job: Submission, opening: Opening[Worker]) -> None:
+    def _route(self, job: Submission, opening: Opening) -> None:
         works = (worker.work for worker in self._scheduler.busy)
         reserved = (work for work in works if isinstance(work, Submission) and work.state is RESERVED)
         checkpoint, why_plain, make, _ = self._checkpoints.route(job, self._scheduler.free, reserved)
@@ -80,7 +81,7 @@ class Dispatcher:
         elif make:
             self._checkpoints.drop(make)
 
-    def _start(self, work: Submission | Checkpoint, opening: Opening[Worker], why_plain: str = "") -> None:
+    def _start(self, work: Submission | Checkpoint, opening: Opening, why_plain: str = "") -> None:
         if opening.retire:
             self._spawner.kill(opening.retire)
         if not isinstance(worker := opening.worker or self._spawner.spawn(work.lane.library), Error):

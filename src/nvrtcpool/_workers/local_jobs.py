@@ -16,8 +16,8 @@ class LocalJobs(Jobs):
         self.deferred: dict[Submission, None] = {}
 
     @property
-    def next_check(self) -> float | None:
-        return min((job.claim.next_check for job in self.deferred if job.claim), default=None)
+    def next_check(self) -> float:
+        return min(job.claim.next_check for job in self.deferred if job.claim)
 
     def move(self, job: Submission, state: JobState, at: object = None) -> None:
         self.deferred.pop(job, None)
@@ -51,6 +51,10 @@ class LocalJobs(Jobs):
     def release_claim(self, job: Submission) -> None:
         if self._claims and job.claim:
             self._claims.release(job.claim)
+
+    def beat(self) -> None:
+        if self._claims:
+            self._claims.beat(time.monotonic())
 
     def check_deferred(self) -> None:
         now = time.monotonic()

@@ -4,6 +4,7 @@ Each step reads replies, checks the limits and hands out work. Only then does it
 waits for them. It also starts every worker, because a worker dies with the thread that started it.
 """
 
+import math
 import time
 from contextlib import suppress
 
@@ -42,14 +43,14 @@ class Manager(Backend):
         self._library, self._claims = library, Claims(table, Locks(table.store.entries)) if table else None
         policy = CheckpointPolicy(usable_memory, free_descriptors)
         super().__init__(width, LocalJobs(policy, self._claims))
-        self._scheduler: Scheduler[Submission, Worker] = Scheduler(width, self._jobs.queue)
+        self._scheduler = Scheduler(width, self._jobs.queue)
         self._workers = WorkerSet(self, self._hear, limit, table.store.folder if table else None)
         self._spawner = Spawner(self._scheduler, self._workers, self._on_failed_start)
         self._checkpoints = CheckpointSet(policy, self._jobs, self._workers, self._spawner)
         parts = self._jobs, self._scheduler, self._workers, self._spawner, self._checkpoints
         self._dispatcher, self._monitor = Dispatcher(*parts), Monitor(*parts)
         self._warming: dict[Respond[object], int] = {}
-        self._next_check = 0.0
+        self._next_check: float | None = None
 
     def submit(self, submission: Submission) -> None:
         submission.outline = outline_of(submission.job.request, submission.lane.library)  # on the caller's time
@@ -99,29 +100,39 @@ class Manager(Backend):
             self._dispatcher.on_ready(worker)
 
     def _step(self) -> None:
-        if not self._workers.paused and (now := self._workers.now()) >= self._next_check:
-            self._next_check = now + _CHECK_SECONDS
+        """Most steps have one thing to do, and a job waits through three steps, so each part is guarded."""
+        jobs, workers = self._jobs, self._workers
+        if self._next_check is not None and not workers.paused and (now := workers.now()) >= self._next_check:
+            self._next_check = None
             self._spawner.resume_if_due(now)
             self._monitor.check_limits()
             self._checkpoints.expire()
-            if self._claims:
-                self._claims.beat(time.monotonic())
-        self._monitor.reap()
-        self._jobs.check_deferred()
-        if not self._workers.paused and not self._stopping:
+            jobs.beat()
+        if workers.dying:
+            self._monitor.reap()
+        if jobs.deferred:
+            jobs.check_deferred()
+        if not workers.paused and not self._stopping:
             self._dispatcher.dispatch()
-            self._warm_up()
-        holders = room.holders.get()
-        (holders.add if self._checkpoints.holds_resources else holders.discard)(self._give_way)
-        self._jobs.deliver()
+            if self._warming:
+                self._warm_up()
+        if self._checkpoints.all:
+            room.holders.get().add(self._give_way)
+        elif not (workers.dying and self._checkpoints.has_dying_processes):
+            room.holders.get().discard(self._give_way)
+        jobs.deliver()
 
     def _longest_wait(self) -> float | None:
-        if self._workers.dying:
-            return _REAP_SECONDS
-        waits = [] if (due := self._jobs.next_check) is None else [due - time.monotonic()]
-        watching = not self._scheduler.can_spawn or any(worker.needs_watching for worker in self._workers.live)
-        if not self._workers.paused and (due := 0.0 if watching else self._checkpoints.next_expiry) is not None:
-            waits.append(max(due, self._next_check) - self._workers.now())
+        """It also sets the time of the next check of limits."""
+        now, waits = self._workers.now(), [_REAP_SECONDS] if self._workers.dying else []
+        if not self._scheduler.can_spawn or any(worker.needs_watching for worker in self._workers.live):
+            self._next_check = min(self._next_check or math.inf, now + _CHECK_SECONDS)
+        else:
+            self._next_check = self._checkpoints.next_expiry if self._checkpoints.all else None
+        if self._next_check is not None and not self._workers.paused:
+            waits.append(self._next_check - now)
+        if self._jobs.deferred:
+            waits.append(self._jobs.next_check - time.monotonic())
         return max(min(waits), 0) if waits else None
 
     def _finish(self) -> None:

@@ -24,7 +24,7 @@ _MAX_FALSE_STARTS = 3
 @dataclass
 class Monitor:
     _jobs: LocalJobs
-    _scheduler: Scheduler[Submission, Worker]
+    _scheduler: Scheduler
     _workers: WorkerSet
     _spawner: Spawner
     _checkpoints: CheckpointSet

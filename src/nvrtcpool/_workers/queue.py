@@ -4,10 +4,15 @@ Higher priorities come first. Jobs of equal priority come in the order of their 
 whatever their priorities.
 """
 
+from __future__ import annotations
+
 import heapq
 from collections.abc import Iterator
 from itertools import count
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from .submission import Submission
 
 
 class Lane(NamedTuple):
@@ -17,62 +22,48 @@ class Lane(NamedTuple):
     flags: str | None = None  # the flags that are unsafe for a shared worker; None before a worker's first job
 
 
-class Queued(Protocol):
-    priority: int
-    ticket: int  # 0 until it is first queued
-
-    @property
-    def lane(self) -> Lane: ...
-
-    @property
-    def client(self) -> int: ...
-
-
-J = TypeVar("J", bound=Queued)
-
-
-class JobQueue(Generic[J]):
+class JobQueue:
     def __init__(self) -> None:
         # Each job's live entry. Withdrawn entries stay in the heaps until they surface.
-        self._entries: dict[J, int] = {}
-        self._heaps: dict[tuple[int, Lane], list[tuple[int, int, int, J]]] = {}
+        self._entries: dict[Submission, int] = {}
+        self._heaps: dict[tuple[int, Lane], list[tuple[int, int, int, Submission]]] = {}
         self._numbers = count(1)
         self._last_turns: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def add(self, job: J, *, keeps_turn: bool = False) -> None:
+    def add(self, job: Submission, *, keeps_turn: bool = False) -> None:
         """A job that comes back keeps its rank among its equals. With `keeps_turn`, its client is next again."""
         if keeps_turn:
-            self._last_turns.pop(job.client, None)
+            self._last_turns.pop(job.job.client, None)
         entry = self._entries[job] = next(self._numbers)
         job.ticket = job.ticket or entry
-        heap = self._heaps.setdefault((job.client, job.lane), [])
+        heap = self._heaps.setdefault((job.job.client, job.lane), [])
         heapq.heappush(heap, (-job.priority, job.ticket, entry, job))
         if len(heap) > 2 * len(self._entries) + 64:
             heap[:] = sorted(item for item in heap if self._entries.get(item[3]) == item[2])
 
-    def promote(self, job: J, priority: int) -> None:
+    def promote(self, job: Submission, priority: int) -> None:
         job.priority = priority
         if job in self._entries:
             self.add(job)
 
-    def withdraw(self, job: J) -> None:
+    def withdraw(self, job: Submission) -> None:
         self._entries.pop(job, None)
         if not self._entries:
             self._heaps.clear()
             self._last_turns.clear()
 
-    def take(self, job: J) -> None:
+    def take(self, job: Submission) -> None:
         """Withdraws the job, and ends its client's turn."""
-        self._last_turns[job.client] = next(self._numbers)
+        self._last_turns[job.job.client] = next(self._numbers)
         self.withdraw(job)
 
-    def __iter__(self) -> Iterator[J]:
+    def __iter__(self) -> Iterator[Submission]:
         return iter(list(self._entries))
 
-    def heads(self) -> list[J]:
+    def heads(self) -> list[Submission]:
         """The next job of each client in each lane, the most urgent first."""
         for name, heap in list(self._heaps.items()):
             while heap and self._entries.get(heap[0][3]) != heap[0][2]:

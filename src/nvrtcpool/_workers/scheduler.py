@@ -11,61 +11,54 @@ The rules:
    lane is running.
 """
 
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import NamedTuple
 
-from .queue import J, JobQueue, Lane
+from .queue import JobQueue, Lane
+from .submission import Submission
+from .worker import Worker
 
 _MAX_EXTRA = 2
 _PASSING = 8  # how far, for each worker, a job may move up under rule 5
 
 
-class InLane(Protocol):
-    lane: Lane
-
-
-W = TypeVar("W", bound=InLane)
-
-
-@dataclass(frozen=True)
-class Opening(Generic[W]):
+class Opening(NamedTuple):
     """Where a job can run: on `worker`, or else on a new worker, once `retire` has been ended."""
 
-    worker: W | None = None
-    retire: W | None = None
+    worker: Worker | None = None
+    retire: Worker | None = None
 
 
-class Scheduler(Generic[J, W]):
-    def __init__(self, width: int, queue: JobQueue[J]) -> None:
+class Scheduler:
+    def __init__(self, width: int, queue: JobQueue) -> None:
         self.width = width
         self.can_spawn = True  # off for a while after a failed start
-        self.idle: list[W] = []  # the last used at the end
-        self.busy: set[W] = set()
+        self.idle: list[Worker] = []  # the last used at the end
+        self.busy: set[Worker] = set()
         self.queue = queue
 
     @property
-    def workers(self) -> list[W]:
+    def workers(self) -> list[Worker]:
         return [*self.busy, *self.idle]
 
     @property
     def free(self) -> int:
         return max(self.width - len(self.busy), 0)
 
-    def occupy(self, worker: W, lane: Lane) -> None:
+    def occupy(self, worker: Worker, lane: Lane) -> None:
         self.remove(worker)
         self.busy.add(worker)
         worker.lane = lane
 
-    def release(self, worker: W) -> None:
+    def release(self, worker: Worker) -> None:
         self.busy.discard(worker)
         self.idle.append(worker)
 
-    def remove(self, worker: W) -> None:
+    def remove(self, worker: Worker) -> None:
         self.busy.discard(worker)
         if worker in self.idle:
             self.idle.remove(worker)
 
-    def next_step(self) -> tuple[J, Opening[W]] | None:
+    def next_step(self) -> tuple[Submission, Opening] | None:
         """The job has left the queue, and the caller must move it on."""
         if not self.queue or not self.free:
             return None
@@ -82,7 +75,7 @@ class Scheduler(Generic[J, W]):
         self.queue.take(job)
         return job, opening
 
-    def opening(self, lane: Lane) -> Opening[W] | None:
+    def opening(self, lane: Lane) -> Opening | None:
         if not self.free:
             return None
         if worker := self._idle_in(lane):
@@ -92,6 +85,6 @@ class Scheduler(Generic[J, W]):
             return Opening()
         return Opening(retire=self.idle[0]) if self.idle else None
 
-    def _idle_in(self, lane: Lane) -> W | None:
+    def _idle_in(self, lane: Lane) -> Worker | None:
         fitting = [worker for worker in reversed(self.idle) if worker.lane in (lane, (lane.library, None))]
         return max(fitting, key=lambda worker: worker.lane == lane, default=None)

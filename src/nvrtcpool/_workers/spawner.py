@@ -11,7 +11,6 @@ from collections.abc import Callable
 from .._base import room
 from .._base.errors import Error, WorkerStartError, describe_exit
 from .scheduler import Scheduler
-from .submission import Submission
 from .worker import RETIRED, Fault, Worker
 from .worker_set import WorkerSet
 
@@ -23,9 +22,7 @@ _sound_libraries: set[str] = set()
 
 
 class Spawner:
-    def __init__(
-        self, scheduler: Scheduler[Submission, Worker], workers: WorkerSet, failed: Callable[[Error, str], None]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, workers: WorkerSet, failed: Callable[[Error, str], None]) -> None:
         self.spawned = 0
         self._scheduler, self._workers, self._failed = scheduler, workers, failed
         self._backoff_until = 0.0

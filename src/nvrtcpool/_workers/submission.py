@@ -81,10 +81,6 @@ class Submission:
         return Lane(self.job.toolkit.library, self.job.settings.lane)
 
     @property
-    def client(self) -> int:
-        return self.job.client
-
-    @property
     def timeout(self) -> float:
         return self.job.timeout
 
@@ -93,7 +89,7 @@ class Jobs:
     """A backend's unfinished submissions. Every change of state comes through `move`."""
 
     def __init__(self) -> None:
-        self.queue: JobQueue[Submission] = JobQueue()
+        self.queue = JobQueue()
         self.unfinished: set[Submission] = set()
         self._replies: deque[tuple[Submission, Reply | Stored]] = deque()
 

@@ -44,19 +44,15 @@ class WorkerSet:
         """`hear` is called with each worker that has something to say."""
         self._loop, self._hear, self._limit, self._cache = loop, hear, limit, cache
         self._python = ""
-        self._paused_at: float | None = None
-        self._time_paused = 0.0
+        self.paused = False
+        self._paused_at = self._time_paused = 0.0
         self._shared, self._shared_until = 0, 0.0
         self.reader = syscalls.Reader()
         self.live: list[Worker] = []
         self.dying: list[DyingWorker] = []
 
-    @property
-    def paused(self) -> bool:
-        return self._paused_at is not None
-
     def now(self) -> float:
-        return (self._paused_at or time.monotonic()) - self._time_paused
+        return (self._paused_at if self.paused else time.monotonic()) - self._time_paused
 
     def spawn(self, library: str) -> Worker:
         self._python = worker_python()
@@ -132,7 +128,7 @@ class WorkerSet:
         """Returns when every worker has stopped. A signal is only a request."""
         if self.paused:
             return
-        self._paused_at = time.monotonic()
+        self.paused, self._paused_at = True, time.monotonic()
         # A parked checkpoint is idle anyway. A checkpoint that is being made may have a probe in its group.
         stopping = [worker for worker in self.live if worker.state is not WorkerState.PARKED and worker.process.pid]
         for worker in stopping:
@@ -144,9 +140,9 @@ class WorkerSet:
                 unpatched(time, "sleep")(0.0001)
 
     def resume(self) -> None:
-        if self._paused_at is not None:
+        if self.paused:
             self._time_paused += time.monotonic() - self._paused_at
-            self._paused_at = None
+            self.paused = False
             for worker in self.live:
                 worker.process.send_signal(signal.SIGCONT, group=True)
 

@@ -7,15 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .. import (
-    Binary,
-    CompileError,
-    ConfigError,
-    Job,
-    Options,
-    Outcome,
-    Target,
-)
+from .. import Binary, CompileError, ConfigError, Job, Options, Outcome, Target
 from .._base.text import macro_text
 from .._model.binary import OUTPUTS
 from .._model.errors import status_of
