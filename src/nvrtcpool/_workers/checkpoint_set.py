@@ -53,7 +53,7 @@ class CheckpointSet:
         except OSError as error:
             self.drop(checkpoint, wire.Declined(f"its checkpoint could not be forked: {error}", transient=True))
             return None
-        self._wants_spare = checkpoint
+        self._wants_spare, checkpoint.last_used = checkpoint, self._workers.now()
         return fork
 
     def prepare_spare(self, busy: int) -> None:
