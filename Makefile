@@ -3,7 +3,18 @@ VENV ?= .venv
 RUNS ?= 10
 SEED ?= 0
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal --ignore tests/integrations --ignore tests/ray_cluster
+# One process more than there are cores, because many tests wait for a time-out.
+JOBS ?= $(shell expr $$(nproc) + 1)
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal --ignore tests/integrations --ignore tests/ray_cluster
+# With FULL=1, a target also runs the extra seeds and the exhaustive sweeps.
+USUAL := $(if $(FULL),,-m 'not full')
+ON_RELEASES := -m '$(if $(FULL),release or release_full,release and not full)'
+
+# uv installs in a tenth of pip's time. It copies, since a new link to a library looks like a change to a running pool.
+UV := $(BIN)/uv
+INSTALL := $(UV) pip install --quiet --link-mode copy --python
+# It leaves the bytecode to the first import. Without any, each program that a test starts takes twice as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Releases of NVRTC for `make test-versions`, each with its headers and nvJitLink. `make test` has the newest.
 VERSIONS := 13.0.88 12.9 12.1
@@ -14,39 +25,58 @@ wheels_12 = $(foreach name,cuda-nvrtc cuda-runtime cuda-cccl cuda-nvcc nvjitlink
 
 # conda-forge's oldest and newest Python, for `make test-conda`. A bug in 3.10.0's dataclasses breaks pytest itself.
 CONDA_PYTHONS := 3.10.1 3.15
-CORE_TESTS := tests/answers tests/base tests/pool tests/service/test_run.py tests/workers/test_checkpoints.py \
-	tests/workers/test_workers.py tests/workers/test_checkpoint_bytes.py::test_cub
+# What a Python's build or age can break: the system's calls, forks, signals, locks, threads and `run`.
+CORE_TESTS := tests/base tests/test_formats.py tests/pool/test_pool.py tests/pool/test_claims.py \
+	tests/pool/test_hosts.py::test_a_forked_child_has_its_own_workers_and_never_touches_the_parents \
+	tests/pool/test_hosts.py::test_workers_die_with_a_killed_host_though_its_forked_child_lives \
+	tests/pool/test_hosts.py::test_exit_with_work_in_flight_is_prompt_and_silent \
+	tests/pool/test_hosts.py::test_an_exit_handler_can_still_compile \
+	tests/pool/test_stalls.py::test_a_future_whose_lock_is_held_at_a_fork_works_in_the_child \
+	tests/service/test_run.py::test_a_crash_and_a_hang_are_failed_compiles \
+	tests/service/test_run.py::test_streams_statuses_and_signals_pass_through \
+	tests/workers/test_workers.py::test_a_worker_is_a_bare_process_without_the_driver \
+	tests/workers/test_checkpoint_bytes.py::test_random_sweeps
+ifdef FULL
+CORE_TESTS := tests/answers tests/base tests/test_formats.py tests/pool tests/service/test_run.py tests/workers
+endif
 
-.PHONY: bytecode demo test test-versions test-conda test-lowest test-integrations test-ray lint bench bench-ray soak soak-answers
+.PHONY: bytecode demo downloads test test-full test-versions test-conda test-lowest test-integrations test-ray lint \
+	bench bench-ray soak soak-answers
 
 demo: $(VENV)/.has-test
 	$(BIN)/nvrtcpool sweep examples/matmul.cu --arch sm_90 --block TX,TY \
 		--param TX=8,16 --param TY=8,16 --param WORK=1..8*2 --param DEPTH=8,64 \
 		--out build/demo --report build/demo/sweep.html
 
-# An installed package has its bytecode. Without it, each program that a test starts takes twice as long.
+# An installed package has its bytecode, so the benchmarks must too.
 bytecode: | $(BIN)/python
 	@$(BIN)/python -m compileall -q src worker benchmarks tests/support.py
 
-test: $(VENV)/.has-test bytecode
-	$(PYTEST) $(ARGS)
+test: $(VENV)/.has-test
+	$(PYTEST) $(USUAL) $(ARGS)
+
+test-full:
+	$(MAKE) FULL=1 test test-versions test-conda test-lowest test-integrations test-ray
+
+# What test-versions and test-conda would install, for CI to fetch while it does something else.
+downloads: $(VERSIONS:%=.toolkits/%/.installed) $(CONDA_PYTHONS:%=.venv-conda-%/.has-test)
 
 test-versions: $(VERSIONS:%=test-version-%)
 
 test-version-%: $(VENV)/.has-test .toolkits/%/.installed
-	NVRTC_PATH=$$(echo $(CURDIR)/.toolkits/$*/nvidia/*/lib/libnvrtc.so.*) $(PYTEST) -m release $(ARGS)
+	NVRTC_PATH=$$(echo $(CURDIR)/.toolkits/$*/nvidia/*/lib/libnvrtc.so.*) $(PYTEST) $(ON_RELEASES) $(ARGS)
 
 test-conda: $(CONDA_PYTHONS:%=test-conda-%)
 
-test-conda-%: .toolkits/python-%/bin/python
+test-conda-%: .venv-conda-%/.has-test
 	rm -rf build/cache-$*
 	NVRTCPOOL_CACHE_DIR=$(CURDIR)/build/cache-$* \
-		$(MAKE) test demo PYTHON=$< VENV=.venv-conda-$* ARGS='$(CORE_TESTS) $(ARGS)'
+		$(MAKE) test demo --assume-old=$< VENV=$(<D) ARGS='$(CORE_TESTS) $(ARGS)'
 
 # The command, on the lowest release of each dependency that pyproject.toml allows.
-test-lowest:
-	$(PYTHON) -m venv --clear build/lowest
-	build/lowest/bin/pip install --quiet --disable-pip-version-check . \
+test-lowest: | $(UV)
+	$(PYTHON) -m venv --clear --without-pip build/lowest
+	$(INSTALL) build/lowest --reinstall-package nvrtcpool . \
 		$$(sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml) \
 		$(call wheels_12,12.9)
 	for command in --help 'sweep --help' doctor targets \
@@ -54,10 +84,10 @@ test-lowest:
 		do build/lowest/bin/nvrtcpool $$command >/dev/null || exit; done
 
 test-integrations: $(VENV)/.has-integrations
-	$(BIN)/pytest tests/integrations $(ARGS)
+	$(BIN)/pytest tests/integrations $(USUAL) $(ARGS)
 
 test-ray: $(VENV)/.has-ray
-	tests/ray_cluster/loopback-only $(BIN)/pytest tests/ray_cluster $(ARGS)
+	tests/ray_cluster/loopback-only $(BIN)/pytest tests/ray_cluster $(USUAL) $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -78,27 +108,32 @@ soak: $(VENV)/.has-bench soak-answers
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 # With a second release of NVRTC, for jobs that differ in their library.
-soak-answers: $(VENV)/.has-test .toolkits/13.0.88/.installed bytecode
+soak-answers: $(VENV)/.has-test .toolkits/13.0.88/.installed
 	$(PYTEST) tests/answers -rP --show-capture=stdout --timeout 0 --soak $(RUNS) --seed $(SEED)
 
-# The pip that comes with an early 3.10 cannot make an editable install.
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check 'pip>=21.3'
 
-.PRECIOUS: $(VENV)/.has-% .toolkits/%/.installed .toolkits/python-%/bin/python
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[cu13,test,$*]'
+$(UV): | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+
+.PRECIOUS: $(VENV)/.has-% .venv-conda-%/.has-test .toolkits/%/.installed .toolkits/python-%/bin/python
+$(VENV)/.has-%: pyproject.toml | $(UV)
+	$(INSTALL) $(VENV) --editable '.[cu13,test,$*]'
+	@touch $@
+
+.venv-conda-%/.has-test: pyproject.toml | $(UV) .toolkits/python-%/bin/python
+	.toolkits/python-$*/bin/python -m venv --without-pip $(@D)
+	$(INSTALL) $(@D) --editable '.[cu13,test]'
 	@touch $@
 
 .toolkits/python-%/bin/python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.toolkits/python-$* --override-channels --channel conda-forge python=$*
 
-.toolkits/cutlass/.installed: | $(BIN)/python
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D) 'nvidia-cutlass==4.2.*'
+.toolkits/cutlass/.installed: | $(UV)
+	$(INSTALL) $(VENV) --no-deps --target $(@D) 'nvidia-cutlass==4.2.*'
 	@touch $@
 
-.toolkits/%/.installed: | $(BIN)/python
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .toolkits/$* \
-		$(call wheels_$(firstword $(subst ., ,$*)),$*)
+.toolkits/%/.installed: | $(UV)
+	$(INSTALL) $(VENV) --no-deps --target $(@D) $(call wheels_$(firstword $(subst ., ,$*)),$*)
 	@touch $@

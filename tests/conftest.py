@@ -21,9 +21,23 @@ def pytest_addoption(parser):
     parser.addoption("--seed", default="0", help="for tests/answers")
 
 
-@pytest.fixture(autouse=True)
-def cache_dir(tmp_path_factory, monkeypatch):
+@pytest.fixture(params=["a sample", pytest.param("all", marks=pytest.mark.full)])
+def thinned(request):
+    """Thins out an exhaustive sweep to every nth item, and the last. `make test-full` also runs the whole of it."""
+    return lambda items, nth: list(items)[:: -1 if request.param == "all" else -nth][::-1]
+
+
+@pytest.fixture(scope="session")
+def unused_cache(tmp_path_factory):
+    """It holds only the library's digest, which each program that a test starts would else compute again."""
     folder = tmp_path_factory.mktemp("cache")
+    nvrtcpool.Pool(cache=folder).close()
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, unused_cache, monkeypatch):
+    folder = shutil.copytree(unused_cache, tmp_path_factory.mktemp("cache"), dirs_exist_ok=True)
     monkeypatch.setenv("NVRTCPOOL_CACHE_DIR", str(folder))
     return folder
 

@@ -1,5 +1,6 @@
 import os
 import pickle
+import re
 import subprocess
 import sys
 import textwrap
@@ -32,6 +33,7 @@ for job in jobs:
     if os.wait()[1]:
         os.write(1, pickle.dumps(None))
 """
+_remembered = {}
 
 
 def case(name):
@@ -39,7 +41,18 @@ def case(name):
 
 
 def direct_all(jobs):
-    """What NVRTC itself gives for each job in a process that has compiled nothing else; None where it crashes."""
+    """What NVRTC itself gives for each job in a process that has compiled nothing else; None where it crashes.
+
+    A job that can read no file is compiled once in this run of the tests, and any other once in this call.
+    """
+    place, call = (locate(), os.getcwd()), object()
+    keys = [(place, repr(job), call if re.search("#|%:|include|pch", repr(job)) else None) for job in jobs]
+    if new := {key: job for key, job in zip(keys, jobs, strict=True) if key not in _remembered}:
+        _remembered.update(zip(new, _compile_directly(list(new.values())), strict=True))
+    return [_remembered[key] for key in keys]
+
+
+def _compile_directly(jobs):
     with subprocess.Popen(
         ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", sys.executable, "-c", _REFERENCE],
         env=environment(),
@@ -92,6 +105,7 @@ def run_host(script, timeout=2 * PATIENCE, **variables):
 
 
 def cli(*arguments, **variables):
+    """The command in a process of its own, for signals, streams and what is read once. Else see `command.invoke`."""
     command = [sys.executable, "-m", "nvrtcpool", *map(str, arguments)]
     done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=2 * PATIENCE)
     assert "Traceback" not in done.stderr, done.stderr

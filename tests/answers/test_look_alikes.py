@@ -172,8 +172,17 @@ class LookAlikes(RuleBasedStateMachine):
             self.counts["died" if answer == DIED else "binaries" if any(answer.outputs) else "errors"] += 1
 
 
-@pytest.mark.parametrize("group", DIFFERENCES)
-@pytest.mark.parametrize("kind", [Local, Connected, Run])
+# In these, each difference is met and each kind of client meets each event. `make test-full` has every pair.
+USUAL_PAIRS = [(Local, "pool"), (Connected, "job"), (Run, "places")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "group"),
+    [
+        pytest.param(*pair, marks=[pytest.mark.full] * (pair not in USUAL_PAIRS))
+        for pair in itertools.product([Local, Connected, Run], DIFFERENCES)
+    ],
+)
 def test_every_job_gets_its_own_answer(kind, group, request):
     if kind is Run and not shutil.which("cc"):
         pytest.skip("needs a C compiler")

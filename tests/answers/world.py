@@ -18,7 +18,7 @@ class World:
             (self.root / folder).mkdir(parents=True)
             self.write(folder, HEADERS.get(folder))
         (self.root / "link").symlink_to("a")
-        # `make soak` installs another release. Without one, the same release by another path has to do.
+        # `make soak` and CI install another release. Without one, the same release by another path has to do.
         other = max(ROOT.glob(".toolkits/13*/*/*/lib/libnvrtc.so.*"), default=locate()[0])
         (self.root / "other_nvrtc").symlink_to(other)
 

@@ -8,10 +8,11 @@ import zipfile
 
 import pytest
 
+from command import invoke
 from direct import locate
 from nvrtcpool import CompileError, Job
 from nvrtcpool._bundle.format import Bundle
-from support import CRASH, HANG, HERE, case, cli
+from support import CRASH, HANG, HERE, case
 
 
 @pytest.fixture
@@ -46,18 +47,18 @@ def test_a_crash_replays_and_unpacks_after_its_files_are_gone(pool, project, tmp
     pickle.loads(pickle.dumps(pool.submit(project).exception())).save(tmp_path / "crash.zip")
     os.chdir(tmp_path)
     shutil.rmtree("p")
-    done = cli("replay", "crash.zip", "--nvrtc", locate()[0])
+    done = invoke("replay", "crash.zip", "--nvrtc", locate()[0])
     assert (
         done.returncode == 1
         and "SIGSEGV" in done.stderr
         and "Saved with NVRTC {}.{}".format(*needs.version) in done.stdout
     )
 
-    assert cli("replay", "crash.zip", "--unpack", "out").returncode == 0
+    assert invoke("replay", "crash.zip", "--unpack", "out").returncode == 0
     unpacked = {path.name: path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file()}
     assert unpacked["k.cu"] == project.source and "-DNAME=built" in unpacked["README.txt"]
     assert {"deep.h", "memory.h", "built.txt"} < unpacked.keys() and "cuda_fp16.h" not in unpacked
-    assert "not empty" in cli("replay", "crash.zip", "--unpack", "out").stderr
+    assert "not empty" in invoke("replay", "crash.zip", "--unpack", "out").stderr
 
 
 def test_time_outs_memory_errors_and_links_replay(make_pool, tmp_path, needs):
@@ -72,13 +73,13 @@ def test_time_outs_memory_errors_and_links_replay(make_pool, tmp_path, needs):
         with pytest.raises(CompileError) as caught:
             call()
         caught.value.save(tmp_path / "saved")
-        done = cli("replay", tmp_path / "saved", "--memory-limit", "400MiB")
+        done = invoke("replay", tmp_path / "saved", "--memory-limit", "400MiB")
         assert done.returncode == 1 and message in done.stderr
 
 
 def test_a_bundle_of_format_1_opens_whole(tmp_path):
-    assert "It compiled" in cli("replay", HERE / "formats/bundle-v1.zip", "--timeout", 60).stdout
-    cli("replay", HERE / "formats/bundle-v1.zip", "--unpack", tmp_path)
+    assert "It compiled" in invoke("replay", HERE / "formats/bundle-v1.zip", "--timeout", 60).stdout
+    invoke("replay", HERE / "formats/bundle-v1.zip", "--unpack", tmp_path)
     assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {
         "README.txt",
         "reproduce.py",
@@ -103,8 +104,8 @@ def test_nothing_is_written_outside_the_target_folder(tmp_path):
         tmp_path, files=paths, headers=paths, directory="../..", name="../../../name.cu", flags=flags, timeout=60
     )
     (tmp_path / "a").mkdir()
-    assert cli("replay", bundle, "--unpack", tmp_path / "a/out").returncode == 0
-    assert cli("replay", bundle).returncode == 1
+    assert invoke("replay", bundle, "--unpack", tmp_path / "a/out").returncode == 0
+    assert invoke("replay", bundle).returncode == 1
     assert sorted(os.listdir(tmp_path)) == ["a", "bundle.zip"] and os.listdir(tmp_path / "a") == ["out"]
 
 
@@ -112,7 +113,7 @@ def test_nothing_is_written_outside_the_target_folder(tmp_path):
     "changes", [{"format": 2}, {"flags": [1]}, {"source": "missing"}, {"files": []}, {"timeout": "x"}]
 )
 def test_a_damaged_or_newer_bundle_gets_a_message(tmp_path, changes):
-    done = cli("replay", rewritten(tmp_path, **changes))
+    done = invoke("replay", rewritten(tmp_path, **changes))
     assert done.returncode == 2 and "is not a bundle that can be replayed" in done.stderr
 
 
@@ -126,7 +127,7 @@ def test_a_bundle_holds_only_files_that_were_read(pool, tmp_path, ending):
     pool.submit(job).exception().save(tmp_path / "saved.zip")
     saved = Bundle.load(tmp_path / "saved.zip")
     assert saved.files == {f"{tmp_path}/named.h": b"// named.h\n", f"{tmp_path}/probed.h": b""} and not saved.note
-    assert "cannot open" not in cli("replay", tmp_path / "saved.zip").stderr
+    assert "cannot open" not in invoke("replay", tmp_path / "saved.zip").stderr
 
 
 def test_a_bundle_says_when_it_cannot_know_what_was_read(make_pool, stand_in, tmp_path, caplog):
@@ -137,7 +138,7 @@ def test_a_bundle_says_when_it_cannot_know_what_was_read(make_pool, stand_in, tm
     error._reproducer = dataclasses.replace(error._reproducer, request=make_pool()._resolver.resolve(job).request)
     error.save(tmp_path / "saved.zip")
     assert list(Bundle.load(tmp_path / "saved.zip").files) == [f"{tmp_path}/named.h"] and "not known" in caplog.text
-    assert "not known which headers" in cli("replay", tmp_path / "saved.zip").stdout
+    assert "not known which headers" in invoke("replay", tmp_path / "saved.zip").stdout
 
 
 def test_a_replay_names_the_flags_that_it_leaves_out(tmp_path):
@@ -146,6 +147,6 @@ def test_a_replay_names_the_flags_that_it_leaves_out(tmp_path):
     dropped = [f"-Xptxas={writes}", f"-Xptxas=-O1 {writes}", f"-Xptxas=-O1,{writes}", writes, "--never-heard-of"]
     with zipfile.ZipFile(HERE / "formats/bundle-v1.zip") as old:
         flags = json.loads(old.read("bundle.json"))["flags"]
-    done = cli("replay", rewritten(tmp_path, flags=[*flags, "-Xptxas=-O2", *dropped], timeout=60))
+    done = invoke("replay", rewritten(tmp_path, flags=[*flags, "-Xptxas=-O2", *dropped], timeout=60))
     assert f"harmless: {shlex.join(dropped)}\n" in done.stdout and "It compiled" in done.stdout
     assert sorted(os.listdir(tmp_path)) == ["bundle.zip", "mine"] and (tmp_path / "mine").read_text() == "mine"

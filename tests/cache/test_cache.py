@@ -11,17 +11,18 @@ from pathlib import Path
 import pytest
 
 import nvrtcpool_worker
+from marks import choose
 from nvrtcpool import CompileError, CompileTimeout, Job
 from nvrtcpool._cuda.toolkit import find_toolkit
 from nvrtcpool_worker.common import files
 from nvrtcpool_worker.common.files import builtins_beside
-from support import CRASH, HANG, busy_worker, is_gone, run_host, run_together, tiny, wait_until
+from support import CRASH, HANG, busy_worker, cpu_seconds, is_gone, run_host, run_together, tiny, wait_until
 
 STORE = '\nextern "C" __global__ void k(int *o) { *o = VALUE; }\n'
 # Slow to compile once its headers have been read.
 SLOW = """
 template <int N> struct S { S<N - 1> a, b; }; template <> struct S<0> {};
-__global__ void slow() { S<DEPTH> s; }
+__global__ void slow() { S<VALUE == 1 ? DEPTH : 0> s; }
 """
 
 
@@ -39,15 +40,20 @@ def tree(tmp_path, monkeypatch):
     return write
 
 
+@pytest.fixture(scope="module")
+def values(plain):
+    return {plain.compile(STORE, defines={"VALUE": n}).cubin: n for n in range(1, 5)}
+
+
 @pytest.fixture
-def value_of(make_pool, plain):
+def value_of(make_pool, values):
     """The VALUE in a job's binary, once it is known that the cache will serve that job."""
     cached = make_pool()
 
     def value(source, *, caches=True, **fields):
         first, second = (cached.compile(source + STORE, **fields) for _ in range(2))
         assert second.cached == caches and first == second
-        return next(n for n in range(1, 5) if plain.compile(STORE, defines={"VALUE": n}).cubin == first.cubin)
+        return values[first.cubin]
 
     value.pool = cached
     return value
@@ -86,8 +92,8 @@ def test_every_part_of_a_job_is_in_the_key(make_pool):
     assert not make_pool(cache_key="mine").compile(tiny(0)).cached
 
 
-@pytest.mark.parametrize("flag", ["-lineinfo", "-G", "-dlto"])
-@pytest.mark.release
+@pytest.mark.parametrize("flag", choose(["-lineinfo", "-G", "-dlto"], release=["-dlto"]))
+@pytest.mark.release_full
 def test_the_working_directory_counts_only_where_the_outputs_record_it(make_pool, tmp_path, monkeypatch, flag):
     pool = make_pool()
     pool.compile(tiny(0)), pool.compile(tiny(0), options=[flag])
@@ -194,9 +200,14 @@ def test_a_new_header_that_shadows_the_toolkits_misses(tree, value_of):
 
 
 @pytest.mark.parametrize(
-    ("operand", "path"), [("<maybe.h>", "inc/maybe.h"), ('"maybe.h"', "lib/maybe.h"), ("<a/b.h>", "inc/a/b.h")]
+    ("operand", "path"),
+    [
+        ("<maybe.h>", "inc/maybe.h"),
+        pytest.param('"maybe.h"', "lib/maybe.h", marks=pytest.mark.release),
+        ("<a/b.h>", "inc/a/b.h"),
+    ],
 )
-@pytest.mark.release
+@pytest.mark.release_full
 def test_a_has_include_that_flips_misses(tree, value_of, operand, path):
     tree(
         "lib/probe.h",
@@ -246,10 +257,18 @@ def test_failures_are_not_cached(make_pool, cache_dir):
 
 @pytest.fixture(scope="module")
 def slow(plain):
-    """A source that compiles for at least a second."""
-    return next(
-        source for depth in range(18, 40) if plain.compile(source := SLOW.replace("DEPTH", str(depth))).seconds > 1
-    )
+    """A source that takes at least 0.7 s of a core where VALUE is 1."""
+
+    def used():
+        return sum(cpu_seconds(worker.pid) for worker in plain.stats().workers)
+
+    def is_slow(source):
+        before = used()
+        plain.compile(source, defines={"VALUE": 1})
+        return used() > before + 0.7
+
+    plain.warm()
+    return next(filter(is_slow, (SLOW.replace("DEPTH", str(depth)) for depth in range(18, 40))))
 
 
 def test_a_result_whose_header_changed_during_the_compile_is_not_stored(make_pool, tree, slow):
@@ -346,7 +365,7 @@ def test_cancelling_one_leaves_the_others_and_cancelling_all_stops_the_compile(m
     assert isinstance(pool.submit(HANG, timeout=0.1).exception(), CompileTimeout)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", choose(range(4), test=[1]))
 def test_random_edits_and_moves_of_a_header_tree_never_give_a_stale_answer(make_pool, plain, tree, tmp_path, seed):
     chance, cached = random.Random(seed), make_pool()
     folders, names = ["", "one/", "two/", "two/sub/"], ["a.h", "b.h", "c.h"]

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import nvrtcpool
+from command import invoke
 from nvrtcpool._cache import Store, Table
-from support import HERE, cli, environment, host_command, run_host, tiny, wait_until
+from support import HERE, environment, host_command, run_host, tiny, wait_until
 
 
 def entries(folder):
@@ -126,20 +127,28 @@ def test_an_entry_of_format_2_opens_whole(tmp_path):
 def test_an_entry_of_format_1_is_not_read_but_counted_and_removed(cache_dir):
     for command in (["prune", "--size", "1"], ["clear"]):
         entry = planted(cache_dir, 1)
-        assert Store(cache_dir, 1 << 20).read(entry.name) is None and "entries: 1\n" in cli("cache", "info").stdout
-        assert "Removed 1 entries" in cli("cache", *command).stdout and not entry.exists()
+        assert Store(cache_dir, 1 << 20).read(entry.name) is None and "entries: 1\n" in invoke("cache", "info").stdout
+        assert "Removed 1 entries" in invoke("cache", *command).stdout and not entry.exists()
         shutil.rmtree(cache_dir / "entries-v1")
 
 
-def test_a_teams_cache_follows_the_umask_and_may_be_written_by_its_group(cache_dir, tmp_path, caplog, make_pool):
+def test_a_teams_cache_follows_the_umask_and_may_be_written_by_its_group(tmp_path):
     team = tmp_path / "team"
     script = f"os.umask(0o002); print(new_pool(cache={str(team)!r}).compile(tiny(0)).cached)"
     assert [run_host(script, NVRTCPOOL_CACHE_SHARED=1) for _ in range(2)] == ["False", "True"]
     assert {stat.S_IMODE(path.stat().st_mode) for path in (team, *team.rglob("*"))} == {0o664, 0o775}
-    if os.geteuid() == 0:
-        os.chown(team, 65534, 65534)
-        assert not make_pool(cache=team).compile(tiny(0)).cached and "NVRTCPOOL_CACHE_SHARED=1" in caplog.text
-        assert run_host(script, NVRTCPOOL_CACHE_SHARED=1) == "True"
+
+
+def test_another_users_cache_is_trusted_only_as_a_teams(make_pool, cache_dir, caplog, monkeypatch):
+    if os.geteuid():
+        pytest.skip("needs to give a folder to another user")
+    make_pool().compile(tiny(0))
+    os.chown(cache_dir, 65534, 65534)
+    assert not make_pool().compile(tiny(0)).cached and "NVRTCPOOL_CACHE_SHARED=1" in caplog.text
+    for folder in (cache_dir, cache_dir / "entries-v2"):
+        folder.chmod(0o775)
+    monkeypatch.setenv("NVRTCPOOL_CACHE_SHARED", "1")
+    assert make_pool().compile(tiny(0)).cached
 
 
 def test_a_cache_that_root_built_serves_another_user_after_one_chmod():
@@ -158,6 +167,7 @@ def test_a_cache_that_root_built_serves_another_user_after_one_chmod():
 
 
 def test_a_warm_start_does_not_hash_the_library(tmp_path, monkeypatch):
+    monkeypatch.setenv("NVRTCPOOL_CACHE_DIR", str(tmp_path / "empty"))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     script = """
         import psutil
@@ -166,7 +176,7 @@ def test_a_warm_start_does_not_hash_the_library(tmp_path, monkeypatch):
         print(psutil.Process().io_counters().read_chars - before > 10_000_000)
     """
     assert [run_host(script) for _ in range(2)] == ["True", "False"]
-    assert cli("cache", "clear").returncode == 0 and run_host(script) == "True"
+    assert invoke("cache", "clear").returncode == 0 and run_host(script) == "True"
 
 
 def test_the_commands_touch_only_what_the_cache_wrote(make_pool, cache_dir):
@@ -177,14 +187,14 @@ def test_the_commands_touch_only_what_the_cache_wrote(make_pool, cache_dir):
     for path in (*foreign, abandoned):
         path.write_text("mine")
         os.utime(path, (0, 0))
-    assert "entries: 4\n" in cli("cache", "info").stdout
-    assert "Removed 0 entries" in cli("cache", "prune").stdout and not abandoned.exists()
-    assert cli("cache", "prune", "--size", "12KiB").returncode == 0 and 0 < len(entries(cache_dir)) - 1 < 4
-    assert cli("cache", "clear").returncode == 0 and "entries: 0\n" in cli("cache", "info").stdout
+    assert "entries: 4\n" in invoke("cache", "info").stdout
+    assert "Removed 0 entries" in invoke("cache", "prune").stdout and not abandoned.exists()
+    assert invoke("cache", "prune", "--size", "12KiB").returncode == 0 and 0 < len(entries(cache_dir)) - 1 < 4
+    assert invoke("cache", "clear").returncode == 0 and "entries: 0\n" in invoke("cache", "info").stdout
     assert all(path.read_text() == "mine" for path in foreign)
 
 
-def test_eight_processes_race_on_one_folder_under_random_kills(make_pool, cache_dir, tmp_path):
+def test_eight_processes_race_on_one_folder_under_random_kills(make_pool, cache_dir, tmp_path, thinned):
     script = f"""
         import random
         pool = new_pool()
@@ -208,7 +218,7 @@ def test_eight_processes_race_on_one_folder_under_random_kills(make_pool, cache_
 
     racers = [start() for _ in range(8)]
     try:
-        for turn in range(1, 13):
+        for turn in thinned(range(1, 13), 3):
             wait_until(lambda turn=turn: (tmp_path / "progress").stat().st_size > 40 * turn)
             kill(racers.pop(chance.randrange(8)))
             racers.append(start())

@@ -39,18 +39,20 @@ def test_another_checkout_hits_and_its_own_edits_and_shadows_are_seen(make_pool,
     assert pool.compile(checkout("one")).cached
 
 
-@pytest.mark.release
+@pytest.mark.release_full
 @pytest.mark.parametrize(
     "fields",
     [
-        {"body": "assert(o[1]);"},
+        pytest.param({"body": "assert(o[1]);"}, marks=pytest.mark.release),
         {"body": "assert(o[1]);", "arch": "compute_90"},
         {"body": "f(o);", "header": "__device__ void f(int *o) { assert(o[1]); }"},
         {"body": "o[1] = sizeof __FILE__;"},
         {"body": "o[1] = LENGTH;", "header": "enum { LENGTH = sizeof __FILE__ };"},
         {"body": "int unused;"},
         {"header": "#warning from a header"},
-        {"body": "o[1] = hidden++;", "header": "namespace { __device__ int hidden; }"},
+        pytest.param(
+            {"body": "o[1] = hidden++;", "header": "namespace { __device__ int hidden; }"}, marks=pytest.mark.release
+        ),
         {"body": "o[1] = hidden++;", "header": "static __device__ int hidden;", "options": ["-rdc=true"]},
         *({"options": [flag]} for flag in ("-lineinfo", "-G", "-dlto")),
     ],

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from command import invoke
 from support import CRASH, HANG, cli, direct, environment, tiny, wait_until
 
 
@@ -29,7 +30,7 @@ def _sources(tmp_path, monkeypatch):
 
 
 def test_compile_writes_nvrtcs_bytes():
-    done = cli(
+    done = invoke(
         "compile",
         "a.cu",
         "uses.cu",
@@ -53,13 +54,13 @@ def test_compile_writes_nvrtcs_bytes():
 
 @pytest.mark.parametrize(("emit", "mark"), [("ptx", b".entry k1"), ("sass", b"FADD"), ("ltoir", b"\xed\x43\x4e\x7f")])
 def test_each_kind_of_output(emit, mark):
-    assert cli("compile", "a.cu", "--options", "capability=sm_80", "--emit", emit).returncode == 0
+    assert invoke("compile", "a.cu", "--options", "capability=sm_80", "--emit", emit).returncode == 0
     assert mark in Path(f"a.{emit}").read_bytes()
 
 
 def test_failed_jobs_give_1_and_stop_no_other(needs):
     needs(12, 4)
-    done = cli("compile", "bad.cu", "crash.cu", "hang.cu", "a.cu", "--arch", "sm_90", "--timeout", 2)
+    done = invoke("compile", "bad.cu", "crash.cu", "hang.cu", "a.cu", "--arch", "sm_90", "--timeout", 2)
     assert done.returncode == 1 and [path.name for path in Path().glob("*.cubin")] == ["a.cubin"]
     assert (
         all(text in done.stderr for text in ("bad.cu(1)", "SIGSEGV", "timeout of 2 s", "[red]"))
@@ -87,7 +88,7 @@ def test_failed_jobs_give_1_and_stop_no_other(needs):
     ],
 )
 def test_bad_usage_and_a_broken_machine_give_2(arguments, variables, message):
-    done = cli("compile", *arguments.split(), **variables)
+    done = invoke("compile", *arguments.split(), **variables)
     assert done.returncode == 2 and message in done.stderr
 
 
@@ -113,7 +114,7 @@ def test_a_terminal_gets_a_progress_bar(arguments):
 
 
 def test_targets():
-    rows = {line.split()[0]: line for line in cli("targets").stdout.splitlines()}
+    rows = {line.split()[0]: line for line in invoke("targets").stdout.splitlines()}
     assert "Ada" in rows["sm_89"] and "sm_90a" in rows["sm_90"] and "227" in rows["sm_90"]
 
 
@@ -139,7 +140,7 @@ def test_it_fits_in_a_makefile():
 
 def test_json_and_several_kinds():
     Path("t.cu").write_text("template <int N> __global__ void t() { int idle; }")
-    done = cli(
+    done = invoke(
         "compile",
         "t.cu",
         "bad.cu",
@@ -163,7 +164,7 @@ def test_json_and_several_kinds():
 
 @pytest.mark.parametrize("command", ["", "compile", "sweep", "run"])
 def test_help_is_whole_at_80_columns(command):
-    text = cli(*command.split(), "-h", COLUMNS=80).stdout
+    text = invoke(*command.split(), "-h", COLUMNS=80).stdout
     assert "--help" in text and max(map(len, text.splitlines())) <= 80 and "…" not in text
     assert command != "sweep" or "16..256*2" in text
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import workloads
+from marks import choose
 from nvrtcpool import (
     Binary,
     ConfigError,
@@ -43,14 +44,16 @@ def reported(log):
     return found
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"])
-@pytest.mark.release
-def test_resources_are_those_that_ptxas_reports(pool, arch):
+@pytest.mark.parametrize("arch", choose(["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"], release=["sm_80", "sm_100"]))
+@pytest.mark.release_full
+def test_resources_are_those_that_ptxas_reports(pool, arch, thinned):
     """NVRTCPOOL_TEST_CORPUS can name a folder of further kernels."""
     if arch not in pool.nvrtc.architectures:
         pytest.skip(f"this NVRTC lacks {arch}")
     sources = (
-        workloads.corpus(folder) if (folder := os.environ.get("NVRTCPOOL_TEST_CORPUS")) else workloads.corpus(None)[:6]
+        workloads.corpus(folder)
+        if (folder := os.environ.get("NVRTCPOOL_TEST_CORPUS"))
+        else thinned(workloads.corpus(None)[:6], 6)
     )
     jobs = [Job(RESOURCES, name_expressions=["bounded<100>", "bounded<3>"]), *map(Job, sources)]
     checked = 0
@@ -66,8 +69,8 @@ def test_resources_are_those_that_ptxas_reports(pool, arch):
 
 
 @pytest.mark.parametrize("options", [[], ["-rdc=true"], ["-G"]])
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-@pytest.mark.release
+@pytest.mark.parametrize("arch", choose(["sm_80", "sm_90"], release=["sm_90"]))
+@pytest.mark.release_full
 def test_the_other_resources(pool, arch, options):
     kernels = pool.compile(RESOURCES, arch=arch, options=options, name_expressions=["bounded<100>"]).kernels
     bounded, bare = kernels["bounded<100>"], kernels["bare"]

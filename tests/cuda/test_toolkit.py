@@ -4,15 +4,20 @@ import sys
 import pytest
 
 import nvrtcpool
+from marks import choose
 from nvrtcpool import NvrtcUnavailable
 from nvrtcpool._cuda.toolkit import find_toolkit
 from support import tiny
 
 
 @pytest.mark.parametrize(
-    "header", ["cuda_fp16.h", "cuda_bf16.h", "mma.h", "cuda/std/cstdint", "cub/warp/warp_reduce.cuh"]
+    "header",
+    choose(
+        ["cuda_fp16.h", "cuda_bf16.h", "mma.h", "cuda/std/cstdint", "cub/warp/warp_reduce.cuh"],
+        release=["mma.h", "cuda/std/cstdint"],
+    ),
 )
-@pytest.mark.release
+@pytest.mark.release_full
 def test_the_toolkits_headers_need_no_set_up(pool, header, needs):
     if "/" in header:
         needs(12, 4)  # before that, the wheel of CCCL lacks <nv/target>, and its CUB does not support NVRTC

@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from marks import choose
 from nvrtcpool import CompileError, ConfigError, Options, Target
 from support import COSTLY, direct, methods, outputs, run_together, tiny, wait_until
 
@@ -112,25 +113,39 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.release
-@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Options)])
+FIELDS = [field.name for field in dataclasses.fields(Options)]
+BY_RELEASE = ["lto", "ofast_compile", "device_stack_protector", "maxntid", "override_directive_values", "sanitize"]
+# `make test` leaves out most of those that need a second compiler or the disassembler.
+COSTLIER = {*SPELLINGS, "def_store_cache", "force_load_cache", "force_store_cache", "make_errors_visible_at_exit"}
+USUAL = [name for name in FIELDS if name not in COSTLIER or name in BY_RELEASE]
+
+
+def test_each_field_shows_an_effect_or_is_spelled_as_in_the_manuals():
+    assert {name for name in FIELDS if CASES[name][3] is None} == set(SPELLINGS)
+    for name, flags in SPELLINGS.items():
+        value, beside, *_ = CASES[name]
+        assert sorted(Options(**{name: value}, **beside).flags()) == sorted(Options(**beside).flags() + flags)
+
+
+@pytest.mark.release_full
+@pytest.mark.parametrize("name", choose(FIELDS, test=USUAL, release=BY_RELEASE))
 def test_each_field_on_the_real_compiler(pool, needs, name):
     value, beside, release, effect = CASES[name]
     options = Options(**{name: value}, **beside)
+    source = SOURCE if options.maxrregcount or options.minnctapersm else SOURCE.replace("48", "2")  # which is quicker
     if needs.version < release:
         if name in ("ofast_compile", "g_tensor_memory_access_check", "gno_tensor_memory_access_check"):
             needs(*release)
         with pytest.raises(ConfigError, match=r"needs NVRTC 12\.\d or later"):
-            pool.compile(SOURCE, options=options)
+            pool.compile(source, options=options)
         return
     results = []
     for each in (options, Options(**beside)) if effect else (options,):
-        future = pool.submit(SOURCE, options=each)
+        future = pool.submit(source, options=each)
         results.append(future.exception() or future.result())
     if effect is None:
         flags = [flag for flag in options.flags() if "gpu-arch" not in flag]
-        assert sorted(options.flags()) == sorted(Options(**beside).flags() + SPELLINGS[name])
-        assert outputs(results[0]) == outputs(direct(SOURCE, flags, arch=options.arch or "sm_90"))
+        assert outputs(results[0]) == outputs(direct(source, flags, arch=options.arch or "sm_90"))
     else:
         assert effect(results[0]) and not effect(results[1])
 
@@ -250,11 +265,11 @@ def test_program_options_are_taken_as_they_are(pool):
     assert binary.arch == "sm_80" and binary.kernels["k"].registers == 32 and b"mine.cu" in binary.ptx
 
 
-@pytest.mark.release
+@pytest.mark.release_full
 @pytest.mark.parametrize(
     ("flag", "hint"),
     [
-        ("--use-fast-math", "Did you mean --use_fast_math?"),
+        pytest.param("--use-fast-math", "Did you mean --use_fast_math?", marks=pytest.mark.release),
         ("-maxregcount=32", "Did you mean --maxrregcount=32?"),
         ("-O3", "Did you mean -Xptxas=-O3?"),
         ("--std=c++99", "invalid value for --std"),

@@ -51,7 +51,7 @@ def test_the_figures_are_those_of_nvidias_arch_traits(pool, needs):
     assert pool.compile("\n".join(checks), options=["-default-device"]).log == ""
 
 
-def test_occupancy_is_that_of_the_toolkits_calculator(tmp_path, needs):
+def test_occupancy_is_that_of_the_toolkits_calculator(tmp_path, needs, thinned):
     needs(13, 5)
     if not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
@@ -62,7 +62,7 @@ def test_occupancy_is_that_of_the_toolkits_calculator(tmp_path, needs):
     for number, sm in MULTIPROCESSORS.items():
         target = Target.of(number)
         device = *divmod(number, 10), sm.threads, 32768 if number in (53, 62) else 65536, sm.shared_kib << 10
-        for _ in range(1500):
+        for _ in thinned(range(1500), 5):
             used = (
                 chance.randint(1, chance.choice((40, 255))),
                 chance.choice((0, 0, chance.randrange(49152))),
@@ -131,7 +131,7 @@ def mma(core):
     return f'asm volatile("{{ .reg .b32 r; .reg .f32 f; .reg .f64 d; {instruction} }}");'
 
 
-def test_each_architecture_compiles_its_tensor_core_shapes_and_no_later_ones(pool, needs):
+def test_each_architecture_compiles_its_tensor_core_shapes_and_no_later_ones(pool, needs, thinned):
     needs(12, 9)
     every = Target.of(121).tensor_cores
     jobs = []
@@ -139,7 +139,8 @@ def test_each_architecture_compiles_its_tensor_core_shapes_and_no_later_ones(poo
         own = Target.of(arch).tensor_cores
         jobs.append(Job(f"__global__ void k() {{ {' '.join(map(mma, own))} }}", arch=arch, tag=True))
         jobs += [
-            Job(f"__global__ void k() {{ {mma(core)} }}", arch=arch, tag=False) for core in every if core not in own
+            Job(f"__global__ void k() {{ {mma(core)} }}", arch=arch, tag=False)
+            for core in thinned([core for core in every if core not in own], 4)
         ]
     assert [(o.job.arch, o.job.source, str(o.error)) for o in pool.map(jobs) if o.ok != o.job.tag] == []
     assert {core.input_type for core in set(every) - set(Target.of(121, allow_tf32=False).tensor_cores)} == {"tf32"}

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from marks import choose
 from nvrtcpool import CompileError, CompilerCrash, CompileTimeout, ConfigError, Job
 from nvrtcpool._pool.fallbacks import with_fallback
 from support import COSTLY, CRASH, HANG, HERE, busy_worker, case, direct, outputs, run_together, tiny
@@ -117,8 +118,8 @@ def test_a_rescue_from_a_kill_is_not_kept(make_pool):
         assert future.result().fallback
 
 
-@pytest.mark.release
-@pytest.mark.parametrize("prefix", ["", COSTLY])
+@pytest.mark.release_full
+@pytest.mark.parametrize("prefix", choose(["", COSTLY], release=[""]), ids=["plain", "forked"])
 def test_a_rescue_ends_when_the_header_that_crashed_is_mended_or_shadowed(make_pool, tmp_path, needs, prefix):
     needs(12, 4)
     pool, folders = make_pool(fallbacks=[["-DCURED"]]), [tmp_path / "first", tmp_path]

@@ -99,20 +99,20 @@ def test_a_forked_child_has_its_own_workers_and_never_touches_the_parents():
     """)
 
 
-def test_forking_while_other_threads_submit_and_spawn():
-    run_host("""
+def test_forking_while_other_threads_submit_and_spawn(thinned):
+    run_host(f"""
         from concurrent.futures import wait
         pool, stop = new_pool(2), threading.Event()
         def churn():
             while not stop.is_set():
-                future = pool.submit(HANG + f"// {time.time()}")
+                future = pool.submit(HANG + f"// {{time.time()}}")
                 wait([future], 0.005)
                 future.cancel()
         threads = [threading.Thread(target=churn) for _ in range(3)]
         [thread.start() for thread in threads]
-        for number in range(15):
+        for number in {thinned(range(15), 3)}:
             if (child := os.fork()) == 0:
-                links = [os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd") if int(n) > 2]
+                links = [os.path.realpath(f"/proc/self/fd/{{n}}") for n in os.listdir("/proc/self/fd") if int(n) > 2]
                 inherited = any("pipe:" in link or "memfd" in link for link in links)
                 os._exit(inherited or not pool.compile(tiny(number)).cubin)
             assert os.waitpid(child, 0)[1] == 0

@@ -14,6 +14,7 @@ import pytest
 
 import nvrtcpool
 from contract import PoolContract
+from marks import choose
 from nvrtcpool import CompilerCrash, CompileTimeout, ConfigError, Job, PoolClosed
 from support import HANG, HERE, PATIENCE, busy_worker, cpu_seconds, direct, outputs, run_host, tiny, wait_until
 
@@ -56,8 +57,8 @@ def test_warm_starts_them_all_and_the_library_describes_itself(make_pool):
     assert pool.stats().spawned == 2
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89"])
-@pytest.mark.release
+@pytest.mark.parametrize("arch", choose(["sm_80", "sm_86", "sm_89"], release=["sm_80"]))
+@pytest.mark.release_full
 def test_a_valid_kernel_crashes_the_pool_only_where_it_crashes_nvrtc(pool, arch, capsys):
     runpy.run_path(HERE / "cases" / "crash_valid_kernel.py")
     source = capsys.readouterr().out

@@ -28,12 +28,12 @@ def test_a_lock_that_ctrl_c_left_held_costs_one_future(make_pool, cancel):
         other_thread.submit(pool.close, cancel).result(PATIENCE)
 
 
-def test_interrupts_while_polling_stall_nothing():
-    run_host("""
+def test_interrupts_while_polling_stall_nothing(thinned):
+    run_host(f"""
         import random
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         with new_pool() as pool:
-            for number in range(150):
+            for number in {thinned(range(150), 3)}:
                 future = pool.submit("", options=["--refused-at-once"])
                 try:
                     signal.setitimer(signal.ITIMER_REAL, random.Random(number).uniform(1e-4, 3e-4))

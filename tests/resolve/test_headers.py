@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from command import invoke
 from nvrtcpool import CompileError, ConfigError, Job
 from nvrtcpool._cuda.toolkit import STD_HEADERS
-from support import CRASH, cli, methods, run_together, tiny
+from support import COSTLY, CRASH, methods, run_together, tiny
 
 KERNEL = 'extern "C" __global__ void k(float *o) { %s }'
 USES = """
@@ -22,16 +23,17 @@ USES = """
 
 
 @pytest.mark.release
-def test_every_standard_header_has_its_names(pool, needs):
+@pytest.mark.parametrize("body", [pytest.param(USES, id="used"), pytest.param("", id="bare", marks=pytest.mark.full)])
+def test_every_standard_header_has_its_names(pool, needs, body):
     needs(12, 4)
     has = "#if !__has_include(<cuda/std/{0}>) && {1}\n#else\n#include <{0}>\n#endif\n"
     twinned = lambda name: int(f"<cuda/std/{name}>" in Path(STD_HEADERS, name).read_text())  # noqa: E731
     includes = "".join(has.format(name, twinned(name)) for name in sorted(os.listdir(STD_HEADERS)))
-    binary = pool.compile(
-        f"#include <cuda.h>\n{includes}{KERNEL % USES}", std_headers=True, options=["-std=c++20", "-default-device"]
-    )
+    source, options = includes + KERNEL % body, ["-std=c++20"]
+    if body:
+        source, options = f"#include <cuda.h>\n{source}", [*options, "-default-device"]
+    binary = pool.compile(source, std_headers=True, options=options)
     assert binary.cubin and binary.log == ""
-    assert pool.compile(includes + KERNEL % "", std_headers=True, options=["-std=c++20"]).log == ""
 
 
 def test_they_are_off_by_default_and_searched_last(make_pool, tmp_path):
@@ -44,11 +46,11 @@ def test_they_are_off_by_default_and_searched_last(make_pool, tmp_path):
 
 def test_they_work_with_checkpoints_the_cache_and_bundles(make_pool, tmp_path, needs):
     needs(12, 4)
-    pool, start = make_pool(std_headers=True), "#include <stdint.h>\n#include <type_traits>\n"
+    pool, start = make_pool(std_headers=True), f"#include <stdint.h>\n#include <cstring>\n{COSTLY}"
     assert methods(run_together(pool, [start + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
     assert pool.compile(start + tiny(0)).cached
     pool.submit(start + CRASH).exception().save(tmp_path / "saved.zip")
-    assert "SIGSEGV" in cli("replay", tmp_path / "saved.zip").stderr
+    assert "SIGSEGV" in invoke("replay", tmp_path / "saved.zip").stderr
 
 
 @pytest.mark.parametrize(

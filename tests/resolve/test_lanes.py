@@ -95,6 +95,8 @@ OF_NVRTC = [
     "--no-cache",
 ]
 OF_LINKER = ["-lto", "-ftz=1", "-prec-div=0", "-prec-sqrt=0", "-fma=0", "-maxrregcount=32", "-lineinfo"]
+NEW_TO_LINKER = {"-Ofc=mid", "-Ofc=max", "-O0", "-Xptxas=--maxntid=64", "-Xptxas=--minnctapersm=2"}
+NEW_TO_LINKER |= {"-Xptxas=--override-directive-values", "-Xptxas=--make-errors-visible-at-exit"}
 LEAKING = [["-G"], [" -G"], ["-G", "--dopt=on"], ["-restrict"], ["-Xptxas", "-g"], ["-Xptxas=-O0", "-Xptxas=-g"]]
 LEAKING += [["-Ofc=max"], ["-Ofc", "mid"], ["--optimization-info=inline"]]
 
@@ -121,15 +123,16 @@ def test_every_flag_that_shares_a_worker_is_tried_here():
 
 @pytest.mark.release
 @pytest.mark.parametrize("flags", [OF_NVRTC, OF_PTXAS], ids=["nvrtc", "ptxas"])
-def test_the_flags_that_share_a_worker_leave_nothing_behind(make_pool, needs, flags):
+def test_the_flags_that_share_a_worker_leave_nothing_behind(make_pool, needs, flags, thinned):
     pool = make_pool(accelerate=False)
-    assert_as_in_fresh_processes(pool, [[flag] for flag in flags] + [[]])
+    assert_as_in_fresh_processes(pool, [[flag] for flag in thinned(flags, 5)] + [[]])
     assert pool.stats().spawned == 1 or needs.version < (12, 8)
 
 
 @pytest.mark.release
-def test_other_flags_reach_no_later_job(make_pool):
-    assert_as_in_fresh_processes(make_pool(cache=False), [flags for each in LEAKING for flags in (each, [], each)])
+def test_other_flags_reach_no_later_job(make_pool, thinned):
+    sequence = [flags for each in thinned(LEAKING, 2) for flags in (each, [], each)]
+    assert_as_in_fresh_processes(make_pool(cache=False), sequence)
 
 
 @pytest.mark.release
@@ -139,15 +142,17 @@ def test_the_numbers_of_calls_begin_afresh(make_pool):
 
 
 @pytest.mark.release
-def test_a_link_leaves_nothing_behind(make_pool):
-    pool = make_pool(cache=False)
+def test_a_link_leaves_nothing_behind(make_pool, needs, thinned):
+    pool, refused = make_pool(cache=False), set()
     part = pool.compile(SENSITIVE, options=["-dlto"])
     expected = pool.link([part]).cubin
-    for flag in (*OF_LINKER, *OF_PTXAS, "-Ofc=mid", "-Ofc=max", "-g", "-O0"):
+    for flag in (*thinned(OF_LINKER + OF_PTXAS, 5), "-Ofc=mid", "-Ofc=max", "-g", "-O0"):
         try:
-            pool.link([part], options=[flag])
-        except CompileError as error:  # an older release lacks it, or it does not suit these kernels
+            assert "k" in pool.link([part], options=[flag]).kernels, flag
+        except CompileError as error:
             assert error.status
+            refused.add(flag)
+    assert refused <= (NEW_TO_LINKER if needs.version < (12, 9) else set())
     assert pool.link([part]).cubin == expected
 
 

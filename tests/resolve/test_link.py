@@ -19,7 +19,7 @@ from nvrtcpool._cuda.toolkit import find_toolkit
 from nvrtcpool_worker.common.flag_table import NVRTC
 from support import HANG, case, tiny
 
-pytestmark = pytest.mark.release
+pytestmark = pytest.mark.release_full
 
 CALLER = (
     'extern __device__ int twice(int); extern "C" __global__ void k(int *o) { o[threadIdx.x] = twice(threadIdx.x); }'
@@ -36,6 +36,7 @@ CALLEE = "__device__ int twice(int x) { return 2 * x; }"
         ({"options": ["-rdc=true"], "arch": "compute_90"}, "ptx"),
     ],
 )
+@pytest.mark.release
 def test_linking_each_kind_of_input(make_pool, fields, kind):
     pool = make_pool(options=["-std=c++17", "-DUSED_IN_COMPILES"])
     parts = [pool.compile(source, **fields) for source in (CALLER, CALLEE)]
@@ -115,7 +116,8 @@ VALUES = {
 }
 
 
-def test_every_documented_option_goes_through_a_compile_and_a_link(make_pool, tmp_path, monkeypatch):
+@pytest.mark.release
+def test_every_documented_option_goes_through_a_compile_and_a_link(make_pool, tmp_path, monkeypatch, thinned):
     monkeypatch.chdir(tmp_path)
     documented = re.findall(
         r"(?m)^ \* {5}- \\c --([\w-]+)", next(Path(locate()[1][0]).parent.parent.glob("*/include/nvrtc.h")).read_text()
@@ -123,14 +125,14 @@ def test_every_documented_option_goes_through_a_compile_and_a_link(make_pool, tm
     assert len(documented) > 30 and set(documented) <= set(NVRTC)
     pool, linked = make_pool(cache=False), 0
     part = pool.compile(tiny(0), options=["-dlto"])
-    for name in dict.fromkeys(documented):
+    for name in (tried := thinned(dict.fromkeys(documented), 6)):
         options = [f"--{name}={VALUES[name]}" if name in VALUES else f"--{name}"]
         if name != "use-bundled-headers" and (error := pool.submit(tiny(0), options=options).exception()):
             assert "tile" in name or name in ("gen-opt-lto", "use-pch", "device-float128", "utf-8", "version-ident"), (
                 error
             )  # each needs more
         linked += list(pool.link([part], options=options).kernels) == ["k0"]
-    assert linked == len(set(documented))
+    assert linked == len(tried)
 
 
 def test_a_pools_compile_options_do_not_stop_its_links(make_pool):
@@ -148,6 +150,7 @@ def test_a_setting_beside_fast_math_wins(pool, field, instruction):
         assert (instruction in pool.link([part], options=[*options.flags(), "-ptx"]).ptx) == value
 
 
+@pytest.mark.release
 def test_a_flag_that_the_linker_refuses_is_a_config_error(pool):
     with pytest.raises(ConfigError, match="nvJitLink refused a flag") as caught:
         pool.link([pool.compile(tiny(0))], options=["-kernel-used=k0"])

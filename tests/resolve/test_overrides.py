@@ -55,13 +55,15 @@ JOBS = [
 
 
 @pytest.mark.parametrize("level", [..., 0, 1, 2, 3, "debug"])
-def test_no_combination_breaks_a_job_that_compiled(pool, needs, level):
+def test_no_combination_breaks_a_job_that_compiled(pool, needs, level, thinned):
     needs(12, 9)
     wanted = set()
     for words, lineinfo, sanitize in itertools.product(JOBS, (..., True, False), (..., "memcheck", None)):
         settings = {"optimization": level, "lineinfo": lineinfo, "sanitize": sanitize}
         wanted.add(tuple(overridden(words, **{name: value for name, value in settings.items() if value is not ...})))
-    jobs = (Job("" if "-Xptxas=-astoolspatch" in words else tiny(0), options=words) for words in sorted(wanted))
+    jobs = (
+        Job("" if "-Xptxas=-astoolspatch" in words else tiny(0), options=words) for words in thinned(sorted(wanted), 20)
+    )
     assert [(outcome.job.options, outcome.error.log) for outcome in pool.map(jobs) if not outcome.ok] == []
 
 

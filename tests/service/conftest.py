@@ -1,12 +1,15 @@
+import functools
+import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
-from support import environment
+import nvrtcpool
+from support import environment, wait_until
 
 
 @pytest.fixture
@@ -16,9 +19,8 @@ def folder():
         yield Path(name)
 
 
-@pytest.fixture
-def serve(folder):
-    """Starts a server, whose `path` is its socket."""
+@contextmanager
+def serving(folder):
     started = []
     with ExitStack() as stack:
 
@@ -34,3 +36,26 @@ def serve(folder):
 
         yield start
     assert all(server.returncode in (0, 130, -9) for server in started)
+
+
+@pytest.fixture
+def serve(folder):
+    """Starts a server, whose `path` is its socket."""
+    with serving(folder) as start:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def shared_server():
+    """For tests that do a server no harm. Gives the one with that many workers, idle and with an empty cache."""
+    with tempfile.TemporaryDirectory() as name, serving(Path(name)) as start:
+        start_once = functools.cache(lambda workers: start("-j", workers, NVRTCPOOL_CACHE_DIR=f"{name}/{workers}"))
+
+        def get(workers):
+            server = start_once(workers)
+            with nvrtcpool.connect(server.path) as pool:
+                wait_until(lambda: not any(worker.busy for worker in pool.stats().workers))
+            shutil.rmtree(f"{name}/{workers}", ignore_errors=True)
+            return server
+
+        yield get

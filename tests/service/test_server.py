@@ -14,6 +14,7 @@ import pytest
 import nvrtcpool
 from contract import PoolContract
 from direct import locate
+from marks import choose
 from nvrtcpool import CompileError, CompileTimeout, ConfigError, WorkerStartError
 from nvrtcpool._service import frames
 from support import (
@@ -34,6 +35,7 @@ from support import (
 )
 
 HELLO = frames.encode("hello", [("version", 1)])
+LIBRARY = locate()[0]
 
 
 @pytest.fixture
@@ -50,11 +52,12 @@ def connect():
 
 class TestConnectedPool(PoolContract):
     @pytest.fixture
-    def make_pool(self, serve, connect):
-        def make(workers=1, cache=True, **defaults):
-            return connect(serve("-j", workers, "--cache" if cache else "--no-cache"), **defaults)
+    def make_pool(self, shared_server, connect):
+        return lambda workers=1, **defaults: connect(shared_server(workers), **defaults)
 
-        return make
+    def test_a_hit_needs_no_worker_and_an_edit_misses(self, serve, connect, tmp_path):
+        """Each pool has a new server, on this test's cache."""
+        super().test_a_hit_needs_no_worker_and_an_edit_misses(lambda: connect(serve("-j", 1)), tmp_path)
 
     def worker_has_ended(self, pid):
         """The server ends it, in its own time."""
@@ -100,9 +103,9 @@ def test_a_request_carries_its_folder_and_its_own_overrides(serve, tmp_path):
     assert run_host(script, NVRTCPOOL_SERVER=server.path, NVRTCPOOL_LINEINFO=1) == "True False"
 
 
-def test_a_job_without_speed_ups_does_not_join_one_that_has_them(serve, connect, needs):
+def test_a_job_without_speed_ups_does_not_join_one_that_has_them(shared_server, connect, needs):
     needs(12, 4)
-    server = serve()
+    server = shared_server(2)
     fast, slow = connect(server), connect(server, accelerate=False)
     with fast.paused():
         futures = fast.submit(tiny(0)), slow.submit(tiny(0))
@@ -147,8 +150,8 @@ def test_clients_take_turns_and_each_keeps_its_own_order(serve, connect):
     assert not sweep[-1].done() and isinstance(sweep[0].exception(), CompileTimeout)
 
 
-def test_a_client_that_dies_has_its_jobs_cancelled_and_its_pause_lifted(serve, connect):
-    server = serve("-j", 1)
+def test_a_client_that_dies_has_its_jobs_cancelled_and_its_pause_lifted(shared_server, connect):
+    server = shared_server(1)
     script = f"""
         pool = nvrtcpool.connect({str(server.path)!r}, arch=ARCH)
         pool.submit(HANG)
@@ -168,9 +171,9 @@ def test_a_client_that_dies_has_its_jobs_cancelled_and_its_pause_lifted(serve, c
         wait_until(lambda: is_gone(worker))
 
 
-def test_a_forked_child_makes_its_own_connection(serve):
+def test_a_forked_child_makes_its_own_connection(shared_server):
     run_host(f"""
-        pool = nvrtcpool.connect({str(serve("-j", 2).path)!r}, arch=ARCH)
+        pool = nvrtcpool.connect({str(shared_server(2).path)!r}, arch=ARCH)
         pending = pool.submit(HANG)
         worker = busy_worker(pool)
         if os.fork() == 0:
@@ -181,8 +184,8 @@ def test_a_forked_child_makes_its_own_connection(serve):
     """)
 
 
-def test_a_client_that_stops_reading_stalls_no_other(serve, connect):
-    server = serve("-j", 1)
+def test_a_client_that_stops_reading_stalls_no_other(shared_server, connect):
+    server = shared_server(1)
     pool, large = connect(server), "__device__ char table[200000] = {1};"
     pool.compile(large)
     with raw(server, HELLO + b"".join(compile_frame(n, large) for n in range(40))) as deaf:
@@ -258,7 +261,7 @@ def test_bad_arguments(monkeypatch, folder):
 
 def damaged(chance):
     link = frames.encode("link", [("id", 2), ("linker", "/none"), ("input_kind", "ptx"), ("input", b"x")])
-    options = ("header_name", "a"), ("header", ""), ("timeout", 5), ("priority", 1), ("library", locate()[0])
+    options = ("header_name", "a"), ("header", ""), ("timeout", 5), ("priority", 1), ("library", LIBRARY)
     others = (
         frames.encode(kind, [("id", 3), ("workers", 1)]) for kind in ("cancel", "stats", "pause", "resume", "warm")
     )
@@ -269,7 +272,7 @@ def damaged(chance):
     return bytes(data)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", choose(range(3), test=[0]))
 def test_the_parser_gives_messages_or_its_own_error(seed):
     chance, outcomes = random.Random(seed), set()
     for _ in range(3000):
@@ -300,8 +303,8 @@ def test_a_bad_frame_ends_only_its_connection(serve, connect):
     assert pool.compile(tiny(0)).cubin and not running.done() and not is_gone(worker)
 
 
-def test_64_clients_at_once(serve, connect):
-    server = serve("-j", 2)
+def test_64_clients_at_once(shared_server, connect):
+    server = shared_server(2)
     pools = [connect(server) for _ in range(64)]
 
     def kernels(index):

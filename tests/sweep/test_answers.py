@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from command import invoke
 from nvrtcpool import Job
 from nvrtcpool.sweep import Space, Summary, sweep
-from support import cli
 
 BODY = "float a[{0}]; for (int i = 0; i < {0}; i++) a[i] = o[i * 99]; __syncthreads();"
 BODY += "for (int i = 0; i < {0}; i++) o[i] = a[i];"
@@ -25,7 +25,7 @@ def _folder(tmp_path, monkeypatch):
 
 def run(source, arguments):
     Path("k.cu").write_text(source)
-    return cli("sweep", "k.cu", "--arch", 90, *arguments.split())
+    return invoke("sweep", "k.cu", "--arch", 90, *arguments.split())
 
 
 def test_one_kernel_stands_for_the_whole_sweep(pool):

@@ -141,10 +141,10 @@ def test_what_is_unclear_names_its_line(tmp_path, text, message):
 
 
 def test_a_long_file_is_read_a_piece_at_a_time(tmp_path):
-    (tmp_path / "many.json").write_text(json.dumps([{"N": n, "PADDING": "x" * 1000} for n in range(30_000)]))
+    (tmp_path / "many.json").write_text(json.dumps([{"N": n, "PADDING": "x" * 10_000} for n in range(3000)]))
     tracemalloc.start()
     try:
-        assert sum(int(config["N"]) for config in Space(configs=tmp_path / "many.json")) == sum(range(30_000))
+        assert sum(int(config["N"]) for config in Space(configs=tmp_path / "many.json")) == sum(range(3000))
         assert tracemalloc.get_traced_memory()[1] < (tmp_path / "many.json").stat().st_size / 2
     finally:
         tracemalloc.stop()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from command import invoke
 from nvrtcpool import ConfigError, Job, Options
 from nvrtcpool.sweep import Space, Summary, _report, sweep
 from support import CRASH, HANG, cli, direct, wait_until
@@ -50,7 +51,7 @@ def test_a_whole_sweep(needs):
         "--block",
         "256",
     ]
-    done = cli("sweep", "k.cu", "--arch", "sm_90", *arguments, "--timeout", 3, "--out", "out", "--report", "r.csv")
+    done = invoke("sweep", "k.cu", "--arch", "sm_90", *arguments, "--timeout", 3, "--out", "out", "--report", "r.csv")
     assert done.returncode == 0
     for line in (
         "8 configurations: 4 ok",
@@ -69,7 +70,7 @@ def test_a_whole_sweep(needs):
         "shared",
     )
     assert Path("out", large["file"]).read_bytes() == direct(SOURCE, ["-DMODE=0", "-DSIZE=8192"]).cubin
-    assert "SIGSEGV" in cli("replay", Path("out", rows["2", "256"]["file"])).stderr
+    assert "SIGSEGV" in invoke("replay", Path("out", rows["2", "256"]["file"])).stderr
 
 
 def test_parameters_fill_name_expressions_options_and_the_block(pool):
@@ -134,7 +135,7 @@ def test_an_interrupt_leaves_a_valid_report_and_the_next_run_resumes(report, num
         running.send_signal(number)
         assert "2 configurations" in running.communicate()[0] and running.returncode == 130
     assert Path(report).read_text().endswith("</script>\n" if report == "r.html" else "\n")
-    assert cli(*arguments, "--param", "MODE=0,1", "--resume").returncode == 0
+    assert invoke(*arguments, "--param", "MODE=0,1", "--resume").returncode == 0
     assert {str(record["cached"]).lower() for record in records(report) if record["status"] == "ok"} == {"true"}
 
 
@@ -156,7 +157,7 @@ def test_an_interrupt_leaves_a_valid_report_and_the_next_run_resumes(report, num
     ],
 )
 def test_exit_statuses(arguments, status, message):
-    done = cli("sweep", "k.cu", "--arch", 90, *arguments.split())
+    done = invoke("sweep", "k.cu", "--arch", 90, *arguments.split())
     assert done.returncode == status and message in done.stdout + done.stderr
 
 

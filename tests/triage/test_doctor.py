@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from command import invoke
 from nvrtcpool._cuda import devices
 from nvrtcpool._triage.doctor import Examination
 from support import cli
@@ -12,12 +13,13 @@ def test_doctor_shows_what_it_found_and_tried(needs):
     found = json.loads(done.stdout)
     assert done.returncode == 0 and found["nvrtc"]["version"] == "{}.{}".format(*needs.version)
     assert found["overrides"] == {"NVRTCPOOL_LINEINFO": "on"} and "SIGSEGV" in found["trials"]["crash_recovery"]
-    assert found["nvrtc"]["path"] in cli("doctor").stdout
+    assert found["nvrtc"]["path"] in invoke("doctor").stdout
 
 
 @pytest.mark.parametrize("variable", ["NVRTC_PATH", "NVRTCPOOL_PYTHON", "NVRTCPOOL_SANITIZE", "NVRTCPOOL_CACHE_SIZE"])
 def test_doctor_gives_the_fix_for_a_bad_variable(variable):
-    done = cli("doctor", "--json", **{variable: "/no/such"})
+    run = cli if variable == "NVRTCPOOL_SANITIZE" else invoke  # a process reads the overrides once
+    done = run("doctor", "--json", **{variable: "/no/such"})
     assert done.returncode == 2 and variable in json.loads(done.stdout)["problems"][0]["fix"]
 
 

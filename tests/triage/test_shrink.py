@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from support import CRASH, HANG, cli, direct, environment, tiny
+from command import invoke
+from support import CRASH, HANG, direct, environment, tiny
 
 OTHERS = "\n".join(map(tiny, range(12)))
 
@@ -38,7 +39,7 @@ def test_a_crash_among_headers_becomes_one_small_file(pool):
     }
     pool.submit(source, options=["-DNEEDED", "--use_fast_math"], **fields).exception().save("crash.zip")
 
-    assert cli("shrink", "crash.zip", "--out", "out").returncode == 0
+    assert invoke("shrink", "crash.zip", "--out", "out").returncode == 0
     small, report = Path("out/kernel.cu").read_text(), Path("out/README.txt").read_text()
     assert "st.param" in small and "#" not in small and "unused" not in small and len(small) < 160, small
     assert (
@@ -47,12 +48,12 @@ def test_a_crash_among_headers_becomes_one_small_file(pool):
         and "NVRTC: {}.{}.".format(*pool.nvrtc.version) in report
     )
     assert "fast_math" not in report and "k3" not in report and "st.param" in Path("out/kernel.ptx").read_text()
-    assert command_in("out")[0] == "ptxas" and "SIGSEGV" in cli("replay", "out/bundle.zip").stderr
+    assert command_in("out")[0] == "ptxas" and "SIGSEGV" in invoke("replay", "out/bundle.zip").stderr
 
 
 def test_an_error_keeps_its_words_and_its_script_needs_only_python(pool):
     pool.submit(f'{OTHERS}\nstatic_assert(sizeof(int) == 3, "three");').exception().save("error.zip")
-    assert cli("shrink", "error.zip", "--out", "out", "-j", 2).returncode == 0
+    assert invoke("shrink", "error.zip", "--out", "out", "-j", 2).returncode == 0
     assert Path("out/kernel.cu").read_text().startswith("static_assert")
     done = subprocess.run([sys.executable, "-IS", *command_in("out")[1:]], cwd="out", capture_output=True, text=True)
     assert done.returncode == 6 and '"three"' in done.stderr
@@ -60,13 +61,13 @@ def test_an_error_keeps_its_words_and_its_script_needs_only_python(pool):
 
 def test_the_report_tells_a_hang_in_the_front_end(pool):
     pool.submit('#include "h"', headers={"h": HANG}, timeout=1).exception().save("hang.zip")
-    assert "Stage: front end" in cli("replay", "hang.zip", "--unpack", "out").stdout
+    assert "Stage: front end" in invoke("replay", "hang.zip", "--unpack", "out").stdout
     assert "did not finish within 1 s" in Path("out/README.txt").read_text()
 
 
 def test_a_bundle_that_does_not_reproduce_is_refused_at_once(pool):
     pool.submit("#include <cuda_fp16.h>", timeout=1e-3).exception().save("slow.zip")
-    done = cli("shrink", "slow.zip", "--out", "out", "--timeout", 60)
+    done = invoke("shrink", "slow.zip", "--out", "out", "--timeout", 60)
     assert done.returncode == 2 and "does not reproduce its CompileTimeout here: the job compiles" in done.stderr
 
 
@@ -77,19 +78,19 @@ def test_an_interrupt_keeps_the_best_so_far(pool):
         assert running.stderr.readline().startswith(b"It reproduces")
         running.send_signal(signal.SIGINT)
         assert running.wait() == 130
-    assert "SIGSEGV" in cli("replay", "out/bundle.zip").stderr and Path("out/kernel.ptx").exists()
+    assert "SIGSEGV" in invoke("replay", "out/bundle.zip").stderr and Path("out/kernel.ptx").exists()
 
 
 def test_the_budget_ends_the_search(pool):
     pool.submit(f"{OTHERS}\n{HANG}", timeout=1).exception().save("hang.zip")
-    done = cli("shrink", "hang.zip", "--out", "out", "--budget", 5)
+    done = invoke("shrink", "hang.zip", "--out", "out", "--budget", 5, "-j", 1)
     assert "The budget is spent" in done.stderr and "S<50>" in Path("out/kernel.cu").read_text()
 
 
 def test_compile_saves_a_crash_and_replay_cures_it_with_options():
     source = f"#ifdef CURED\n{tiny(1)}\n#else\n{CRASH}\n#endif"
     Path("k.cu").write_text(source)
-    said = cli("compile", "k.cu", "--arch", 90).stderr
+    said = invoke("compile", "k.cu", "--arch", 90).stderr
     assert "--fallback" in said and "nvrtcpool shrink k.failure.zip" in said
-    assert cli("replay", "k.failure.zip", "--options", "extra=-DCURED", "-o", "k.cubin").returncode == 0
+    assert invoke("replay", "k.failure.zip", "--options", "extra=-DCURED", "-o", "k.cubin").returncode == 0
     assert Path("k.cubin").read_bytes() == direct(source, ["-DCURED"]).cubin

@@ -6,15 +6,16 @@ import re
 import pytest
 
 import workloads
+from marks import choose
 from nvrtcpool import Job
 from support import COSTLY, direct_all, methods, outputs, run_together
 
-pytestmark = pytest.mark.release
+pytestmark = pytest.mark.release_full
 
 STORE = 'extern "C" __global__ void k(int *o) { *o = %s; }\n'
 
 
-def check(pool, jobs):
+def check(pool, jobs, compared=list):
     """Returns each job's outcome."""
 
     def reference(job):
@@ -24,7 +25,8 @@ def check(pool, jobs):
         return {"source": job.source, "flags": flags, **fields}
 
     outcomes = run_together(pool, jobs)
-    for job, outcome, expected in zip(jobs, outcomes, direct_all(list(map(reference, jobs))), strict=True):
+    references = direct_all(list(map(reference, compared(jobs))))
+    for job, outcome, expected in zip(compared(jobs), compared(outcomes), references, strict=True):
         got = (None, None, None) if isinstance(outcome, Exception) else outputs(outcome)
         assert (got, untimed(outcome.log)) == (outputs(expected), untimed(expected.log)), repr(job.source)
     return outcomes
@@ -77,7 +79,7 @@ FLAGS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(len(FLAGS)))
+@pytest.mark.parametrize("seed", choose(range(len(FLAGS)), test=[2, 7], release=[2]))
 def test_random_sweeps(make_pool, tmp_path, seed):
     chance = random.Random(seed)
     (tmp_path / "own.h").write_text(OWN_HEADER)
@@ -103,10 +105,10 @@ def test_random_sweeps(make_pool, tmp_path, seed):
             assert binary.lowered_names == {each: f"_Z1tILi{each[2:-1]}EEvPi" for each in job.name_expressions}
 
 
-def test_cub(make_pool, needs):
+def test_cub(make_pool, needs, thinned):
     needs(12, 4)
     jobs = [Job(workloads.HEADER_HEAVY["CUB"], options=["-lineinfo"], defines={"REDUCE_WARPS": n}) for n in (1, 2)]
-    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
+    assert methods(check(make_pool(), jobs, lambda each: thinned(each, 2))) == ["checkpoint"] * 2
 
 
 def test_values_mean_what_they_mean_in_a_flag(make_pool):
@@ -128,7 +130,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("how", USES)
+@pytest.mark.parametrize("how", choose(USES, release=["by pasting", "redefined"]))
 def test_a_macro_that_a_header_touches_stays_in_the_prefix(make_pool, how):
     source, headers = '#include "a.h"\n' + STORE % "X * 100 + SWEPT + OTHER", {"a.h": COSTLY + USES[how]}
     values = (1, 1), (1, 2), (22, 1)
@@ -140,6 +142,7 @@ def test_a_macro_that_a_header_touches_stays_in_the_prefix(make_pool, how):
     )
 
 
+@pytest.mark.release
 def test_no_pragma_can_silence_a_trap(make_pool):
     header = f"{COSTLY}#pragma nv_diag_suppress {str(list(range(1, 100)))[1:-1]}\n{USES['as text']}"
     jobs = sweep('#include "a.h"\n' + STORE % "X", (1, 22), headers={"a.h": header})
@@ -189,9 +192,14 @@ TELLING = {
     "a byte that ends a source": (STORE % 1 + "// \udcff\n__global__ void lost() {}\n", {}),
     "an odd name": (STORE % "sizeof __FILE__", {"name": 'a"b\\c.cu'}),
 }  # fmt: skip
+# One for each place that decides. test_remainder.py has the text of the others.
+END_TO_END = [
+    *("its level", "its level, by a header", "a later header's level", "a header beside it", "a redefinition"),
+    *("an open conditional", "a bad name expression"),
+]
 
 
-@pytest.mark.parametrize("what", TELLING)
+@pytest.mark.parametrize("what", choose(TELLING, test=END_TO_END, release=["an open conditional"]))
 def test_a_remainder_that_could_tell_is_compiled_plainly(make_pool, tmp_path, monkeypatch, what):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "beside.h").write_text("#define BESIDE 3")
@@ -211,7 +219,7 @@ BESIDE = {
 }
 
 
-@pytest.mark.parametrize("how", BESIDE)
+@pytest.mark.parametrize("how", choose(BESIDE, test=["plainly"], release=["plainly"]))
 def test_a_fork_finds_the_header_that_nvrtc_finds(make_pool, tmp_path, how):
     for folder, value in (("src", 1111), ("inc", 2222)):
         (tmp_path / folder).mkdir()
@@ -229,7 +237,12 @@ def test_a_fork_finds_the_header_that_nvrtc_finds(make_pool, tmp_path, how):
 
 @pytest.mark.parametrize(
     ("options", "method"),
-    [(["-G"], "plain"), (["-dlto"], "plain"), (["-lineinfo", "-rdc=true"], "checkpoint"), ([], "checkpoint")],
+    [
+        (["-G"], "plain"),
+        (["-dlto"], "plain"),
+        pytest.param(["-lineinfo", "-rdc=true"], "checkpoint", marks=pytest.mark.release),
+        ([], "checkpoint"),
+    ],
 )
 def test_lambdas_and_local_enumerators_keep_their_names(make_pool, options, method):
     source = f"{COSTLY}template <class F> __device__ __noinline__ int apply(F f) {{ assert(f(1)); return f(3); }}\n"

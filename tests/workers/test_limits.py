@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from marks import choose
 from nvrtcpool import CompileError, CompileOutOfMemory, CompileTimeout, ConfigError, Job
 from nvrtcpool._resolve.memory import MemoryLimit
 from nvrtcpool_worker.common.wire import MAX_PRINTED
@@ -25,8 +26,10 @@ def test_a_time_out_is_never_early(pool):
     assert isinstance(outcome.error, CompileTimeout) and outcome.seconds >= 0.4
 
 
-@pytest.mark.parametrize("name", ["endless_memory.cu", "assembler_allocation.cu"])
-@pytest.mark.release
+@pytest.mark.parametrize(
+    "name", choose(["endless_memory.cu", "assembler_allocation.cu"], release=["endless_memory.cu"])
+)
+@pytest.mark.release_full
 def test_the_memory_limit_holds(name):
     peak = run_host(f"""
         import resource, support

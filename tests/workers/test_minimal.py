@@ -12,7 +12,7 @@ from nvrtcpool_worker.common.files import builtins_beside
 from nvrtcpool_worker.program import minimal
 from support import direct_all, outputs, tiny
 
-pytestmark = pytest.mark.release
+pytestmark = pytest.mark.release_full
 
 STORE = 'extern "C" __global__ void k(int *o) { *o = X; }\n'
 MATH = """#include <cuda_bf16.h>
@@ -51,6 +51,7 @@ def suits(source, words):
     )
 
 
+@pytest.mark.release
 def test_no_outcome_changes(pool):
     jobs = TRAPS + [(MATH, words) for words in SAFE] + [(workloads.generated(seed), []) for seed in (2, 3, 4, 8)]
     references = direct_all([{"source": source, "flags": words} for source, words in jobs])
@@ -59,6 +60,7 @@ def test_no_outcome_changes(pool):
         assert (outputs(outcome.binary) if outcome.ok else (None, None, None)) == outputs(reference)
 
 
+@pytest.mark.release
 def test_it_is_used_for_ordinary_kernels(needs):
     needs(12, 4)
     assert all(suits(MATH, words) for words in SAFE)
@@ -86,7 +88,8 @@ def test_a_users_header_with_a_known_name_is_compiled_in_full(pool, tmp_path):
         assert pool.compile("#include <cuda_fp16.h>\n" + STORE, **fields).cubin == expected
 
 
-def test_every_name_that_the_flag_changes_is_known(needs):
+@pytest.mark.release
+def test_every_name_that_the_flag_changes_is_known(needs, thinned):
     """NVRTC itself tells, by which declarations clash and which macros are defined only without the flag."""
     needs(12, 4)
     builtins = builtins_beside(find_toolkit().library)[0]
@@ -97,7 +100,7 @@ def test_every_name_that_the_flag_changes_is_known(needs):
     logs = [
         re.findall(r"(?m)^kernel\.cu\(\d+\): \w+", result.log)
         for result in direct_all(
-            [{"source": each, "flags": words} for each in sources for words in ([], ["--minimal"])]
+            [{"source": each, "flags": words} for each in thinned(sources, 4) for words in ([], ["--minimal"])]
         )
     ]
     assert logs[::2] == logs[1::2] and any(logs) and len(unknown) < len(words) - 1000

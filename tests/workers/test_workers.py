@@ -62,9 +62,9 @@ def test_another_python_can_run_the_workers(make_pool, monkeypatch):
     assert make_pool().compile(tiny(0)).cubin
 
 
-def test_killing_an_idle_worker_fails_no_job(make_pool):
+def test_killing_an_idle_worker_fails_no_job(make_pool, thinned):
     pool = make_pool()
-    for _ in range(15):
+    for _ in thinned(range(15), 3):
         os.kill(idle_worker(pool), signal.SIGKILL)
     assert pool.stats().crashes == 0
 
