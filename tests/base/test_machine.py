@@ -1,6 +1,6 @@
 import pytest
 
-from nvrtcpool._base import machine
+from nvrtcpool._base import machine, numbers
 
 
 @pytest.mark.parametrize(
@@ -25,4 +25,4 @@ def test_control_groups_of_both_versions_bound_the_defaults(tmp_path, files):
 
 @pytest.mark.parametrize(("text", "size"), [("4GiB", 4 << 30), ("4g", 4 << 30), ("1.5 MB", 1_500_000), ("512", 512)])
 def test_sizes(text, size):
-    assert machine.parse_size(text, "it") == size
+    assert numbers.parse_size(text, "it") == size
