@@ -67,7 +67,7 @@ def server(tmp_path, monkeypatch):
         "_cache.Table.put",
         "_pool.fallbacks.Attempts.after",
         "_pool.results._binary",
-        "_pool.futures.JobFuture.settle_unless_locked",
+        "_pool.futures.JobFuture.settle_without_callbacks",
     ],
 )
 def test_a_bug_in_the_work_for_one_job_fails_that_job_alone(make_pool, break_once, function):

@@ -130,12 +130,9 @@ class Loop:
         if self._handlers.pop(descriptor, None):
             self._poll.unregister(descriptor)
 
-    def _longest_wait(self) -> float | None:
-        """How long the next `_step` may wait if nothing happens."""
+    def _step(self) -> float | None:
+        """Returns how long the loop may wait if nothing happens."""
         return None
-
-    def _step(self) -> None:
-        pass
 
     def _finish(self) -> None:
         raise NotImplementedError
@@ -152,13 +149,14 @@ class Loop:
                 self._poll = unpatched(select, "poll")()  # made here: gevent's poll serves only its own thread
                 bell, reader = self._bell[0], syscalls.Reader(4096)
                 self.watch(bell, select.POLLIN, lambda _: reader.read(bell))
+            seconds: float | None = 0
             while not self._stopping:
-                self._wait()
+                self._wait(seconds)
                 for _ in range(self._commands.qsize()):  # no more, or a stream of posts could starve the rest
                     self._commands.get()()
                 while self._timers and self._timers[0][0] <= time.monotonic():
                     heapq.heappop(self._timers)[2]()
-                self._step()
+                seconds = self._step()
         except BaseException as exception:
             self.error = self._failure(exception)
             self.error.__cause__ = exception
@@ -170,8 +168,7 @@ class Loop:
         self._timers.clear()
         self._handlers.clear()
 
-    def _wait(self) -> None:
-        seconds = self._longest_wait()
+    def _wait(self, seconds: float | None) -> None:
         if self._timers and (seconds is None or self._timers[0][0] - time.monotonic() < seconds):
             seconds = max(self._timers[0][0] - time.monotonic(), 0)
         if not self._bell:

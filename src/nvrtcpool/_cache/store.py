@@ -80,13 +80,13 @@ class Store:
         data = _header(payload) + payload
         if len(data) > self.limit or not (self._trusted or self._open()):
             return
-        path = Path(self._root, name[:2], name)
+        path = f"{self._root}/{name[:2]}/{name}"
         try:
             try:
                 write_atomically(path, data)
             except FileNotFoundError:  # the first of its folder, or the cache has been cleared
                 trusted_folder(self.entries)
-                path.parent.mkdir(folder_mode(), exist_ok=True)
+                Path(path).parent.mkdir(folder_mode(), exist_ok=True)
                 write_atomically(path, data)
             self._count(len(data))
         except OSError as error:

@@ -8,6 +8,7 @@ key itself, and names the earlier entries. docs/cache.md describes the format.
 import os
 import resource
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from nvrtcpool_worker.common import files, wire
@@ -88,17 +89,13 @@ class Table:
         return key
 
     def get(self, key: str, job: ResolvedJob) -> wire.Result | Miss:
-        keys, reason = (key, _fallback_key(key, job)) if job.fallbacks else (key,), None
-        inodes = {each: self.store.inode(each) for each in keys}
-        for entry in (entry for each in keys for entry in self._entries(each)):
-            if (objection := _objection(entry, job)) is None:
-                made = entry.log, entry.outputs, entry.lowered_names, entry.seconds
-                how = entry.method, entry.explanation
-                return wire.Result(
-                    None, *made, None, *how, read=_read(entry, job), cached=True, fallback=entry.fallback
-                )
-            reason = reason or objection
-        return Miss(key, reason or "no entry has this source, these flags and this NVRTC", inodes)
+        keys = (key, _fallback_key(key, job)) if job.fallbacks else (key,)
+        if isinstance(found := self._find(keys, job), str):
+            inodes = {each: self.store.inode(each) for each in keys}
+            # An entry that was written before we took its inode would not make the miss stale, so we look again.
+            if not any(inodes.values()) or isinstance(found := self._find(keys, job), str):
+                return Miss(key, found, inodes)
+        return found
 
     def is_stale(self, miss: Miss) -> bool:
         """Whether an entry that could serve the job has been written since."""
@@ -116,6 +113,16 @@ class Table:
             earlier = [each for each in dict.fromkeys((newest.variant, *newest.earlier)) if each != entry.variant]
             entry = entry._replace(earlier=tuple(earlier[:_MAX_EARLIER]))
         self.store.write(key, wire.pack(entry))
+
+    def _find(self, keys: tuple[str, ...], job: ResolvedJob) -> wire.Result | str:
+        reason = None
+        for entry in chain.from_iterable(map(self._entries, keys)):
+            if (objection := _objection(entry, job)) is None:
+                made = entry.log, entry.outputs, entry.lowered_names, entry.seconds, None, entry.method
+                read = _read(entry, job)
+                return wire.Result(None, *made, entry.explanation, read=read, cached=True, fallback=entry.fallback)
+            reason = reason or objection
+        return reason or "no entry has this source, these flags and this NVRTC"
 
     def _linker(self, library: str) -> list[bytes] | None:
         try:

@@ -2,10 +2,11 @@
 
 import os
 import re
+from functools import lru_cache
 
 from nvrtcpool_worker.common.flag_table import LINKER, NVRTC
 from nvrtcpool_worker.common.flags import parse, values
-from nvrtcpool_worker.common.wire import Compile, Hello, Link, Result
+from nvrtcpool_worker.common.wire import Compile, Hello, Result
 
 from .._cuda.toolkit import STD_HEADERS, header_version, missing_headers
 
@@ -83,7 +84,8 @@ def refuses_a_flag(result: Result) -> bool:
     return result.status in _REFUSALS or re.search(_INNER_REFUSAL, result.log) is not None
 
 
-def flag_hint(request: Compile | Link, log: str) -> str:
+@lru_cache(maxsize=64)
+def flag_hint(log: str, *, is_link: bool) -> str:
     from difflib import get_close_matches
 
     if not (unknown := re.search(r"unrecognized option:? +(.*?)(?: found)?$", log, re.MULTILINE)):
@@ -93,7 +95,7 @@ def flag_hint(request: Compile | Link, log: str) -> str:
         return f". It takes {word!r} for one flag: give each as an item of its own"
     if re.fullmatch(r"-O\d", word):
         return f". Did you mean -Xptxas={word}?"
-    dashes, table = ("--", NVRTC) if isinstance(request, Compile) else ("-", LINKER)
+    dashes, table = ("-", LINKER) if is_link else ("--", NVRTC)
     known = [dashes + name for name in table if "=" not in name]
     name, equals, value = word.partition("=")
     nearest = get_close_matches(f"--{name.lstrip('-')}", known, n=1)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .._base.errors import PoolClosed
@@ -48,18 +48,22 @@ class JobFuture(Future[Binary]):
             else:
                 self.set_result(outcome)
 
-    def settle_unless_locked(self, outcome: Binary | BaseException) -> bool:
-        """The user's callbacks are not run, but left for `take_callbacks`."""
-        with self._unless_locked() as free:
-            if free:
-                self._settled_by = threading.get_ident()
-                self.settle(outcome)
-                self._settled_by = None
+    def unless_locked(self, action: Callable[[], object]) -> bool:
+        """Whether it ran the action. A Ctrl-C in `done` or `wait` can leave our lock, or a waiter's, held for ever."""
+        if not self._condition.acquire(blocking=False):
+            return False
+        try:
+            if free := not self._waiters or all(_can_be_set(waiter.event) for waiter in self._waiters):
+                action()
             return free
+        finally:
+            self._condition.release()
 
-    def is_locked(self) -> bool:
-        with self._unless_locked() as free:
-            return not free
+    def settle_without_callbacks(self, outcome: Binary | BaseException) -> None:
+        """The user's callbacks are left for `take_callbacks`."""
+        self._settled_by = threading.get_ident()
+        self.settle(outcome)
+        self._settled_by = None
 
     def take_callbacks(self) -> Callable[[], None] | None:
         """A function that runs the user's callbacks that `settle` left, if there are any."""
@@ -106,17 +110,6 @@ class JobFuture(Future[Binary]):
         self._check_can_wait(timeout)
         return super().exception(timeout)
 
-    @contextmanager
-    def _unless_locked(self) -> Iterator[bool]:
-        """A Ctrl-C inside `done` or `wait` can leave another thread holding our lock, or its own event's, for ever."""
-        if not self._condition.acquire(blocking=False):
-            yield False
-            return
-        try:
-            yield all(_can_be_set(waiter.event) for waiter in self._waiters)
-        finally:
-            self._condition.release()
-
     def _announce_cancel(self) -> None:
         try:
             self._cancel_unannounced.pop()
@@ -126,7 +119,7 @@ class JobFuture(Future[Binary]):
         self.set_running_or_notify_cancel()  # without this, `wait` and `as_completed` would sleep on
 
     def _check_can_wait(self, timeout: float | None) -> None:
-        if timeout is None and not self.done():
+        if timeout is None and self._settler.pauses and not self.done():
             self._settler.check_can_wait()
 
 

@@ -3,7 +3,7 @@
 import heapq
 import queue
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -37,7 +37,7 @@ class SharedCompile:
         self.identity = miss and (miss.key, job.identity)  # the key alone is equal for jobs in different folders
         self.submission: Submission | None = None  # of the current attempt
         self.wishes: dict[Waiter, Wish] = {}
-        self._counts: Counter[int] = Counter()
+        self._counts: defaultdict[int, int] = defaultdict(int)
         self._priorities: list[int] = []  # a heap, negated; a priority that nobody has goes when it surfaces
 
     @property

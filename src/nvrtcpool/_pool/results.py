@@ -106,10 +106,8 @@ def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) ->
     ):
         return ConfigError(wrong)
     elif advice.refuses_a_flag(result):
-        kind = FlagRefused
-        message = (
-            f"{_actor(job)} refused a flag while {_doing(job)} ({result.status}){advice.flag_hint(request, result.log)}"
-        )
+        kind, hint = FlagRefused, advice.flag_hint(result.log, is_link=isinstance(request, wire.Link))
+        message = f"{_actor(job)} refused a flag while {_doing(job)} ({result.status}){hint}"
     elif isinstance(request, wire.Compile):
         message = f"{request.name} did not compile for {job.arch} ({result.status}){advice.hint(request, result.log)}"
     else:

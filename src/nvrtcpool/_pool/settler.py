@@ -43,7 +43,7 @@ class Settler:
             self.settle(future, outcome)
 
     def settle(self, future: JobFuture, outcome: Binary | BaseException, waited: float = 0) -> None:
-        if future.settle_unless_locked(outcome):
+        if future.unless_locked(partial(future.settle_without_callbacks, outcome)):
             if callbacks := future.take_callbacks():
                 self._callbacks.run(callbacks)
         elif self.engine.closed:  # there will be no later try
@@ -83,7 +83,7 @@ class Settler:
 
 def _once_unlocked(future: JobFuture, action: Callable[[], object], deadline: float) -> None:
     """A future whose lock stays held is left as it is."""
-    while (locked := future.is_locked()) and time.monotonic() < deadline:
+    while (locked := not future.unless_locked(lambda: None)) and time.monotonic() < deadline:
         time.sleep(_RETRY_SECONDS[0])
     if not locked:
         action()

@@ -76,15 +76,13 @@ class Cluster(Backend):
     def _ready(self) -> list[_Member]:
         return [member for member in list(self._members.values()) if member.ready]
 
-    def _longest_wait(self) -> float:
-        return max(self._next_refresh - time.monotonic(), 0)
-
-    def _step(self) -> None:
+    def _step(self) -> float:
         if not self._stopping:
             if time.monotonic() >= self._next_refresh:
                 self._refresh_nodes()
             self._dispatch()
         self._jobs.deliver()
+        return max(self._next_refresh - time.monotonic(), 0)
 
     def _failure(self, exception: BaseException) -> Error:
         return WorkerStartError(f"the connection to Ray failed: {exception!r}")

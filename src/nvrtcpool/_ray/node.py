@@ -46,10 +46,10 @@ class Node:
             is_here = os.path.isfile(library) and not os.environ.get("NVRTC_PATH")
             self._toolkit = find_toolkit(library if is_here else None)
             self._manager = Manager(workers, self._toolkit.library, MemoryLimit.parse(memory_limit), None)
-            hello = self._manager.request(partial(self._manager.warm, 1))
+            self._manager.request(partial(self._manager.warm, 1))
         except Error as error:
             return error
-        return Introduction(self._toolkit.library, fingerprint(self._toolkit), hello)
+        return Introduction(self._toolkit.library, fingerprint(self._toolkit), *self._manager.hellos.values())
 
     async def install(self, key: str, tree: Tree, new_contents: dict[bytes, bytes], _after: None) -> None:
         """Ray runs a call after the calls whose results it is passed, which is all that `_after` is for."""

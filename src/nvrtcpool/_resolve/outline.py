@@ -10,6 +10,8 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import prefix, remainder, scanner, wire
 from nvrtcpool_worker.common.flags import parse, values
 
+_NO_INCLUDES = "it includes nothing outside conditionals"
+
 
 class Outline(NamedTuple):
     family: int  # equal for jobs that could share their first cut
@@ -31,11 +33,13 @@ def outline_of(job: wire.Compile | wire.Link, library: str) -> Outline | str:
         return "it is a link"
     if not job.accelerate:
         return "accelerate is off"
+    if not scanner.mentions_include(job):  # as most generated kernels do not
+        return _NO_INCLUDES
     flags = parse(job.flags)
     pre_included = bool(values(flags, "pre-include"))
     cuts, in_source = prefix.shape(job.source, pre_included=pre_included)
     if not cuts:
-        return "it includes nothing outside conditionals"
+        return _NO_INCLUDES
     if job.toolkit_dirs and not pre_included and not scanner.hides_names(job.source):
         return "its includes are too small for a checkpoint, and --minimal does not suit it"
     words = scanner.words_of(job, flags)

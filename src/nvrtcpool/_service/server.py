@@ -101,14 +101,12 @@ class Server(Loop):
         if isinstance(reply, PoolClosed):  # we have not closed the engine, so one of its threads has failed
             self.stop(reply)
 
-    def _longest_wait(self) -> float | None:
+    def _step(self) -> float | None:
         if self._clients or self._idle_exit is None:
             return None
-        return max(self._last_used + self._idle_exit - time.monotonic(), 0)
-
-    def _step(self) -> None:
-        if self._longest_wait() == 0:
+        if (left := self._last_used + self._idle_exit - time.monotonic()) <= 0:
             self.stop()
+        return max(left, 0)
 
     def _close_bell(self) -> None:
         if self._hears_signals:

@@ -80,10 +80,8 @@ class CheckpointPolicy:
             if not family:
                 del self._waiting[job.outline.family]
 
-    def route(self, job: Submission, free: int, reserved: Iterable[Submission]) -> Route:
+    def route(self, job: Submission, outline: Outline, free: int, reserved: Iterable[Submission]) -> Route:
         """`free` more compiles can start, this job's included. Each `reserved` job has a worker starting for it."""
-        if not isinstance(outline := job.outline, Outline):
-            return Route(why_plain=outline)
         best = max((each for each in self.all if each.fits(outline)), key=lambda each: each.request.cut, default=None)
         cuts = [cut for cut in outline.usable if best is None or (best.outgrown and cut > best.request.cut)]
         route = Route()

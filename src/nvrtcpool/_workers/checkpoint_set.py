@@ -7,6 +7,7 @@ from functools import cached_property
 from nvrtcpool_worker.common import wire
 
 from .._base.machine import usable_cpus
+from .._resolve.outline import Outline
 from .checkpoint import DROPPED, PARKED, Checkpoint
 from .checkpoint_policy import CheckpointPolicy, Route
 from .local_jobs import LocalJobs
@@ -37,8 +38,8 @@ class CheckpointSet:
     def next_expiry(self) -> float:
         return min(each.last_used for each in self.all) + IDLE_SECONDS
 
-    def route(self, job: Submission, free: int, reserved: Iterable[Submission]) -> Route:
-        route = self._policy.route(job, free, reserved)
+    def route(self, job: Submission, outline: Outline, free: int, reserved: Iterable[Submission]) -> Route:
+        route = self._policy.route(job, outline, free, reserved)
         for each in route.drop:
             self.drop(each)
         if route.make:

@@ -62,9 +62,12 @@ class Dispatcher:
             self._checkpoints.drop(at)
 
     def _route(self, job: Submission, opening: Opening) -> None:
+        if isinstance(job.outline, str):
+            self._start(job, opening, job.outline)
+            return
         works = (worker.work for worker in self._scheduler.busy)
         reserved = (work for work in works if isinstance(work, Submission) and work.state is RESERVED)
-        checkpoint, why_plain, make, _ = self._checkpoints.route(job, self._scheduler.free, reserved)
+        checkpoint, why_plain, make, _ = self._checkpoints.route(job, job.outline, self._scheduler.free, reserved)
         if checkpoint is None:
             if make:  # the job must not come back to wait for the new checkpoint
                 self._jobs.make_plain(job, why_plain)

@@ -99,7 +99,7 @@ class Manager(Backend):
         if isinstance(message, (wire.Hello, wire.Forked)):
             self._dispatcher.on_ready(worker)
 
-    def _step(self) -> None:
+    def _step(self) -> float | None:
         """Most steps have one thing to do, and a job waits through three steps, so each part is guarded."""
         jobs, workers = self._jobs, self._workers
         if self._next_check is not None and not workers.paused and (now := workers.now()) >= self._next_check:
@@ -120,7 +120,9 @@ class Manager(Backend):
             room.holders.get().add(self._give_way)
         elif not (workers.dying and self._checkpoints.has_dying_processes):
             room.holders.get().discard(self._give_way)
-        jobs.deliver()
+        seconds = self._longest_wait()
+        jobs.deliver()  # last, so that the thread that it wakes does not have to wait for the interpreter's lock
+        return seconds
 
     def _longest_wait(self) -> float | None:
         """It also sets the time of the next check of limits."""

@@ -86,5 +86,8 @@ class Scheduler:
         return Opening(retire=self.idle[0]) if self.idle else None
 
     def _idle_in(self, lane: Lane) -> Worker | None:
-        fitting = [worker for worker in reversed(self.idle) if worker.lane in (lane, (lane.library, None))]
-        return max(fitting, key=lambda worker: worker.lane == lane, default=None)
+        for wanted in (lane, (lane.library, None)):
+            for worker in reversed(self.idle):
+                if worker.lane == wanted:
+                    return worker
+        return None

@@ -7,7 +7,7 @@ A submission is in one `JobState`. Only the backend's thread moves it, and only 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Literal, NamedTuple, TypeAlias
 
 from nvrtcpool_worker.common.wire import Result
@@ -19,7 +19,7 @@ from .._resolve.resolver import ResolvedJob
 from .queue import JobQueue, Lane
 
 
-class JobState(Enum):
+class JobState(IntEnum):
     NEW = auto()
     QUEUED = auto()
     DEFERRED = auto()  # another process has claimed its cache entry
@@ -63,7 +63,7 @@ Reply: TypeAlias = Result | Death | Error
 Stored: TypeAlias = Literal[Verdict.STORED]  # in place of a reply: another process has put the result in the cache
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Submission:
     job: ResolvedJob
     priority: int
@@ -76,13 +76,8 @@ class Submission:
     has_run: bool = False  # set before any file is read on its behalf; other threads may look at this
     false_starts: int = 0
 
-    @property
-    def lane(self) -> Lane:
-        return Lane(self.job.toolkit.library, self.job.settings.lane)
-
-    @property
-    def timeout(self) -> float:
-        return self.job.timeout
+    def __post_init__(self) -> None:
+        self.lane, self.timeout = Lane(self.job.toolkit.library, self.job.settings.lane), self.job.timeout
 
 
 class Jobs:
@@ -95,7 +90,7 @@ class Jobs:
 
     def move(self, job: Submission, state: JobState, at: object = None) -> None:
         before = job.state
-        assert state in _TRANSITIONS[before], f"a job cannot go from {before} to {state}"
+        assert state in _TRANSITIONS[before], f"a job cannot go from {before.name} to {state.name}"
         job.state, job.at, job.has_run = state, at, job.has_run or state is RUNNING
         if state is QUEUED:
             self.queue.add(job, keeps_turn=before is RESERVED)

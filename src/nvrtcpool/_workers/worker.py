@@ -7,7 +7,7 @@ list ends the worker. A fork is a worker that opens with `Forked` and serves one
 import select
 import signal
 from contextlib import suppress
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from nvrtcpool_worker.common import wire
@@ -25,7 +25,7 @@ _STOPPED_SECONDS = 1  # stopped by someone else; a job scheduler that resumes us
 _LOOK_SECONDS = 0.25  # between looks at whether it is stopped
 
 
-class WorkerState(Enum):
+class WorkerState(IntEnum):
     STARTING = auto()
     IDLE = auto()
     REQUESTED = auto()

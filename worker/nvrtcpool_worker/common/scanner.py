@@ -141,6 +141,11 @@ def text_of(request: Compile) -> bytes:
     return spliced(b"\n".join([request.source, *request.headers.values(), words_of(request, parse(request.flags))]))
 
 
+def mentions_include(request: Compile) -> bool:
+    """A quick test of the source and the flags, for a caller that may safely miss a continued line."""
+    return b"include" in request.source or "-include" in " ".join(request.flags)
+
+
 def may_read_files(request: Compile) -> bool:
     return bool(re.search(rb"include|import|embed\b", text_of(request)) or values(parse(request.flags), "pre-include"))
 

@@ -53,6 +53,11 @@ def trim() -> None:
         _libc.malloc_trim(0)
 
 
+def holds_more_than(size: int) -> bool:
+    """The peak is far quicker to read, and the pool may be waiting for this core."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 > size and private_memory() > size
+
+
 def private_memory() -> int:
     """The resident bytes that no file backs, or 0 if that cannot be told."""
     try:

@@ -32,7 +32,7 @@ def main(library: str, allocation_cap: str) -> None:
         if nvrtc.counts_calls and _may_have_counted_calls(answer):
             return
         del request, answer
-        if process.private_memory() > _SWOLLEN_IN_BURST and _stays_swollen():
+        if process.holds_more_than(_SWOLLEN_IN_BURST) and _stays_swollen():
             return
 
 
@@ -69,4 +69,4 @@ def _next_request() -> wire.Message | None:
 
 def _stays_swollen() -> bool:
     process.trim()
-    return process.private_memory() > _SWOLLEN
+    return process.holds_more_than(_SWOLLEN)
