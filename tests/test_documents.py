@@ -53,8 +53,11 @@ def test_the_readmes_commands(tmp_path):
 
 def test_every_link_between_documents_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (name or page.name)
+            assert target.exists(), f"{page.name} links to {name}"
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page.name
 
 
 def test_the_plain_install_accepts_the_cuda_bindings_that_pytorch_pins():

@@ -10,9 +10,12 @@ from contextlib import ExitStack
 import pytest
 
 import nvrtcpool
+from marks import choose
 from nvrtcpool import CompileTimeout, PoolClosed
 from nvrtcpool_worker.common import linux
 from support import HANG, PATIENCE, busy_worker, environment, host_command, tiny, wait_until
+
+FATES = ["fails", "pauses", "is killed", "cancels", "is stopped"]
 
 
 @pytest.fixture
@@ -107,7 +110,7 @@ def test_a_time_out_works_while_the_holder_hangs(make_pool, holder):
     assert isinstance(make_pool().submit(HANG, timeout=0.3).exception(PATIENCE), CompileTimeout)
 
 
-@pytest.mark.parametrize("fate", ["fails", "cancels", "pauses", "is killed", "is stopped"])
+@pytest.mark.parametrize("fate", choose(FATES, test=FATES[:3]))
 def test_another_takes_over_when_the_holder(make_pool, holder, fate, monkeypatch):
     if fate not in ("pauses", "is stopped"):  # the claim is freed, so there must be no need to wait for a stall
         monkeypatch.setattr("nvrtcpool._cache.claims._STALLED_SECONDS", 10 * PATIENCE)

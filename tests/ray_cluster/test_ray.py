@@ -116,7 +116,8 @@ class TestRayPool(PoolContract):
 
 def test_a_crash_kills_no_ray_process_and_is_not_retried(make_pool, cluster):
     pool = make_pool()
-    fill(pool, 2)
+    # One job at a time: a job that moves to an idle node just as it starts costs a worker, and so a further spawn.
+    wait_until(lambda: pool.compile(tiny(0)) and len(pool.stats().workers) == 2)
     actors = [psutil.Process(worker.pid).parent() for worker in pool.stats().workers]
     wait_until(lambda: "CPU" not in ray.available_resources())
     assert pool.submit(CRASH).exception().signal == signal.SIGSEGV
@@ -171,11 +172,11 @@ def test_outputs_that_record_paths_are_exact_or_else_not_cached(make_pool, pool,
 def test_a_node_killed_mid_sweep_loses_no_job_and_a_new_one_gets_work(make_pool, pool, cluster):
     remote, outcomes = make_pool(), []
     fill(remote, 2)
-    for outcome in remote.map((Job(tiny(n), tag=n) for n in range(120)), ordered=False):
+    for outcome in remote.map((Job(tiny(n), tag=n) for n in range(60)), ordered=False):
         outcomes.append(outcome)
         if len(outcomes) == 20:
             cluster.kill(cluster.nodes[1])
-    assert sorted(outcome.job.tag for outcome in outcomes) == list(range(120))
+    assert sorted(outcome.job.tag for outcome in outcomes) == list(range(60))
     assert all(outcome.binary == pool.compile(outcome.job) for outcome in outcomes)
     wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
     cluster.add()

@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from command import invoke
+from marks import choose
 from nvrtcpool import CompileOutOfMemory, CompilerCrash, CompileTimeout, Job, WorkerStartError
 from nvrtcpool_worker.common import prefix
 from support import (
@@ -19,7 +21,6 @@ from support import (
     HANG,
     busy_worker,
     case,
-    cli,
     cpu_seconds,
     environment,
     host_command,
@@ -118,7 +119,7 @@ def test_a_spare_fork_takes_the_next_job(ready):
     assert busy_worker(pool) == spare
 
 
-@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("cache", choose([False, True], test=[True]))
 def test_an_edited_or_shadowed_header_drops_it(make_pool, plain, tmp_path, cache):
     for folder in ("first", "second"):
         (tmp_path / folder).mkdir()
@@ -238,17 +239,11 @@ def test_they_leave_descriptors_to_the_host_and_to_the_workers():
     """)
 
 
-@pytest.mark.parametrize(
-    "need",
-    [
-        "pool.compile(tiny(0))",
-        "pool.warm()",
-        "pool.compile(COSTLY + tiny(5))",
-        "other.compile(tiny(0))",
-        "new_pool().close()",
-        "new_pool(nvrtc=pool.nvrtc.path).close()",
-    ],
-)
+NEEDS = ["pool.compile(tiny(0))", "other.compile(tiny(0))", "new_pool().close()"]
+MORE_NEEDS = ["pool.warm()", "pool.compile(COSTLY + tiny(5))", "new_pool(nvrtc=pool.nvrtc.path).close()"]
+
+
+@pytest.mark.parametrize("need", choose(NEEDS + MORE_NEEDS, test=NEEDS))
 def test_idle_ones_give_their_descriptors_to_a_worker(need):
     run_host(f"""
         import logging, resource
@@ -269,7 +264,7 @@ def test_idle_ones_give_their_descriptors_to_a_worker(need):
 @pytest.mark.parametrize(
     "meanwhile", ["", "kill -9 $PID; while [ -e /proc/$PID ]; do sleep 0.2; done"], ids=["stays", "goes"]
 )
-@pytest.mark.parametrize("same_pool", [True, False])
+@pytest.mark.parametrize("same_pool", choose([True, False], test=[False]))
 def test_an_idle_one_gives_way_to_a_worker_that_dies_at_its_start(
     ready, make_pool, monkeypatch, tmp_path, meanwhile, same_pool
 ):
@@ -381,16 +376,16 @@ def test_nothing_outlives_a_killed_host():
 
 def test_without_leases_jobs_are_plain_and_doctor_says_so(make_pool, tmp_path, monkeypatch, compile_c):
     no_leases = compile_c("no_leases.c", "no_leases.so")
-    assert "checkpoints        ok: forked" in cli("doctor").stdout
+    assert "checkpoints        ok: forked" in invoke("doctor").stdout
     monkeypatch.setenv("LD_PRELOAD", str(no_leases))
     binaries = run_together(make_pool(), sweep())
     assert methods(binaries) == ["plain"] * 3 and "do not work here" in binaries[-1].explanation
-    assert "not available: checkpoints do not work here" in cli("doctor").stdout
+    assert "not available: checkpoints do not work here" in invoke("doctor").stdout
 
 
 def test_a_sweeps_summary_says_how_it_was_compiled(tmp_path):
     (tmp_path / "k.cu").write_text(COSTLY + BODY)
-    done = cli("sweep", tmp_path / "k.cu", "--arch", "sm_90", "--param", "SWEPT=1..4", "-j", 1)
+    done = invoke("sweep", tmp_path / "k.cu", "--arch", "sm_90", "--param", "SWEPT=1..4", "-j", 1)
     assert "Methods: 4 checkpoint (forked after line 1)\n" in done.stdout
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from marks import choose
 from nvrtcpool import CompilerCrash, CompileTimeout
 from nvrtcpool._workers.queue import JobQueue, Lane
 from nvrtcpool._workers.scheduler import Scheduler
@@ -66,7 +67,7 @@ def test_the_rules_hold_under_random_events(seed):
     assert set(scheduler.queue) == set(waiting)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", choose(range(6), test=[0, 2]))
 def test_real_workers_under_random_submit_cancel_kill_and_close(make_pool, seed):
     chance, descriptors = random.Random(seed), psutil.Process().num_fds()
     pool, futures, outcomes, kills = make_pool(3, cache=seed > 1), [], [], 0

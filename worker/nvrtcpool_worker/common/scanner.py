@@ -25,7 +25,8 @@ _NOISE = rb"""(?xs)
 _OBSCURE = rb"""%:|\?\?[=/]|[\r\f\v]|\\[ \t]+\n|\\\\\n|[\w/*](?:\\\n)+[\w/*"']"""
 _DIRECTIVE = rb"(?m)^[ \t]*\#[ \t]*(?P<name>\w*)[ \t]*(?P<rest>.*)\n"
 _OPERAND = rb'<[^>\n]+>|"[^"\n]*"'
-_COMPUTED = rb"#[ \t]*include(?:_next)?[ \t]+[A-Za-z_]"
+_GAP = rb"(?:[ \t]|/\*[^*]*\*+(?:[^/*][^*]*\*+)*/)"  # a space or a comment
+_COMPUTED = rb"(?:#|%%:)%s*include(?:_next)?%s+[A-Za-z_]" % (_GAP, _GAP)
 _SUITS_MINIMAL = rb'#[ \t]*include[ \t]*[<"]cuda_(?:fp16|bf16)\.h[>"]'
 _VOLATILE = rb"__(?:DATE|TIME|TIMESTAMP)__|__has_embed|#\s*embed\b"
 _PROBE = rb'(?i)has_include\w*(\s*\(\s*(?:<[^>\n]+>|"[^"\n]+"))?'
