@@ -50,11 +50,14 @@ def limits(figures, _):
 
 
 def million(figures, _):
-    """NVRTC refuses each job at once, or this would take hours. The command's own memory is sampled."""
+    """NVRTC refuses each job at once, or this would take hours. The command's own memory is sampled.
+
+    The flag comes from a parameter, because a sweep stops if NVRTC refuses a flag that is fixed.
+    """
     for count in (10_000, 1_000_000):
         with tempfile.TemporaryDirectory() as folder:
             arguments = ["sweep", workloads.CASES / "changed_by_debug.cu", f"--param=SWEPT=1..{count}", "-j4"]
-            arguments += ["--options=extra=--refused", "--report", Path(folder, "report.csv")]
+            arguments += ["--template=FLAG=refused", "--options=extra=--{FLAG}", "--report", Path(folder, "report.csv")]
             with _command(*arguments) as command:
                 peak, process = 0, psutil.Process(command.pid)
                 while command.poll() is None:
