@@ -12,6 +12,7 @@ import pytest
 import nvrtcpool
 from nvrtcpool import Job, Options, Target
 from nvrtcpool.sweep import Space, sweep
+from nvrtcpool.sweep._fingerprint import fingerprint
 from support import HERE
 
 
@@ -74,3 +75,11 @@ def test_a_sweep_report_resumes(make_pool, tmp_path, form):
 @pytest.mark.parametrize("name", ["report-v1.csv", "report-v1.jsonl", "report-v1.html", "report-v2.csv"])
 def test_a_sweep_report_gives_its_configurations(name):
     assert list(Space(configs=HERE / "formats" / name)) == [{"A": "1"}, {"A": "2"}]
+
+
+def test_a_reports_fingerprint_is_what_the_release_of_format_2_stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "abc":
+        (tmp_path / f"{name}.h").write_text(f"// {name}")
+    job = Job('// include "b.h"\n#if __has_include("c.h")\n#include "a.h"\n#endif')
+    assert fingerprint(job, None, (), None) == "f7348a154d89"

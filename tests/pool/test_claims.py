@@ -97,6 +97,21 @@ def test_a_stored_result_that_does_not_suit_the_job_is_compiled(make_pool, tmp_p
     assert list(future.result().kernels) == ["k1"]
 
 
+def test_jobs_that_differ_only_in_their_headers_keep_their_priority(make_pool, tmp_path):
+    """They share a key, so each result that is stored looks as if it could serve the others."""
+    pool, order = make_pool(), []
+    for number in range(5):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / f"{number}/a.h").write_text(tiny(number))
+    with pool.paused():
+        futures = [pool.submit('#include "a.h"', include_dirs=[tmp_path / str(n)], priority=1) for n in range(5)]
+        futures.append(pool.submit(tiny(5)))
+        for future in futures:
+            future.watch(order.append)
+    pool.close()
+    assert order == futures and [list(each.result().kernels) for each in futures] == [[f"k{n}"] for n in range(6)]
+
+
 def test_a_dropped_pool_ends_its_waits(holder, monkeypatch):
     monkeypatch.setattr("nvrtcpool._cache.claims._STALLED_SECONDS", PATIENCE)
     pool = nvrtcpool.Pool(1, arch=90)
@@ -110,7 +125,7 @@ def test_a_time_out_works_while_the_holder_hangs(make_pool, holder):
     assert isinstance(make_pool().submit(HANG, timeout=0.3).exception(PATIENCE), CompileTimeout)
 
 
-@pytest.mark.parametrize("fate", choose(FATES, test=FATES[:3]))
+@pytest.mark.parametrize("fate", choose(FATES, test=FATES[:4]))
 def test_another_takes_over_when_the_holder(make_pool, holder, fate, monkeypatch):
     if fate not in ("pauses", "is stopped"):  # the claim is freed, so there must be no need to wait for a stall
         monkeypatch.setattr("nvrtcpool._cache.claims._STALLED_SECONDS", 10 * PATIENCE)

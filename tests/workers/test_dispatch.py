@@ -144,6 +144,24 @@ def test_a_job_that_is_claimed_elsewhere_takes_no_worker_and_lets_the_next_start
     assert pool.replies[first] == [Verdict.STORED]
 
 
+def test_a_job_that_is_overtaken_while_its_worker_starts_releases_its_claim(simulate):
+    pool = simulate()
+    (first,) = pool.sweep(1, "")
+    urgent = pool.submit(priority=1)
+    pool.until(lambda: urgent.state is RUNNING)
+    pool.manager._jobs.tend_claims()
+    assert first.state is QUEUED and pool.claims.held == {urgent.claim}
+
+
+def test_limits_are_checked_though_every_job_is_short(simulate):
+    pool, clock, checks = simulate(), [1.0], []
+    pool.manager._workers.now, pool.manager._monitor.check_limits = lambda: clock[0], lambda: checks.append(clock[0])
+    for _ in range(10):
+        pool.run(pool.sweep(1, ""))
+        clock[0] += 0.015
+    assert len(checks) == 5
+
+
 def test_a_death_is_the_jobs_own_only_once_it_has_started(simulate):
     pool = simulate()
     (job,) = pool.sweep(1, "")
@@ -251,6 +269,21 @@ def test_each_register_limit_has_its_own_checkpoint_and_their_number_is_limited(
     assert len(before := set(pool.checkpoints)) == 2
     assert pool.run(pool.sweep(3)) == ["checkpoint"] * 3
     assert len(pool.checkpoints) == 2 and set(pool.checkpoints) != before
+
+
+def test_no_job_waits_for_a_checkpoint_that_was_dropped_to_make_room(simulate, monkeypatch):
+    monkeypatch.setattr(checkpoint_policy, "_MAX_COUNT", 1)
+    monkeypatch.setattr(checkpoint_policy, "_HORIZON", 4)
+    pool, head, deeper = simulate(), "#define M {}\n" + HEAVY, "#include <b.h>\n"
+    for sources in ([f"{head.format(0)}int x{n};" for n in range(3)], [head.format(1) + deeper]):
+        jobs = list(map(pool.submit, sources))
+        pool.step()
+        pool.run(jobs, parse_seconds=2.0)
+    jobs = [pool.submit(f"{head.format(2)}int y{n};") for n in range(4)]
+    jobs.append(pool.submit(head.format(0) + deeper, priority=1))
+    pool.step()
+    assert jobs[-1].state is not HELD or jobs[-1].at in pool.checkpoints
+    assert len(pool.run(jobs)) == 5
 
 
 def test_a_checkpoint_that_needs_too_much_memory_is_dropped(simulate):

@@ -47,6 +47,12 @@ def test_whether_a_macro_names_an_include(text, computed):
     assert scanner.has_computed_include(text) == computed
 
 
+@pytest.mark.parametrize("filler", ["1 << 2, ", '"', "<", "/* ", "# ", "*/ ", "include "])
+def test_no_long_line_makes_a_scan_quadratic(filler):
+    text = f"#define TABLE {filler * 200_000}\n#include NAME\n#include <a/b.h>\n".encode()  # minutes, if one does
+    assert scanner.quoted_paths(text) and scanner.has_computed_include(text) and "<a/b.h" in scanner.operands(text)
+
+
 @pytest.mark.parametrize("word", ["-rdc", "--fmad", "-Xptxas", "-Xcudafe", "-std", "-maxrregcount", "-arch"])
 def test_a_flag_that_takes_a_value_takes_the_next_word(word):
     assert flags.awaits_value(word) and not flags.awaits_value(f"{word}=1")

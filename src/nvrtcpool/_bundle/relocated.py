@@ -49,8 +49,9 @@ class RelocatedTree:
             folder.mkdir(parents=True, exist_ok=True)
         # An include that gives an absolute path would not look below the root, but in-memory headers come first.
         texts = [request.source, *request.headers.values(), *files.values(), os.fsencode(" ".join(request.flags))]
-        named = {os.fsdecode(path) for text in texts for path in quoted_paths(text) if path.startswith(b"/")}
-        absolute = {path: b'#include "%s"\n' % os.fsencode(self.path_of(path)) for path in named & files.keys()}
+        named = {os.fsdecode(path.rpartition(b"<")[2]) for text in texts for path in quoted_paths(text)}
+        named = {path for path in named & files.keys() if path.startswith("/")}
+        absolute = {path: b'#include "%s"\n' % os.fsencode(self.path_of(path)) for path in named}
         return request._replace(
             source=labelled(request.name, request.source),
             name=str(self.path_of(request.name)),

@@ -4,13 +4,14 @@ The rules:
 
 1. A job *claims* its entry when it is about to compile, by locking a range of bytes in one empty file. The kernel frees
    the range if the holder dies. Where the file cannot be locked, every claim is granted.
-2. The holder releases the claim once the result is stored. Until then it *beats*: it lengthens the lock, which other
-   processes can see.
+2. The holder releases the claim once the result is stored, or if the job has to wait again. Until then it *beats*: it
+   lengthens the lock, which other processes can see.
 3. A job whose entry is claimed elsewhere waits. If the holder stops beating, the job tries the key's next range.
 4. A job stops waiting for other processes after two holders have ended without a result, or after its own time-out.
 5. A job does not compile if its entry has been written since the job missed.
 
-Only the manager's thread calls `Claims`. Its calls never wait for a lock, and never read an entry.
+Only the manager's thread calls `Claims`. It never waits for a lock and never reads an entry, though a file system
+that hangs can hold it up.
 """
 
 import errno

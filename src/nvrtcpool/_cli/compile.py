@@ -52,7 +52,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
             option(names.partition("/")[0], help, dest=name, action=action, default=default)
         else:
             how = many if default == [] else {"type": kind, "default": default}
-            option(names, help, dest=name, metavar=metavar, **how)
+            option(names, f"{help} Default: {default}." if default else help, dest=name, metavar=metavar, **how)
     return parser, takes_value
 
 

@@ -1,4 +1,4 @@
-"""The errors that are a job's own fault, so that a search may skip it. A broken machine is never one."""
+"""The errors that are a job's own fault, so that a search may skip it. A broken machine raises other errors."""
 
 from __future__ import annotations
 

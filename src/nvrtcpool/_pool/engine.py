@@ -24,7 +24,7 @@ from .._model.outcomes import Stats
 from .._resolve.resolver import ResolvedJob
 from .._workers.backend import Backend
 from .._workers.submission import Cause, Death, Reply, Stored
-from .in_flight import InFlight, SharedCompile, Waiter, Wish
+from .in_flight import InFlight, SharedCompile, Waiter, WaitingJob
 
 _COUNTERS = "compiled", "cache_hits", "crashes", "timeouts"
 _DEATH_COUNTERS = {Cause.CRASH: "crashes", Cause.TIMEOUT: "timeouts"}
@@ -49,9 +49,11 @@ class Engine(Loop):
         if self._table and not job.settings.cacheable:
             log.debug("%s misses the cache: its flags write files, or read some that cannot be known", job.name)
         elif self._table:
-            if isinstance(found := self._get(self._table, self._table.key(job), job), Miss):
+            if isinstance(found := self._table.get(self._table.key(job), job), Miss):
                 log.debug("%s misses the cache: %s", job.name, found.reason)
                 self._table.store.report_trouble()
+            else:
+                self._count(found)
             return found
         return None
 
@@ -76,56 +78,71 @@ class Engine(Loop):
         self._pruning.join()
         self.logs.join(_GRACE_SECONDS)
 
-    def _get(self, table: Table, key: str, job: ResolvedJob) -> wire.Result | Miss:
-        if isinstance(found := table.get(key, job), wire.Result):
-            self._count(found)
-        return found
-
     def _count(self, reply: Reply) -> None:
         counter = _DEATH_COUNTERS.get(reply.cause) if isinstance(reply, Death) else None
-        if isinstance(reply, wire.Result):
+        if isinstance(reply, wire.Result) and reply.status != wire.FILES_UNAVAILABLE:
             counter = "cache_hits" if reply.cached else "compiled"
         if counter:
             with self.in_flight.lock:
                 self._counts[counter] += 1
 
     def _deliver(self, compile: SharedCompile, reply: Reply | Stored) -> None:
-        final: Reply | Stored | Exception = reply
         try:
-            if reply is not Verdict.STORED:
-                self._count(reply)
-                step = reply if self.backend.runs_fallbacks else compile.attempts.after(reply)
-                if isinstance(step, ResolvedJob):
-                    self.in_flight.submit(compile, step)
-                    return
-                self._store(compile, final := step)
+            step = self._read_stored(compile) if reply is Verdict.STORED else self._take(compile, reply)
+            if isinstance(step, ResolvedJob):
+                self.in_flight.submit(compile, step)
+                return
         except Exception as exception:
-            final = exception
+            for waiter in self.in_flight.finish(compile):
+                waiter.fail(exception)
+            return
         still_holds = None
-        for waiter, wish in self.in_flight.finish(compile).items():
+        for waiter, waiting in self.in_flight.finish(compile).items():
             try:
-                if wish.late and still_holds is None:
-                    still_holds = _still_holds(wish.job, final)
-                if final is Verdict.STORED or (wish.late and not still_holds):
-                    self._begin_again(waiter, wish, compile)
-                elif isinstance(final, (wire.Result, Death, Error)):
-                    waiter.answer(wish.job, final)
+                if waiting.late and still_holds is None:
+                    still_holds = _still_holds(compile.job, step)
+                if waiting.late and not still_holds:
+                    self._begin_again(waiter, waiting, compile)
                 else:
-                    waiter.fail(final)
+                    self._answer(waiter, waiting.job, step)
             except Exception as exception:
                 waiter.fail(exception)
 
-    def _begin_again(self, waiter: Waiter, wish: Wish, compile: SharedCompile) -> None:
+    def _take(self, compile: SharedCompile, reply: Reply) -> Reply | ResolvedJob:
+        """The final reply, once it is stored, or else the next fallback."""
+        if not _is_hit(reply):
+            self._count(reply)
+        step = reply if self.backend.runs_fallbacks else compile.attempts.after(reply)
+        if isinstance(step, wire.Result) and not step.status:
+            self._store(compile, step)
+        return step
+
+    def _read_stored(self, compile: SharedCompile) -> Reply | ResolvedJob:
+        """The entry that was stored after the job's miss, or if it does not suit, the job to submit again."""
         assert self._table and compile.claim
-        if isinstance(found := self._get(self._table, compile.claim.miss.key, wish.job), wire.Result):
-            waiter.answer(wish.job, found)
+        if submission := compile.submission:
+            submission.has_run = True  # a job that joins from now on may see other headers
+        if isinstance(found := self._table.get(compile.claim.miss.key, compile.job), wire.Result):
+            return found
+        compile.claim.miss = found
+        return compile.attempts.current
+
+    def _answer(self, waiter: Waiter, job: ResolvedJob, reply: Reply) -> None:
+        if _is_hit(reply):
+            self._count(reply)
+        waiter.answer(job, reply)
+
+    def _begin_again(self, waiter: Waiter, waiting: WaitingJob, compile: SharedCompile) -> None:
+        assert self._table and compile.claim
+        if isinstance(found := self._table.get(compile.claim.miss.key, waiting.job), wire.Result):
+            self._answer(waiter, waiting.job, found)
             return
         with self.in_flight.lock:
             if waiter in self.in_flight.waiters:
-                self.in_flight.join(waiter, wish.job, wish.priority, found)
+                self.in_flight.join(waiter, waiting.job, waiting.priority, found)
 
-    def _store(self, compile: SharedCompile, reply: Reply) -> None:
-        if not (self._table and compile.claim and isinstance(reply, wire.Result)) or reply.status:
+    def _store(self, compile: SharedCompile, reply: wire.Result) -> None:
+        if not (self._table and compile.claim):
             return
         with suppress(MemoryError):  # the store has seen to the disk's faults, and the binary is good without it
             if reply.dependencies is not None:
@@ -147,8 +164,12 @@ class Engine(Loop):
             survive(partial(waiter.fail, self.why_closed()))
 
 
-def _still_holds(job: ResolvedJob, reply: object) -> bool:
+def _is_hit(reply: Reply) -> bool:
+    return isinstance(reply, wire.Result) and reply.cached
+
+
+def _still_holds(job: ResolvedJob, reply: Reply) -> bool:
     """Whether a reply is true for a job that was submitted after the compile had begun."""
     if isinstance(reply, wire.Result) and reply.dependencies is not None:
         return files.unchanged(reply.dependencies, job.directory)
-    return isinstance(reply, Exception) or isinstance(job.request, wire.Link) or not scanner.may_read_files(job.request)
+    return isinstance(reply, Error) or isinstance(job.request, wire.Link) or not scanner.may_read_files(job.request)

@@ -24,7 +24,7 @@ class Waiter(Protocol):
     def fail(self, exception: Exception) -> None: ...
 
 
-class Wish(NamedTuple):
+class WaitingJob(NamedTuple):
     job: ResolvedJob
     priority: int
     late: bool  # it joined after the compile had begun, and so perhaps after a header was edited
@@ -36,7 +36,7 @@ class SharedCompile:
         self.claim = miss and Claim(miss, job.timeout)
         self.identity = miss and (miss.key, job.identity)  # the key alone is equal for jobs in different folders
         self.submission: Submission | None = None  # of the current attempt
-        self.wishes: dict[Waiter, Wish] = {}
+        self.waiting: dict[Waiter, WaitingJob] = {}
         self._counts: defaultdict[int, int] = defaultdict(int)
         self._priorities: list[int] = []  # a heap, negated; a priority that nobody has goes when it surfaces
 
@@ -48,13 +48,13 @@ class SharedCompile:
 
     def join(self, waiter: Waiter, job: ResolvedJob, priority: int) -> None:
         late = self.submission is not None and (self.submission.has_run or self.submission.job is not self.job)
-        self.wishes[waiter] = Wish(job, priority, late)
+        self.waiting[waiter] = WaitingJob(job, priority, late)
         if not self._counts[priority]:
             heapq.heappush(self._priorities, -priority)
         self._counts[priority] += 1
 
     def leave(self, waiter: Waiter) -> None:
-        self._counts[self.wishes.pop(waiter).priority] -= 1
+        self._counts[self.waiting.pop(waiter).priority] -= 1
 
 
 class InFlight:
@@ -70,7 +70,7 @@ class InFlight:
         new = SharedCompile(job, miss)
         with self.lock:
             compile = self._joinable.setdefault(new.identity, new) if new.identity else new
-            before = compile.priority if compile.wishes else None
+            before = compile.priority if compile.waiting else None
             compile.join(waiter, job, priority)
             self.waiters[waiter] = compile
             if compile.submission is None:
@@ -81,7 +81,7 @@ class InFlight:
     def submit(self, compile: SharedCompile, attempt: ResolvedJob) -> None:
         """A fallback is a new submission, with the first submission's claim and rank."""
         with self.lock:
-            if compile.wishes:
+            if compile.waiting:
                 deliver, ticket = (
                     partial(self._deliver, compile),
                     compile.submission.ticket if compile.submission else 0,
@@ -94,19 +94,19 @@ class InFlight:
             if compile := self.waiters.pop(waiter, None):
                 before = compile.priority
                 compile.leave(waiter)
-                if not compile.wishes:
+                if not compile.waiting:
                     self._close(compile, is_running=True)
                 elif compile.submission and compile.priority != before:
                     self._backend.promote(compile.submission, compile.priority)
             while self._awaiting_none and not self.waiters:
                 self._awaiting_none.pop().put(None)
 
-    def finish(self, compile: SharedCompile) -> dict[Waiter, Wish]:
+    def finish(self, compile: SharedCompile) -> dict[Waiter, WaitingJob]:
         with self.lock:
             self._close(compile, is_running=False)
-            wishes, compile.wishes = compile.wishes, {}
-            self.waiters.update(dict.fromkeys(wishes))
-            return wishes
+            waiting, compile.waiting = compile.waiting, {}
+            self.waiters.update(dict.fromkeys(waiting))
+            return waiting
 
     def wait_for_all(self) -> None:
         done: queue.SimpleQueue[None] = new_queue()

@@ -41,7 +41,7 @@ class _Member:
     since: float = field(default_factory=time.monotonic)
     ready: bool = False
     calls: dict[Submission, Any] = field(default_factory=dict)
-    trees: dict[str, Any] = field(default_factory=dict)  # the call that installs each
+    trees: dict[str, Any] = field(default_factory=dict)  # by key, the call that installs the tree
     contents: set[bytes] = field(default_factory=set)
 
     @property

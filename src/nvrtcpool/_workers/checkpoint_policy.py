@@ -88,7 +88,7 @@ class CheckpointPolicy:
         if cuts:
             family = self._waiting.get(outline.family, {})
             route = self._plan(job, outline, cuts, free + sum(each in family for each in reserved))
-        if best and not route.checkpoint:
+        if best and not route.checkpoint and best not in route.drop:
             best.last_ticket = max(best.last_ticket, job.ticket)
             return route._replace(checkpoint=best)
         return route

@@ -2,7 +2,7 @@
 
 import time
 
-from .._cache import Claims, Verdict
+from .._cache import Claim, Claims, Verdict
 from .checkpoint import Checkpoint
 from .checkpoint_policy import CheckpointPolicy
 from .submission import DEFERRED, HELD, QUEUED, RESERVED, Jobs, JobState, Submission
@@ -14,6 +14,9 @@ class LocalJobs(Jobs):
         super().__init__()
         self._policy, self._claims = policy, claims
         self.deferred: dict[Submission, None] = {}
+        # Claims whose new entry is being read. Each keeps an opening, in case the entry does not suit its job.
+        self.being_read: set[Claim | None] = set()
+        self._requeued: list[Submission] = []
 
     @property
     def next_check(self) -> float:
@@ -26,7 +29,10 @@ class LocalJobs(Jobs):
         elif isinstance(job.at, Worker):
             job.at.work = None
         super().move(job, state, at)
-        if state is DEFERRED:
+        if state is QUEUED and self._claims and job.claim in self._claims.held:
+            self.being_read.discard(job.claim)
+            self._requeued.append(job)
+        elif state is DEFERRED:
             self.deferred[job] = None
         elif isinstance(at, Checkpoint):
             at.held[job] = None
@@ -45,14 +51,20 @@ class LocalJobs(Jobs):
         if verdict is Verdict.WAIT:
             self.move(job, DEFERRED)
         elif verdict is Verdict.STORED:
+            self.being_read.add(job.claim)
             self.end(job, verdict)
         return verdict is Verdict.GO
 
     def release_claim(self, job: Submission) -> None:
         if self._claims and job.claim:
             self._claims.release(job.claim)
+            self.being_read.discard(job.claim)
 
-    def beat(self) -> None:
+    def tend_claims(self) -> None:
+        """Shows that our claims are alive, and releases each claim whose job came back and has not started again."""
+        while self._requeued:
+            if (job := self._requeued.pop()).state is QUEUED:
+                self.release_claim(job)
         if self._claims:
             self._claims.beat(time.monotonic())
 

@@ -4,7 +4,6 @@ Each step reads replies, checks the limits and hands out work. Only then does it
 waits for them. It also starts every worker, because a worker dies with the thread that started it.
 """
 
-import math
 import time
 from contextlib import suppress
 
@@ -43,14 +42,15 @@ class Manager(Backend):
         self._library, self._claims = library, Claims(table, Locks(table.store.entries)) if table else None
         policy = CheckpointPolicy(usable_memory, free_descriptors)
         super().__init__(width, LocalJobs(policy, self._claims))
-        self._scheduler = Scheduler(width, self._jobs.queue)
+        self._scheduler = Scheduler(width, self._jobs.queue, self._jobs.being_read)
         self._workers = WorkerSet(self, self._hear, limit, table.store.folder if table else None)
         self._spawner = Spawner(self._scheduler, self._workers, self._on_failed_start)
         self._checkpoints = CheckpointSet(policy, self._jobs, self._workers, self._spawner)
         parts = self._jobs, self._scheduler, self._workers, self._spawner, self._checkpoints
         self._dispatcher, self._monitor = Dispatcher(*parts), Monitor(*parts)
         self._warming: dict[Respond[object], int] = {}
-        self._next_check: float | None = None
+        self._last_check = 0.0
+        self._check_due: float | None = None  # None while there is nothing to watch
 
     def submit(self, submission: Submission) -> None:
         submission.outline = outline_of(submission.job.request, submission.lane.library)  # on the caller's time
@@ -102,12 +102,12 @@ class Manager(Backend):
     def _step(self) -> float | None:
         """Most steps have one thing to do, and a job waits through three steps, so each part is guarded."""
         jobs, workers = self._jobs, self._workers
-        if self._next_check is not None and not workers.paused and (now := workers.now()) >= self._next_check:
-            self._next_check = None
+        if self._check_due is not None and not workers.paused and (now := workers.now()) >= self._check_due:
+            self._last_check = now
             self._spawner.resume_if_due(now)
             self._monitor.check_limits()
             self._checkpoints.expire()
-            jobs.beat()
+            jobs.tend_claims()
         if workers.dying:
             self._monitor.reap()
         if jobs.deferred:
@@ -127,12 +127,11 @@ class Manager(Backend):
     def _longest_wait(self) -> float | None:
         """It also sets the time of the next check of limits."""
         now, waits = self._workers.now(), [_REAP_SECONDS] if self._workers.dying else []
+        self._check_due = self._checkpoints.next_expiry if self._checkpoints.all else None
         if not self._scheduler.can_spawn or any(worker.needs_watching for worker in self._workers.live):
-            self._next_check = min(self._next_check or math.inf, now + _CHECK_SECONDS)
-        else:
-            self._next_check = self._checkpoints.next_expiry if self._checkpoints.all else None
-        if self._next_check is not None and not self._workers.paused:
-            waits.append(self._next_check - now)
+            self._check_due = self._last_check + _CHECK_SECONDS
+        if self._check_due is not None and not self._workers.paused:
+            waits.append(self._check_due - now)
         if self._jobs.deferred:
             waits.append(self._jobs.next_check - time.monotonic())
         return max(min(waits), 0) if waits else None

@@ -11,6 +11,7 @@ The rules:
    lane is running.
 """
 
+from collections.abc import Sized
 from typing import NamedTuple
 
 from .queue import JobQueue, Lane
@@ -29,12 +30,13 @@ class Opening(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, width: int, queue: JobQueue) -> None:
+    def __init__(self, width: int, queue: JobQueue, kept_free: Sized = ()) -> None:
+        """An opening is kept free for each item of `kept_free`."""
         self.width = width
         self.can_spawn = True  # off for a while after a failed start
         self.idle: list[Worker] = []  # the last used at the end
         self.busy: set[Worker] = set()
-        self.queue = queue
+        self.queue, self._kept_free = queue, kept_free
 
     @property
     def workers(self) -> list[Worker]:
@@ -42,7 +44,7 @@ class Scheduler:
 
     @property
     def free(self) -> int:
-        return max(self.width - len(self.busy), 0)
+        return max(self.width - len(self.busy) - len(self._kept_free), 0)
 
     def occupy(self, worker: Worker, lane: Lane) -> None:
         self.remove(worker)

@@ -36,7 +36,7 @@ def _headers(job: Job, folders: list[Path]) -> Iterator[bytes]:
     seen = set()
     while waiting:
         beside, text = waiting.pop()
-        for operand in scanner.operands(text):
+        for operand in scanner.plain_operands(text):
             for path in (folder / operand[1:] for folder in (beside, *folders)):
                 with suppress(OSError, ValueError):
                     if path.is_file() and path.resolve() not in seen:

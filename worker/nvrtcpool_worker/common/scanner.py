@@ -100,9 +100,14 @@ def operands_in_macros(text: bytes, *, are_values: bool = False) -> list[str]:
     return _decoded(each for line in lines for each in re.findall(rb'<[\w./+-]+>|"[^"\n]{1,255}"', line))
 
 
+def plain_operands(text: bytes) -> list[str]:
+    """Only of `#include` itself, with no comment or line break inside. Sweep reports store a digest of these files."""
+    return _decoded(re.findall(rb'#\s*include\s*(["<][^">\n]+[">])', text))
+
+
 def quoted_paths(text: bytes) -> list[bytes]:
-    """All that has a slash and follows a quote or an angle bracket, in a directive or not."""
-    return re.findall(rb'["<](?=([^">\n]*/[^">\n]*))', text)
+    """Each stretch with a slash that follows a quote or an angle bracket, in a directive or not."""
+    return [each for each in re.findall(rb'["<]([^">\n]*)', text) if b"/" in each]
 
 
 def candidates(operand: str, beside: Iterable[str], search: Sequence[str]) -> Iterator[str]:
