@@ -46,10 +46,11 @@ def test_the_memory_limit_holds(name):
 @pytest.mark.parametrize("name", ["endless_memory.cu", "assembler_allocation.cu"])
 def test_a_failed_allocation_is_a_memory_error_without_any_limit_of_ours(name):
     run_host(f"""
-        import resource, support
+        import ctypes, resource, support
         pool = new_pool(memory_limit=None)
         pool.warm()
-        resource.prlimit(pool.stats().workers[0].pid, resource.RLIMIT_AS, (800 << 20, 800 << 20))
+        limits = (ctypes.c_ulong * 2)(800 << 20, 800 << 20)  # some of conda's Pythons lack resource.prlimit
+        assert ctypes.CDLL(None).prlimit(pool.stats().workers[0].pid, resource.RLIMIT_AS, limits, None) == 0
         assert isinstance(pool.submit(support.case({name!r})).exception(), nvrtcpool.CompileOutOfMemory)
     """)
 
