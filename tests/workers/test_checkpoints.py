@@ -44,16 +44,17 @@ def sweep(count=3, source=COSTLY + BODY, **fields):
 def parked(pool):
     """The ids of the pool's checkpoints. Each waits in its handler of SIGIO, with an empty gate."""
 
-    def is_one(pid):
+    def is_checkpoint(pid):
         try:
-            return "LEASE" in Path(f"/proc/{pid}/fdinfo/5").read_text() and has_run(pid)
+            return "LEASE" in Path(f"/proc/{pid}/fdinfo/5").read_text() and not is_fork(pid)
         except OSError:
             return False
 
-    def has_run(pid):
-        return psutil.Process(pid).cpu_times().user > 0.05  # a fork begins at none
+    def is_fork(pid):
+        flags = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[6]
+        return int(flags) & 0x40  # PF_FORKNOEXEC
 
-    return {worker.pid for worker in pool.stats().workers if not worker.busy and is_one(worker.pid)}
+    return {worker.pid for worker in pool.stats().workers if not worker.busy and is_checkpoint(worker.pid)}
 
 
 @pytest.fixture
