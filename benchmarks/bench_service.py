@@ -11,7 +11,7 @@ from statistics import median
 import workloads
 from direct import Direct, locate
 from harness import timed
-from nvrtcpool._service import client, frames
+from nvrtcpool._service import dial
 
 RUN = [sys.executable, "-m", "nvrtcpool", "run"]
 
@@ -19,7 +19,10 @@ RUN = [sys.executable, "-m", "nvrtcpool", "run"]
 def service(figures, _):
     with tempfile.TemporaryDirectory() as cache:
         output = subprocess.check_output(["env", f"NVRTCPOOL_CACHE_DIR={cache}", *RUN, sys.executable, Path(__file__)])
+        command = ["env", f"NVRTCPOOL_CACHE_DIR={cache}"]
+        pairs = [[timed(subprocess.check_call, [*command, *each, "true"])[0] for each in (RUN, [])] for _ in range(20)]
     added, hit = json.loads(output)
+    figures.add("the time that `run` adds to a short program", median(under - alone for under, alone in pairs), "s")
     figures.add("under `run`, the time of a tiny compile beyond that in NVRTC", added * 1e3, "ms")
     figures.add("under `run`, a hit", hit * 1e3, "ms")
 
@@ -28,17 +31,14 @@ def _under_run():
     """The server tells a compile's own time with its hit."""
     nvrtc, sources = Direct(*locate()), [workloads.tiny(n) for n in range(100)]
     misses, hits = ([timed(nvrtc.compile, source)[0] for source in sources] for _ in range(2))
-    connection, _ = client.greet(os.environ["NVRTCPOOL_SERVER"])
-    connection.socket.setblocking(True)
     added = []
-    for source, seconds in zip(sources, misses, strict=True):
-        fields = {"id": 1, "verbatim": 1, "library": locate()[0], "source": source, "directory": os.getcwd()}
-        flags = (("flag", flag) for flag in ("--gpu-architecture=sm_90", *nvrtc.last_flags))
-        connection.socket.sendall(frames.encode("compile", [*fields.items(), *flags]))
-        while (reply := next(connection.receive(), None)) is None:
-            pass
-        assert reply.number("cached", int)
-        added.append(seconds - reply.number("seconds", float))
+    with dial.greeted(os.environ["NVRTCPOOL_SERVER"]) as (connection, _):
+        for source, seconds in zip(sources, misses, strict=True):
+            fields = {"verbatim": 1, "library": locate()[0], "source": source, "directory": os.getcwd()}
+            flags = (("flag", flag) for flag in ("--gpu-architecture=sm_90", *nvrtc.last_flags))
+            reply = dial.ask(connection, "compile", [*fields.items(), *flags])
+            assert reply.number("cached", int)
+            added.append(seconds - reply.number("seconds", float))
     print(json.dumps([median(added), median(hits)]))
 
 

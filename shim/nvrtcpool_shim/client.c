@@ -1,20 +1,28 @@
 /* One connection for each compile, so that threads and forked children need share nothing. */
-#define _GNU_SOURCE
+#include "shim.h"
+
 #include <endian.h>
 #include <errno.h>
 #include <poll.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "shim.h"
+#define POLL_MILLISECONDS 10 /* between calls of a program's callback */
 
-#define POLL_MILLISECONDS 50 /* between calls of a program's callback */
+/* How long a server may be silent, other than while it compiles. It may be suspended. */
+static const struct timeval PATIENCE = {.tv_sec = 10}, PATIENCE_AFTER_SILENCE = {.tv_usec = 100000};
+static atomic_bool was_silent;
+
+static int connections;
+static pthread_mutex_t connections_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t connection_closed = PTHREAD_COND_INITIALIZER;
 
 static void append(Buffer *buffer, const void *data, size_t size) {
+  if (!size) return;
   if (buffer->size + size > buffer->capacity) {
     char *larger = realloc(buffer->data, 2 * (buffer->size + size));
     buffer->failed |= !larger;
@@ -31,6 +39,11 @@ void add_field(Buffer *message, const char *name, const char *text) {
   append(message, name, strlen(name) + 1);
   append(message, &size, sizeof size);
   append(message, text, strlen(text) + 1);
+}
+
+void add_fields(Buffer *message, const Buffer *fields) {
+  append(message, fields->data, fields->size);
+  message->failed |= fields->failed;
 }
 
 bool next_field(const Buffer *message, Field *field) {
@@ -55,8 +68,8 @@ bool find_field(const Buffer *message, const char *name, Field *field) {
 static void add_frame(Buffer *stream, const Buffer *message) {
   uint32_t size = htole32(message->size);
   append(stream, &size, sizeof size);
-  append(stream, message->data, message->size);
-  stream->failed |= message->failed || message->size > UINT32_MAX;
+  add_fields(stream, message);
+  stream->failed |= message->size > UINT32_MAX;
 }
 
 static bool send_all(int socket, const char *data, size_t size) {
@@ -89,8 +102,11 @@ static Exchange converse(int socket, const Buffer *request, Buffer *reply, bool 
   free(hello.data);
   free(stream.data);
   if (!sent || !receive_frame(socket, reply)) return UNREACHABLE; /* the server's own hello */
-  for (struct pollfd watch = {socket, POLLIN, 0}; cancelled && poll(&watch, 1, POLL_MILLISECONDS) <= 0;)
-    if (cancelled(context)) return CANCELLED; /* closing the socket stops the compile */
+  was_silent = false;
+  for (struct pollfd watch = {socket, POLLIN, 0}; !watch.revents;) {
+    poll(&watch, 1, cancelled ? POLL_MILLISECONDS : -1);
+    if (cancelled && cancelled(context)) return CANCELLED; /* closing the socket stops the compile */
+  }
   return receive_frame(socket, reply) ? ANSWERED : UNREACHABLE;
 }
 
@@ -101,14 +117,52 @@ static bool is_our_user(int socket) {
   return !getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) && peer.uid == geteuid();
 }
 
-Exchange exchange(const char *path, const Buffer *request, Buffer *reply, bool (*cancelled)(void *), void *context) {
+/* The top quarter of the descriptors is left to the program. A thread waits for another's socket instead. */
+static int open_socket(void) {
+  struct rlimit limit;
+  getrlimit(RLIMIT_NOFILE, &limit);
+  pthread_mutex_lock(&connections_lock);
+  int opened;
+  while ((rlim_t)(opened = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) >= limit.rlim_cur / 4 * 3 && connections) {
+    if (opened >= 0) close(opened);
+    pthread_cond_wait(&connection_closed, &connections_lock);
+  }
+  connections++;
+  pthread_mutex_unlock(&connections_lock);
+  return opened;
+}
+
+static void close_socket(int opened) {
+  pthread_mutex_lock(&connections_lock);
+  if (opened >= 0) {
+    shutdown(opened, SHUT_RDWR); /* a forked child may hold a copy */
+    close(opened);
+  }
+  connections--;
+  pthread_cond_signal(&connection_closed);
+  pthread_mutex_unlock(&connections_lock);
+}
+
+void reset_connections_after_fork(void) {
+  connections = 0;
+  connections_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  connection_closed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+}
+
+static bool connect_to(int socket, const char *path) {
   struct sockaddr_un address = {.sun_family = AF_UNIX};
   strncpy(address.sun_path, path, sizeof address.sun_path - 1);
-  int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (connection < 0) return UNREACHABLE;
+  const struct timeval *patience = was_silent ? &PATIENCE_AFTER_SILENCE : &PATIENCE;
+  setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, patience, sizeof *patience);
+  setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, patience, sizeof *patience);
+  return !TEMP_FAILURE_RETRY(connect(socket, (struct sockaddr *)&address, sizeof address)) && is_our_user(socket);
+}
+
+Exchange exchange(const char *path, const Buffer *request, Buffer *reply, bool (*cancelled)(void *), void *context) {
+  int socket = open_socket();
   Exchange result = UNREACHABLE;
-  if (!TEMP_FAILURE_RETRY(connect(connection, (struct sockaddr *)&address, sizeof address)) && is_our_user(connection))
-    result = converse(connection, request, reply, cancelled, context);
-  close(connection);
+  if (socket >= 0 && connect_to(socket, path)) result = converse(socket, request, reply, cancelled, context);
+  if (result == UNREACHABLE && errno == EAGAIN) was_silent = true;
+  close_socket(socket);
   return result;
 }

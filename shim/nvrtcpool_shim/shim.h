@@ -1,12 +1,23 @@
-/* The stand-in for libnvrtc: an auditor of the dynamic linker (LD_AUDIT) that sends compiles to a server.
+/* The stand-in for libnvrtc: a preloaded library (LD_PRELOAD) that sends compiles to a server.
  *
- *   audit.c    points a few of a loaded libnvrtc's symbols at us
- *   program.c  is those functions
+ *   hook.c     notices that a libnvrtc has been loaded, and points its functions at us
+ *   entries.c  is the addresses that they then have
+ *   program.c  is what we do in their place
+ *   request.c  describes a compile to the server
  *   client.c   speaks the protocol of docs/protocol.md
+ *
+ * Every program under `run` loads it, whatever that program's C library. So it has no thread-local data and no
+ * constructor, and it calls only functions that glibc has not versioned anew since 2.17. That rules out `stat`, `strtol`,
+ * the `dl` family and much of pthreads.
  */
 #pragma once
+#define _GNU_SOURCE
+#include <link.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef struct {
   char *data;
@@ -19,31 +30,66 @@ typedef struct {
   size_t name_size, size;
 } Field;
 
+/* The functions that we stand in for or call. Each output has two: for its bytes, and for its size. */
+#define OUTPUTS(X) X(CUBIN, "cubin") X(PTX, "ptx") X(LTOIR, "ltoir") X(NVVM, "ltoir") X(OptiXIR, "optixir") \
+  X(TileIR, "tileir") X(ProgramLog, "log")
+#define GETTERS(name, field) Get##name, Get##name##Size,
+typedef enum {
+  CreateProgram, DestroyProgram, AddNameExpression, SetFlowCallback, CompileProgram, GetLoweredName, GetPCHCreateStatus,
+  OUTPUTS(GETTERS) GetErrorString, Version, FUNCTIONS
+} Function;
+
+typedef struct {
+  void *ours, *real; /* `ours` is null for a function that we do not know */
+} Entry;
+
+#define MAX_LIBRARIES 4
+#define MAX_ENTRIES 64
+typedef struct {
+  ElfW(Addr) base; /* 0 until the library is loaded */
+  void *real[FUNCTIONS];
+  Entry entries[MAX_ENTRIES];
+  int entry_count;
+  char *server;
+  Buffer fields; /* that each of its requests has */
+  char *_Atomic builtins;
+  atomic_bool has_looked_for_builtins;
+} Library;
+
+typedef void *Handle;
+typedef int Create(Handle *, const char *, const char *, int, const char *const *, const char *const *);
+typedef int Compile(Handle, int, const char *const *);
+
+/* hook.c */
+extern Library libraries[MAX_LIBRARIES];
+/* The real path of the loaded library with this soname, for the caller to free, or null. */
+char *path_of_loaded(const char *soname);
+
+/* entries.c */
+bool is_nvrtc_function(const char *name);
+/* Notes a function of the library, and returns what to call in its place. Null if there are too many functions. */
+void *stand_in(Library *library, const char *name, void *real);
+
+/* program.c */
+/* Each takes the library, and then the real function's arguments. Null for a function that we only call. */
+extern void *const our_functions[FUNCTIONS];
+/* A function that we do not know is about to get this argument. If it is a program, the library must know all of it. */
+void hand_over(Handle handle);
+void reset_programs_after_fork(void);
+void warn_once(const char *reason);
+
+/* request.c */
+bool describe_library(Library *library, const char *path);
+/* Adds all that a request needs beside the program's texts. Returns why the server cannot compile it, or null. */
+const char *describe_compile(Buffer *request, Library *library, int count, const char *const *flags);
+
+/* client.c */
 void add_field(Buffer *message, const char *name, const char *text);
+void add_fields(Buffer *message, const Buffer *fields);
 /* Steps through a message's fields, from a zeroed `field`. Each value is followed by a NUL. */
 bool next_field(const Buffer *message, Field *field);
 bool find_field(const Buffer *message, const char *name, Field *field);
 
 typedef enum { ANSWERED, CANCELLED, UNREACHABLE } Exchange;
 Exchange exchange(const char *socket, const Buffer *request, Buffer *reply, bool (*cancelled)(void *), void *context);
-
-/* The functions that we stand in for. All others, and these until a compile has been served, are the library's. */
-#define OUTPUTS(X) X(CUBIN, "cubin") X(PTX, "ptx") X(LTOIR, "ltoir") X(NVVM, "ltoir") X(OptiXIR, "optixir") \
-  X(TileIR, "tileir") X(ProgramLog, "log")
-#define GETTERS(name, field) Get##name, Get##name##Size,
-typedef enum {
-  CreateProgram, DestroyProgram, AddNameExpression, SetFlowCallback, CompileProgram, GetLoweredName, GetErrorString,
-  OUTPUTS(GETTERS) FUNCTIONS
-} Function;
-
-#define MAX_LIBRARIES 4
-typedef struct {
-  char *path;
-  void *real[FUNCTIONS];
-} Library;
-
-extern Library libraries[MAX_LIBRARIES];
-extern const char *server;
-extern const char *const function_names[FUNCTIONS];
-/* Null for a function that we only call. */
-void *stand_in(Function function, const Library *library);
+void reset_connections_after_fork(void);

@@ -1,6 +1,7 @@
 """Identifies a library by its contents. Hashing one takes 0.15 s, so the digest is remembered by its `stat` figures."""
 
 import os
+import stat
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -24,6 +25,8 @@ def digests_of(paths: Iterable[str], cache: Path | None = None) -> list[bytes]:
 
 def _digest(path: str, cache: Path | None) -> bytes:
     info = os.stat(path)
+    if not stat.S_ISREG(info.st_mode):  # reading a pipe or a device may never end
+        raise OSError(f"{path} is no file")
     signature = files.signature_of(info)
     name = "-".join(map(str, signature))
     # A cache that is baked into an image cannot be written, and its notes are of another copy of the library.

@@ -12,12 +12,13 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from nvrtcpool_worker.common import files, wire
-from nvrtcpool_worker.common.files import builtins_beside, identity
+from nvrtcpool_worker.common.files import identity, library_files
+from nvrtcpool_worker.common.flags import parse
 
 from .._base.errors import ConfigError, NvrtcUnavailable
 from .._base.machine import absolute, cache_folder
 from .._base.numbers import parse_size
-from .._cuda.toolkit import Toolkit
+from .._cuda.toolkit import Library
 from .._resolve.resolver import ResolvedJob
 from .libraries import digests_of
 from .roots import Grouped, Pins, folders_of, grouped, pins
@@ -61,23 +62,23 @@ class Table:
         self.store, self._name = store, name
         self._salts: dict[tuple[int, ...], Any] = {}
 
-    def salt(self, toolkit: Toolkit) -> Any:
+    def salt(self, nvrtc: Library) -> Any:
         """A hash that has begun with all that results depend on besides their jobs."""
-        if toolkit.identity not in self._salts:
+        if nvrtc.identity not in self._salts:
             import hashlib  # it loads OpenSSL, which a pool without a cache need not wait for
 
             try:
-                paths = toolkit.library, *builtins_beside(toolkit.library)
+                paths = library_files(nvrtc.path, nvrtc.builtins)
                 library = digests_of(paths, self.store.folder)
-                if identity(*paths) != toolkit.identity:
+                if identity(*paths) != nvrtc.identity:
                     raise OSError("it is being replaced")
             except OSError as error:
-                raise NvrtcUnavailable(f"cannot read NVRTC at {toolkit.library} ({error}): try again") from None
-            self._salts[toolkit.identity] = hashlib.sha256(wire.pack((self._name, library, RESULTS_VERSION)))
-        return self._salts[toolkit.identity].copy()
+                raise NvrtcUnavailable(f"cannot read NVRTC at {nvrtc.path} ({error}): try again") from None
+            self._salts[nvrtc.identity] = hashlib.sha256(wire.pack((self._name, library, RESULTS_VERSION)))
+        return self._salts[nvrtc.identity].copy()
 
     def key(self, job: ResolvedJob) -> str:
-        request, digest = job.request, self.salt(job.toolkit)
+        request, digest = job.request, self.salt(job.toolkit.nvrtc)
         if isinstance(request, wire.Link):
             digest.update(wire.pack(("link", self._linker(request.library), request.flags, request.inputs)))
         else:
@@ -177,9 +178,15 @@ def _read(entry: _Entry, job: ResolvedJob) -> tuple[str, ...]:
     )
 
 
+def _wants_lto(job: ResolvedJob) -> bool:
+    return any(flag.name == "dlink-time-opt" for flag in parse(job.request.flags))
+
+
 def _objection(entry: _Entry, job: ResolvedJob) -> str | None:
     if entry.method != "plain" and isinstance(job.request, wire.Compile) and not job.request.accelerate:
         return f"its entry was made with a speed-up ({entry.method}), and accelerate is off"
+    if not entry.outputs.keys() & {"cubin", "ltoir"} and len(entry.outputs.get("ptx", b"")) <= 1 and _wants_lto(job):
+        return "its entry lacks the LTO IR, which an earlier release could not get from NVRTC 11"
     roots = folders_of(job).roots
     for pin, root in zip(entry.pins, roots, strict=True):
         if pin not in (None, root):

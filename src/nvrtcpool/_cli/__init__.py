@@ -13,6 +13,11 @@ from .terminal import without_tracebacks
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a value or a path may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.argv[1:2] == ["run"]:  # before we change any signal, since its command inherits them
+        from .run import run
+
+        with without_tracebacks():
+            run(sys.argv[2:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a job scheduler, too, leaves a valid report
     if sys.argv[1:2] == ["compile"]:  # a Makefile runs it for each file, and Typer takes longer to import than a hit
         from .compile import compile

@@ -1,11 +1,11 @@
-"""The commands that Typer reads, which are all but `compile`."""
+"""The commands that Typer reads, which are all but `compile` and `run`."""
 
 from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from . import bundles, machine, service, sweep
+from . import bundles, machine, serve, shared, sweep
 from .compile import SUMMARY
 from .terminal import say, without_tracebacks
 
@@ -21,12 +21,15 @@ def _group(description: str, *commands: Callable[..., None]) -> typer.Typer:
     )
     for command in commands:
         short = (command.__doc__ or "").partition(". ")[0].removesuffix(".")
-        settings = {"allow_interspersed_args": command is not service.run}
-        group.command(short_help=short, context_settings=settings)(without_tracebacks()(command))
+        group.command(short_help=short)(without_tracebacks()(command))
     return group
 
 
 def compile() -> None:
+    """It is here only to be listed."""
+
+
+def run() -> None:
     """It is here only to be listed."""
 
 
@@ -38,10 +41,10 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-compile.__doc__ = SUMMARY
+compile.__doc__, run.__doc__ = SUMMARY, shared.RUN_SUMMARY
 app = _group(
     "Compile CUDA C++ with NVRTC in a pool of worker processes.",
-    *(compile, sweep.sweep, service.run, service.serve, bundles.replay, bundles.shrink),
+    *(compile, sweep.sweep, run, serve.serve, bundles.replay, bundles.shrink),
     *(machine.doctor, machine.targets),
 )
 app.add_typer(_group("Look at the cache, or shrink it.", machine.info, machine.prune, machine.clear), name="cache")

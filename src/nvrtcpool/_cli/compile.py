@@ -32,11 +32,10 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
         epilog="Other flags go to NVRTC, as in: nvrtcpool compile k.cu -arch=sm_80 -std=c++17 -lineinfo -o k.cubin",
         allow_abbrev=False,
     )
-    takes_value = {"-h": False, "--help": False}
+    actions = []
 
     def option(names: str, help: str, **how: Any) -> None:
-        action = parser.add_argument(*names.split(), help=help, **how)
-        takes_value.update(dict.fromkeys(action.option_strings, action.nargs != 0))
+        actions.append(parser.add_argument(*names.split(), help=help, **how))
 
     many: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="A source, or - for standard input.")
@@ -46,14 +45,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
     option("-o", "Write the one output here, or with - to standard output.", metavar="FILE", dest="output", type=Path)
     option("--depfile", "Write a rule for make with the headers read.", metavar="FILE", type=Path)
     option("--json", "Print a line of JSON for each file.", action="store_true")
-    for name, (names, metavar, kind, default, help) in shared.ALL.items():
-        if kind is bool:
-            action = argparse.BooleanOptionalAction if default else "store_true"
-            option(names.partition("/")[0], help, dest=name, action=action, default=default)
-        else:
-            how = many if default == [] else {"type": kind, "default": default}
-            option(names, f"{help} Default: {default}." if default else help, dest=name, metavar=metavar, **how)
-    return parser, takes_value
+    actions += shared.add_to(parser, shared.ALL)
+    takes_value = {name: action.nargs != 0 for action in actions for name in action.option_strings}
+    return parser, takes_value | {"-h": False, "--help": False}
 
 
 def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:

@@ -1,20 +1,24 @@
-"""The options that several commands take. Each is declared once, for both Typer and `compile`'s own parser."""
+"""The options that several commands take. Each is declared once, for both Typer and argparse."""
 
+import argparse
 import inspect
 import math
 import re
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from .. import ConfigError, Pool
+from .._pool.config import PoolConfig
 
 if TYPE_CHECKING:
     from ..ray import RayPool
 
 Command = Callable[..., None]
+
+RUN_SUMMARY = "Run COMMAND with every NVRTC compile in it going through one pool, and exit as it does."
 
 
 class Shared(NamedTuple):
@@ -69,6 +73,18 @@ def takes(*names: str) -> Callable[[Command], Command]:
     return decorate
 
 
+def add_to(parser: argparse.ArgumentParser, options: Mapping[str, Shared]) -> list[argparse.Action]:
+    def add(name: str, flags: str, metavar: str | None, kind: Any, default: Any, help: str) -> argparse.Action:
+        how: dict[str, Any] = {"metavar": metavar, **({"action": "append"} if default == [] else {"type": kind})}
+        if kind is bool:
+            how = {"action": argparse.BooleanOptionalAction if default else "store_true"}
+        elif default:
+            help = f"{help} Default: {default}."
+        return parser.add_argument(*flags.partition("/")[0].split(), dest=name, default=default, help=help, **how)
+
+    return [add(name, *option) for name, option in options.items()]
+
+
 def pool_arguments(given: Namespace) -> dict[str, Any]:
     return {
         "workers": given.workers,
@@ -78,6 +94,10 @@ def pool_arguments(given: Namespace) -> dict[str, Any]:
         "nvrtc": given.nvrtc,
         "fallbacks": "auto" if given.fallback else (),
     }
+
+
+def server_config(given: Namespace) -> PoolConfig:
+    return PoolConfig(**pool_arguments(given), std_headers=given.std_headers, clients_bring_nvrtc=True)
 
 
 def open_pool(given: Namespace) -> "Pool | RayPool":

@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from .. import Error
 
@@ -25,7 +25,10 @@ def say(text: str = "") -> None:
 
 
 def note(text: str) -> None:
-    print(plain(text), file=sys.stderr)
+    """If standard error is closed or has hung up, there is nobody to tell."""
+    with suppress(OSError):
+        if sys.stderr:
+            print(plain(text), file=sys.stderr)
 
 
 def complain(text: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from nvrtcpool_worker.common.files import builtins_beside, identity
+from nvrtcpool_worker.common.files import identity, library_files
 
 from .._base.errors import NvrtcUnavailable, ToolUnavailable
 from .._base.machine import absolute, lacks_descriptors
@@ -26,12 +26,30 @@ _SYSTEM_HEADERS = ("/usr/local/cuda/include", "/usr/include", "/opt/cuda/include
 _CUDA_12_HEADER_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "cuda_nvrtc")
 
 
+class Library(NamedTuple):
+    """An NVRTC as it was on disk at one time. After an upgrade in place, the same path is another library."""
+
+    path: str
+    builtins: str = ""  # empty for the builtins that lie beside it
+    identity: tuple[int, ...] = ()
+
+    @classmethod
+    def at(cls, path: str, builtins: str = "") -> "Library":
+        try:
+            return cls(path, builtins, identity(*library_files(path, builtins)))
+        except (OSError, ValueError) as error:
+            raise NvrtcUnavailable(f"cannot read NVRTC at {path} ({error}): set NVRTC_PATH to another") from error
+
+
 class Toolkit(NamedTuple):
-    library: str
-    library_reason: str
-    identity: tuple[int, ...]
-    include_dirs: tuple[str, ...]
-    include_reason: str
+    nvrtc: Library
+    library_reason: str = ""
+    include_dirs: tuple[str, ...] = ()
+    include_reason: str = ""
+
+    @property
+    def library(self) -> str:
+        return self.nvrtc.path
 
     def linker(self) -> str:
         """The nvJitLink that came with this NVRTC, else any. An older nvJitLink cannot read NVRTC's LTO IR."""
@@ -59,16 +77,8 @@ def find_toolkit(nvrtc: str | os.PathLike[str] | None = None, *, optional: bool 
     except NvrtcUnavailable:
         if nvrtc or os.environ.get("NVRTC_PATH") or not optional:
             raise
-        return Toolkit("", "", (), (), "")
-    include_dirs, include_reason = _find_headers(library)
-    return Toolkit(str(library), reason, library_alone(str(library)).identity, include_dirs, include_reason)
-
-
-def library_alone(library: str) -> Toolkit:
-    try:
-        return Toolkit(library, "it was named", identity(library, *builtins_beside(library)), (), "none are wanted")
-    except (OSError, ValueError) as error:
-        raise NvrtcUnavailable(f"cannot read NVRTC at {library} ({error}): set NVRTC_PATH to another") from error
+        return Toolkit(Library(""))
+    return Toolkit(Library.at(str(library)), reason, *_find_headers(library))
 
 
 def find_tool(name: str) -> str:

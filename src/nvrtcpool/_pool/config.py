@@ -39,7 +39,7 @@ class PoolConfig:
         toolkit = with_room(lambda: find_toolkit(nvrtc, optional=clients_bring_nvrtc))
         self.table = open_table(cache, cache_key)
         if self.table and not clients_bring_nvrtc:
-            self.table.salt(toolkit)
+            self.table.salt(toolkit.nvrtc)
         fields: dict[str, Any] = {"arch": arch, "options": options, "include_dirs": include_dirs, "timeout": timeout}
         job, checked = Job("", headers=headers or {}, std_headers=std_headers, **fields), checked_fallbacks(fallbacks)
         self.resolver = Resolver(job, toolkit, limit, accelerate=accelerate, track=bool(self.table), fallbacks=checked)
@@ -56,4 +56,4 @@ class PoolConfig:
         }
 
     def local_backend(self) -> Manager:
-        return Manager(self._width, self.resolver.toolkit.library, self.resolver.limit, self.table)
+        return Manager(self._width, self.resolver.toolkit.nvrtc, self.resolver.limit, self.table)

@@ -101,6 +101,15 @@ class InFlight:
             while self._awaiting_none and not self.waiters:
                 self._awaiting_none.pop().put(None)
 
+    def withdraw_if_waiting(self, waiter: Waiter) -> WaitingJob | None:
+        """None if its compile has begun."""
+        with self.lock:
+            if not (compile := self.waiters.get(waiter)) or not compile.submission or compile.submission.has_run:
+                return None
+            waiting = compile.waiting[waiter]
+            self.withdraw(waiter)
+            return waiting
+
     def finish(self, compile: SharedCompile) -> dict[Waiter, WaitingJob]:
         with self.lock:
             self._close(compile, is_running=False)

@@ -32,7 +32,7 @@ class Introduction(NamedTuple):
 @lru_cache(maxsize=4)
 def fingerprint(toolkit: Toolkit) -> object:
     """Equal on two machines if they have the same library and the same release of headers."""
-    library = digests_of([toolkit.library, *files.builtins_beside(toolkit.library)])
+    library = digests_of(files.library_files(toolkit.library))
     return library, [header_version(folder) for folder in toolkit.include_dirs]
 
 
@@ -45,7 +45,7 @@ class Node:
         try:
             is_here = os.path.isfile(library) and not os.environ.get("NVRTC_PATH")
             self._toolkit = find_toolkit(library if is_here else None)
-            self._manager = Manager(workers, self._toolkit.library, MemoryLimit.parse(memory_limit), None)
+            self._manager = Manager(workers, self._toolkit.nvrtc, MemoryLimit.parse(memory_limit), None)
             self._manager.request(partial(self._manager.warm, 1))
         except Error as error:
             return error

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import prefix, remainder, scanner, wire
 from nvrtcpool_worker.common.flags import parse, values
 
+from .._cuda.toolkit import Library
+
 _NO_INCLUDES = "it includes nothing outside conditionals"
 
 
@@ -27,7 +29,7 @@ class Outline(NamedTuple):
         return {name for name, macro in self.macros.items() if macro[1] <= cut and macro != other.macros.get(name)}
 
 
-def outline_of(job: wire.Compile | wire.Link, library: str) -> Outline | str:
+def outline_of(job: wire.Compile | wire.Link, library: Library) -> Outline | str:
     """A string is the reason why no checkpoint can serve the job."""
     if isinstance(job, wire.Link):
         return "it is a link"

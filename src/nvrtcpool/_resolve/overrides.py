@@ -27,9 +27,13 @@ def variable(setting: str) -> str:
 @cache
 def overrides() -> Mapping[str, Any]:
     """Read once a process."""
+    return read(os.environ)
+
+
+def read(environment: Mapping[str, str]) -> dict[str, Any]:
     found = {}
     for setting, values in _VALUES.items():
-        if text := os.environ.get(variable(setting)):
+        if text := environment.get(variable(setting)):
             if text.strip().lower() not in values:
                 raise ConfigError(f"{variable(setting)} is {text!a}: it must be one of {', '.join(values)}, or unset")
             found[setting] = values[text.strip().lower()]

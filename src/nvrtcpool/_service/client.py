@@ -1,6 +1,5 @@
 """A pool whose backend is a server. Jobs are resolved here, and results are built here; the rest is the server's."""
 
-import _socket  # gevent replaces `socket`
 import dataclasses
 import os
 import select
@@ -14,7 +13,6 @@ from nvrtcpool_worker.common import wire
 from .._base import per_process
 from .._base.errors import ConfigError, Error, WorkerStartError
 from .._base.loop import Respond
-from .._base.room import with_room
 from .._model.job import StrPath
 from .._model.outcomes import Stats
 from .._pool.config import PoolConfig
@@ -23,9 +21,9 @@ from .._workers.backend import Backend
 from .._workers.submission import RUNNING, Jobs, Submission
 from . import frames, messages
 from .connection import Connection
+from .dial import dial, greeted
 from .frames import Message, ProtocolError
 
-_HELLO_SECONDS = 30
 _DEFAULTS = ("arch", "options", "include_dirs", "headers", "timeout", "accelerate", "std_headers", "fallbacks")
 
 
@@ -43,13 +41,12 @@ def connect(address: StrPath | None = None, **defaults: Any) -> "ConnectedPool":
         )
     if not (path := address or os.environ.get("NVRTCPOOL_SERVER")):
         raise ConfigError("connect needs the path of the server's socket, as its argument or in NVRTCPOOL_SERVER")
-    return ConnectedPool(os.path.abspath(path), defaults)
+    with greeted(path := os.path.abspath(path)) as (_, hello):
+        return ConnectedPool(path, hello, defaults)
 
 
 class ConnectedPool(PoolWithWorkers):
-    def __init__(self, path: str, defaults: dict[str, Any]) -> None:
-        connection, hello = greet(path)
-        per_process.close(connection.socket.detach())
+    def __init__(self, path: str, hello: Message, defaults: dict[str, Any]) -> None:
         if not (library := hello.text("library")):
             raise ConfigError(f"the server on {path} has no NVRTC of its own: start it with NVRTC_PATH")
         timeout = hello.number("timeout", float) if "timeout" in hello else None
@@ -58,15 +55,16 @@ class ConnectedPool(PoolWithWorkers):
         config = PoolConfig(cache=False, nvrtc=library, **theirs | defaults)
         config.resolver.toolkit = config.resolver.toolkit._replace(include_dirs=hello.texts("include_dir"))
         super().__init__(config, partial(Remote, path, hello.number("workers", int), library))
+        self.stats()  # which connects: a server must not find itself idle under an open pool
 
 
 class Remote(Backend):
-    """Its thread owns the connection, which is made when there is something to send."""
+    """Its thread owns the connection, which is made when there is something to send. It never waits for the server."""
 
     name = "client"
     runs_fallbacks = True
 
-    def __init__(self, path: str, width: int = 1, library: str = "") -> None:
+    def __init__(self, path: str, width: int, library: str) -> None:
         super().__init__(width, Jobs())
         self._path, self._library = path, library
         self._connection: Connection | None = None
@@ -75,13 +73,9 @@ class Remote(Backend):
 
     def stats(self) -> Stats:
         with suppress(Error):  # a server that has gone has no workers
-            return self.check()
+            self._last_stats = messages.read_stats(self.request(partial(self._send, "stats", ())))
+            return self._last_stats
         return dataclasses.replace(self._last_stats, workers=())
-
-    def check(self) -> Stats:
-        """Raises if no server answers."""
-        self._last_stats = messages.read_stats(self.request(partial(self._send, "stats", ())))
-        return self._last_stats
 
     def is_warm(self, count: int) -> bool:
         return count == 1 and bool(self.hellos)
@@ -109,7 +103,7 @@ class Remote(Backend):
     def _send(self, kind: str, fields: Iterable[tuple[str, object]], waiter: Submission | Respond[Message]) -> int:
         self._awaited[number := next(self._numbers)] = waiter
         try:
-            self._connection = self._connection or greet(self._path)[0]
+            self._connection = self._connection or dial(self._path)
         except Error as error:
             self._disconnect(error)
         else:
@@ -129,6 +123,8 @@ class Remote(Backend):
         try:
             self._connection.flush()
             for message in self._connection.receive() if event & ~select.POLLOUT else ():
+                if message.kind == "hello":
+                    continue
                 if message.kind != "reply":
                     raise ProtocolError(message.text("error", "it sent no reply"))
                 if hello := messages.read_hello(message):
@@ -155,36 +151,3 @@ class Remote(Backend):
     def _finish(self) -> None:
         self._disconnect(self.why_closed(), fail_jobs=False)
         super()._finish()
-
-
-def greet(path: str) -> tuple[Connection, Message]:
-    ours = with_room(_open_socket)
-    try:
-        ours.settimeout(None)
-        ours.connect(path)
-        connection = Connection(ours)
-        if not connection.is_own_user:
-            raise PermissionError("it belongs to another user")
-        connection.queue(frames.encode("hello", [("version", frames.VERSION)]))
-        connection.flush()
-        ours.settimeout(_HELLO_SECONDS)
-        while (hello := next(connection.receive(), None)) is None:
-            pass
-        if hello.kind != "hello":
-            raise ProtocolError(hello.text("error", "it sent no hello"))
-        ours.setblocking(False)
-    except (OSError, ProtocolError) as error:
-        per_process.close(ours.detach())
-        raise WorkerStartError(f"no server answers on {path} ({error}): start one with `nvrtcpool serve`") from None
-    return connection, hello
-
-
-def _open_socket() -> "_OwnSocket":
-    with per_process.lock:  # a forked child that kept it open would hide our death from the server
-        return _OwnSocket(fileno=per_process.own(_socket.socket(_socket.AF_UNIX).detach()))
-
-
-class _OwnSocket(_socket.socket):
-    def __del__(self) -> None:
-        """Only a forked child drops an open socket, and there `per_process` has closed its descriptor already."""
-        self.detach()

@@ -1,76 +1,79 @@
 """Runs a command so that every NVRTC compile in it, and in its children, goes to a server."""
 
 import os
-import signal
-import tempfile
+import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from .._base.errors import ToolUnavailable
 from .._base.machine import temporary_folder
 from .._base.threads import survive
 from .._model.outcomes import Stats
 from .._pool.config import PoolConfig
-from . import shim
-from .client import Remote
+from .._resolve.overrides import overrides
+from . import messages, shim
+from .command import Command
+from .connection import MAX_PATH_BYTES
+from .dial import ask, greeted
+from .frames import ProtocolError
 from .listener import listening
-from .server import Server
-
-_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-_FROM_THE_KERNEL = 0x80  # as a terminal's are, which reach the command too
-_SHORT_ENOUGH = 60  # for the folder of a socket
 
 
-def run(command: Sequence[str], server: Path | Callable[[], PoolConfig]) -> tuple[int, Stats, Stats]:
-    """The command's exit status, negative for a signal, and the server's counts before and after it.
+def with_own_server(words: Sequence[str], config: PoolConfig) -> tuple[int, Stats]:
+    """The command's exit status, negative for a signal, and the counts of its jobs. Raises CannotRun."""
+    with _socket_path() as path, listening(path) as listener:
+        command = _start(words, path)
+        from .server import Server  # the command need not wait for this: a compile would wait in the socket's queue
 
-    The signals that it passes on stay blocked. Raises FileNotFoundError or PermissionError for a bad command.
-    """
-    parent = temporary_folder() if len(temporary_folder()) < _SHORT_ENOUGH else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="nvrtcpool-", dir=parent) as scratch:
-        library = str(shim.build(Path(scratch)))
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})  # before any thread starts
-        with _given(server) if isinstance(server, Path) else _own(server(), Path(scratch, "socket")) as (path, stats):
-            auditors = dict.fromkeys([library, *filter(None, os.environ.get("LD_AUDIT", "").split(":"))])
-            environment = {**os.environ, "LD_AUDIT": ":".join(auditors), "NVRTCPOOL_SERVER": str(path)}
-            before, ignored_by_python = stats(), (signal.SIGPIPE, signal.SIGXFSZ)
-            child = os.posix_spawnp(
-                command[0], list(command), environment, setsigmask=mask, setsigdef=ignored_by_python
-            )
-            return _wait_for(child), before, stats()
-
-
-def _wait_for(child: int) -> int:
-    while True:
-        received = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
-        if received.si_signo != signal.SIGCHLD and received.si_code != _FROM_THE_KERNEL:
-            os.kill(child, received.si_signo)
-        pid, status = os.waitpid(child, os.WNOHANG)
-        if pid:
-            return os.waitstatus_to_exitcode(status)
-
-
-@contextmanager
-def _own(config: PoolConfig, path: Path) -> Iterator[tuple[Path, Callable[[], Stats]]]:
-    with listening(path) as listener:
-        server = Server(config, listener)
-        thread = threading.Thread(target=survive, args=[server.serve], name="nvrtcpool-server")
-        thread.start()
         try:
-            yield path, server.engine.stats
-        finally:
-            server.stop()
-            thread.join()
+            server = Server(config, listener)
+            (thread := threading.Thread(target=survive, args=[server.serve], name="nvrtcpool-server")).start()
+        except (OSError, RuntimeError):  # the command has started, and can compile for itself
+            listener.close()
+            return command.wait(), Stats()
+        status, counts = command.wait(), server.engine.stats()
+        server.stop()
+        thread.join()
+        return status, counts
+
+
+def with_server(words: Sequence[str], path: Path, *, counted: bool) -> tuple[int, Stats]:
+    """As `with_own_server`. The counts are those of all the server's jobs meanwhile, and are made only if `counted`."""
+    overrides()  # a bad one is best heard of now
+    with greeted(str(path.absolute())) as (connection, _):  # which keeps the server from finding itself idle
+
+        def counts(otherwise: Stats) -> Stats:
+            with suppress(OSError, ProtocolError):
+                return messages.read_stats(ask(connection, "stats")) if counted else otherwise
+            return otherwise
+
+        before, status = counts(Stats()), _start(words, path.absolute()).wait()
+        after = vars(counts(before))
+    return status, Stats(**{name: after[name] - count for name, count in vars(before).items() if name != "workers"})
+
+
+def _start(words: Sequence[str], socket: Path) -> Command:
+    """Ours comes last, since a sanitizer or an allocator that is preloaded must stay first."""
+    library, preloaded = str(shim.install()), os.environ.get("LD_PRELOAD", "")
+    if library not in re.split("[ :]", preloaded):
+        preloaded = f"{preloaded}:{library}" if preloaded else library
+    return Command(words, {"LD_PRELOAD": preloaded, "NVRTCPOOL_SERVER": str(socket)})
 
 
 @contextmanager
-def _given(path: Path) -> Iterator[tuple[Path, Callable[[], Stats]]]:
-    remote = Remote(str(path.absolute()))
+def _socket_path() -> Iterator[Path]:
+    """In a new folder that only we can enter."""
+    for parent in (temporary_folder(), "/tmp", "/var/tmp", "/dev/shm"):
+        if len(os.fsencode(path := Path(parent, f"nvrtcpool-{os.urandom(6).hex()}", "socket"))) <= MAX_PATH_BYTES:
+            with suppress(OSError):
+                path.parent.mkdir(0o700)
+                break
+    else:
+        raise ToolUnavailable("`run` has no folder for its socket: set TMPDIR to a folder with a short path")
     try:
-        remote.check()
-        yield path.absolute(), remote.stats
+        yield path
     finally:
-        remote.stop()
-        remote.join()
+        with suppress(OSError):
+            path.parent.rmdir()

@@ -1,11 +1,13 @@
 """Serves one engine to many processes. One thread does all the socket I/O, and never waits for a client."""
 
+import resource
 import select
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,18 +16,21 @@ from typing import Any
 from nvrtcpool_worker.common import wire
 
 from .._base.errors import Error, PoolClosed
-from .._base.loop import Loop
+from .._base.loop import Command, Loop
 from .._base.room import with_room
 from .._base.threads import survive
+from .._cuda.toolkit import Library
 from .._pool.config import PoolConfig
 from .._pool.engine import Engine
 from .._resolve.resolver import ResolvedJob
+from .._workers.process import DESCRIPTORS
 from .._workers.submission import Reply
 from . import frames, jobs, messages
 from .connection import Connection
 from .frames import Message, ProtocolError
 
-_MAX_UNSENT = 64 << 20  # beyond this, a client's requests wait until it has read its replies
+_MAX_UNSENT = 64 << 20  # beyond this a client is behind, until it has read half of that
+_SPARE_DESCRIPTORS = 48  # that clients must leave for the cache and the threads, besides those for the workers
 _FULL_SECONDS = 0.05  # before accepting again, when there are no descriptors
 
 
@@ -34,6 +39,8 @@ class _Client(Connection):
         super().__init__(connected, frames.MAX_GREETING)
         self.greeted = False
         self.requests: dict[bytes, _Request] = {}  # its unanswered jobs, by their ids
+        self.backlog: deque[Command] = deque()  # all that could add to its replies, which waits while it is behind
+        self.is_behind = False
 
 
 @dataclass(eq=False)
@@ -65,9 +72,13 @@ class Server(Loop):
 
     def __init__(self, config: PoolConfig, listener: socket.socket, idle_exit: float | None = None) -> None:
         super().__init__()
-        self.engine = Engine(config.local_backend(), config.table)
+        self._manager = config.local_backend()
+        self.engine = Engine(self._manager, config.table)
         self.config, self._listener, self._idle_exit = config, listener, idle_exit
         self._clients: set[_Client] = set()
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._most_clients = max(most - _SPARE_DESCRIPTORS - DESCRIPTORS * self._manager.width, most // 3)
         self._last_used = time.monotonic()
         self._hears_signals = False
 
@@ -88,7 +99,7 @@ class Server(Loop):
         with self._lock:
             self._open_bell()
             self._thread, self._stopping = threading.current_thread(), self.closed
-            self.post(partial(self.watch, self._listener.fileno(), select.POLLIN, self._accept))
+            self.post(self._listen)
         self._run()
         if self.error:
             raise cause if isinstance(cause := self.error.__cause__, KeyboardInterrupt) else self.error
@@ -97,7 +108,8 @@ class Server(Loop):
         if request.wanted:
             self._withdraw(request)
             fields = messages.reply_fields(reply) if reply else ()
-            self._attend(request.client, partial(_reply, request, (*fields, *messages.hello_fields(hello))))
+            request.client.backlog.append(partial(_reply, request, (*fields, *messages.hello_fields(hello))))
+            self._attend(request.client)
         if isinstance(reply, PoolClosed):  # we have not closed the engine, so one of its threads has failed
             self.stop(reply)
 
@@ -120,6 +132,11 @@ class Server(Loop):
             survive(partial(self._drop, client))
         self.engine.join()
 
+    def _listen(self) -> None:
+        """Clients beyond the most wait in the socket's queue."""
+        if not self.closed:
+            self.watch(self._listener.fileno(), select.POLLIN * (len(self._clients) < self._most_clients), self._accept)
+
     def _accept(self, _: int) -> None:
         try:
             client = _Client(with_room(self._listener.accept)[0])
@@ -132,18 +149,18 @@ class Server(Loop):
             client.socket.close()
             return
         self._clients.add(client)
-        self._on_event(client, select.POLLIN)
+        self._listen()
+        self._attend(client, select.POLLIN)
 
-    def _on_event(self, client: _Client, event: int) -> None:
-        self._attend(client, partial(self._read, client) if event & ~select.POLLOUT else client.flush)
-
-    def _attend(self, client: _Client, action: Callable[[], None]) -> None:
+    def _attend(self, client: _Client, event: int = 0) -> None:
         """Whatever goes wrong with a client ends its connection, and nothing else."""
         if client not in self._clients:
             return
         try:
-            action()
-            client.flush()
+            if event & ~select.POLLOUT:
+                client.backlog.append(partial(self._read, client, client.receive()))
+            while self._keeps_up(client) and client.backlog:
+                client.backlog.popleft()()
         except Exception as error:
             why = error if isinstance(error, (ProtocolError, OSError)) else _unforeseen(error)
             with suppress(OSError):
@@ -151,14 +168,25 @@ class Server(Loop):
                 client.flush()
             self._drop(client)
         else:
-            wanted = select.POLLOUT * bool(client.unsent) | select.POLLIN * (client.unsent < _MAX_UNSENT)
-            self.watch(client.socket.fileno(), wanted, partial(self._on_event, client))
+            wanted = select.POLLOUT * bool(client.unsent) | select.POLLIN * (not client.is_behind)
+            self.watch(client.socket.fileno(), wanted, partial(self._attend, client))
+
+    def _keeps_up(self, client: _Client) -> bool:
+        """Sends what it can. If the client falls behind, its jobs that have not begun go back to its backlog."""
+        client.flush()
+        was_behind, client.is_behind = client.is_behind, client.unsent > _MAX_UNSENT // (1 + client.is_behind)
+        for request in reversed(client.requests.values()) if client.is_behind and not was_behind else ():
+            if waiting := self.engine.in_flight.withdraw_if_waiting(request):
+                client.backlog.appendleft(partial(self._submit, request, waiting.job, waiting.priority))
+        return not client.is_behind
 
     def _drop(self, client: _Client) -> None:
         self._clients.remove(client)
+        self._listen()
         self._last_used = time.monotonic()
         self.unwatch(client.socket.fileno())
         client.socket.close()
+        client.backlog.clear()
         for request in reversed(list(client.requests.values())):  # or each waiting job would start only to be killed
             self._withdraw(request)
         self.engine.backend.resume(client)
@@ -169,16 +197,19 @@ class Server(Loop):
             del request.client.requests[request.id]
             self.engine.in_flight.withdraw(request)
 
-    def _read(self, client: _Client) -> None:
-        for message in client.receive():
-            if not client.greeted:
-                self._greet(client, message)
-                continue
-            request = _Request(self, client, message.one("id"))
-            try:
-                self._act(request, message)
-            except Error as error:
-                request.fail(error)
+    def _read(self, client: _Client, incoming: Iterator[Message]) -> None:
+        """Acts on one message, and leaves the rest in the backlog."""
+        if (message := next(incoming, None)) is None:
+            return
+        client.backlog.appendleft(partial(self._read, client, incoming))
+        if not client.greeted:
+            self._greet(client, message)
+            return
+        request = _Request(self, client, message.one("id"))
+        try:
+            self._act(request, message)
+        except Error as error:
+            request.fail(error)
 
     def _greet(self, client: _Client, message: Message) -> None:
         if message.kind != "hello" or message.number("version", int) != frames.VERSION:
@@ -195,7 +226,10 @@ class Server(Loop):
         client, backend = request.client, self.engine.backend
         match message.kind:
             case "compile" | "link":
-                self._submit(request, message)
+                if request.id in client.requests:
+                    raise ProtocolError("the id is in use")
+                job = jobs.resolve(message, self.config, client.peer_pid)
+                self._submit(request, job, message.number("priority", float, 0.0))
             case "cancel":
                 if cancelled := client.requests.get(request.id):
                     self._withdraw(cancelled)
@@ -206,6 +240,7 @@ class Server(Loop):
                 _reply(request, messages.stats_fields(self.engine.stats()))
             case "warm":
                 count = min(max(message.number("workers", int), 1), backend.width)
+                self._manager.library = Library.at(self._manager.library.path)
                 if backend.is_warm(count):
                     request.warmed()
                 else:
@@ -213,16 +248,16 @@ class Server(Loop):
             case kind:
                 raise ProtocolError(f"there is no message {kind!r:.40}")
 
-    def _submit(self, request: _Request, message: Message) -> None:
-        if request.id in request.client.requests:
-            raise ProtocolError("the id is in use")
-        job = jobs.resolve(message, self.config, request.client.peer_pid)
-        priority: Any = message.number("priority", float, 0.0)
-        if isinstance(found := self.engine.look_up(job), wire.Result):
-            _reply(request, messages.reply_fields(found))
-        else:
-            request.client.requests[request.id] = request
-            self.engine.submit(request, job, priority, found)
+    def _submit(self, request: _Request, job: ResolvedJob, priority: Any) -> None:
+        request.client.requests[request.id] = request
+        try:
+            if isinstance(found := self.engine.look_up(job), wire.Result):
+                self._withdraw(request)
+                _reply(request, messages.reply_fields(found))
+            else:
+                self.engine.submit(request, job, priority, found)
+        except Error as error:
+            request.fail(error)
 
 
 def _unforeseen(exception: BaseException) -> Error:

@@ -1,52 +1,116 @@
-"""Builds the stand-in for libnvrtc, once for each version of its source."""
+"""Builds the stand-in for libnvrtc, once for each version of its source, and puts it where programs can load it."""
 
-import hashlib
-import importlib.util
+import ctypes
 import os
-import shlex
-import shutil
-import subprocess
+import stat
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import nvrtcpool_shim
+from nvrtcpool_worker.common.files import digest_of
 
 from .._base.errors import ToolUnavailable
-from .._base.files import PROGRAMS, trusted_folder
-from .._base.machine import cache_folder
+from .._base.files import PROGRAMS, trusted_folder, write_atomically
+from .._base.machine import cache_folder, temporary_folder
 
-_FLAGS = "-shared", "-fPIC", "-O2", "-fvisibility=hidden", "-pthread"
+# Fortified calls are glibc's own, and a program that is linked with musl must still start.
+_FLAGS = "-shared", "-fPIC", "-O2", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"
+_MACHINE = os.uname().machine
+_OLDEST_PROCESSOR = {"x86_64": ["-march=x86-64"], "aarch64": ["-march=armv8-a"]}.get(_MACHINE, [])
+_SOURCES = sorted(Path(nvrtcpool_shim.__file__).parent.glob("*.[ch]"))
+
+# AddressSanitizer ends a program unless "libasan.so" is in the path of its first library, lest another library take the
+# calls that it watches. Ours takes none. But the name must be a link's: a static sanitizer refuses a file of that name.
+_LINK_SUFFIX = "-may-precede-libasan.so"
 
 
-def build(scratch: Path) -> Path:
-    """It is kept in the cache's folder, or if that cannot be written, in `scratch`."""
-    sources = sorted(Path(nvrtcpool_shim.__file__).parent.glob("*.[ch]"))
-    system = os.uname().machine, os.confstr("CS_GNU_LIBC_VERSION"), _FLAGS
-    name = hashlib.sha1(b"\0".join([repr(system).encode(), *map(Path.read_bytes, sources)])).hexdigest() + ".so"
-    folder = scratch
+def install() -> Path:
+    """The path for LD_PRELOAD. The file is never removed, since a process that outlives `run` still needs it."""
+    if "CS_GNU_LIBC_VERSION" not in os.confstr_names:
+        raise ToolUnavailable("`run` needs a system with glibc, as NVRTC does")
+    system = _MACHINE, os.confstr("CS_GNU_LIBC_VERSION"), _FLAGS
+    name = digest_of(b"\0".join([repr(system).encode(), *map(Path.read_bytes, _SOURCES)])).hex()
+    contents, refusals = b"", []
+    for folder in _lasting_folders():
+        try:
+            library, link = _own_folder(folder) / f"{name}.so", folder / f"{name}{_LINK_SUFFIX}"
+            if not _is_whole(library):
+                write_atomically(library, contents := contents or _kept_or_built(f"{name}.so", folder), 0o644)
+            with suppress(FileExistsError):
+                link.symlink_to(library.name)
+            ctypes.CDLL(str(link))  # which fails if the folder is mounted noexec
+            return link
+        except OSError as error:
+            refusals.append(f"\n  {error}")
+    raise ToolUnavailable(f"`run` has no folder for its stand-in for libnvrtc: set XDG_STATE_HOME{''.join(refusals)}")
+
+
+def _lasting_folders() -> Iterator[Path]:
+    """Not the cache, which anyone may clear at any moment."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    yield Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "nvrtcpool")
+    yield from (Path(each, f"nvrtcpool-run-{os.geteuid()}") for each in ("/var/tmp", "/tmp", temporary_folder()))
+
+
+def _own_folder(folder: Path) -> Path:
+    """Others may read it, since a command may change its user."""
+    if not folder.is_absolute() or set(str(folder)) & set(" :$"):
+        raise OSError(f"LD_PRELOAD cannot name {folder}")
+    folder.mkdir(0o755, parents=True, exist_ok=True)
+    if (info := folder.lstat()).st_uid != os.geteuid() or folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(f"{folder} belongs to the user {info.st_uid}, or others can write to it")
+    return folder
+
+
+def _is_whole(library: Path) -> bool:
+    """A power cut can leave a new file empty."""
+    return library.exists() and library.stat().st_size > 0
+
+
+def _kept_or_built(name: str, scratch: Path) -> bytes:
+    """The cache keeps it, so that a machine to which the cache travels needs no compiler."""
     with suppress(OSError):
-        kept = trusted_folder(cache_folder() / PROGRAMS)
-        loadable = ":" not in str(kept) and not os.statvfs(kept).f_flag & os.ST_NOEXEC  # LD_AUDIT is a list
-        if loadable and (os.access(kept / name, os.R_OK) or os.access(kept, os.W_OK)):
-            folder = kept
-    if not (library := folder / name).exists():
-        temporary = f"{library}.{os.urandom(6).hex()}.tmp"
-        command = [*_compiler(), *_FLAGS, "-o", temporary, *(str(each) for each in sources if each.suffix == ".c")]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise ToolUnavailable(
-                f"{command[0]} cannot build the stand-in for libnvrtc: set CC\n{done.stderr}".rstrip()
+        if _is_whole(kept := trusted_folder(cache_folder() / PROGRAMS) / name):
+            return kept.read_bytes()
+    contents = _build(scratch)
+    with suppress(OSError):
+        write_atomically(trusted_folder(cache_folder() / PROGRAMS) / name, contents)
+    return contents
+
+
+def _build(scratch: Path) -> bytes:
+    import subprocess
+    import tempfile
+
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        sources = (str(each) for each in _SOURCES if each.suffix == ".c")
+        command = [*_compiler(), *_FLAGS, "-o", f"{folder}/shim.so", *sources]
+        try:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | {"TMPDIR": folder}
             )
-        os.replace(temporary, library)
-    return library
+            complaint = done.returncode and done.stderr.decode(errors="replace")
+        except OSError as error:
+            complaint = str(error)
+        if complaint != 0:
+            raise ToolUnavailable(f"{command[0]} cannot build the stand-in for libnvrtc: set CC\n{complaint}".rstrip())
+        return Path(folder, "shim.so").read_bytes()
 
 
 def _compiler() -> list[str]:
-    if command := shlex.split(os.environ.get("CC", "")):
-        return command
-    if importlib.util.find_spec("ziglang"):
-        return [sys.executable, "-m", "ziglang", "cc"]
-    if path := next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None):
-        return [path]
-    raise ToolUnavailable("`run` needs a C compiler once: install one, or pip install 'nvrtcpool[run]', which has one")
+    """It builds for any processor of this family, since the result may travel."""
+    import importlib.util
+    import shlex
+    import shutil
+
+    command = shlex.split(os.environ.get("CC", ""))
+    if not command and importlib.util.find_spec("ziglang"):
+        command = [sys.executable, "-m", "ziglang", "cc"]
+    if not (command := command or [*filter(None, map(shutil.which, ("cc", "gcc", "clang")))][:1]):
+        raise ToolUnavailable(
+            "`run` needs a C compiler once: install one, or pip install 'nvrtcpool[run]', which has one"
+        )
+    is_zig = any("zig" in os.path.basename(word) for word in command)
+    return [*command, *(["-target", f"{_MACHINE}-linux-gnu.2.17"] if is_zig else _OLDEST_PROCESSOR)]

@@ -4,6 +4,7 @@ A job goes to a fork of a parked checkpoint, or is held by a checkpoint that is 
 Only the manager's thread calls it.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from nvrtcpool_worker.common import wire
@@ -18,7 +19,7 @@ from .submission import ENDED, HELD, QUEUED, RESERVED, RUNNING, Submission
 from .worker import Worker, WorkerState
 from .worker_set import WorkerSet
 
-_MAX_HELD = 64  # jobs for each worker that are taken from the queue only to wait for a checkpoint
+_MAX_HELD = 64  # a client's jobs, for each worker, that are taken from the queue only to wait for a checkpoint
 
 
 @dataclass
@@ -36,10 +37,9 @@ class Dispatcher:
                 self._assign(worker, worker.work)
             elif worker in self._workers.live and worker.origin:
                 self._workers.request(worker, wire.Prefault())
-        most_held = _MAX_HELD * self._scheduler.width
-        while self._jobs.queue and sum(len(each.held) for each in self._checkpoints.all) < most_held:
+        while self._jobs.queue:
             self._spawner.resume_if_no_workers()
-            if (step := self._scheduler.next_step()) is None:
+            if (step := self._scheduler.next_step(self._clients_at_their_limit())) is None:
                 break
             if self._jobs.take_claim(step[0]):
                 self._route(*step)
@@ -60,6 +60,13 @@ class Dispatcher:
             self._spawner.kill(at)
         elif isinstance(at, Checkpoint) and not at.held and not at.wanted_ahead:
             self._checkpoints.drop(at)
+
+    def _clients_at_their_limit(self) -> list[int]:
+        most = _MAX_HELD * self._scheduler.width
+        if not self._scheduler.free or sum(len(each.held) for each in self._checkpoints.all) < most:
+            return []
+        held = Counter(job.job.client for each in self._checkpoints.all for job in each.held)
+        return [client for client, count in held.items() if count >= most]
 
     def _route(self, job: Submission, opening: Opening) -> None:
         if isinstance(job.outline, str):

@@ -15,6 +15,7 @@ from .._base.loop import Respond
 from .._base.machine import free_descriptors, usable_memory
 from .._base.threads import survive
 from .._cache import Claims, Locks, Table
+from .._cuda.toolkit import Library
 from .._model.outcomes import Stats, WorkerStats
 from .._resolve.memory import MemoryLimit
 from .._resolve.outline import outline_of
@@ -38,8 +39,9 @@ class Manager(Backend):
     name = "manager"
     _jobs: LocalJobs
 
-    def __init__(self, width: int, library: str, limit: MemoryLimit, table: Table | None) -> None:
-        self._library, self._claims = library, Claims(table, Locks(table.store.entries)) if table else None
+    def __init__(self, width: int, library: Library, limit: MemoryLimit, table: Table | None) -> None:
+        self.library = library  # the one for `warm`; each job names its own
+        self._claims = Claims(table, Locks(table.store.entries)) if table else None
         policy = CheckpointPolicy(usable_memory, free_descriptors)
         super().__init__(width, LocalJobs(policy, self._claims))
         self._scheduler = Scheduler(width, self._jobs.queue, self._jobs.being_read)
@@ -94,7 +96,7 @@ class Manager(Backend):
 
     def _hear(self, worker: Worker) -> None:
         if isinstance(message := self._monitor.hear(worker), wire.Hello):
-            self.hellos[worker.lane.library] = message
+            self.hellos[worker.lane.library.path] = message
             self._spawner.on_hello(worker.lane.library)
         if isinstance(message, (wire.Hello, wire.Forked)):
             self._dispatcher.on_ready(worker)
@@ -128,7 +130,7 @@ class Manager(Backend):
         """It also sets the time of the next check of limits."""
         now, waits = self._workers.now(), [_REAP_SECONDS] if self._workers.dying else []
         self._check_due = self._checkpoints.next_expiry if self._checkpoints.all else None
-        if not self._scheduler.can_spawn or any(worker.needs_watching for worker in self._workers.live):
+        if self._spawner.is_waiting or any(worker.needs_watching for worker in self._workers.live):
             self._check_due = self._last_check + _CHECK_SECONDS
         if self._check_due is not None and not self._workers.paused:
             waits.append(self._check_due - now)
@@ -145,15 +147,15 @@ class Manager(Backend):
         super()._finish()
 
     def _plain_workers(self) -> list[Worker]:
-        return [each for each in self._scheduler.workers if each.is_plain and each.lane.library == self._library]
+        return [each for each in self._scheduler.workers if each.is_plain and each.lane.library == self.library]
 
     def _count_ready(self) -> int:
         return sum(worker.state is not WorkerState.STARTING for worker in self._plain_workers())
 
     def _warm_up(self) -> None:
         while self._warming and len(self._plain_workers()) < max(self._warming.values()):
-            if isinstance(worker := self._spawner.spawn(self._library), Error):
-                self._spawner.on_failed_spawn(worker, self._library)
+            if isinstance(worker := self._spawner.spawn(self.library), Error):
+                self._spawner.on_failed_spawn(worker, self.library)
                 break
             self._scheduler.release(worker)
         for respond, count in list(self._warming.items()):
@@ -165,9 +167,10 @@ class Manager(Backend):
         while self._warming:
             self._warming.popitem()[0](error)
 
-    def _on_failed_start(self, error: Error, library: str) -> None:
+    def _on_failed_start(self, error: Error, library: Library) -> None:
         """The library's workers carry on. If there are none, its queued jobs fail, and are not retried."""
-        self._end_warming(error)
+        if library == self.library:
+            self._end_warming(error)
         if not any(worker.lane.library == library for worker in self._scheduler.workers):
             for job in self._jobs.queue:
                 if job.lane.library == library:

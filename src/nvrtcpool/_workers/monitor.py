@@ -73,8 +73,10 @@ class Monitor:
 
     def _on_result(self, worker: Worker, job: Submission, result: wire.Result) -> None:
         assert worker.hello is not None
-        if worker.hello.identity != job.job.toolkit.identity:
+        if worker.hello.identity != job.lane.library.identity:
             result = result._replace(dependencies=None)  # the library was replaced under us: keep this out of the cache
+            if isinstance(job.job.request, wire.Compile) and job.job.request.verbatim:  # its program has the old one
+                result = wire.Result(wire.LIBRARY_REPLACED, "", {}, {}, result.seconds)
         self._jobs.end(job, result)
         self._scheduler.release(worker)
         if worker.origin or result.status == wire.OUT_OF_MEMORY:  # there is no telling what NVRTC left half done

@@ -12,13 +12,14 @@ from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
+    from .._cuda.toolkit import Library
     from .submission import Submission
 
 
 class Lane(NamedTuple):
     """Jobs share a worker only if their lanes are equal."""
 
-    library: str
+    library: Library
     flags: str | None = None  # the flags that are unsafe for a shared worker; None before a worker's first job
 
 

@@ -9,11 +9,13 @@ The rules:
 5. There are at most `width` workers, and one more for each of up to two further lanes. Beyond that, an idle worker of
    another lane is replaced. To make that rare, a job for an idle worker may pass a few jobs of equal priority whose
    lane is running.
+6. A library whose last start failed gets a new worker only in place of one of its own, and holds up no other library.
 """
 
-from collections.abc import Sized
+from collections.abc import Container, Sized
 from typing import NamedTuple
 
+from .._cuda.toolkit import Library
 from .queue import JobQueue, Lane
 from .submission import Submission
 from .worker import Worker
@@ -33,7 +35,8 @@ class Scheduler:
     def __init__(self, width: int, queue: JobQueue, kept_free: Sized = ()) -> None:
         """An opening is kept free for each item of `kept_free`."""
         self.width = width
-        self.can_spawn = True  # off for a while after a failed start
+        self.can_spawn = True  # off for a moment when the machine is short of something
+        self.failing: dict[Library, float] = {}  # the libraries whose last start failed, and when to try again
         self.idle: list[Worker] = []  # the last used at the end
         self.busy: set[Worker] = set()
         self.queue, self._kept_free = queue, kept_free
@@ -60,11 +63,16 @@ class Scheduler:
         if worker in self.idle:
             self.idle.remove(worker)
 
-    def next_step(self) -> tuple[Submission, Opening] | None:
-        """The job has left the queue, and the caller must move it on."""
+    def next_step(self, passed_over: Container[int] = ()) -> tuple[Submission, Opening] | None:
+        """The job has left the queue, and the caller must move it on. It is not of a client in `passed_over`."""
         if not self.queue or not self.free:
             return None
-        first, *others = self.queue.heads()
+        heads = [job for job in self.queue.heads() if job.job.client not in passed_over]
+        if self.failing:
+            heads = [job for job in heads if self.opening(job.lane)]
+        if not heads:
+            return None
+        first, *others = heads
         job, opening = first, self.opening(first.lane)
         if opening and opening.retire and any(worker.lane == first.lane for worker in self.workers):
             for other in others:
@@ -82,6 +90,8 @@ class Scheduler:
             return None
         if worker := self._idle_in(lane):
             return Opening(worker)
+        if lane.library in self.failing:
+            return next((Opening(retire=each) for each in self.idle if each.lane.library == lane.library), None)
         lanes = {worker.lane for worker in self.workers if worker.lane.flags is not None} - {lane}
         if self.can_spawn and len(self.workers) < self.width + min(len(lanes), _MAX_EXTRA):
             return Opening()

@@ -1,8 +1,8 @@
 """Starts and ends workers, and decides what a failed start means. Only the manager's thread calls it.
 
 A start may fail because checkpoints hold the descriptors, processes or memory. So if any pool held checkpoints when the
-start began, they are dropped and the start is tried again. Any other failure is reported, and no worker starts for a
-while.
+start began, they are dropped and the start is tried again. Any other failure is reported, and no worker starts for
+that library for a while.
 """
 
 import signal
@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from .._base import room
 from .._base.errors import Error, WorkerStartError, describe_exit
+from .._cuda.toolkit import Library
 from .scheduler import Scheduler
 from .worker import RETIRED, Fault, Worker
 from .worker_set import WorkerSet
@@ -18,18 +19,21 @@ _BACKOFF_SECONDS = 5.0
 _MAX_KILLED_AGAIN = 3  # starts that may be killed in a row, beyond one for each worker
 
 # The libraries that any pool has started a worker for. A broken library must not cost others their checkpoints.
-_sound_libraries: set[str] = set()
+_sound_libraries: set[Library] = set()
 
 
 class Spawner:
-    def __init__(self, scheduler: Scheduler, workers: WorkerSet, failed: Callable[[Error, str], None]) -> None:
+    def __init__(self, scheduler: Scheduler, workers: WorkerSet, failed: Callable[[Error, Library], None]) -> None:
         self.spawned = 0
         self._scheduler, self._workers, self._failed = scheduler, workers, failed
-        self._backoff_until = 0.0
         self._killed_starts = 0  # in a row
         self._began_beside_checkpoints = False  # the last spawn
 
-    def spawn(self, library: str) -> Worker | Error:
+    @property
+    def is_waiting(self) -> bool:
+        return not self._scheduler.can_spawn or bool(self._scheduler.failing)
+
+    def spawn(self, library: Library) -> Worker | Error:
         """The caller passes an error on to `on_failed_spawn`, once its job is back in the queue."""
         self._began_beside_checkpoints = bool(room.holders.get())
         try:
@@ -46,13 +50,16 @@ class Spawner:
             self._workers.kill(worker, fault)
 
     def resume_if_due(self, now: float) -> None:
-        self._scheduler.can_spawn = now >= self._backoff_until
+        self._scheduler.can_spawn = True
+        self._scheduler.failing = {each: until for each, until in self._scheduler.failing.items() if now < until}
 
     def resume_if_no_workers(self) -> None:
-        if self._backoff_until and not self._scheduler.workers and not self._workers.dying:
-            self._scheduler.can_spawn, self._backoff_until = True, 0.0
+        for library in list(self._scheduler.failing):
+            workers = *self._scheduler.workers, *(each.worker for each in self._workers.dying)
+            if not any(worker.lane.library == library for worker in workers):
+                del self._scheduler.failing[library]
 
-    def on_hello(self, library: str) -> None:
+    def on_hello(self, library: Library) -> None:
         self._killed_starts = 0
         _sound_libraries.add(library)
 
@@ -69,7 +76,7 @@ class Spawner:
             how = f"was killed because {fault.detail}" if fault.detail else describe_exit(status)
             self._give_up(self._workers.start_error(worker, how), worker.lane.library)
 
-    def on_failed_spawn(self, error: Error, library: str) -> None:
+    def on_failed_spawn(self, error: Error, library: Library) -> None:
         if room.release_checkpoints() or self._began_beside_checkpoints or self._workers.dying:
             self._try_later()
         else:
@@ -77,8 +84,8 @@ class Spawner:
 
     def _try_later(self) -> None:
         """At the next check of limits, when what is being freed may be free."""
-        self._scheduler.can_spawn, self._backoff_until = False, 0.0
+        self._scheduler.can_spawn = False
 
-    def _give_up(self, error: Error, library: str) -> None:
-        self._scheduler.can_spawn, self._backoff_until = False, self._workers.now() + _BACKOFF_SECONDS
+    def _give_up(self, error: Error, library: Library) -> None:
+        self._scheduler.failing[library] = self._workers.now() + _BACKOFF_SECONDS
         self._failed(error, library)

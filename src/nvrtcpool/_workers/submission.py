@@ -77,7 +77,7 @@ class Submission:
     false_starts: int = 0
 
     def __post_init__(self) -> None:
-        self.lane, self.timeout = Lane(self.job.toolkit.library, self.job.settings.lane), self.job.timeout
+        self.lane, self.timeout = Lane(self.job.toolkit.nvrtc, self.job.settings.lane), self.job.timeout
 
 
 class Jobs:

@@ -14,6 +14,7 @@ from nvrtcpool_worker.common import wire
 
 from .._base import syscalls
 from .._base.threads import unpatched
+from .._cuda.toolkit import Library
 from .checkpoint import Checkpoint
 from .process import Process
 from .queue import Lane
@@ -67,7 +68,7 @@ class Lost(Exception):
 
 
 class Worker:
-    def __init__(self, process: Process, library: str, now: float, origin: Checkpoint | None = None) -> None:
+    def __init__(self, process: Process, library: Library, now: float, origin: Checkpoint | None = None) -> None:
         self.process = process
         self.origin = origin  # the checkpoint of which it is a fork
         self.state = WorkerState.STARTING

@@ -16,7 +16,7 @@ from .._base.errors import Error, NvrtcUnavailable, WorkerStartError
 from .._base.loop import Loop
 from .._base.machine import worker_python
 from .._base.threads import unpatched
-from .._cuda.toolkit import INSTALL_NVRTC
+from .._cuda.toolkit import INSTALL_NVRTC, Library
 from .._resolve.memory import MemoryLimit
 from .checkpoint import Checkpoint
 from .process import Process
@@ -54,10 +54,10 @@ class WorkerSet:
     def now(self) -> float:
         return (self._paused_at if self.paused else time.monotonic()) - self._time_paused
 
-    def spawn(self, library: str) -> Worker:
-        self._python = worker_python()
+    def spawn(self, library: Library) -> Worker:
+        self._python, arguments = worker_python(), (str(self._limit.allocation_cap), library.path, library.builtins)
         try:
-            process = Process.spawn(self._python, self._cache, (library, str(self._limit.allocation_cap)))
+            process = Process.spawn(self._python, self._cache, arguments)
         except (OSError, ValueError, MemoryError) as error:
             cure = _CURE_FOR_SIZE if getattr(error, "errno", None) == errno.EFBIG else _CURE
             raise WorkerStartError(f"cannot start a worker with {self._python!r}: {error}. {cure}") from None
@@ -72,8 +72,8 @@ class WorkerSet:
         """The error for a worker that died before its hello."""
         if worker.unavailable is not None:
             return NvrtcUnavailable(
-                f"cannot load {worker.lane.library} as NVRTC: {worker.unavailable}. Set NVRTC_PATH to a working "
-                f"libnvrtc.so, or {INSTALL_NVRTC}"
+                f"cannot load {worker.lane.library.path} as NVRTC: {worker.unavailable}. Set NVRTC_PATH to a "
+                f"working libnvrtc.so, or {INSTALL_NVRTC}"
             )
         output = readable(worker.process.take_printed()[-2000:])
         return WorkerStartError(f"the worker {self._python!r} {how} before it was ready. {_CURE}\n{output}".rstrip())

@@ -86,6 +86,10 @@ def builtins_beside(library: str) -> list[str]:
     return sorted(os.path.join(folder, name) for name in os.listdir(folder) if name.startswith("libnvrtc-builtins.so."))
 
 
+def library_files(library: str, builtins: str = "") -> list[str]:
+    return [library, builtins] if builtins else [library, *builtins_beside(library)]
+
+
 def identity(*paths: str) -> tuple[int, ...]:
     """Figures that change whenever one of the files does. `nvrtcVersion` cannot tell patch releases apart."""
     return tuple(n for s in map(os.stat, paths) for n in (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))

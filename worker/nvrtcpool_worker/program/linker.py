@@ -3,8 +3,8 @@
 import ctypes
 import re
 import time
+from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint, c_void_p
-from functools import cache
 
 from ..common import files, printed
 from ..common.wire import LINK_INPUTS, LINKER_UNAVAILABLE, OUT_OF_MEMORY, Link, Result, to_c
@@ -22,7 +22,7 @@ _STATUSES = (
 
 class _Linker:
     def __init__(self, path: str) -> None:
-        self.library = ctypes.CDLL(path)
+        self.identity, self.library = files.identity(path), ctypes.CDLL(path)
         version = (12, 0)
         if hasattr(self.library, "nvJitLinkVersion"):
             major, minor = c_uint(), c_uint()
@@ -40,12 +40,18 @@ class _Linker:
         return fetch(self.library, f"{self.prefix}nvJitLinkGet{name}", handle, self.suffix)
 
 
-_load = cache(_Linker)
+_loaded: dict[str, _Linker] = {}
+
+
+def has_been_replaced(path: str) -> bool:
+    with suppress(OSError):
+        return path in _loaded and _loaded[path].identity != files.identity(path)
+    return False
 
 
 def link(request: Link) -> Result:
     try:
-        linker = _load(request.library)
+        linker = _loaded[request.library] = _loaded.get(request.library) or _Linker(request.library)
     except (OSError, AttributeError) as error:
         return Result(LINKER_UNAVAILABLE, str(error), {}, {}, 0.0)
 

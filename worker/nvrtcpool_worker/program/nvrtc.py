@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
-from ..common.files import builtins_beside, identity
+from ..common.files import identity, library_files
 from ..common.wire import Compile, from_c, to_c
 
 _OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR", "optixir": "OptiXIR", "tileir": "TileIR"}
@@ -33,9 +33,9 @@ def fetch(library: ctypes.CDLL, getter: str, handle: c_void_p, suffix: str = "")
 
 
 class Nvrtc:
-    def __init__(self, path: str) -> None:
-        builtins = builtins_beside(path)
-        self.path, self.identity = path, identity(path, *builtins)
+    def __init__(self, path: str, builtins: str = "") -> None:
+        files = library_files(path, builtins)
+        self.path, self.identity = path, identity(*files)
         self._library = ctypes.CDLL(path)
         self._library.nvrtcGetErrorString.restype = c_char_p
         major, minor = c_int(), c_int()
@@ -44,7 +44,8 @@ class Nvrtc:
         # These number the calls in PTX from one compile to the next, which line tables carry into the cubin.
         self.counts_calls = self.version < (12, 8)
         # Some releases have no RPATH, and fail every compile unless their builtins are loaded already.
-        self.builtins = next((name for name in builtins if name.endswith(f".so.{major.value}.{minor.value}")), None)
+        suffix = f".so.{major.value}.{minor.value}"
+        self.builtins = builtins or next((name for name in files[1:] if name.endswith(suffix)), None)
         if self.builtins:
             ctypes.CDLL(self.builtins)
 
@@ -90,6 +91,7 @@ class Program:
 
     def outputs(self, verbatim: bool) -> dict[str, bytes]:
         outputs = {kind: fetch(self._library, f"nvrtcGet{name}", self._handle) for kind, name in _OUTPUTS.items()}
+        outputs["ltoir"] = outputs["ltoir"] or fetch(self._library, "nvrtcGetNVVM", self._handle)  # before 12.0
         if not verbatim:
             outputs["ptx"] = outputs["ptx"].removesuffix(b"\0")
         return {kind: data for kind, data in outputs.items() if data}

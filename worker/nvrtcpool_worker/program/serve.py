@@ -14,10 +14,10 @@ _SWOLLEN = 160 << 20
 _SWOLLEN_IN_BURST = 512 << 20
 
 
-def main(library: str, allocation_cap: str) -> None:
+def main(allocation_cap: str, library: str, builtins: str) -> None:
     process.prepare(int(allocation_cap))
     try:
-        nvrtc = Nvrtc(library)
+        nvrtc = Nvrtc(library, builtins)
         hello = wire.Hello(nvrtc.version, nvrtc.architectures(), nvrtc.identity)
     except (OSError, AttributeError, LibraryError) as error:
         channel.send(wire.Unavailable(str(error)))
@@ -25,7 +25,7 @@ def main(library: str, allocation_cap: str) -> None:
     printed.take(2)
     channel.send(hello)
     compiler = Compiler(nvrtc)
-    while (request := _next_request()) is not None:
+    while (request := _next_request()) is not None and not _has_stale_linker(request):
         channel.send_started()
         answer = _answer(nvrtc, compiler, request)
         channel.send_result(answer)
@@ -47,6 +47,15 @@ def _answer(nvrtc: Nvrtc, compiler: Compiler, request: wire.Message) -> wire.Res
         return park(nvrtc, request)
     assert isinstance(request, wire.Compile)
     return compiler.compile(request)
+
+
+def _has_stale_linker(request: wire.Message) -> bool:
+    """A process cannot load a library anew after an upgrade in place. The pool gives the job to a fresh worker."""
+    if not isinstance(request, wire.Link):
+        return False
+    from .linker import has_been_replaced
+
+    return has_been_replaced(request.library)
 
 
 def _may_have_counted_calls(answer: wire.Result | wire.Declined) -> bool:

@@ -1,0 +1,164 @@
+/* How we learn that a libnvrtc has been loaded, and get between it and its callers.
+ *
+ * The start-up code that glibc links into every library calls `__gmon_start__`, a hook for profilers, if anyone defines
+ * it. We do, and export nothing else. So no call of a program that never loads NVRTC passes through us. The dynamic
+ * linker's own interface for this, LD_AUDIT, is not safe: it breaks programs with large thread-local data, and on older
+ * glibcs it slows or corrupts every lazily bound call.
+ *
+ * When libnvrtc calls the hook, it has been relocated, and no code that depends on it has run. We change its table of
+ * symbols, which serves `dlsym` and all later bindings, and then the addresses that have been bound already.
+ */
+#include "shim.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#pragma weak _r_debug /* a program that is linked with musl must still start */
+extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
+
+typedef struct dl_phdr_info Object;
+typedef struct {
+  size_t count;
+  ElfW(Addr) *before, *after; /* each symbol's address, or 0 if it stays */
+  bool failed;
+} Redirection;
+
+Library libraries[MAX_LIBRARIES];
+
+static const ElfW(Phdr) *segment_of(const Object *object, ElfW(Word) type, const void *address) {
+  for (const ElfW(Phdr) *each = object->dlpi_phdr; each < object->dlpi_phdr + object->dlpi_phnum; each++)
+    if (each->p_type == type && (!address || (ElfW(Addr))address - object->dlpi_addr - each->p_vaddr < each->p_memsz))
+      return each;
+  return NULL;
+}
+
+static ElfW(Xword) dynamic_value(const Object *object, ElfW(Sxword) tag) {
+  const ElfW(Phdr) *segment = segment_of(object, PT_DYNAMIC, NULL);
+  if (!segment) return 0;
+  for (const ElfW(Dyn) *entry = (void *)(object->dlpi_addr + segment->p_vaddr); entry->d_tag != DT_NULL; entry++)
+    if (entry->d_tag == tag) return entry->d_un.d_val;
+  return 0;
+}
+
+/* Whether the linker has made these addresses absolute depends on the C library and the processor. */
+static void *dynamic_table(const Object *object, ElfW(Sxword) tag) {
+  ElfW(Addr) address = dynamic_value(object, tag);
+  return (void *)(address && address < object->dlpi_addr ? object->dlpi_addr + address : address);
+}
+
+static bool overwrite(const Object *object, ElfW(Addr) *place, ElfW(Addr) value) {
+  char *page = (char *)((ElfW(Addr))place & -(ElfW(Addr))getpagesize());
+  ElfW(Word) flags = segment_of(object, PT_LOAD, place)->p_flags;
+  /* After relocation, the linker protects each page whose end lies in the RELRO segment. */
+  bool writable = flags & PF_W && !segment_of(object, PT_GNU_RELRO, page + getpagesize() - 1);
+  if (!writable && mprotect(page, getpagesize(), PROT_READ | PROT_WRITE)) return false;
+  *place = value;
+  return writable || !mprotect(page, getpagesize(), PROT_READ | (flags & PF_X ? PROT_EXEC : 0));
+}
+
+static void rebind(const Object *object, Redirection *change, ElfW(Sxword) table_tag, ElfW(Sxword) size_tag) {
+  const ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
+  const char *names = dynamic_table(object, DT_STRTAB);
+  const ElfW(Rela) *table = dynamic_table(object, table_tag);
+  const ElfW(Rela) *end = table + dynamic_value(object, size_tag) / sizeof *table;
+  /* The relative ones come first. They name no symbol, and a large library has megabytes of them. */
+  for (table += table_tag == DT_RELA ? dynamic_value(object, DT_RELACOUNT) : 0; table < end; table++) {
+    const ElfW(Sym) *symbol = symbols + ELF64_R_SYM(table->r_info);
+    ElfW(Addr) *place = (void *)(object->dlpi_addr + table->r_offset);
+    if (symbol->st_shndx == SHN_UNDEF && is_nvrtc_function(names + symbol->st_name))
+      for (size_t index = 0; index < change->count; index++)
+        if (change->before[index] && *place == change->before[index])
+          change->failed |= !overwrite(object, place, change->after[index]);
+  }
+}
+
+static int rebind_object(Object *object, size_t size, void *change) {
+  (void)size;
+  rebind(object, change, DT_RELA, DT_RELASZ);
+  rebind(object, change, DT_JMPREL, DT_PLTRELSZ);
+  return 0;
+}
+
+static bool redirect(const Object *object, Library *library) {
+  const char *names = dynamic_table(object, DT_STRTAB);
+  const ElfW(Word) *hash = dynamic_table(object, DT_HASH); /* its second word counts the symbols */
+  ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
+  ElfW(Addr) *addresses = hash ? calloc(2 * hash[1], sizeof *addresses) : NULL;
+  if (!addresses) return false;
+  Redirection change = {.count = hash[1], .before = addresses, .after = addresses + hash[1]};
+  for (size_t index = 0; index < change.count; index++)
+    if (symbols[index].st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbols[index].st_info) == STT_FUNC) {
+      void *real = (void *)(object->dlpi_addr + symbols[index].st_value);
+      void *ours = stand_in(library, names + symbols[index].st_name, real);
+      change.failed |= !ours;
+      if (ours != real) change.before[index] = (ElfW(Addr))real, change.after[index] = (ElfW(Addr))ours;
+    }
+  for (size_t index = 0; index < change.count && !change.failed; index++)
+    if (change.before[index])
+      change.failed = !overwrite(object, &symbols[index].st_value, change.after[index] - object->dlpi_addr);
+  if (!change.failed) dl_iterate_phdr(rebind_object, &change);
+  free(addresses);
+  return !change.failed;
+}
+
+static bool is_loaded(ElfW(Addr) base) {
+  for (const struct link_map *map = _r_debug.r_map; base && map; map = map->l_next)
+    if (map->l_addr == base) return true;
+  return false;
+}
+
+/* The child of a fork has only the forking thread, so whoever held one of our locks is gone. */
+static void reset_after_fork(void) {
+  reset_programs_after_fork();
+  reset_connections_after_fork();
+}
+
+static void adopt(const struct link_map *map, const char *server) {
+  const ElfW(Ehdr) *header = (void *)map->l_addr;
+  Object object = {
+      .dlpi_addr = map->l_addr, .dlpi_phdr = (void *)(map->l_addr + header->e_phoff), .dlpi_phnum = header->e_phnum};
+  if (!libraries->base) __register_atfork(NULL, NULL, reset_after_fork, NULL);
+  Library *library = libraries;
+  while (library < libraries + MAX_LIBRARIES && library->base != map->l_addr && is_loaded(library->base)) library++;
+  if (library < libraries + MAX_LIBRARIES) {
+    *library = (Library){.base = map->l_addr}; /* a few bytes leak if another has been unloaded from here */
+    /* Until it has a server, whatever has been redirected just passes its calls on. */
+    if (describe_library(library, map->l_name) && redirect(&object, library) && (library->server = strdup(server))) return;
+  }
+  warn_once("its libnvrtc cannot be redirected");
+}
+
+/* It calls no function, since a sanitizer or an allocator that has replaced the function may not be ready yet. */
+static bool name_starts_with(const char *path, const char *start) {
+  const char *name = path;
+  for (; *path; path++)
+    if (*path == '/') name = path + 1;
+  while (*start && *name == *start) name++, start++;
+  return !*start;
+}
+
+static bool is_nvrtc(const char *path) {
+  return name_starts_with(path, "libnvrtc") && !name_starts_with(path, "libnvrtc-builtins");
+}
+
+__attribute__((visibility("default"))) void __gmon_start__(void) {
+  ElfW(Addr) caller = (ElfW(Addr))__builtin_return_address(0);
+  const char *server;
+  for (const struct link_map *map = &_r_debug ? _r_debug.r_map : NULL; map; map = map->l_next)
+    if (map->l_addr <= caller && caller < (ElfW(Addr))map->l_ld && is_nvrtc(map->l_name))
+      if ((server = getenv("NVRTCPOOL_SERVER")) && *server) adopt(map, server);
+}
+
+static int match_soname(Object *object, size_t size, void *context) {
+  const char **wanted = context, *names = dynamic_table(object, DT_STRTAB);
+  (void)size;
+  if (!names || strcmp(names + dynamic_value(object, DT_SONAME), *wanted)) return 0;
+  *wanted = realpath(object->dlpi_name, NULL);
+  return 1;
+}
+
+char *path_of_loaded(const char *soname) {
+  return dl_iterate_phdr(match_soname, &soname) ? (char *)soname : NULL;
+}

@@ -1,0 +1,87 @@
+/* What a compile depends on in this process, beside the program's texts, as the fields of a request. */
+#include "shim.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* With the inode, the server can tell if that path leads it to another file. */
+static bool add_file(Buffer *fields, const char *name, const char *path) {
+  struct stat status;
+  char inode_name[32], inode[32];
+  if (!path || syscall(SYS_newfstatat, AT_FDCWD, path, &status, 0)) return false;
+  snprintf(inode_name, sizeof inode_name, "%s_inode", name);
+  snprintf(inode, sizeof inode, "%llu", (unsigned long long)status.st_ino);
+  add_field(fields, name, path);
+  add_field(fields, inode_name, inode);
+  return true;
+}
+
+bool describe_library(Library *library, const char *path) {
+  static const char *const overrides[] = {
+      "NVRTCPOOL_OPTIMIZATION", "NVRTCPOOL_LINEINFO", "NVRTCPOOL_SANITIZE", "NVRTCPOOL_KEEP_SOURCES", NULL};
+  for (const char *const *name = overrides, *value; *name; name++)
+    if ((value = getenv(*name))) {
+      add_field(&library->fields, "variable_name", *name);
+      add_field(&library->fields, "variable", value);
+    }
+  char *real_path = realpath(path, NULL);
+  bool found = add_file(&library->fields, "library", real_path);
+  free(real_path);
+  return found;
+}
+
+/* Only NVRTC knows where it would look for its builtins. It loads them before it refuses this macro, in about 5 ms. */
+static void load_builtins(const Library *library, bool has_own_cache) {
+  const char *flags[] = {"-D=", "--no-cache"}; /* its cache would start the driver */
+  Handle handle;
+  if (((Create *)library->real[CreateProgram])(&handle, "", NULL, 0, NULL, NULL)) return;
+  ((Compile *)library->real[CompileProgram])(handle, 1 + has_own_cache, flags);
+  ((int (*)(Handle *))library->real[DestroyProgram])(&handle);
+}
+
+/* For the caller to free. If it is null, the server uses the builtins that lie beside the library. */
+static char *find_builtins(const Library *library, bool may_load) {
+  int major = 0, minor = 0;
+  char soname[64];
+  ((int (*)(int *, int *))library->real[Version])(&major, &minor);
+  snprintf(soname, sizeof soname, "libnvrtc-builtins.so.%d.%d", major, minor);
+  char *path = path_of_loaded(soname);
+  if (path || !may_load) return path;
+  load_builtins(library, major * 100 + minor >= 1209);
+  return path_of_loaded(soname);
+}
+
+/* Threads may race here, and each find the same file. */
+static void add_builtins(Buffer *request, Library *library) {
+  if (!library->builtins) {
+    char *path = find_builtins(library, !library->has_looked_for_builtins), *none = NULL;
+    if (path && !atomic_compare_exchange_strong(&library->builtins, &none, path)) free(path);
+    library->has_looked_for_builtins = true;
+  }
+  if (library->builtins) add_field(request, "builtins", library->builtins);
+}
+
+const char *describe_compile(Buffer *request, Library *library, int count, const char *const *flags) {
+  for (int index = 0; index < count; index++) {
+    if (strstr(flags[index], "-create-pch") || strstr(flags[index], "-use-pch"))
+      return "a precompiled header works only in the process that made it";
+    if (strstr(flags[index], "/proc/self/") || strstr(flags[index], "/dev/fd/"))
+      return "a flag names a file that only this process can open";
+    add_field(request, "flag", flags[index]);
+  }
+  char directory[PATH_MAX];
+  if (!add_file(request, "directory", getcwd(directory, sizeof directory)))
+    return "its working directory has been deleted, or cannot be reached by its path";
+  add_field(request, "type", "compile");
+  add_field(request, "id", "1");
+  add_field(request, "verbatim", "1");
+  add_fields(request, &library->fields);
+  add_builtins(request, library);
+  return NULL;
+}
