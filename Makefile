@@ -5,7 +5,7 @@ SEED ?= 0
 BIN := $(VENV)/bin
 # One process more than there are cores, because many tests wait for a time-out.
 JOBS ?= $(shell expr $$(nproc) + 1)
-PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal --ignore tests/integrations --ignore tests/ray_cluster
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(foreach each,integrations ray_cluster systems,--ignore tests/$(each))
 # With FULL=1, a target also runs the extra seeds and the exhaustive sweeps.
 USUAL := $(if $(FULL),,-m 'not full')
 ON_RELEASES := -m '$(if $(FULL),release or release_full,release and not full)'
@@ -22,6 +22,12 @@ series = $(shell echo $(1) | cut -d. -f1,2)
 wheels_13 = 'nvidia-cuda-nvrtc==$(1).*' 'nvidia-cuda-cccl==$(call series,$(1)).*' \
 	$(foreach name,cuda-runtime cuda-crt nvjitlink,'nvidia-$(name)==$(call series,$(1)).*')
 wheels_12 = $(foreach name,cuda-nvrtc cuda-runtime cuda-cccl cuda-nvcc nvjitlink,'nvidia-$(name)-cu12==$(1).*')
+wheels_11 = 'nvidia-cuda-nvrtc-cu11==$(1).*'
+
+# For `make test-systems`. Debian 11 has glibc 2.31, and conda-forge the 2.28 of RHEL 8.
+SYSTEMS := $(foreach each,glibc-2.28 glibc-2.31 zig 11.8,.toolkits/$(each)/.installed)
+AARCH64_TESTS := tests/systems tests/service/test_wrapper.py tests/service/test_programs.py tests/service/test_run.py \
+	tests/workers/test_checkpoint_bytes.py::test_random_sweeps
 
 # conda-forge's oldest and newest Python, for `make test-conda`. A bug in 3.10.0's dataclasses breaks pytest itself.
 CONDA_PYTHONS := 3.10.1 3.15
@@ -33,15 +39,15 @@ CORE_TESTS := tests/base tests/test_formats.py tests/pool/test_pool.py tests/poo
 	tests/pool/test_hosts.py::test_an_exit_handler_can_still_compile \
 	tests/pool/test_stalls.py::test_a_future_whose_lock_is_held_at_a_fork_works_in_the_child \
 	tests/service/test_run.py::test_a_crash_and_a_hang_are_failed_compiles \
-	tests/service/test_run.py::test_streams_statuses_and_signals_pass_through \
+	tests/service/test_wrapper.py \
 	tests/workers/test_workers.py::test_a_worker_is_a_bare_process_without_the_driver \
 	tests/workers/test_checkpoint_bytes.py::test_random_sweeps
 ifdef FULL
-CORE_TESTS := tests/answers tests/base tests/test_formats.py tests/pool tests/service/test_run.py tests/workers
+CORE_TESTS := tests/answers tests/base tests/test_formats.py tests/pool tests/service tests/workers
 endif
 
-.PHONY: bytecode demo downloads test test-full test-versions test-conda test-lowest test-integrations test-ray lint \
-	bench bench-ray soak soak-answers
+.PHONY: bytecode demo downloads test test-full test-versions test-conda test-lowest test-systems test-aarch64 \
+	test-integrations test-ray lint bench bench-ray soak soak-answers
 
 demo: $(VENV)/.has-test
 	$(BIN)/nvrtcpool sweep examples/matmul.cu --arch sm_90 --block TX,TY \
@@ -56,10 +62,10 @@ test: $(VENV)/.has-test
 	$(PYTEST) $(USUAL) $(ARGS)
 
 test-full:
-	$(MAKE) FULL=1 test test-versions test-conda test-lowest test-integrations test-ray
+	$(MAKE) FULL=1 test test-versions test-conda test-lowest test-systems test-integrations test-ray
 
-# What test-versions and test-conda would install, for CI to fetch while it does something else.
-downloads: $(VERSIONS:%=.toolkits/%/.installed) $(CONDA_PYTHONS:%=.venv-conda-%/.has-test)
+# What test-versions, test-conda and test-systems would install, for CI to fetch while it does something else.
+downloads: $(VERSIONS:%=.toolkits/%/.installed) $(CONDA_PYTHONS:%=.venv-conda-%/.has-test) $(SYSTEMS)
 
 test-versions: $(VERSIONS:%=test-version-%)
 
@@ -82,6 +88,12 @@ test-lowest: | $(UV)
 	for command in --help 'sweep --help' doctor targets \
 		'sweep tests/cases/changed_by_debug.cu --arch sm_90 --no-cache --report build/lowest/sweep.html'; \
 		do build/lowest/bin/nvrtcpool $$command >/dev/null || exit; done
+
+test-systems: $(VENV)/.has-test $(SYSTEMS)
+	$(BIN)/pytest --numprocesses $(JOBS) tests/systems $(ARGS)
+
+test-aarch64: | $(UV)
+	tests/systems/on-aarch64 $(UV) $(USUAL) $(or $(ARGS),$(AARCH64_TESTS))
 
 test-integrations: $(VENV)/.has-integrations
 	$(BIN)/pytest tests/integrations $(USUAL) $(ARGS)
@@ -129,6 +141,19 @@ $(VENV)/.has-%: pyproject.toml | $(UV)
 
 .toolkits/python-%/bin/python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.toolkits/python-$* --override-channels --channel conda-forge python=$*
+
+.toolkits/glibc-2.28/.installed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge --no-deps \
+		sysroot_linux-64=2.28
+	@touch $@
+
+.toolkits/glibc-2.31/.installed:
+	tests/systems/fetch-debian-11-glibc amd64 $(@D)
+	@touch $@
+
+.toolkits/zig/.installed: | $(UV)
+	$(INSTALL) $(VENV) --no-deps --target $(@D) ziglang
+	@touch $@
 
 .toolkits/cutlass/.installed: | $(UV)
 	$(INSTALL) $(VENV) --no-deps --target $(@D) 'nvidia-cutlass==4.2.*'

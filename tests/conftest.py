@@ -12,6 +12,9 @@ from support import ARCH, HERE
 for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE"):
     os.environ.pop(f"NVRTCPOOL_{setting}", None)
 
+# Where `run` keeps its stand-in for libnvrtc, which would else be the home folder.
+os.environ["XDG_STATE_HOME"] = str(HERE.parent / "build/state")
+
 # A shell starts a background job with Ctrl-C ignored, and the programs that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -5,6 +5,7 @@
 
 /* An unknown function's arguments are unknown too, so we pass on each register and stack slot that could hold one. */
 typedef uintptr_t Word;
+typedef int Ours(Library *, Word, Word, Word, Word, Word, Word);
 #define PARAMETERS \
   Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word i, Word j, double w, double x, double y, double z
 #define ARGUMENTS a, b, c, d, e, f, g, h, i, j, w, x, y, z
@@ -12,7 +13,7 @@ typedef uintptr_t Word;
 static __attribute__((noinline)) Word enter(PARAMETERS, int number) {
   Library *library = &libraries[number / MAX_ENTRIES];
   const Entry *entry = &library->entries[number % MAX_ENTRIES];
-  if (entry->ours) return ((int (*)(Library *, Word, Word, Word, Word, Word, Word))entry->ours)(library, a, b, c, d, e, f);
+  if (entry->ours) return ((Ours *)entry->ours)(library, a, b, c, d, e, f);
   hand_over((Handle)a); /* NVRTC's functions take their program first */
   return ((Word (*)(PARAMETERS))entry->real)(ARGUMENTS);
 }

@@ -81,24 +81,41 @@ static int rebind_object(Object *object, size_t size, void *change) {
   return 0;
 }
 
+/* Only the hash tables tell. In GNU's, the last chain ends with the last symbol. */
+static size_t count_symbols(const Object *object) {
+  const ElfW(Word) *plain = dynamic_table(object, DT_HASH), *gnu = dynamic_table(object, DT_GNU_HASH);
+  if (plain || !gnu) return plain ? plain[1] : 0;
+  const ElfW(Word) *buckets = (void *)((ElfW(Addr) *)(gnu + 4) + gnu[2]), *chains = buckets + gnu[0];
+  size_t last = 0;
+  for (const ElfW(Word) *bucket = buckets; bucket < chains; bucket++) last = *bucket > last ? *bucket : last;
+  while (last && !(chains[last - gnu[1]] & 1)) last++;
+  return last + 1;
+}
+
+/* A library that only has a name like NVRTC's is left as it is, and gives up its place. */
 static bool redirect(const Object *object, Library *library) {
   const char *names = dynamic_table(object, DT_STRTAB);
-  const ElfW(Word) *hash = dynamic_table(object, DT_HASH); /* its second word counts the symbols */
   ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
-  ElfW(Addr) *addresses = hash ? calloc(2 * hash[1], sizeof *addresses) : NULL;
+  size_t count = count_symbols(object);
+  ElfW(Addr) *addresses = calloc(2 * count, sizeof *addresses);
   if (!addresses) return false;
-  Redirection change = {.count = hash[1], .before = addresses, .after = addresses + hash[1]};
-  for (size_t index = 0; index < change.count; index++)
+  Redirection change = {.count = count, .before = addresses, .after = addresses + count};
+  for (size_t index = 0; index < count; index++)
     if (symbols[index].st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbols[index].st_info) == STT_FUNC) {
       void *real = (void *)(object->dlpi_addr + symbols[index].st_value);
       void *ours = stand_in(library, names + symbols[index].st_name, real);
       change.failed |= !ours;
       if (ours != real) change.before[index] = (ElfW(Addr))real, change.after[index] = (ElfW(Addr))ours;
     }
-  for (size_t index = 0; index < change.count && !change.failed; index++)
-    if (change.before[index])
-      change.failed = !overwrite(object, &symbols[index].st_value, change.after[index] - object->dlpi_addr);
-  if (!change.failed) dl_iterate_phdr(rebind_object, &change);
+  void **real = library->real;
+  if (real[CreateProgram] && real[CompileProgram] && real[DestroyProgram] && real[GetErrorString] && real[Version]) {
+    for (size_t index = 0; index < count && !change.failed; index++)
+      if (change.before[index])
+        change.failed = !overwrite(object, &symbols[index].st_value, change.after[index] - object->dlpi_addr);
+    if (!change.failed) dl_iterate_phdr(rebind_object, &change);
+  } else {
+    library->base = change.failed = 0;
+  }
   free(addresses);
   return !change.failed;
 }
@@ -119,13 +136,15 @@ static void adopt(const struct link_map *map, const char *server) {
   const ElfW(Ehdr) *header = (void *)map->l_addr;
   Object object = {
       .dlpi_addr = map->l_addr, .dlpi_phdr = (void *)(map->l_addr + header->e_phoff), .dlpi_phnum = header->e_phnum};
-  if (!libraries->base) __register_atfork(NULL, NULL, reset_after_fork, NULL);
+  static bool hears_of_forks;
+  if (!hears_of_forks) hears_of_forks = !__register_atfork(NULL, NULL, reset_after_fork, NULL);
   Library *library = libraries;
   while (library < libraries + MAX_LIBRARIES && library->base != map->l_addr && is_loaded(library->base)) library++;
   if (library < libraries + MAX_LIBRARIES) {
     *library = (Library){.base = map->l_addr}; /* a few bytes leak if another has been unloaded from here */
     /* Until it has a server, whatever has been redirected just passes its calls on. */
-    if (describe_library(library, map->l_name) && redirect(&object, library) && (library->server = strdup(server))) return;
+    if (describe_library(library, map->l_name) && redirect(&object, library)) library->server = strdup(server);
+    if (library->server) return;
   }
   warn_once("its libnvrtc cannot be redirected");
 }

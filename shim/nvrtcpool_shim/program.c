@@ -137,9 +137,9 @@ static const char *ask_server(Program *program, Served *served, int count, const
   Buffer request = {0};
   add_fields(&request, &served->request);
   add_fields(&request, &program->texts);
+  bool (*cancelled)(void *) = program->callback ? is_cancelled : NULL;
   Exchange result = CANCELLED;
-  if (!is_cancelled(program))
-    result = exchange(program->library->server, &request, &served->reply, program->callback ? is_cancelled : NULL, program);
+  if (!is_cancelled(program)) result = exchange(program->library->server, &request, &served->reply, cancelled, program);
   free(request.data);
   if (result == UNREACHABLE) return "the server cannot be reached";
   if (result == CANCELLED) served->reply.size = 0;
@@ -184,7 +184,8 @@ static int get_lowered_name(Library *library, Handle handle, const char *express
     if (!served || !status) return status;
   }
   for (Field field = {0}; next_field(&served->reply, &field);)
-    if (!strcmp(field.name, "name_expression") && !strcmp(field.value, expression) && next_field(&served->reply, &field)) {
+    if (!strcmp(field.name, "name_expression") && !strcmp(field.value, expression)) {
+      next_field(&served->reply, &field);
       *lowered = field.value;
       return SUCCESS;
     }

@@ -47,6 +47,20 @@ static void compile(const char *source, const char *name, Words flags, Words nam
   printf("  destroyed: %d %d\n", destroyed, !program);
 }
 
+// One program, compiled again and again.
+static void recompile(std::vector<Words> rounds) {
+  const char *source = "#ifdef BAD\n#error\n#endif\n#ifdef ASM\n__global__ void bad() { asm(\"nonsense;\"); }\n#endif\n"
+                       "__global__ void fixed() {}\ntemplate <int N> __global__ void k(int *o) { int idle; *o = N; }";
+  nvrtcProgram program;
+  nvrtcCreateProgram(&program, source, "k.cu", 0, nullptr, nullptr);
+  nvrtcAddNameExpression(program, "k<V>");
+  for (Words &flags : rounds) {
+    printf("  compiled again: %d\n", nvrtcCompileProgram(program, flags.size(), flags.data()));
+    show_all(program, {"k<V>"});
+  }
+  nvrtcDestroyProgram(&program);
+}
+
 static size_t cubin_of(int number) {
   nvrtcProgram program;
   size_t size;
@@ -78,6 +92,8 @@ int main(int count, char **arguments) {
   compile("\xef\xbb\xbfint a;\r\n", "k.cu", {"-arch=sm_90"});
   compile("__global__ void k() { asm(\"nonsense;\"); }", "k.cu", {"-arch=sm_90"});
   compile("", "k.cu", {"--no-such-flag"});
+  recompile({{"-arch=sm_90", "-DV=1"}, {"-arch=compute_80", "-dlto", "-DV=2"}, {"-DBAD"}, {"--no-such-flag"},
+             {"-arch=sm_90", "-DV=2", "-DASM"}, {"-arch=compute_80", "-DV=3"}, {"-arch=sm_80", "-DV=4"}});
   printf("%d %d %d\n", nvrtcCompileProgram(nullptr, 0, nullptr), nvrtcDestroyProgram(nullptr),
          nvrtcCreateProgram(nullptr, "", "", 0, nullptr, nullptr));
 

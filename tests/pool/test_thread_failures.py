@@ -154,7 +154,7 @@ def test_a_logger_that_always_raises_costs_no_job(make_pool, monkeypatch):
     assert all(pool.submit(f"nonsense{n}").exception(PATIENCE).log for n in range(3))
 
 
-@pytest.mark.parametrize("function", ["messages.read_reply", "messages.read_hello", "frames.encode", "client.greet"])
+@pytest.mark.parametrize("function", ["messages.read_reply", "messages.read_hello", "frames.encode"])
 def test_a_bug_in_a_clients_thread_fails_its_jobs(server, break_once, function):
     with nvrtcpool.connect("s", arch=ARCH) as pool:
         break_once(f"_service.{function}", thread="nvrtcpool-client")

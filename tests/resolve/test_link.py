@@ -178,3 +178,15 @@ def test_what_nvcc_built_is_linked_from_bytes_or_paths(pool, tmp_path):
         assert (
             pool.link([caller, path]) == pool.link([caller, path.read_bytes()]) and pool.link([caller, str(path)]).cubin
         )
+
+
+def test_a_linker_that_is_upgraded_in_place_is_loaded_anew(make_pool, monkeypatch, tmp_path):
+    pool, linker = make_pool(), tmp_path / "libnvJitLink.so"
+    shutil.copy(find_toolkit().linker(), linker)
+    monkeypatch.setattr("nvrtcpool._cuda.toolkit.Toolkit.linker", lambda _: str(linker))
+    ptx = pool.compile(tiny(0)).ptx
+    assert pool.link([ptx]).cubin
+    linker.unlink()
+    linker.write_text("another release")
+    with pytest.raises(ToolUnavailable):
+        pool.link([ptx])

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import nvrtcpool
-from support import environment, wait_until
+from direct import locate
+from support import HERE, environment, wait_until
 
 
 @pytest.fixture
@@ -59,3 +60,15 @@ def shared_server():
             return server
 
         yield get
+
+
+@pytest.fixture(scope="session")
+def program(tmp_path_factory):
+    """It binds its symbols eagerly and without a PLT, as Rust's programs do."""
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    library, path = Path(locate()[0]), tmp_path_factory.mktemp("program") / "user"
+    flags = "-std=c++17", "-pthread", "-fno-plt", f"-Wl,-z,now,--disable-new-dtags,-rpath,{library.parent}"
+    source = HERE / "cases/nvrtc_user.cpp"
+    subprocess.run(["c++", *flags, f"-I{library.parent.parent}/include", source, library, "-o", path], check=True)
+    return path

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
+from raw_client import HELLO, compile_frame, raw
 
 import nvrtcpool
 from contract import PoolContract
@@ -34,7 +35,6 @@ from support import (
     wait_until,
 )
 
-HELLO = frames.encode("hello", [("version", 1)])
 LIBRARY = locate()[0]
 
 
@@ -62,19 +62,6 @@ class TestConnectedPool(PoolContract):
     def worker_has_ended(self, pid):
         """The server ends it, in its own time."""
         return wait_until(lambda: is_gone(pid))
-
-
-def compile_frame(number, source, *more):
-    fields = [("id", number), ("source", source), ("directory", "/"), ("flag", "-arch=sm_90"), *more]
-    return frames.encode("compile", fields)
-
-
-def raw(server, data):
-    client = socket.socket(socket.AF_UNIX)
-    client.settimeout(PATIENCE)
-    client.connect(str(server.path))
-    client.sendall(data)
-    return client
 
 
 def test_it_has_the_rest_of_a_pools_methods(serve, connect, pool):
@@ -215,6 +202,27 @@ def test_the_socket_is_private_and_goes_with_the_server(serve, folder):
     assert (stopped.wait(PATIENCE), idle.wait(PATIENCE)) == (0, 0) and not list(folder.iterdir())
     (folder / "file").write_text("mine")
     assert "is no socket" in cli("serve", "--socket", folder / "file").stderr
+
+
+def test_a_server_is_not_idle_under_an_open_pool(serve):
+    server = serve("--idle-exit", 1)
+    with nvrtcpool.connect(server.path, arch=ARCH) as pool:
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.wait(1.5)
+        assert pool.compile(tiny(0)).cubin
+    assert server.wait(PATIENCE) == 0
+
+
+def test_a_pool_closes_though_its_server_is_suspended(serve):
+    server = serve()
+    run_host(f"""
+        pool = nvrtcpool.connect({str(server.path)!r}, arch=ARCH)
+        os.kill({server.pid}, signal.SIGSTOP)
+        child = os.fork()  # which has yet to connect
+        futures = [pool.submit(tiny(n)) for n in range(30)]
+        pool.close(cancel=True)
+        assert all(each.cancelled() for each in futures) and (not child or os.wait()[1] == 0)
+    """)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])

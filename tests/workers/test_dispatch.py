@@ -1,5 +1,6 @@
 """The manager's decisions, in memory. Its thread is never started, and the tests speak for its workers."""
 
+import dataclasses
 import itertools
 import random
 import signal
@@ -10,6 +11,7 @@ import pytest
 from nvrtcpool import Job, WorkerStartError
 from nvrtcpool._base import room
 from nvrtcpool._cache import Claim, Miss, Verdict
+from nvrtcpool._cuda.toolkit import Library, Toolkit
 from nvrtcpool._pool.config import PoolConfig
 from nvrtcpool._resolve.outline import outline_of
 from nvrtcpool._workers import checkpoint_policy, manager, worker, worker_set
@@ -55,11 +57,12 @@ class Simulation:
         self.claims._locks, self.workers = Locks(), self.manager._workers.live
         self.keys = itertools.count(1)
 
-    def submit(self, source="", priority=0, **fields):
+    def submit(self, source="", priority=0, client=0, library=None, **fields):
         job = self.resolver.resolve(Job(source, **fields))
+        job = dataclasses.replace(job, client=client, toolkit=Toolkit(Library(library)) if library else job.toolkit)
         claim = Claim(Miss(f"{next(self.keys) * 16:010x}", "", {}), job.timeout)
         submission = Submission(job, priority, lambda reply: self.replies[submission].append(reply), claim)
-        submission.outline, self.replies[submission] = outline_of(job.request, job.toolkit.library), []
+        submission.outline, self.replies[submission] = outline_of(job.request, job.toolkit.nvrtc), []
         self.manager._receive(submission)
         return submission
 
@@ -84,7 +87,7 @@ class Simulation:
     def advance(self, worker, answer=None, parse_seconds=0.0):
         """Has the worker do the next thing that it would."""
         if worker.state is WorkerState.STARTING:
-            hello = wire.Hello((13, 0), (90,), self.resolver.toolkit.identity)
+            hello = wire.Hello((13, 0), (90,), self.resolver.toolkit.nvrtc.identity)
             self.say(worker, wire.Forked(1) if worker.origin else hello)
         elif worker.state is WorkerState.REQUESTED:
             self.say(worker, wire.Started())
@@ -186,6 +189,25 @@ def test_a_worker_that_cannot_start_fails_the_jobs_that_wait(simulate):
     jobs = pool.sweep(3, "")
     pool.die(jobs[0].at, 1)
     assert [type(pool.replies[job][0]) for job in jobs] == [WorkerStartError] * 3
+
+
+def test_a_library_that_cannot_start_holds_up_no_other(simulate):
+    pool = simulate(3)
+    (first,) = pool.sweep(1, "")
+    pool.working()
+    broken = pool.sweep(3, "", client=1, library="/broken", priority=1)
+    pool.die(broken[0].at, 1)
+    (second,) = pool.sweep(1, "")
+    assert (first.state, second.state) == (RUNNING, RESERVED)
+    pool.die(broken[1].at, 1)
+    assert [type(pool.replies[job][0]) for job in broken] == [WorkerStartError] * 3
+
+
+def test_one_clients_wait_for_a_checkpoint_keeps_no_other_from_a_free_worker(simulate):
+    pool = simulate(2)
+    sweep = pool.sweep(200, client=1)
+    (other,) = pool.sweep(1, "", client=2)
+    assert {job.state for job in sweep} == {HELD, QUEUED} and other.state is RESERVED
 
 
 def test_cancelling_the_last_job_that_waits_for_a_checkpoint_drops_it(simulate):

@@ -4,6 +4,9 @@ The caller's thread looks in the cache and submits. The engine's own thread, the
 submits the next fallback, or stores the result and answers the waiters. So once a caller has a binary, the cache has it
 too. That thread reads and writes the cache's files, but runs none of the user's code.
 
+A program under `run` compiles one job after another, and knows nothing of the cache. So it is answered first, and its
+result is stored a moment later. The job's claim lasts until then, and an equal job that comes sooner brings it forward.
+
 An exception in the work for one compile fails that compile's jobs. Any other exception fails all jobs, and the engine.
 """
 
@@ -23,11 +26,12 @@ from .._cache import Miss, Table, Verdict
 from .._model.outcomes import Stats
 from .._resolve.resolver import ResolvedJob
 from .._workers.backend import Backend
-from .._workers.submission import Cause, Death, Reply, Stored
+from .._workers.submission import Cause, Death, Reply, Stored, Submission
 from .in_flight import InFlight, SharedCompile, Waiter, WaitingJob
 
 _COUNTERS = "compiled", "cache_hits", "crashes", "timeouts"
 _DEATH_COUNTERS = {Cause.CRASH: "crashes", Cause.TIMEOUT: "timeouts"}
+_STORE_DELAY_SECONDS = 0.005
 _GRACE_SECONDS = 1.0  # for a logging handler at the end, which may be waiting for the thread that closes
 
 
@@ -43,6 +47,7 @@ class Engine(Loop):
         self.logs = Helpers("log", 1)
         self._pruning = Helpers("prune", 1, daemon=False)  # or a short program would never finish pruning
         self._counts: Counter[str] = Counter()
+        self._unstored: dict[str, tuple[SharedCompile, wire.Result]] = {}  # answered already, by key
 
     def look_up(self, job: ResolvedJob) -> wire.Result | Miss | None:
         """None if the cache cannot keep the job's result."""
@@ -62,6 +67,8 @@ class Engine(Loop):
             if not self.accepts_jobs:
                 raise PoolClosed(CLOSED)
             self.start()
+            if miss and (unstored := self._unstored.get(miss.key)):
+                self._store(*unstored)  # the job's claim then finds the entry
             self.in_flight.join(waiter, job, priority, miss)
 
     def stats(self) -> Stats:
@@ -114,8 +121,21 @@ class Engine(Loop):
             self._count(reply)
         step = reply if self.backend.runs_fallbacks else compile.attempts.after(reply)
         if isinstance(step, wire.Result) and not step.status:
-            self._store(compile, step)
+            request = compile.job.request
+            if compile.claim and isinstance(request, wire.Compile) and request.verbatim and len(compile.waiting) == 1:
+                self._unstored[compile.claim.miss.key] = compile, step
+                later = partial(self._store_late, compile, step, self.in_flight.take_submission(compile))
+                self.call_later(_STORE_DELAY_SECONDS, later)
+            else:
+                self._store(compile, step)
         return step
+
+    def _store_late(self, compile: SharedCompile, result: wire.Result, submission: Submission | None) -> None:
+        assert compile.claim
+        survive(partial(self._store, compile, result))
+        self._unstored.pop(compile.claim.miss.key, None)
+        if submission:
+            self.backend.withdraw(submission)
 
     def _read_stored(self, compile: SharedCompile) -> Reply | ResolvedJob:
         """The entry that was stored after the job's miss, or if it does not suit, the job to submit again."""

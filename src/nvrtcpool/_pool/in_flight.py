@@ -110,6 +110,13 @@ class InFlight:
             self.withdraw(waiter)
             return waiting
 
+    def take_submission(self, compile: SharedCompile) -> Submission | None:
+        """No job joins the compile from now on. The caller must withdraw the submission, which releases its claim."""
+        with self.lock:
+            submission, compile.submission = compile.submission, None
+            self._close(compile, is_running=False)
+            return submission
+
     def finish(self, compile: SharedCompile) -> dict[Waiter, WaitingJob]:
         with self.lock:
             self._close(compile, is_running=False)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.files import identity
 from nvrtcpool_worker.common.flag_table import LINK
 from nvrtcpool_worker.common.flags import parse, spell, values
 
@@ -79,13 +80,21 @@ def _toolkit(message: Message, ours: Toolkit) -> Toolkit:
         if not ours.library:
             raise ConfigError("this server has no NVRTC of its own: start it with NVRTC_PATH")
         return ours._replace(nvrtc=Library.at(ours.library))
-    library, builtins = _path(message, "library"), message.text("builtins", "") and _path(message, "builtins")
-    # The builtins that a worker would choose anyway need no workers and cache entries of their own.
-    soname = ".".join(os.path.basename(builtins).split(".")[:4])
+    library = _path(message, "library")
+    builtins = _path(message, "builtins") if "builtins" in message else ""
     with suppress(OSError):
-        if builtins and os.path.samefile(builtins, os.path.join(os.path.dirname(library), soname)):
-            builtins = ""
+        if builtins:
+            return _with_builtins(library, builtins, identity(library, builtins, os.path.dirname(library)))
     return Toolkit(Library.at(library, builtins))
+
+
+@lru_cache(maxsize=16)
+def _with_builtins(library: str, builtins: str, _identity: tuple[int, ...]) -> Toolkit:
+    """The builtins that a worker would choose anyway need no workers and cache entries of their own."""
+    usual = os.path.join(
+        os.path.dirname(os.path.realpath(library)), ".".join(os.path.basename(builtins).split(".")[:4])
+    )
+    return Toolkit(Library.at(library, "" if os.path.exists(usual) and os.path.samefile(usual, builtins) else builtins))
 
 
 def _path(message: Message, field: str) -> str:

@@ -1,5 +1,6 @@
 """Serves one engine to many processes. One thread does all the socket I/O, and never waits for a client."""
 
+import ctypes
 import resource
 import select
 import signal
@@ -37,10 +38,17 @@ _FULL_SECONDS = 0.05  # before accepting again, when there are no descriptors
 class _Client(Connection):
     def __init__(self, connected: socket.socket) -> None:
         super().__init__(connected, frames.MAX_GREETING)
-        self.greeted = False
+        self.greeted = self.has_paused = False
         self.requests: dict[bytes, _Request] = {}  # its unanswered jobs, by their ids
         self.backlog: deque[Command] = deque()  # all that could add to its replies, which waits while it is behind
         self.is_behind = False
+
+    def close(self) -> None:
+        self.socket.close()
+        self.backlog.clear()
+        self._outgoing.clear()
+        if self.unsent > _MAX_UNSENT // 16:  # glibc would keep the memory of its replies
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 @dataclass(eq=False)
@@ -161,6 +169,8 @@ class Server(Loop):
                 client.backlog.append(partial(self._read, client, client.receive()))
             while self._keeps_up(client) and client.backlog:
                 client.backlog.popleft()()
+            if not client.is_behind:
+                client.flush()
         except Exception as error:
             why = error if isinstance(error, (ProtocolError, OSError)) else _unforeseen(error)
             with suppress(OSError):
@@ -172,9 +182,11 @@ class Server(Loop):
             self.watch(client.socket.fileno(), wanted, partial(self._attend, client))
 
     def _keeps_up(self, client: _Client) -> bool:
-        """Sends what it can. If the client falls behind, its jobs that have not begun go back to its backlog."""
-        client.flush()
-        was_behind, client.is_behind = client.is_behind, client.unsent > _MAX_UNSENT // (1 + client.is_behind)
+        """If the client falls behind, its jobs that have not begun go back to its backlog."""
+        most = _MAX_UNSENT // 2 if client.is_behind else _MAX_UNSENT
+        if client.unsent > most:
+            client.flush()
+        was_behind, client.is_behind = client.is_behind, client.unsent > most
         for request in reversed(client.requests.values()) if client.is_behind and not was_behind else ():
             if waiting := self.engine.in_flight.withdraw_if_waiting(request):
                 client.backlog.appendleft(partial(self._submit, request, waiting.job, waiting.priority))
@@ -185,11 +197,11 @@ class Server(Loop):
         self._listen()
         self._last_used = time.monotonic()
         self.unwatch(client.socket.fileno())
-        client.socket.close()
-        client.backlog.clear()
+        client.close()
         for request in reversed(list(client.requests.values())):  # or each waiting job would start only to be killed
             self._withdraw(request)
-        self.engine.backend.resume(client)
+        if client.has_paused:
+            self.engine.backend.resume(client)
 
     def _withdraw(self, request: _Request) -> None:
         request.wanted = False
@@ -234,7 +246,8 @@ class Server(Loop):
                 if cancelled := client.requests.get(request.id):
                     self._withdraw(cancelled)
             case "pause" | "resume":
-                (backend.pause if message.kind == "pause" else backend.resume)(client)
+                client.has_paused = message.kind == "pause"
+                (backend.pause if client.has_paused else backend.resume)(client)
                 _reply(request, ())
             case "stats":
                 _reply(request, messages.stats_fields(self.engine.stats()))

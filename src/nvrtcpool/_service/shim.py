@@ -37,10 +37,11 @@ def install() -> Path:
         try:
             library, link = _own_folder(folder) / f"{name}.so", folder / f"{name}{_LINK_SUFFIX}"
             if not _is_whole(library):
-                write_atomically(library, contents := contents or _kept_or_built(f"{name}.so", folder), 0o644)
+                write_atomically(library, contents := contents or _from_cache(library.name) or _build(folder), 0o644)
             with suppress(FileExistsError):
                 link.symlink_to(library.name)
             ctypes.CDLL(str(link))  # which fails if the folder is mounted noexec
+            _keep_in_cache(library)
             return link
         except OSError as error:
             refusals.append(f"\n  {error}")
@@ -69,15 +70,17 @@ def _is_whole(library: Path) -> bool:
     return library.exists() and library.stat().st_size > 0
 
 
-def _kept_or_built(name: str, scratch: Path) -> bytes:
-    """The cache keeps it, so that a machine to which the cache travels needs no compiler."""
+def _from_cache(name: str) -> bytes:
     with suppress(OSError):
-        if _is_whole(kept := trusted_folder(cache_folder() / PROGRAMS) / name):
-            return kept.read_bytes()
-    contents = _build(scratch)
+        return (trusted_folder(cache_folder() / PROGRAMS) / name).read_bytes()
+    return b""
+
+
+def _keep_in_cache(library: Path) -> None:
+    """So that a machine to which the cache travels needs no compiler."""
     with suppress(OSError):
-        write_atomically(trusted_folder(cache_folder() / PROGRAMS) / name, contents)
-    return contents
+        if not _is_whole(kept := trusted_folder(cache_folder() / PROGRAMS) / library.name):
+            write_atomically(kept, library.read_bytes())
 
 
 def _build(scratch: Path) -> bytes:
@@ -87,15 +90,14 @@ def _build(scratch: Path) -> bytes:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         sources = (str(each) for each in _SOURCES if each.suffix == ".c")
         command = [*_compiler(), *_FLAGS, "-o", f"{folder}/shim.so", *sources]
+        failure = f"{command[0]} cannot build the stand-in for libnvrtc: set CC"
         try:
-            done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | {"TMPDIR": folder}
-            )
-            complaint = done.returncode and done.stderr.decode(errors="replace")
+            environment = os.environ | {"TMPDIR": folder}
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
         except OSError as error:
-            complaint = str(error)
-        if complaint != 0:
-            raise ToolUnavailable(f"{command[0]} cannot build the stand-in for libnvrtc: set CC\n{complaint}".rstrip())
+            raise ToolUnavailable(f"{failure} ({error.strerror})") from None
+        if done.returncode:
+            raise ToolUnavailable(f"{failure}\n{done.stderr.decode(errors='replace')}".rstrip())
         return Path(folder, "shim.so").read_bytes()
 
 

@@ -53,6 +53,9 @@ def _record_attempt(
         if scanner.may_read_files(request):
             return None
         trace = ()
+    own_scan = scanner.hidden_inputs(scanner.text_of(request))
+    if not trace and not own_scan.probes:  # as with most generated kernels
+        return None if own_scan.unknowable else []
     search = tuple(tidy(folder) for folder in (*values(flags, "include-path"), *request.toolkit_dirs))
     read = {path for _, path in trace}
 
@@ -64,7 +67,7 @@ def _record_attempt(
     except OSError:
         return None
     own_files = [path for path in read if not files.in_toolkit(path, request)]
-    own_scans = [scanner.hidden_inputs(scanner.text_of(request)), *(scans[path] for path in own_files if path in scans)]
+    own_scans = [own_scan, *(scans[path] for path in own_files if path in scans)]
     if any(scan.volatile for scan in scans.values()) or any(scan.unknowable for scan in own_scans):
         return None
 
