@@ -26,8 +26,9 @@ wheels_11 = 'nvidia-cuda-nvrtc-cu11==$(1).*'
 
 # For `make test-systems`. Debian 11 has glibc 2.31, and conda-forge the 2.28 of RHEL 8.
 SYSTEMS := $(foreach each,glibc-2.28 glibc-2.31 zig 11.8,.toolkits/$(each)/.installed)
+# Three are left out: an emulator is too slow for two, and cuda.core does not start there even by itself.
 AARCH64_TESTS := tests/systems tests/service/test_wrapper.py tests/service/test_programs.py tests/service/test_run.py \
-	tests/workers/test_checkpoint_bytes.py::test_random_sweeps
+	tests/workers/test_checkpoint_bytes.py::test_random_sweeps -k 'not (a_hang_are or than_descriptors or cuda_core)'
 
 # conda-forge's oldest and newest Python, for `make test-conda`. A bug in 3.10.0's dataclasses breaks pytest itself.
 CONDA_PYTHONS := 3.10.1 3.15

@@ -9,12 +9,14 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <time.h>
 #include <unistd.h>
 
-#define POLL_MILLISECONDS 10 /* between calls of a program's callback */
+#define POLL_MILLISECONDS 10 /* between calls of a program's callback, or looks at the clock */
 
 /* How long a server may be silent, other than while it compiles. It may be suspended. */
-static const struct timeval PATIENCE = {.tv_sec = 10}, PATIENCE_AFTER_SILENCE = {.tv_usec = 100000};
+#define PATIENCE_MILLISECONDS 10000
+#define PATIENCE_AFTER_SILENCE_MILLISECONDS 100
 static atomic_bool was_silent;
 
 static int connections;
@@ -72,24 +74,41 @@ static void add_frame(Buffer *stream, const Buffer *message) {
   stream->failed |= message->size > UINT32_MAX;
 }
 
-static bool send_all(int socket, const char *data, size_t size) {
-  for (ssize_t count; size; data += count, size -= count)
-    if ((count = TEMP_FAILURE_RETRY(send(socket, data, size, MSG_NOSIGNAL))) < 0) return false;
-  return true;
+static int64_t milliseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-static bool receive_all(int socket, void *data, size_t size) {
-  for (ssize_t count; size; data = (char *)data + count, size -= count)
-    if ((count = TEMP_FAILURE_RETRY(recv(socket, data, size, 0))) <= 0) return false;
+static int64_t new_deadline(void) {
+  return milliseconds() + (was_silent ? PATIENCE_AFTER_SILENCE_MILLISECONDS : PATIENCE_MILLISECONDS);
+}
+
+/* After a call that failed: waits a little, and says whether to make the call again. */
+static bool should_retry(int socket, short event, int64_t deadline) {
+  if (errno != EAGAIN && errno != EINTR) return false;
+  if (poll(&(struct pollfd){socket, event, 0}, 1, POLL_MILLISECONDS) > 0 || milliseconds() < deadline) return true;
+  was_silent = true;
+  return false;
+}
+
+static bool transfer(int socket, short direction, char *data, size_t size) {
+  for (int64_t deadline = new_deadline(); size;) {
+    ssize_t count = direction == POLLOUT ? send(socket, data, size, MSG_NOSIGNAL) : recv(socket, data, size, 0);
+    if (count > 0)
+      data += count, size -= count, deadline = new_deadline();
+    else if (!count || !should_retry(socket, direction, deadline))
+      return false;
+  }
   return true;
 }
 
 static bool receive_frame(int socket, Buffer *message) {
   uint32_t size;
-  if (!receive_all(socket, &size, sizeof size)) return false;
+  if (!transfer(socket, POLLIN, (char *)&size, sizeof size)) return false;
   free(message->data);
   *message = (Buffer){.data = malloc(le32toh(size)), .size = le32toh(size)};
-  return message->data && receive_all(socket, message->data, message->size);
+  return message->data && transfer(socket, POLLIN, message->data, message->size);
 }
 
 static Exchange converse(int socket, const Buffer *request, Buffer *reply, bool (*cancelled)(void *), void *context) {
@@ -98,7 +117,7 @@ static Exchange converse(int socket, const Buffer *request, Buffer *reply, bool 
   add_field(&hello, "version", "1");
   add_frame(&stream, &hello);
   add_frame(&stream, request);
-  bool sent = !stream.failed && send_all(socket, stream.data, stream.size);
+  bool sent = !stream.failed && transfer(socket, POLLOUT, stream.data, stream.size);
   free(hello.data);
   free(stream.data);
   if (!sent || !receive_frame(socket, reply)) return UNREACHABLE; /* the server's own hello */
@@ -123,7 +142,9 @@ static int open_socket(void) {
   getrlimit(RLIMIT_NOFILE, &limit);
   pthread_mutex_lock(&connections_lock);
   int opened;
-  while ((rlim_t)(opened = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) >= limit.rlim_cur / 4 * 3 && connections) {
+  while (true) {
+    opened = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (!connections || (opened >= 0 && (rlim_t)opened < limit.rlim_cur / 4 * 3)) break;
     if (opened >= 0) close(opened);
     pthread_cond_wait(&connection_closed, &connections_lock);
   }
@@ -152,17 +173,18 @@ void reset_connections_after_fork(void) {
 static bool connect_to(int socket, const char *path) {
   struct sockaddr_un address = {.sun_family = AF_UNIX};
   strncpy(address.sun_path, path, sizeof address.sun_path - 1);
-  const struct timeval *patience = was_silent ? &PATIENCE_AFTER_SILENCE : &PATIENCE;
-  setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, patience, sizeof *patience);
-  setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, patience, sizeof *patience);
-  return !TEMP_FAILURE_RETRY(connect(socket, (struct sockaddr *)&address, sizeof address)) && is_our_user(socket);
+  for (int64_t deadline = new_deadline(); connect(socket, (struct sockaddr *)&address, sizeof address);)
+    if (!should_retry(-1, 0, deadline)) return false; /* its queue is full, which `poll` cannot watch */
+  return is_our_user(socket);
 }
 
 Exchange exchange(const char *path, const Buffer *request, Buffer *reply, bool (*cancelled)(void *), void *context) {
+  int cancel_state;
+  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state); /* or a cancelled thread could keep the lock */
   int socket = open_socket();
   Exchange result = UNREACHABLE;
   if (socket >= 0 && connect_to(socket, path)) result = converse(socket, request, reply, cancelled, context);
-  if (result == UNREACHABLE && errno == EAGAIN) was_silent = true;
   close_socket(socket);
+  pthread_setcancelstate(cancel_state, NULL);
   return result;
 }

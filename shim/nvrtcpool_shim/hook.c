@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #pragma weak _r_debug /* a program that is linked with musl must still start */
@@ -20,12 +21,19 @@ extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), voi
 
 typedef struct dl_phdr_info Object;
 typedef struct {
+  ElfW(Addr) base;
+  const ElfW(Dyn) *entries;
+} Dynamic;
+typedef struct {
   size_t count;
   ElfW(Addr) *before, *after; /* each symbol's address, or 0 if it stays */
   bool failed;
 } Redirection;
 
+#define SERVER "NVRTCPOOL_SERVER"
+
 Library libraries[MAX_LIBRARIES];
+static char initial_server[sizeof((struct sockaddr_un){0}).sun_path];
 
 static const ElfW(Phdr) *segment_of(const Object *object, ElfW(Word) type, const void *address) {
   for (const ElfW(Phdr) *each = object->dlpi_phdr; each < object->dlpi_phdr + object->dlpi_phnum; each++)
@@ -34,18 +42,26 @@ static const ElfW(Phdr) *segment_of(const Object *object, ElfW(Word) type, const
   return NULL;
 }
 
-static ElfW(Xword) dynamic_value(const Object *object, ElfW(Sxword) tag) {
+static Dynamic dynamic_of(const Object *object) {
   const ElfW(Phdr) *segment = segment_of(object, PT_DYNAMIC, NULL);
-  if (!segment) return 0;
-  for (const ElfW(Dyn) *entry = (void *)(object->dlpi_addr + segment->p_vaddr); entry->d_tag != DT_NULL; entry++)
+  return (Dynamic){object->dlpi_addr, segment ? (void *)(object->dlpi_addr + segment->p_vaddr) : NULL};
+}
+
+static ElfW(Xword) value_in(Dynamic dynamic, ElfW(Sxword) tag) {
+  for (const ElfW(Dyn) *entry = dynamic.entries; entry && entry->d_tag != DT_NULL; entry++)
     if (entry->d_tag == tag) return entry->d_un.d_val;
   return 0;
 }
 
 /* Whether the linker has made these addresses absolute depends on the C library and the processor. */
-static void *dynamic_table(const Object *object, ElfW(Sxword) tag) {
-  ElfW(Addr) address = dynamic_value(object, tag);
-  return (void *)(address && address < object->dlpi_addr ? object->dlpi_addr + address : address);
+static void *table_in(Dynamic dynamic, ElfW(Sxword) tag) {
+  ElfW(Addr) address = value_in(dynamic, tag);
+  return (void *)(address && address < dynamic.base ? dynamic.base + address : address);
+}
+
+static const char *soname_in(Dynamic dynamic) {
+  const char *names = table_in(dynamic, DT_STRTAB);
+  return names ? names + value_in(dynamic, DT_SONAME) : "";
 }
 
 static bool overwrite(const Object *object, ElfW(Addr) *place, ElfW(Addr) value) {
@@ -59,12 +75,13 @@ static bool overwrite(const Object *object, ElfW(Addr) *place, ElfW(Addr) value)
 }
 
 static void rebind(const Object *object, Redirection *change, ElfW(Sxword) table_tag, ElfW(Sxword) size_tag) {
-  const ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
-  const char *names = dynamic_table(object, DT_STRTAB);
-  const ElfW(Rela) *table = dynamic_table(object, table_tag);
-  const ElfW(Rela) *end = table + dynamic_value(object, size_tag) / sizeof *table;
+  Dynamic dynamic = dynamic_of(object);
+  const ElfW(Sym) *symbols = table_in(dynamic, DT_SYMTAB);
+  const char *names = table_in(dynamic, DT_STRTAB);
+  const ElfW(Rela) *table = table_in(dynamic, table_tag);
+  const ElfW(Rela) *end = table + value_in(dynamic, size_tag) / sizeof *table;
   /* The relative ones come first. They name no symbol, and a large library has megabytes of them. */
-  for (table += table_tag == DT_RELA ? dynamic_value(object, DT_RELACOUNT) : 0; table < end; table++) {
+  for (table += table_tag == DT_RELA ? value_in(dynamic, DT_RELACOUNT) : 0; table < end; table++) {
     const ElfW(Sym) *symbol = symbols + ELF64_R_SYM(table->r_info);
     ElfW(Addr) *place = (void *)(object->dlpi_addr + table->r_offset);
     if (symbol->st_shndx == SHN_UNDEF && is_nvrtc_function(names + symbol->st_name))
@@ -82,8 +99,8 @@ static int rebind_object(Object *object, size_t size, void *change) {
 }
 
 /* Only the hash tables tell. In GNU's, the last chain ends with the last symbol. */
-static size_t count_symbols(const Object *object) {
-  const ElfW(Word) *plain = dynamic_table(object, DT_HASH), *gnu = dynamic_table(object, DT_GNU_HASH);
+static size_t count_symbols(Dynamic dynamic) {
+  const ElfW(Word) *plain = table_in(dynamic, DT_HASH), *gnu = table_in(dynamic, DT_GNU_HASH);
   if (plain || !gnu) return plain ? plain[1] : 0;
   const ElfW(Word) *buckets = (void *)((ElfW(Addr) *)(gnu + 4) + gnu[2]), *chains = buckets + gnu[0];
   size_t last = 0;
@@ -94,9 +111,10 @@ static size_t count_symbols(const Object *object) {
 
 /* A library that only has a name like NVRTC's is left as it is, and gives up its place. */
 static bool redirect(const Object *object, Library *library) {
-  const char *names = dynamic_table(object, DT_STRTAB);
-  ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
-  size_t count = count_symbols(object);
+  Dynamic dynamic = dynamic_of(object);
+  const char *names = table_in(dynamic, DT_STRTAB);
+  ElfW(Sym) *symbols = table_in(dynamic, DT_SYMTAB);
+  size_t count = count_symbols(dynamic);
   ElfW(Addr) *addresses = calloc(2 * count, sizeof *addresses);
   if (!addresses) return false;
   Redirection change = {.count = count, .before = addresses, .after = addresses + count};
@@ -114,7 +132,8 @@ static bool redirect(const Object *object, Library *library) {
         change.failed = !overwrite(object, &symbols[index].st_value, change.after[index] - object->dlpi_addr);
     if (!change.failed) dl_iterate_phdr(rebind_object, &change);
   } else {
-    library->base = change.failed = 0;
+    library->base = 0;
+    change.failed = false;
   }
   free(addresses);
   return !change.failed;
@@ -132,52 +151,71 @@ static void reset_after_fork(void) {
   reset_connections_after_fork();
 }
 
-static void adopt(const struct link_map *map, const char *server) {
-  const ElfW(Ehdr) *header = (void *)map->l_addr;
-  Object object = {
-      .dlpi_addr = map->l_addr, .dlpi_phdr = (void *)(map->l_addr + header->e_phoff), .dlpi_phnum = header->e_phnum};
+static int match_base(Object *object, size_t size, void *context) {
+  Object *wanted = context;
+  (void)size;
+  if (object->dlpi_addr != wanted->dlpi_addr) return 0;
+  wanted->dlpi_phdr = object->dlpi_phdr, wanted->dlpi_phnum = object->dlpi_phnum;
+  return 1;
+}
+
+static void adopt(const struct link_map *map) {
   static bool hears_of_forks;
+  const char *server = getenv(SERVER) ? getenv(SERVER) : initial_server;
+  Object object = {.dlpi_addr = map->l_addr};
+  if (!*server || !dl_iterate_phdr(match_base, &object)) return;
   if (!hears_of_forks) hears_of_forks = !__register_atfork(NULL, NULL, reset_after_fork, NULL);
   Library *library = libraries;
-  while (library < libraries + MAX_LIBRARIES && library->base != map->l_addr && is_loaded(library->base)) library++;
-  if (library < libraries + MAX_LIBRARIES) {
-    *library = (Library){.base = map->l_addr}; /* a few bytes leak if another has been unloaded from here */
-    /* Until it has a server, whatever has been redirected just passes its calls on. */
-    if (describe_library(library, map->l_name) && redirect(&object, library)) library->server = strdup(server);
-    if (library->server) return;
-  }
-  warn_once("its libnvrtc cannot be redirected");
-}
-
-/* It calls no function, since a sanitizer or an allocator that has replaced the function may not be ready yet. */
-static bool name_starts_with(const char *path, const char *start) {
-  const char *name = path;
-  for (; *path; path++)
-    if (*path == '/') name = path + 1;
-  while (*start && *name == *start) name++, start++;
-  return !*start;
-}
-
-static bool is_nvrtc(const char *path) {
-  return name_starts_with(path, "libnvrtc") && !name_starts_with(path, "libnvrtc-builtins");
-}
-
-__attribute__((visibility("default"))) void __gmon_start__(void) {
-  ElfW(Addr) caller = (ElfW(Addr))__builtin_return_address(0);
-  const char *server;
-  for (const struct link_map *map = &_r_debug ? _r_debug.r_map : NULL; map; map = map->l_next)
-    if (map->l_addr <= caller && caller < (ElfW(Addr))map->l_ld && is_nvrtc(map->l_name))
-      if ((server = getenv("NVRTCPOOL_SERVER")) && *server) adopt(map, server);
+  while (library->base != map->l_addr && is_loaded(library->base))
+    if (++library == libraries + MAX_LIBRARIES) {
+      warn_once("it has more than four NVRTC libraries loaded");
+      return;
+    }
+  *library = (Library){.base = map->l_addr}; /* a few bytes leak if another has been unloaded from here */
+  /* Until it has a server, whatever has been redirected just passes its calls on. */
+  if (describe_library(library, map->l_name) && redirect(&object, library)) library->server = strdup(server);
+  if (!library->server) warn_once("its libnvrtc is no file on disk, or cannot be changed in memory");
 }
 
 static int match_soname(Object *object, size_t size, void *context) {
-  const char **wanted = context, *names = dynamic_table(object, DT_STRTAB);
+  const char **wanted = context;
   (void)size;
-  if (!names || strcmp(names + dynamic_value(object, DT_SONAME), *wanted)) return 0;
+  if (strcmp(soname_in(dynamic_of(object)), *wanted)) return 0;
   *wanted = realpath(object->dlpi_name, NULL);
   return 1;
 }
 
-char *path_of_loaded(const char *soname) {
-  return dl_iterate_phdr(match_soname, &soname) ? (char *)soname : NULL;
+char *path_of_loaded(const char *soname) { return dl_iterate_phdr(match_soname, &soname) ? (char *)soname : NULL; }
+
+/* The rest runs in every program. It calls no function of libc, since a sanitizer or an allocator that has replaced
+ * the function may not be ready yet.
+ */
+
+/* What follows `start` in the text, or null. */
+static const char *after(const char *text, const char *start) {
+  while (*start && *text == *start) text++, start++;
+  return *start ? NULL : text;
+}
+
+static bool is_nvrtc(const char *path) {
+  const char *name = path;
+  for (; *path; path++)
+    if (*path == '/') name = path + 1;
+  return after(name, "libnvrtc") && !after(name, "libnvrtc-builtins");
+}
+
+__attribute__((visibility("default"))) void __gmon_start__(void) {
+  ElfW(Addr) caller = (ElfW(Addr))__builtin_return_address(0);
+  for (const struct link_map *map = &_r_debug ? _r_debug.r_map : NULL; map; map = map->l_next)
+    if (map->l_addr <= caller && caller < (ElfW(Addr))map->l_ld)
+      if (is_nvrtc(map->l_name) || is_nvrtc(soname_in((Dynamic){map->l_addr, map->l_ld}))) adopt(map);
+}
+
+/* A program may clear its environment before it loads NVRTC. */
+__attribute__((constructor)) static void remember_server(void) {
+  for (char **each = environ; each && *each; each++) {
+    const char *value = after(*each, SERVER "=");
+    for (size_t index = 0; value && value[index] && index + 1 < sizeof initial_server; index++)
+      initial_server[index] = value[index];
+  }
 }

@@ -132,7 +132,7 @@ static int status_of(const Library *library, const Buffer *reply) {
 /* Returns why the compile was not served, or null. */
 static const char *ask_server(Program *program, Served *served, int count, const char *const *flags) {
   Field field;
-  const char *obstacle = describe_compile(&served->request, program->library, count, flags);
+  const char *obstacle = describe_compile(&served->request, program->library, &program->texts, count, flags);
   if (obstacle) return obstacle;
   Buffer request = {0};
   add_fields(&request, &served->request);

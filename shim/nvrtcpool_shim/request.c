@@ -59,22 +59,34 @@ static char *find_builtins(const Library *library, bool may_load) {
 
 /* Threads may race here, and each find the same file. */
 static void add_builtins(Buffer *request, Library *library) {
-  if (!library->builtins) {
-    char *path = find_builtins(library, !library->has_looked_for_builtins), *none = NULL;
-    if (path && !atomic_compare_exchange_strong(&library->builtins, &none, path)) free(path);
+  Buffer *found = library->builtins ? NULL : calloc(1, sizeof *found), *none = NULL;
+  if (found) {
+    char *path = find_builtins(library, !library->has_looked_for_builtins);
+    if (!add_file(found, "builtins", path) || !atomic_compare_exchange_strong(&library->builtins, &none, found)) {
+      free(found->data);
+      free(found);
+    }
+    free(path);
     library->has_looked_for_builtins = true;
   }
-  if (library->builtins) add_field(request, "builtins", library->builtins);
+  if (library->builtins) add_fields(request, library->builtins);
 }
 
-const char *describe_compile(Buffer *request, Library *library, int count, const char *const *flags) {
+static bool names_own_file(const Buffer *fields) {
+  for (Field field = {0}; next_field(fields, &field);)
+    if (strcmp(field.name, "name") && (strstr(field.value, "/proc/self/") || strstr(field.value, "/dev/fd/")))
+      return true;
+  return false;
+}
+
+const char *describe_compile(Buffer *request, Library *library, const Buffer *texts, int count,
+                             const char *const *flags) {
   for (int index = 0; index < count; index++) {
     if (strstr(flags[index], "-create-pch") || strstr(flags[index], "-use-pch"))
       return "a precompiled header works only in the process that made it";
-    if (strstr(flags[index], "/proc/self/") || strstr(flags[index], "/dev/fd/"))
-      return "a flag names a file that only this process can open";
     add_field(request, "flag", flags[index]);
   }
+  if (names_own_file(request) || names_own_file(texts)) return "it names a file that only this process can open";
   char directory[PATH_MAX];
   if (!add_file(request, "directory", getcwd(directory, sizeof directory)))
     return "its working directory has been deleted, or cannot be reached by its path";

@@ -6,9 +6,9 @@
  *   request.c  describes a compile to the server
  *   client.c   speaks the protocol of docs/protocol.md
  *
- * Every program under `run` loads it, whatever that program's C library. So it has no thread-local data and no
- * constructor, and it calls only functions that glibc has not versioned anew since 2.17. That rules out `stat`, `strtol`,
- * the `dl` family and much of pthreads.
+ * Every program under `run` loads it, whatever that program's C library. So it has no thread-local data, and it calls
+ * only functions that glibc has not versioned anew since 2.17. That rules out `stat`, `strtol`, `dlopen` with its
+ * family, and much of pthreads.
  */
 #pragma once
 #define _GNU_SOURCE
@@ -52,7 +52,7 @@ typedef struct {
   int entry_count;
   char *server;
   Buffer fields; /* that each of its requests has */
-  char *_Atomic builtins;
+  Buffer *_Atomic builtins; /* further fields, once they are known */
   atomic_bool has_looked_for_builtins;
 } Library;
 
@@ -80,8 +80,8 @@ void warn_once(const char *reason);
 
 /* request.c */
 bool describe_library(Library *library, const char *path);
-/* Adds all that a request needs beside the program's texts. Returns why the server cannot compile it, or null. */
-const char *describe_compile(Buffer *request, Library *library, int count, const char *const *flags);
+/* Adds all that a request needs beside the program's `texts`. Returns why the server cannot compile it, or null. */
+const char *describe_compile(Buffer *request, Library *library, const Buffer *texts, int count, const char *const *flags);
 
 /* client.c */
 void add_field(Buffer *message, const char *name, const char *text);

@@ -48,5 +48,6 @@ int main(int count, char **arguments) {
     void *program;
     nvrtcCreateProgram(&program, arguments[3], "k.cu", 0, 0, 0);
     printf("status %d\n", nvrtcCompileProgram(program, 1, &flag));
+    nvrtcDestroyProgram(&program);
   }
 }

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from direct import locate
-from nvrtcpool._service.client import Remote
+from nvrtcpool._service import dial
 from support import CRASH, environment, wait_until
 
 TINYGRAD = """
@@ -38,9 +38,8 @@ def both_ways(tmp_path):
             try:
                 wait_until((tmp_path / "s").exists)
                 served = output(*ours, "run", "--server", "s", *command, **variables)
-                stats = Remote(str(tmp_path / "s"))
-                compiled = stats.stats().compiled
-                stats.stop()
+                with dial.greeted(str(tmp_path / "s")) as (connection, _):
+                    compiled = dial.ask(connection, "stats").number("compiled", int)
             finally:
                 server.terminate()
         return output(*command, **variables), served, compiled

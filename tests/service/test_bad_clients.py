@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import threading
 from contextlib import ExitStack, suppress
 
 import psutil
@@ -15,7 +16,10 @@ import nvrtcpool
 from direct import locate
 from marks import choose
 from nvrtcpool._cuda.toolkit import find_toolkit
-from nvrtcpool._service import frames
+from nvrtcpool._pool.config import PoolConfig
+from nvrtcpool._service import dial, frames
+from nvrtcpool._service.listener import listening
+from nvrtcpool._service.server import Server
 from nvrtcpool_worker.common.files import builtins_beside
 from support import ARCH, HANG, PATIENCE, busy_worker, is_gone, run_host, tiny, wait_until
 
@@ -83,21 +87,41 @@ def test_no_value_of_any_field_harms_the_server_or_goes_unanswered(serve, folder
         assert pool.compile(tiny(0)).cubin and not is_gone(worker) and running.cancel()
 
 
-def test_a_library_that_cannot_be_loaded_costs_the_others_no_worker(serve, folder):
-    (folder / "libnvrtc.so").write_text("text")
+def test_a_library_that_cannot_be_loaded_fails_only_its_own_job(serve, folder):
+    (folder / "text").write_text("text")
+    (folder / "huge").touch()
+    os.truncate(folder / "huge", 1 << 40)
     server = serve("-j", 2)
-    with nvrtcpool.connect(server.path, arch=ARCH) as pool:
+    with nvrtcpool.connect(server.path, arch=ARCH) as pool, dial.greeted(str(server.path)) as (connection, _):
         running = pool.submit(HANG)
         busy_worker(pool)
-        with raw(server, HELLO + compile_frame(1, "", ("library", folder / "libnvrtc.so"))) as client:
-            assert (
-                next(each for each in replies(client) if each.kind == "reply").text("error_kind") == "NvrtcUnavailable"
-            )
-        assert pool.submit(tiny(0)).result(PATIENCE).cubin and running.cancel()
+        for name in ("text", "huge"):
+            job = {"source": "", "directory": "/", "library": folder / name}
+            assert dial.ask(connection, "compile", job.items()).text("error_kind") == "NvrtcUnavailable"
+        assert pool.compile(tiny(0)).cubin and running.cancel()
+
+
+def test_a_client_with_too_many_bytes_of_jobs_is_not_heard_until_some_end(folder, monkeypatch):
+    monkeypatch.setattr("nvrtcpool._service.server._MAX_UNANSWERED", 1 << 20)
+    with listening(folder / "socket") as listener:
+        server = Server(PoolConfig(1), listener)
+        (thread := threading.Thread(target=server.serve)).start()
+        try:
+            with nvrtcpool.connect(folder / "socket", arch=ARCH) as pool:
+                hanging = pool.submit(HANG, timeout=1)
+                futures = [pool.submit(" " * (1 << 20) + tiny(n)) for n in range(4)]
+                pool.stats()  # the question waits behind the jobs
+                assert server.engine.stats().timeouts == 1 and hanging.exception(PATIENCE)
+                with pool.paused():
+                    futures += [pool.submit(" " * (1 << 20) + tiny(n)) for n in range(4, 8)]
+                assert all(each.result(PATIENCE).cubin for each in futures)
+        finally:
+            server.stop()
+            thread.join()
 
 
 @pytest.mark.parametrize("kind", choose(["hits", "equal misses", "distinct misses"], test=["hits", "equal misses"]))
-def test_a_client_that_stops_reading_costs_bounded_memory_and_loses_no_reply(serve, kind):
+def test_a_client_that_stops_reading_costs_bounded_memory_until_it_leaves(serve, kind):
     server = serve("-j", 1)
     process, count = psutil.Process(server.pid), 300
     with nvrtcpool.connect(server.path, arch=ARCH) as pool, ExitStack() as stack:

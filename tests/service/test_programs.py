@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from direct import locate
+from marks import choose
 from nvrtcpool._service import shim
 from running import RUN, build, calling_nvrtc, output_of, with_nvrtc
 from support import CRASH, cli
 
+COMMANDS_COMPILERS = ["cc -fsanitize=address --coverage", "musl-gcc", "cc -fsanitize=thread", "c++", 'cc "']
 SURVIVES_A_CRASH = f"print(compile(create({CRASH!r})))"
 
 
@@ -27,10 +30,12 @@ def test_a_library_with_large_thread_local_data_as_jemalloc_and_rustc_have(tmp_p
 def test_sanitizers_start_and_find_no_fault_in_us(tmp_path, flags, needs):
     needs(12, 4)
     flags = f"-fsanitize={flags}".split()
-    if output_of(build(tmp_path / "empty", "int main(void) {}", *flags))[0]:
-        pytest.skip("this sanitizer does not run here")
     program = build(tmp_path / "busy", "busy_threads.c", *flags, *with_nvrtc())
-    status, output, errors = output_of(*RUN, program, "2000", "0", CRASH, LSAN_OPTIONS="detect_leaks=0")
+    if output_of("timeout", "10", program, "0", "0", LSAN_OPTIONS="detect_leaks=0", TSAN_OPTIONS="exitcode=0")[0]:
+        pytest.skip("NVRTC does not run under this sanitizer here")
+    (tmp_path / "theirs").write_text("leak:libnvrtc.so\n")
+    known = f"suppressions={tmp_path}/theirs:print_suppressions=0:malloc_context_size=2"
+    status, output, errors = output_of(*RUN, program, "2000", "0", CRASH, LSAN_OPTIONS=known)
     assert (status, errors) == (0, "") and output.endswith("status 6\n")
 
 
@@ -103,6 +108,28 @@ def test_a_folder_that_cannot_hold_it_is_passed_over(tmp_path, name):
     shim.install()  # into this test's cache
     status, output, errors = output_of(*RUN, "sh", "-c", "echo $LD_PRELOAD", XDG_STATE_HOME=home)
     assert (status, errors) == (0, "") and Path(output).parent.name == f"nvrtcpool-run-{os.geteuid()}"
+
+
+@pytest.mark.parametrize("compiler", choose(COMMANDS_COMPILERS, test=COMMANDS_COMPILERS[:2]))
+def test_a_compiler_that_is_meant_for_the_command_does_not_spoil_it(tmp_path, compiler, needs):
+    needs(12, 4)
+    assert output_of(*RUN, *calling_nvrtc(SURVIVES_A_CRASH), CC=compiler, XDG_STATE_HOME=tmp_path) == (0, "6\n", "")
+    assert not any(re.search(rb"__asan|__tsan|\.gcda", each.read_bytes()) for each in tmp_path.glob("nvrtcpool/*"))
+
+
+def test_a_copy_that_was_cut_short_is_replaced(tmp_path, cache_dir):
+    whole = shim.install().resolve()
+    (tmp_path / "nvrtcpool").mkdir()
+    for folder in (tmp_path / "nvrtcpool", cache_dir / "programs-v1"):
+        (folder / whole.name).write_bytes(whole.read_bytes()[:5000])
+    assert output_of(*RUN, "/bin/echo", "started", XDG_STATE_HOME=tmp_path) == (0, "started\n", "")
+
+
+def test_nvrtc_is_found_under_any_name_and_without_the_environment(tmp_path, needs):
+    needs(12, 4)
+    (tmp_path / "compiler.so").symlink_to(locate()[0])
+    python, _, script, library = calling_nvrtc(SURVIVES_A_CRASH, tmp_path / "compiler.so")
+    assert output_of(*RUN, python, "-c", f"import os; os.environ.clear(){script}", library) == (0, "6\n", "")
 
 
 def test_a_cache_that_travels_spares_the_compiler(tmp_path, cache_dir):

@@ -197,8 +197,17 @@ def test_a_program_can_go_on_in_process_after_a_compile_that_was_served(tmp_path
         for flags in (["-arch=sm_90"], ["-arch=compute_90", "-dlto", "-I/dev/fd/9"], ["-arch=sm_80"]):
             print(compile(program, *flags), [size(program, each) for each in ("CUBIN", "PTX", "LTOIR")])
     """
-    warning = WARNING.format("a flag names a file that only this process can open")
+    warning = WARNING.format("it names a file that only this process can open")
     assert output_of(*RUN, *calling_nvrtc(script)) == (*output_of(*calling_nvrtc(script))[:2], warning)
+
+
+def test_a_header_that_only_the_program_can_open():
+    script = """
+        os.dup2((file := tempfile.TemporaryFile()).fileno(), 50)
+        print(compile(create('#include "/proc/self/fd/50"')))
+    """
+    warning = WARNING.format("it names a file that only this process can open")
+    assert output_of(*RUN, *calling_nvrtc(script)) == (0, "0\n", warning)
 
 
 def test_a_wish_for_a_precompiled_header_is_granted(needs):
@@ -213,7 +222,14 @@ def test_a_wish_for_a_precompiled_header_is_granted(needs):
 @pytest.mark.full
 def test_a_suspended_server_is_waited_for_once(serve):
     server = serve()
-    script = f"os.kill({server.pid}, 19); print(*(compile(create(tiny(n))) for n in range(15)))"
+    script = f"""
+        import signal
+        os.kill({server.pid}, signal.SIGSTOP)
+        signal.signal(signal.SIGALRM, lambda *_: None)  # as a profiler's, which interrupts each wait
+        signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+        print(*(compile(create(tiny(n))) for n in range(15)))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
     done = output_of(*RUN, "--server", server.path, *calling_nvrtc(script))
     assert done == (0, "0 " * 14 + "0\n", WARNING.format("the server cannot be reached"))
 

@@ -204,13 +204,15 @@ def test_the_socket_is_private_and_goes_with_the_server(serve, folder):
     assert "is no socket" in cli("serve", "--socket", folder / "file").stderr
 
 
-def test_a_server_is_not_idle_under_an_open_pool(serve):
-    server = serve("--idle-exit", 1)
-    with nvrtcpool.connect(server.path, arch=ARCH) as pool:
-        with pytest.raises(subprocess.TimeoutExpired):
-            server.wait(1.5)
-        assert pool.compile(tiny(0)).cubin
-    assert server.wait(PATIENCE) == 0
+def test_an_open_pool_is_a_client_though_it_has_sent_no_job(serve):
+    """So `--idle-exit` does not end the server under it."""
+    process = psutil.Process((server := serve()).pid)
+    idle = process.num_fds()
+    with nvrtcpool.connect(server.path), nvrtcpool.connect(server.path) as other:
+        other.stats()  # by now the server has seen each connection that was closed
+        other.stats()
+        assert process.num_fds() == idle + 2
+    wait_until(lambda: process.num_fds() == idle)
 
 
 def test_a_pool_closes_though_its_server_is_suspended(serve):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -54,7 +55,7 @@ def test_it_starts_what_a_shell_would(tmp_path):
         assert done.returncode == status and "cannot run" in done.stderr
     (tmp_path / "script").chmod(0o755)
     assert cli("run", "-j1", "--", "script", "--", "-j", "-h", PATH=f"{tmp_path}:/usr/bin").stdout == "-- -j -h\n"
-    assert cli("run", "-j", "1", tmp_path / "script", "--server").stdout == "--server\n"
+    assert cli("--", "run", "-j", "1", tmp_path / "script", "--server").stdout == "--server\n"
     assert [cli("run", *words).returncode for words in ([], ["--"], ["-j0", "true"], ["--what", "true"])] == [2] * 4
 
 
@@ -118,15 +119,24 @@ def test_a_hang_up_reaches_the_command_when_it_leads_the_session():
 
 def test_it_stops_and_goes_on_with_its_command():
     with started("sh", "-c", "echo $$; exec sleep 600", preexec_fn=os.setpgrp) as (running, pid):
-        command = psutil.Process(pid)
-        for send in (os.killpg, os.kill):
-            send(running.pid, signal.SIGTSTP)
-            assert os.WSTOPSIG(os.waitpid(running.pid, os.WUNTRACED)[1]) == signal.SIGTSTP
+        command, to_group, to_run = psutil.Process(pid), partial(os.killpg, running.pid), running.send_signal
+
+        def stop(send, number):
+            send(number)
+            assert os.WSTOPSIG(os.waitpid(running.pid, os.WUNTRACED)[1]) == number
             assert command.status() == psutil.STATUS_STOPPED
-            send(running.pid, signal.SIGCONT)
+
+        # The last is as a debugger's user may do it, who never thinks of `run`.
+        for send, number in (
+            (to_group, signal.SIGTSTP),
+            (to_run, signal.SIGTSTP),
+            (command.send_signal, signal.SIGSTOP),
+        ):
+            stop(send, number)
+            send(signal.SIGCONT)
+            assert os.WIFCONTINUED(os.waitpid(running.pid, os.WCONTINUED)[1])
             wait_until(lambda: command.status() == psutil.STATUS_SLEEPING)
             wait_until(lambda: "ShdPnd:\t" + "0" * 16 in Path(f"/proc/{running.pid}/status").read_text())
-        command.suspend()  # as a debugger's user may, who would not think of continuing `run`
-        wait_until(lambda: command.status() == psutil.STATUS_STOPPED)
+        stop(command.send_signal, signal.SIGSTOP)
         command.kill()
         assert running.wait() == -signal.SIGKILL

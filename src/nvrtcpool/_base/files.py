@@ -10,7 +10,7 @@ from pathlib import Path
 from .errors import ConfigError
 from .text import TRUTH
 
-# The cache's folder for a copy of the stand-in for libnvrtc, and for the worker program where it cannot run from memory.
+# The cache's folder for the stand-in for libnvrtc, and for the worker program where it cannot run from memory.
 PROGRAMS = "programs-v1"
 
 

@@ -14,6 +14,7 @@ from .._base.machine import temporary_folder
 
 DIGESTS = "digests-v2"
 _SIZE = 32
+_MAX_LIBRARY_BYTES = 1 << 30
 
 _known: dict[tuple[int, ...], bytes] = {}
 
@@ -25,8 +26,8 @@ def digests_of(paths: Iterable[str], cache: Path | None = None) -> list[bytes]:
 
 def _digest(path: str, cache: Path | None) -> bytes:
     info = os.stat(path)
-    if not stat.S_ISREG(info.st_mode):  # reading a pipe or a device may never end
-        raise OSError(f"{path} is no file")
+    if not stat.S_ISREG(info.st_mode) or info.st_size > _MAX_LIBRARY_BYTES:  # a server's clients would wait for it
+        raise OSError(f"{path} is no file, or is too large for a library")
     signature = files.signature_of(info)
     name = "-".join(map(str, signature))
     # A cache that is baked into an image cannot be written, and its notes are of another copy of the library.

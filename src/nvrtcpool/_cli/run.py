@@ -29,7 +29,9 @@ def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     while end < len(words) and words[end].startswith("-") and words[end] != "--":
         end += 1 + (words[end] in take_values)
     given, command = parser.parse_args(words[:end]), list(words[end:])
-    if not (command := command[command[:1] == ["--"] :]):
+    if command[:1] == ["--"]:
+        del command[0]
+    if not command:
         parser.error("COMMAND is missing")
     return given, command
 

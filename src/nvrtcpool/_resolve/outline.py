@@ -12,6 +12,7 @@ from nvrtcpool_worker.common.flags import parse, values
 
 from .._cuda.toolkit import Library
 
+_MAX_SOURCE_BYTES = 4 << 20  # scanning more could hold up a server's other clients for seconds
 _NO_INCLUDES = "it includes nothing outside conditionals"
 
 
@@ -37,6 +38,8 @@ def outline_of(job: wire.Compile | wire.Link, library: Library) -> Outline | str
         return "accelerate is off"
     if not scanner.mentions_include(job):  # as most generated kernels do not
         return _NO_INCLUDES
+    if len(job.source) > _MAX_SOURCE_BYTES:
+        return "its source is too long for its includes to matter"
     flags = parse(job.flags)
     pre_included = bool(values(flags, "pre-include"))
     cuts, in_source = prefix.shape(job.source, pre_included=pre_included)

@@ -2,12 +2,14 @@
 
 It stays in our process group, so a terminal and a shell's job control reach it as they reach us. A signal that only we
 got is passed on. To tell such a signal from one that was sent to the whole group, we keep a *witness* in the group: a
-process that nobody would signal by itself.
+process that nobody would signal by itself. We stop when the command stops. If only the command is continued, the
+witness continues us.
 """
 
 import ctypes
 import os
 import resource
+import select
 import signal
 import socket
 from collections.abc import Mapping, Sequence
@@ -16,11 +18,13 @@ from pathlib import Path
 from typing import NoReturn
 
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-_STOPS = signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU
 _IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _SWEEP_SECONDS = 0.05  # systemd and Slurm signal a job's processes one after another
 _WITNESS_SECONDS = 2.0
+_WATCH_MILLISECONDS = 50
+_WATCH = b"\0"  # any other byte asks the witness about that signal
+_STATE, _ARGUMENTS = slice(0, 1), slice(45, 47)  # within `_stat`
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -60,35 +64,37 @@ class Command:
                 os.waitpid(self._pid, 0)
                 raise CannotRun(code, os.strerror(code), words[0])
         _close_inherited()
-        self._witness = _Witness()
+        self._witness = _Witness(self._pid)
 
     def wait(self) -> int:
         """The exit status, negative for a signal."""
-        asked_to_stop = False
         while True:
-            number = signal.sigwaitinfo(_SIGNALS).si_signo
-            asked_to_stop = number in _STOPS or (asked_to_stop and number != signal.SIGCONT)
-            if number != signal.SIGCHLD and not (self._witness.got(number) and os.getpgid(self._pid) == os.getpgrp()):
+            received = signal.sigwaitinfo(_SIGNALS)
+            number, sender = received.si_signo, received.si_pid
+            if number != signal.SIGCHLD and sender != self._witness.pid and not self._has_reached_it(number):
                 with suppress(PermissionError):  # it has become another user
                     os.kill(self._pid, number)
             pid, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED)
             if pid and not os.WIFSTOPPED(status):
                 self._witness.close()
                 return os.waitstatus_to_exitcode(status)
-            # The shell waits to see us stop. But whoever sent SIGSTOP to the command alone would not continue us.
-            if pid and (asked_to_stop or os.WSTOPSIG(status) in _STOPS) and signal.SIGCONT not in signal.sigpending():
-                _take(os.WSTOPSIG(status))
+            if pid and signal.SIGCONT not in signal.sigpending():  # a shell waits to see us stop
+                self._witness.continue_us_with_the_command()
+                _yield_to(os.WSTOPSIG(status))
+
+    def _has_reached_it(self, number: int) -> bool:
+        return self._witness.got(number) and os.getpgid(self._pid) == os.getpgrp()
 
 
 def exit_as(status: int) -> NoReturn:
     """Our own parent should see what the command's would have."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        _take(-status)
+        _yield_to(-status)
     os._exit(status if status >= 0 else 128 - status)  # the first process of a container cannot kill itself
 
 
-def _take(number: int) -> None:
+def _yield_to(number: int) -> None:
     """Lets the signal have its default effect on this process."""
     if number in _SIGNALS:
         signal.signal(number, signal.SIG_DFL)
@@ -97,17 +103,21 @@ def _take(number: int) -> None:
 
 
 class _Witness:
-    def __init__(self) -> None:
+    def __init__(self, command: int) -> None:
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_WITNESS_SECONDS)
-        self._pid = 0
+        self.pid: int | None = None
         with theirs, suppress(BlockingIOError):  # without a witness, every signal is passed on
-            self._pid = os.fork()
-            if not self._pid:
+            self.pid = os.fork()
+            if not self.pid:
                 try:
-                    self._testify(theirs)
+                    _testify(theirs, command)
                 finally:
                     os._exit(0)
+
+    def continue_us_with_the_command(self) -> None:
+        with suppress(OSError):
+            self._socket.send(_WATCH, socket.MSG_NOSIGNAL)
 
     def got(self, number: int) -> bool:
         """Whether it got the signal too. Any repeats that reach us meanwhile are merged, as the kernel merges them."""
@@ -118,9 +128,9 @@ class _Witness:
 
     def close(self) -> None:
         self._socket.close()
-        if self._pid:
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+        if self.pid:
+            os.kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
 
     def _ask(self, number: int) -> bool:
         try:
@@ -130,17 +140,31 @@ class _Witness:
             self._socket.close()  # a late answer would be taken for the next
             return False
 
-    @staticmethod
-    def _testify(questions: socket.socket) -> None:
-        os.closerange(0, questions.fileno())
-        os.closerange(questions.fileno() + 1, _last_descriptor() + 1)
-        # It takes another name and command line, or `pkill nvrtcpool` would look like a signal to the group.
-        _libc.prctl(_PR_SET_NAME, title := b"signal witness")
-        with suppress(OSError):
-            start, end = map(int, Path("/proc/self/stat").read_bytes().rpartition(b") ")[2].split()[45:47])
-            ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start - 1)
-        while question := questions.recv(1):
+
+def _testify(questions: socket.socket, command: int) -> None:
+    """The whole life of the witness."""
+    os.closerange(0, questions.fileno())
+    os.closerange(questions.fileno() + 1, _last_descriptor() + 1)
+    # It takes another name and command line, or `pkill nvrtcpool` would look like a signal to the group.
+    _libc.prctl(_PR_SET_NAME, title := b"signal witness")
+    with suppress(ValueError):
+        start, end = map(int, _stat(os.getpid())[_ARGUMENTS])
+        ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start - 1)
+    (waiter := select.poll()).register(questions, select.POLLIN)
+    while question := questions.recv(1):
+        if question != _WATCH:
             questions.send(b"1" if signal.sigtimedwait(set(question), _SWEEP_SECONDS) else b"0")
+        while question == _WATCH and not waiter.poll(_WATCH_MILLISECONDS):
+            if _stat(parent := os.getppid())[_STATE] == [b"T"] != _stat(command)[_STATE]:
+                os.kill(parent, signal.SIGCONT)
+                break
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The kernel's fields after the process's name, or none."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+    return []
 
 
 def _initial_environment() -> list[bytes]:

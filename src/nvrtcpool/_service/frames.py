@@ -38,6 +38,7 @@ def encode(kind: str, fields: Iterable[tuple[str, object]] = ()) -> bytes:
 
 class Message:
     def __init__(self, payload: bytes) -> None:
+        self.size = len(payload)
         self._fields: dict[str, list[bytes]] = {}
         position = count = 0
         while position < len(payload):

@@ -31,6 +31,8 @@ from .connection import Connection
 from .frames import Message, ProtocolError
 
 _MAX_UNSENT = 64 << 20  # beyond this a client is behind, until it has read half of that
+_MAX_UNANSWERED = 1 << 30  # bytes of a client's jobs, beyond which it is not heard until some have ended
+_WORTH_TRIMMING, _TRIM_SECONDS = 4 << 20, 0.2
 _SPARE_DESCRIPTORS = 48  # that clients must leave for the cache and the threads, besides those for the workers
 _FULL_SECONDS = 0.05  # before accepting again, when there are no descriptors
 
@@ -40,6 +42,7 @@ class _Client(Connection):
         super().__init__(connected, frames.MAX_GREETING)
         self.greeted = self.has_paused = False
         self.requests: dict[bytes, _Request] = {}  # its unanswered jobs, by their ids
+        self.unanswered = 0  # their bytes
         self.backlog: deque[Command] = deque()  # all that could add to its replies, which waits while it is behind
         self.is_behind = False
 
@@ -47,8 +50,11 @@ class _Client(Connection):
         self.socket.close()
         self.backlog.clear()
         self._outgoing.clear()
-        if self.unsent > _MAX_UNSENT // 16:  # glibc would keep the memory of its replies
-            ctypes.CDLL(None).malloc_trim(0)
+
+    @property
+    def is_heard(self) -> bool:
+        """The jobs of a client that has paused the workers cannot end until its `resume` has been read."""
+        return not self.is_behind and (self.unanswered < _MAX_UNANSWERED or self.has_paused)
 
 
 @dataclass(eq=False)
@@ -58,6 +64,7 @@ class _Request:
     server: "Server"
     client: _Client
     id: bytes
+    size: int
     wanted: bool = True
 
     def answer(self, job: ResolvedJob, reply: Reply) -> None:
@@ -89,6 +96,7 @@ class Server(Loop):
         self._most_clients = max(most - _SPARE_DESCRIPTORS - DESCRIPTORS * self._manager.width, most // 3)
         self._last_used = time.monotonic()
         self._hears_signals = False
+        self._open_bell()
 
     def stop_on(self, number: signal.Signals) -> None:
         """For a server on the main thread.
@@ -96,7 +104,6 @@ class Server(Loop):
         Python runs a handler only between bytecodes, so a signal that comes just before `poll`, or to another thread,
         has to ring the bell.
         """
-        self._open_bell()
         assert self._bell
         self._hears_signals = True
         signal.set_wakeup_fd(self._bell[1])
@@ -105,7 +112,6 @@ class Server(Loop):
     def serve(self) -> None:
         """Runs on the calling thread. Raises PoolClosed if the engine fails, so that a new server can start."""
         with self._lock:
-            self._open_bell()
             self._thread, self._stopping = threading.current_thread(), self.closed
             self.post(self._listen)
         self._run()
@@ -178,7 +184,7 @@ class Server(Loop):
                 client.flush()
             self._drop(client)
         else:
-            wanted = select.POLLOUT * bool(client.unsent) | select.POLLIN * (not client.is_behind)
+            wanted = select.POLLOUT * bool(client.unsent) | select.POLLIN * client.is_heard
             self.watch(client.socket.fileno(), wanted, partial(self._attend, client))
 
     def _keeps_up(self, client: _Client) -> bool:
@@ -198,6 +204,8 @@ class Server(Loop):
         self._last_used = time.monotonic()
         self.unwatch(client.socket.fileno())
         client.close()
+        if client.unsent + client.unanswered > _WORTH_TRIMMING:  # once all is freed, since glibc would keep the memory
+            self.call_later(_TRIM_SECONDS, partial(ctypes.CDLL(None).malloc_trim, 0))
         for request in reversed(list(client.requests.values())):  # or each waiting job would start only to be killed
             self._withdraw(request)
         if client.has_paused:
@@ -207,6 +215,7 @@ class Server(Loop):
         request.wanted = False
         if request.client.requests.get(request.id) is request:
             del request.client.requests[request.id]
+            request.client.unanswered -= request.size
             self.engine.in_flight.withdraw(request)
 
     def _read(self, client: _Client, incoming: Iterator[Message]) -> None:
@@ -217,7 +226,7 @@ class Server(Loop):
         if not client.greeted:
             self._greet(client, message)
             return
-        request = _Request(self, client, message.one("id"))
+        request = _Request(self, client, message.one("id"), message.size)
         try:
             self._act(request, message)
         except Error as error:
@@ -241,7 +250,10 @@ class Server(Loop):
                 if request.id in client.requests:
                     raise ProtocolError("the id is in use")
                 job = jobs.resolve(message, self.config, client.peer_pid)
-                self._submit(request, job, message.number("priority", float, 0.0))
+                priority = message.number("priority", float, 0.0)
+                client.requests[request.id] = request
+                client.unanswered += request.size
+                self._submit(request, job, priority)
             case "cancel":
                 if cancelled := client.requests.get(request.id):
                     self._withdraw(cancelled)
@@ -262,7 +274,6 @@ class Server(Loop):
                 raise ProtocolError(f"there is no message {kind!r:.40}")
 
     def _submit(self, request: _Request, job: ResolvedJob, priority: Any) -> None:
-        request.client.requests[request.id] = request
         try:
             if isinstance(found := self.engine.look_up(job), wire.Result):
                 self._withdraw(request)

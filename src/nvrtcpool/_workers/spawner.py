@@ -1,8 +1,8 @@
 """Starts and ends workers, and decides what a failed start means. Only the manager's thread calls it.
 
 A start may fail because checkpoints hold the descriptors, processes or memory. So if any pool held checkpoints when the
-start began, they are dropped and the start is tried again. Any other failure is reported, and no worker starts for
-that library for a while.
+start began, they are dropped and the start is tried again. Any other failure is reported, and the library makes do
+with its other workers for a while. If it has none, its queued jobs fail, and its next job tries anew.
 """
 
 import signal
