@@ -177,6 +177,8 @@ class Server(Loop):
                 client.backlog.popleft()()
             if not client.is_behind:
                 client.flush()
+        except ConnectionError:  # as after each compile under `run`
+            self._drop(client)
         except Exception as error:
             why = error if isinstance(error, (ProtocolError, OSError)) else _unforeseen(error)
             with suppress(OSError):
