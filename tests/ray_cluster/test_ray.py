@@ -1,11 +1,13 @@
 """A real cluster on one machine. `make test-ray` runs this where Ray can reach only loopback."""
 
+import itertools
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -104,9 +106,13 @@ def private(cluster, request, monkeypatch):
 
 
 def fill(pool, workers):
-    """Gives the pool work until that many nodes have joined it."""
+    """Gives the pool work until that many nodes have a worker.
+
+    A job that moves just as it starts costs its node the worker. Only a miss starts another, so each job is new.
+    """
+    jobs = (f"{tiny(0)}// {uuid.uuid4()}" for _ in itertools.count())
     wait_until(
-        lambda: all(outcome.ok for outcome in pool.map(map(tiny, range(8)))) and len(pool.stats().workers) == workers
+        lambda: all(each.ok for each in pool.map(itertools.islice(jobs, 8))) and len(pool.stats().workers) == workers
     )
 
 
