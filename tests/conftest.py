@@ -15,8 +15,9 @@ for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE"):
 # Where `run` keeps its stand-in for libnvrtc, which would else be the home folder.
 os.environ["XDG_STATE_HOME"] = str(HERE.parent / "build/state")
 
-# A shell starts a background job with Ctrl-C ignored, and the programs that the tests interrupt would inherit that.
+# A background job ignores Ctrl-C, and `nohup` a hang-up. The programs that the tests signal would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_addoption(parser):
