@@ -133,7 +133,10 @@ def test_an_interrupt_leaves_a_valid_report_and_the_next_run_resumes(report, num
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as running:
         wait_until(lambda: Path(report).exists() and len(records(report)) == 2)
         running.send_signal(number)
-        assert "2 configurations" in running.communicate()[0] and running.returncode == 130
+        output = running.communicate()[0]
+    # The second row is written first and counted next, and the signal may come between the two.
+    assert output.startswith(("1 configurations", "2 configurations")) and "are kept" not in output
+    assert running.returncode == 130 and len(records(report)) == 2
     assert Path(report).read_text().endswith("</script>\n" if report == "r.html" else "\n")
     assert invoke(*arguments, "--param", "MODE=0,1", "--resume").returncode == 0
     assert {str(record["cached"]).lower() for record in records(report) if record["status"] == "ok"} == {"true"}

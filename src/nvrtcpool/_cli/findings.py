@@ -15,11 +15,11 @@ class Findings:
         self.summary = Summary()
         self._methods: Counter[tuple[str, str]] = Counter()
         self._kernel = ""
-        self._kept = 0
+        self._rejected = 0
 
     def add(self, row: Row, kept: bool) -> None:
         self.summary.add(row, ranked=kept)
-        self._kept += kept
+        self._rejected += not kept
         if row.binary and not row.cached:
             self._methods[row.binary.method, row.binary.explanation] += 1
         if row.binary and row.kernel and not self._kernel:
@@ -30,8 +30,8 @@ class Findings:
     def show(self, space: Space, report: Path | None) -> None:
         summary, methods = self.summary, self._methods
         say(f"{summary.counts.total():,} configurations: {tally(+summary.counts)}")
-        if self._kept < summary.counts.total():
-            say(f"{self._kept:,} are kept")
+        if self._rejected:
+            say(f"{summary.counts.total() - self._rejected:,} are kept")
         if self._kernel:
             say(f"Kernel: {self._kernel}")
         if methods:
