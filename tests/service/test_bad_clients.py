@@ -121,7 +121,8 @@ def test_a_client_with_too_many_bytes_of_jobs_is_not_heard_until_some_end(folder
 
 
 @pytest.mark.parametrize("kind", choose(["hits", "equal misses", "distinct misses"], test=["hits", "equal misses"]))
-def test_a_client_that_stops_reading_costs_bounded_memory_until_it_leaves(serve, kind):
+@pytest.mark.parametrize("replies_read", [10, 300])
+def test_a_client_that_stops_reading_costs_bounded_memory_until_it_leaves(serve, kind, replies_read):
     server = serve("-j", 1)
     process, count = psutil.Process(server.pid), 300
     with nvrtcpool.connect(server.path, arch=ARCH) as pool, ExitStack() as stack:
@@ -134,8 +135,8 @@ def test_a_client_that_stops_reading_costs_bounded_memory_until_it_leaves(serve,
         wait_until(lambda: not any(each.busy for each in pool.stats().workers), patience=2 * PATIENCE)
         assert pool.compile(tiny(0)).cubin and process.memory_info().rss < before + (100 << 20)
         incoming = replies(deaf)
-        answers = [next(incoming) for _ in range(101)][1:]
-        assert len({each.one("id") for each in answers if "cubin" in each}) == 100
+        answers = [next(incoming) for _ in range(1 + replies_read)][1:]
+        assert len({each.one("id") for each in answers if "cubin" in each}) == replies_read
         stack.close()
         wait_until(lambda: process.memory_info().rss < before + (24 << 20))
 

@@ -43,6 +43,7 @@ class _Client(Connection):
         self.greeted = self.has_paused = False
         self.requests: dict[bytes, _Request] = {}  # its unanswered jobs, by their ids
         self.unanswered = 0  # their bytes
+        self.peak = 0  # the most bytes of jobs and replies that we have held for it
         self.backlog: deque[Command] = deque()  # all that could add to its replies, which waits while it is behind
         self.is_behind = False
 
@@ -191,6 +192,7 @@ class Server(Loop):
 
     def _keeps_up(self, client: _Client) -> bool:
         """If the client falls behind, its jobs that have not begun go back to its backlog."""
+        client.peak = max(client.peak, client.unsent + client.unanswered)
         most = _MAX_UNSENT // 2 if client.is_behind else _MAX_UNSENT
         if client.unsent > most:
             client.flush()
@@ -206,7 +208,7 @@ class Server(Loop):
         self._last_used = time.monotonic()
         self.unwatch(client.socket.fileno())
         client.close()
-        if client.unsent + client.unanswered > _WORTH_TRIMMING:  # once all is freed, since glibc would keep the memory
+        if client.peak > _WORTH_TRIMMING:  # once all is freed, since glibc would keep the memory
             self.call_later(_TRIM_SECONDS, partial(ctypes.CDLL(None).malloc_trim, 0))
         for request in reversed(list(client.requests.values())):  # or each waiting job would start only to be killed
             self._withdraw(request)
