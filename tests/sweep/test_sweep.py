@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import pty
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 from command import invoke
 from nvrtcpool import ConfigError, Job, Options
 from nvrtcpool.sweep import Space, Summary, _report, sweep
-from support import CRASH, HANG, cli, direct, wait_until
+from support import CRASH, HANG, cli, direct, environment, wait_until
 
 SOURCE = f"""#if MODE == 1
 #error mode one is not built
@@ -130,13 +131,16 @@ def test_values_stay_text_in_the_terminal():
 def test_an_interrupt_leaves_a_valid_report_and_the_next_run_resumes(report, number):
     arguments = ["sweep", "k.cu", "--arch", "90", "--param", "SIZE=8", "-j", "1", "--report", report]
     command = [sys.executable, "-m", "nvrtcpool", *arguments, "--param", "MODE=0,1,3"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as running:
-        wait_until(lambda: Path(report).exists() and len(records(report)) == 2)
+    ours, theirs = pty.openpty()
+    streams = {"stdout": subprocess.PIPE, "stderr": theirs}
+    with open(ours, "rb", 0) as bar, subprocess.Popen(command, env=environment(TERM="xterm"), **streams) as running:
+        os.close(theirs)
+        wait_until(lambda: b"2/3" in bar.read(1 << 16))  # a row is written, then counted, and only then shown
+        rows_so_far = records(report)
         running.send_signal(number)
-        output = running.communicate()[0]
-    # The second row is written first and counted next, and the signal may come between the two.
-    assert output.startswith(("1 configurations", "2 configurations")) and "are kept" not in output
-    assert running.returncode == 130 and len(records(report)) == 2
+        output = running.communicate()[0].decode()
+    assert output.startswith("2 configurations") and "are kept" not in output
+    assert running.returncode == 130 and len(rows_so_far) == len(records(report)) == 2
     assert Path(report).read_text().endswith("</script>\n" if report == "r.html" else "\n")
     assert invoke(*arguments, "--param", "MODE=0,1", "--resume").returncode == 0
     assert {str(record["cached"]).lower() for record in records(report) if record["status"] == "ok"} == {"true"}
