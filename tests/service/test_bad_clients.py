@@ -121,7 +121,7 @@ def test_a_client_with_too_many_bytes_of_jobs_is_not_heard_until_some_end(folder
 
 
 @pytest.mark.parametrize("kind", choose(["hits", "equal misses", "distinct misses"], test=["hits", "equal misses"]))
-@pytest.mark.parametrize("replies_read", [10, 300])
+@pytest.mark.parametrize("replies_read", [10, 100, 300])
 def test_a_client_that_stops_reading_costs_bounded_memory_until_it_leaves(serve, kind, replies_read):
     server = serve("-j", 1)
     process, count = psutil.Process(server.pid), 300
