@@ -100,7 +100,7 @@ class Local:
         self.counts.update(["cached" if binary.cached else "rescued" if binary.fallback else binary.method])
         assert list(binary.lowered_names) == list(case.get("name_expressions", ()))
         assert binary.method == "plain" or case.get("pool.accelerate", True)
-        assert (binary.fallback is not None) == (b"cured" in binary.ptx)
+        assert binary.ltoir or (binary.fallback is not None) == (b"cured" in binary.ptx)
         return Answer(outputs(binary), binary.log)
 
     def cancel(self, future):

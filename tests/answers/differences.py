@@ -8,12 +8,20 @@ from typing import NamedTuple
 
 from direct import locate
 from nvrtcpool._cuda.toolkit import STD_HEADERS
-from support import ARCH, COSTLY, CRASH
+from support import ARCH, COSTLY, CRASH, late
 
 INCLUDES = {
     "none": "",
     "in the prefix": '#include "cfg.h"\n#include <own.h>\n#include <shared.h>\n',
-    "in the remainder": '#include <own.h>\n#include <shared.h>\n#ifndef CURED\n#include "cfg.h"\n#endif\n',
+    "in the remainder": "#include <own.h>\n#include <shared.h>\n" + late('#ifndef CURED\n#include "cfg.h"\n#endif'),
+}
+# What a generator puts around the includes and the kernel.
+SHAPES = {
+    "bare": "{}{}",
+    "a banner": "// generated\n{}{}",
+    "a longer banner": "/* generated\n   anew */\n\n{}{}",
+    "a guard": "#ifndef K_CUH\n#define K_CUH\n{}{}#endif\n",
+    "only for NVRTC": "#ifdef __CUDACC_RTC__\n{}#endif\n{}",
 }
 KERNEL = """
 #ifndef VALUE
@@ -34,6 +42,7 @@ __device__ int cured = 1;
 BODIES = {
     "plain": "",
     "asserts": "assert(o[2]);",
+    "has its name in a symbol": "}\nnamespace { __device__ int hidden; }\n__global__ void j() { hidden++;",
     "counts its path": "o[2] = sizeof __FILE__;",
     "probes": "\n#if __has_include(<stdint.h>)\no[2] = 1;\n#endif\n",
 }
@@ -63,6 +72,7 @@ USUAL = {
     "directory": "{root}/a",
     "includes": "in the prefix",
     "costly": False,
+    "shape": "bare",
     "heavy": 0,
     "body": "plain",
     "name": "{root}/a/src/k.cu",
@@ -96,6 +106,7 @@ _RESCUED = {"heavy": 1, "costly": False, "pool.fallbacks": (CURE,)}
 DIFFERENCES = {
     "job": [
         Difference("body", ("plain", "asserts", "counts its path")),
+        Difference("shape", ("bare", "a banner", "a longer banner"), {"body": "asserts", "costly": True}),
         Difference("arch", (None, "sm_80", "compute_90")),
         Difference("options", ((), ("--prec-div=false",), ("-G",))),
         Difference("defines", ({"MACRO": 3}, {"MACRO": 5}, {"MACRO": 6})),
@@ -127,6 +138,7 @@ DIFFERENCES = {
         Difference("name", ("{root}/a/src/k.cu", "{root}/a/src/j.cu", "k.cu"), {"body": "asserts"}),
         Difference("name", ("{root}/a/src/k.cu", "{root}/a/src//k.cu", "{root}/a//src/k.cu"), {"body": "asserts"}),
         Difference("name", ("{root}/a/src/k.cu", "{root}/link/src/k.cu", "{root}/b/../a/src/k.cu"), _COUNTS),
+        Difference("name", ("k1.cu", "k2.cu", "k10.cu"), {"body": "has its name in a symbol", "costly": True}),
         Difference("directory", ("{root}/a", "{root}/b"), _RELATIVE),
         Difference("directory", ("{root}/a", "{root}/b"), {"options": ("-lineinfo",), "name": "k.cu"}),
     ],
@@ -135,7 +147,7 @@ DIFFERENCES = {
 NEUTRAL = {"timeout", "tag", *(f"pool.{name}" for name in ("workers", "timeout", "memory_limit", "cache", "cache_key"))}
 NEUTRAL |= {"pool.accelerate", "pool.nvrtc"}
 
-_NOT_OF_A_JOB = {"directory", "includes", "costly", "heavy", "body"}
+_NOT_OF_A_JOB = {"directory", "includes", "costly", "shape", "heavy", "body"}
 
 
 def placed(value, root):
@@ -149,7 +161,8 @@ def placed(value, root):
 
 def source_of(case):
     heavy = f"{HEAVY}// {case['heavy']}\n" if case["heavy"] else ""
-    return COSTLY * case["costly"] + INCLUDES[case["includes"]] + heavy + KERNEL % BODIES[case["body"]]
+    includes = COSTLY * case["costly"] + INCLUDES[case["includes"]]
+    return SHAPES[case["shape"]].format(includes, heavy + KERNEL % BODIES[case["body"]])
 
 
 def job_fields(case):

@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 from clients import DIED, Connected, Local, Run
-from differences import CURE, DIFFERENCES, EDITS, INCLUDES, NEUTRAL
+from differences import CURE, DIFFERENCES, EDITS, INCLUDES, NEUTRAL, SHAPES
 from hypothesis import HealthCheck, Phase, assume, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -33,8 +33,9 @@ MAX_PENDING = 8
 BACKGROUNDS = {
     "includes": list(INCLUDES),
     "costly": [False, False, True],
+    "shape": list(SHAPES),
     "body": ["plain", "asserts", "counts its path"],
-    "options": [(), (), (), ("-lineinfo",), ("-G",), ("-rdc=true",), ("--no-source-include",)],
+    "options": [(), (), (), *zip(("-lineinfo", "-G", "-rdc=true", "-dlto", "--no-source-include", "--pch"))],
     "pool.fallbacks": [(), (CURE,)],
 }
 
@@ -213,7 +214,7 @@ def test_every_job_gets_its_own_answer(kind, group, request):
 def test_every_field_of_a_job_and_of_a_pool_has_a_difference():
     fields = {field.name for field in dataclasses.fields(nvrtcpool.Job)} - {"source"}
     fields |= {f"pool.{name}" for name in inspect.signature(nvrtcpool.Pool).parameters}
-    assert {each.setting for each in EVERY_DIFFERENCE} == fields | {"body", "directory"}
+    assert {each.setting for each in EVERY_DIFFERENCE} == fields | {"body", "shape", "directory"}
 
 
 def test_every_difference_shows_in_nvrtcs_answers(needs):

@@ -47,7 +47,8 @@ class World:
         return [own, rescued, DIED] if may_die else [rescued]
 
     def answer(self, case, more_flags=()):
-        call = call_of(case, more_flags)
+        options = tuple(flag for flag in case.get("options", ()) if flag != "--pch")  # which would leave files
+        call = call_of(case | {"options": options}, more_flags)
         if (key := repr((call, self._files))) not in self._known:
             self._known[key] = self._oracle.submit(call).result(PATIENCE)
         return self._known[key]

@@ -3,6 +3,12 @@ import pytest
 from nvrtcpool._base import machine, numbers
 
 
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
 @pytest.mark.parametrize(
     "files",
     [
@@ -17,10 +23,27 @@ from nvrtcpool._base import machine, numbers
     ],
 )
 def test_control_groups_of_both_versions_bound_the_defaults(tmp_path, files):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write(tmp_path, files)
     assert (machine.usable_cpus(tmp_path), machine.usable_memory(tmp_path)) == (1, 1 << 20)
+
+
+PLENTY = "MemTotal: 1000 kB\nMemFree: 10 kB\nMemAvailable: 500 kB\n"
+GROUP = {"proc/meminfo": PLENTY, "proc/self/cgroup": "0::/a", "sys/fs/cgroup/a/memory.max": "1000"}
+
+
+@pytest.mark.parametrize(
+    ("files", "is_short"),
+    [
+        ({}, False),
+        ({"proc/meminfo": PLENTY}, False),
+        ({"proc/meminfo": PLENTY.replace("500", "99")}, True),
+        (GROUP | {"sys/fs/cgroup/a/memory.stat": "anon 100\nfile 890\n"}, False),
+        (GROUP | {"sys/fs/cgroup/a/memory.stat": "anon 901\nfile 0\n"}, True),
+    ],
+)
+def test_memory_is_short_with_less_than_a_tenth_left(tmp_path, files, is_short):
+    write(tmp_path, files)
+    assert machine.memory_is_short(tmp_path) == is_short
 
 
 @pytest.mark.parametrize(("text", "size"), [("4GiB", 4 << 30), ("4g", 4 << 30), ("1.5 MB", 1_500_000), ("512", 512)])

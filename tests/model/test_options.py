@@ -6,7 +6,7 @@ import pytest
 
 from marks import choose
 from nvrtcpool import CompileError, ConfigError, Options, Target
-from support import COSTLY, direct, methods, outputs, run_together, tiny, wait_until
+from support import COSTLY, direct, outputs, tiny, wait_until
 
 SOURCE = """
 __device__ __noinline__ float pick(float *x, int i) {
@@ -280,13 +280,6 @@ def test_a_flag_that_nvrtc_refuses_is_both_kinds_of_error(pool, flag, hint):
     error = pickle.loads(pickle.dumps(pool.submit(tiny(0), options=[flag]).exception()))
     assert isinstance(error, ConfigError) and isinstance(error, CompileError) and hint in str(error)
     assert error.job.options == (flag,) and error.log and error.status
-
-
-def test_automatic_pch_is_served_by_checkpoints_and_leaves_nothing(make_pool, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    pool = make_pool(options=["--pch", f"--pch-dir={tmp_path}", "--pch-verbose=true"])
-    assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
-    assert pool.compile(COSTLY + tiny(0)).cached and not list(tmp_path.iterdir())
 
 
 def test_an_explicit_pch_passes_through(make_pool, tmp_path, monkeypatch, needs):

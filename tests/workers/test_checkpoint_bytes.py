@@ -4,36 +4,14 @@ import random
 import re
 
 import pytest
+from differential import STORE, check
 
 import workloads
 from marks import choose
 from nvrtcpool import Job
-from support import COSTLY, direct_all, methods, outputs, run_together
+from support import COSTLY, late, methods, outputs, run_together
 
 pytestmark = pytest.mark.release_full
-
-STORE = 'extern "C" __global__ void k(int *o) { *o = %s; }\n'
-
-
-def check(pool, jobs, compared=list):
-    """Returns each job's outcome."""
-
-    def reference(job):
-        flags = [*job.options, *(f"-I{folder}" for folder in job.include_dirs)]
-        flags += (f"-D{name}" if value is None else f"-D{name}={value}" for name, value in job.defines.items())
-        fields = {"name": job.name, "headers": dict(job.headers), "name_expressions": job.name_expressions}
-        return {"source": job.source, "flags": flags, **fields}
-
-    outcomes = run_together(pool, jobs)
-    references = direct_all(list(map(reference, compared(jobs))))
-    for job, outcome, expected in zip(compared(jobs), compared(outcomes), references, strict=True):
-        got = (None, None, None) if isinstance(outcome, Exception) else outputs(outcome)
-        assert (got, untimed(outcome.log)) == (outputs(expected), untimed(expected.log)), repr(job.source)
-    return outcomes
-
-
-def untimed(log):
-    return re.sub(r"Compile time = .*", "", log)
 
 
 def sweep(source, values=(1, 2, 3), **fields):
@@ -175,9 +153,9 @@ def test_the_cut_moves_before_a_header_that_uses_the_macro(make_pool, tmp_path, 
 TELLING = {
     "its level": (STORE % "__INCLUDE_LEVEL__", {}),
     "its level, by a header": (STORE % "LEVEL", {"headers": {"a.h": "#define LEVEL __INCLUDE_LEVEL__"}}),
-    "a later header's level": ('#if 1\n#include "b.h"\n#endif', {"headers": {"b.h": STORE % "__INCLUDE_LEVEL__"}}),
-    "a header beside it": ('#if 1\n#include "beside.h"\n#endif\n' + STORE % "BESIDE", {}),
-    "a computed include": ('#define H "beside.h"\n#if 1\n#include H\n#endif\n' + STORE % "BESIDE", {}),
+    "a later header's level": (late('#include "b.h"'), {"headers": {"b.h": STORE % "__INCLUDE_LEVEL__"}}),
+    "a header beside it": (late('#include "beside.h"') + STORE % "BESIDE", {}),
+    "a computed include": ('#define H "beside.h"\n' + late("#include H") + STORE % "BESIDE", {}),
     "a probe": ('#if __has_include("beside.h")\n' + STORE % 1 + "#endif\n", {}),
     "a header's probe": ("#if HAS\n#error\n#endif", {"headers": {"a.h": '#define HAS __has_include("beside.h")'}}),
     "unused, by a flag": ("static __device__ int idle;" + STORE % 1, {"options": ["--diag-error=177"]}),
@@ -225,7 +203,7 @@ def test_a_fork_finds_the_header_that_nvrtc_finds(make_pool, tmp_path, how):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "cfg.h").write_text(f"#define V {value} + sizeof __FILE__\n")
     include, forks = BESIDE[how]
-    source = f"{COSTLY}#if 1\n{include}\n#endif\n{STORE % 'V'}"
+    source = f"{COSTLY}{late(include)}{STORE % 'V'}"
     for name, options, forked in (
         ("src/k.cu", [], forks),
         ("src/k.cu", ["--no-source-include"], True),

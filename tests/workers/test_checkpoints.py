@@ -25,6 +25,7 @@ from support import (
     environment,
     host_command,
     is_gone,
+    late,
     methods,
     run_host,
     run_together,
@@ -77,10 +78,9 @@ def test_every_worker_shares_one(make_pool):
     assert len(parked(pool)) == 1 and pool.stats().spawned == 1 and pool.stats().compiled == 6
 
 
-def test_jobs_that_come_one_at_a_time_get_one_the_second_time(make_pool):
+def test_jobs_that_come_one_at_a_time_fork_from_the_second_on(make_pool):
     alone, beside = (list(map(make_pool(workers, cache_key=str(workers)).compile, sweep())) for workers in (1, 2))
-    assert methods(alone) == ["plain", "checkpoint", "checkpoint"]
-    assert methods(beside) == ["plain", "plain", "checkpoint"]
+    assert methods(alone) == methods(beside) == ["plain", "checkpoint", "checkpoint"]
     assert alone[0].explanation == "the first job with these includes" and alone == beside
 
 
@@ -104,11 +104,12 @@ def test_jobs_share_the_longest_prefix_that_they_have_in_common(make_pool):
 
 
 def test_an_idle_one_is_released_with_its_spare(ready, monkeypatch):
+    monkeypatch.setattr("nvrtcpool._workers.checkpoint_set.IDLE_SECONDS", 0.3)
+    monkeypatch.setattr("nvrtcpool._workers.checkpoint_set.memory_is_short", (is_short := threading.Event()).is_set)
     pool, _ = ready()
     wait_until(lambda: len(pool.stats().workers) == 2)
     pids = [worker.pid for worker in pool.stats().workers]
-    monkeypatch.setattr("nvrtcpool._workers.checkpoint_set.IDLE_SECONDS", 0.3)
-    pool.stats()  # which wakes the manager
+    is_short.set()
     wait_until(lambda: all(map(is_gone, pids)))
     assert pool.compile(COSTLY + tiny(9)).cubin
 
@@ -151,7 +152,7 @@ def test_a_header_that_is_edited_and_put_back_while_it_is_parsed_drops_it(make_p
 
 
 def test_the_cache_knows_the_remainders_headers_and_keeps_methods_apart(make_pool, tmp_path):
-    pool, source = make_pool(), f"{COSTLY}#if 1\n#include <own.h>\n#endif\n{BODY}"
+    pool, source = make_pool(), f"{COSTLY}{late('#include <own.h>')}{BODY}"
     jobs = sweep(2, source, include_dirs=[tmp_path])
     (tmp_path / "own.h").write_text("")
     assert methods(run_together(pool, jobs)) == ["checkpoint"] * 2 and pool.compile(jobs[0]).cached
@@ -234,7 +235,7 @@ def test_they_leave_descriptors_to_the_host_and_to_the_workers():
         resource.setrlimit(resource.RLIMIT_NOFILE, (36, 36))
         with new_pool() as pool:
             for prefix in range(9):
-                jobs = [f"// {{prefix}}\\n" + {COSTLY!r} + tiny(n) for n in range(2)]
+                jobs = [f"struct S{{prefix}};\\n" + {COSTLY!r} + tiny(n) for n in range(2)]
                 assert methods(run_together(pool, jobs)) == ["checkpoint"] * 2
                 assert len(os.listdir("/proc/self/fd")) < 26
     """)
@@ -320,7 +321,7 @@ def test_a_job_waits_for_the_descriptors_of_a_pool_that_is_closing():
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
         with new_pool() as pool, new_pool() as other:
             for prefix in range(3):
-                run_together(pool, [f"// {prefix}\\n" + COSTLY + tiny(n) for n in range(2)])
+                run_together(pool, [f"struct S{prefix};\\n" + COSTLY + tiny(n) for n in range(2)])
             manager = pool._settler().engine.backend
             wait_until(lambda: len(pool.stats().workers) == 6 and not manager._workers.dying)
             with other.paused():
@@ -340,7 +341,7 @@ def test_a_worker_that_cannot_start_is_reported_once_they_have_given_way(ready, 
     with pytest.raises(WorkerStartError, match="exited with code 1"):
         pool.compile(tiny(0))
     assert is_gone(checkpoint)
-    outcomes = run_together(pool, [f"// {n // 3}\n" + COSTLY + tiny(n) for n in range(9)])
+    outcomes = run_together(pool, [f"struct S{n // 3};\n" + COSTLY + tiny(n) for n in range(9)])
     assert {type(each) for each in outcomes} == {WorkerStartError}
 
 
@@ -394,7 +395,10 @@ def test_a_sweeps_summary_says_how_it_was_compiled(tmp_path):
     ("source", "lines"),
     [
         ("int a;\n#include <a>\n  #  include <b//c> /* d\n */\n", [3]),
-        ("#if 1\n#include <a>\n#else\n#include <b>\n#endif\n#include <c>\n", [7]),
+        ("#if 1\n#include <a>\n#else\n#include <b>\n#endif\n#include <c>\n", [6, 7]),
+        ("#ifdef __CUDACC_RTC__\n#include <a>\n#include <b>\n#else\n#include <c>\n#endif\n", [3, 4, 7]),
+        ("// k.cuh\n#ifndef K_CUH\n#define K_CUH\n#include <a>\nint a;\n#endif\n", [5]),
+        ("#ifndef TILE\n#include <a>\nint a;\n#endif\n", [5]),
         ("#define A \\\n#include <a>\n// \\\n#include <b>\n/*\n#include <c>\n*/\n", []),
         ('auto s = R"(\n#include <a>\n)"; char c = \'"\';\n#include <b>\n', [5]),
         ("F(\n#include <a>\n)\n#line 20\n#include <b>\n", [21]),

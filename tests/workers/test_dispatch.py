@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import random
 import signal
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from nvrtcpool._cache import Claim, Miss, Verdict
 from nvrtcpool._cuda.toolkit import Library, Toolkit
 from nvrtcpool._pool.config import PoolConfig
 from nvrtcpool._resolve.outline import outline_of
-from nvrtcpool._workers import checkpoint_policy, manager, worker, worker_set
+from nvrtcpool._workers import checkpoint_policy, checkpoint_set, manager, worker, worker_set
 from nvrtcpool._workers.submission import DEFERRED, ENDED, HELD, QUEUED, RESERVED, RUNNING, Cause, Submission
 from nvrtcpool._workers.worker import WorkerState
 from nvrtcpool_worker.common import wire
@@ -49,13 +50,14 @@ class Locks:
 
 
 class Simulation:
-    def __init__(self, width, cache):
+    def __init__(self, width, cache, **backend):
         config = PoolConfig(width, arch=90, memory_limit=None, cache=cache)
-        self.resolver, self.manager, self.replies = config.resolver, config.local_backend(), {}
+        self.resolver, self.manager, self.replies = config.resolver, config.local_backend(**backend), {}
         self.manager.watch = self.manager.unwatch = lambda *_: None
         self.claims, self.checkpoints = self.manager._claims, self.manager._checkpoints.all
         self.claims._locks, self.workers = Locks(), self.manager._workers.live
-        self.keys = itertools.count(1)
+        self.keys, self.clock = itertools.count(1), 0.0
+        self.manager._workers.now = lambda: self.clock
 
     def submit(self, source="", priority=0, client=0, library=None, **fields):
         job = self.resolver.resolve(Job(source, **fields))
@@ -73,6 +75,20 @@ class Simulation:
 
     def step(self):
         self.manager._step()
+
+    def wait(self, seconds):
+        self.clock += seconds
+        self.step()
+
+    def begin(self, source):
+        """A job that has been compiling for a while."""
+        (job,) = self.sweep(1, source)
+        self.until(lambda: job.state is RUNNING and job.at.state is WorkerState.WORKING)
+        self.wait(0.1)
+        return job
+
+    def settle(self):
+        self.until(lambda: not any(each.needs_watching for each in self.workers))
 
     def say(self, worker, *messages):
         """With no message, it dies."""
@@ -121,7 +137,13 @@ def simulate(monkeypatch, cache_dir):
     monkeypatch.setattr(worker_set, "Process", Process)
     monkeypatch.setattr(manager, "usable_memory", lambda: 64 << 30)
     monkeypatch.setattr(room, "holders", SimpleNamespace(get=set))
-    return lambda width=1: Simulation(width, cache_dir)
+    monkeypatch.setattr(checkpoint_set, "usable_cpus", lambda: 16)
+
+    def make(width=1, memory_is_short=False, **backend):
+        monkeypatch.setattr(checkpoint_set, "memory_is_short", lambda: memory_is_short)
+        return Simulation(width, cache_dir, **backend)
+
+    return make
 
 
 @pytest.mark.parametrize("source", ["", HEAVY])
@@ -157,11 +179,12 @@ def test_a_job_that_is_overtaken_while_its_worker_starts_releases_its_claim(simu
 
 
 def test_limits_are_checked_though_every_job_is_short(simulate):
-    pool, clock, checks = simulate(), [1.0], []
-    pool.manager._workers.now, pool.manager._monitor.check_limits = lambda: clock[0], lambda: checks.append(clock[0])
+    pool, checks = simulate(), []
+    pool.clock = 1.0
+    pool.manager._monitor.check_limits = lambda: checks.append(pool.clock)
     for _ in range(10):
+        pool.clock += 0.015
         pool.run(pool.sweep(1, ""))
-        clock[0] += 0.015
     assert len(checks) == 5
 
 
@@ -237,7 +260,11 @@ def test_jobs_that_can_all_start_at_once_get_no_checkpoint(simulate):
 
 @pytest.mark.parametrize(
     ("width", "parse_seconds", "second", "third"),
-    [(1, 1, "checkpoint", "checkpoint"), (2, 1, "made beside it", "checkpoint"), (1, 0, "too little", "too little")],
+    [
+        (1, 1, "checkpoint", "checkpoint"),
+        (2, 1, "beside it", "checkpoint"),
+        (1, 0, "too little", "too little"),
+    ],
 )
 def test_a_costly_prefix_gets_a_checkpoint_the_second_time(simulate, width, parse_seconds, second, third):
     pool = simulate(width)
@@ -245,22 +272,86 @@ def test_a_costly_prefix_gets_a_checkpoint_the_second_time(simulate, width, pars
         assert expected in pool.run(pool.sweep(1), parse_seconds=parse_seconds)[0]
 
 
-def test_the_cut_is_the_last_at_which_the_jobs_agree_and_only_differing_macros_are_swept(simulate):
+@pytest.mark.parametrize(
+    ("headers", "swept"), [({}, (wire.NAME, "SAME", "SWEPT")), ({"a.h": ""}, ("SWEPT",))], ids=["toolkit", "own"]
+)
+def test_a_crowds_cut_is_the_last_at_which_the_jobs_agree(simulate, headers, swept):
     pool = simulate()
     for n in range(3):
-        pool.submit(f'{HEAVY}#include "a.h"\n#include "{n}.h"\n', defines={"SAME": 1, "SWEPT": n})
+        pool.submit(f'#include "a.h"\n{HEAVY}#include "{n}.h"\n', defines={"SAME": 1, "SWEPT": n}, headers=headers)
     pool.step()
-    assert [each.request[1:] for each in pool.checkpoints] == [(1, ("SWEPT",))]
+    assert [each.request[1:] for each in pool.checkpoints] == [(1, swept)]
 
 
-def test_a_macro_that_begins_to_vary_gets_a_wider_checkpoint(simulate):
+def test_a_search_that_changes_one_macro_at_a_time_needs_one_checkpoint(simulate):
     pool, hows = simulate(), []
     for outer, inner in itertools.product(range(3), repeat=2):
         job = pool.submit(HEAVY, defines={"OUTER": outer, "SWEPT": inner})
         pool.step()
         hows += pool.run([job], parse_seconds=0.5)
     assert hows[1:] == ["checkpoint"] * 8
-    assert [each.request.swept for each in pool.checkpoints] == [("SWEPT",), ("OUTER", "SWEPT")]
+    assert [each.request.swept for each in pool.checkpoints] == [(wire.NAME, "OUTER", "SWEPT")]
+
+
+def test_a_free_core_makes_a_checkpoint_beside_the_first_job(simulate):
+    pool = simulate(2)
+    first = pool.begin(HEAVY)
+    assert [each.beside for each in pool.checkpoints] == [first]
+    assert pool.run([first], parse_seconds=1) == ["the first job with these includes"]
+    assert pool.run(pool.sweep(1, HEAVY + "int a;")) == ["checkpoint"] and len(pool.checkpoints) == 1
+
+
+def test_no_job_waits_for_a_guess_or_for_its_core(simulate):
+    pool = simulate(3)
+    pool.begin(HEAVY)
+    (same,) = pool.sweep(1)
+    assert same.state is RESERVED and len(pool.checkpoints) == 1
+    (other,) = pool.sweep(1, "")
+    assert other.state is RESERVED and not pool.checkpoints
+
+
+def test_guesses_that_serve_no_job_are_few_and_none_is_made_while_memory_is_short(simulate):
+    pool = simulate(2)
+    for n in range(5):
+        pool.begin(f"#include <{n}.h>\n")
+        pool.settle()
+    assert len(pool.checkpoints) == 2
+    short = simulate(2, memory_is_short=True)
+    short.begin(HEAVY)
+    assert not short.checkpoints
+
+
+@pytest.mark.parametrize(
+    ("keep_seconds", "memory_is_short", "kept_for"), [(600, False, 600), (600, True, 40), (math.inf, False, math.inf)]
+)
+def test_an_idle_checkpoint_is_kept_while_memory_allows(simulate, keep_seconds, memory_is_short, kept_for):
+    pool = simulate(keep_seconds=keep_seconds, memory_is_short=memory_is_short)
+    pool.run(pool.sweep(2))
+    pool.settle()
+    for idle in (39, 41, 599, 603, 10**6):
+        pool.wait(idle - pool.clock)
+        assert bool(pool.checkpoints) == (idle < kept_for)
+
+
+MISMATCHES = {
+    "line 1 differs before them: move it after the includes": {"source": "enum { N = 64 };\n" + HEAVY},
+    "another name, and code before them from line 1 on": {"name": "k64.cu"},
+    "the flag --use_fast_math differs": {"options": ["--use_fast_math"]},
+    "the macro EXTRA differs: define it in every job": {"defines": {"EXTRA": 1}},
+    "the include folder /c64 differs: put what differs in an in-memory header": {"include_dirs": ["/c64"]},
+    "the header a.h differs: include it after the costly headers": {"headers": {"a.h": "int a;"}},
+    "another number of name expressions": {"name_expressions": ["k"]},
+}
+
+
+@pytest.mark.parametrize("why", MISMATCHES)
+def test_a_job_that_cannot_share_says_what_differs_and_the_cure(simulate, why):
+    pool, usual = simulate(), {"source": "enum { N = 32 };\n" + HEAVY, "name": "k32.cu", "headers": {"a.h": ""}}
+    for fields in (usual, usual | MISMATCHES[why]):
+        job = pool.submit(**fields)
+        pool.step()
+        (explanation,) = pool.run([job], parse_seconds=1)
+    assert explanation.startswith(f"the same includes as k32.cu, but {why}")
 
 
 def test_a_macro_that_the_prefix_uses_stays_in_it(simulate):
@@ -269,7 +360,7 @@ def test_a_macro_that_the_prefix_uses_stays_in_it(simulate):
     pool.step()
     pool.say(pool.working(), wire.Declined("heavy.h uses USED", ("USED",)))
     assert pool.run(jobs) == ["checkpoint"] * 4
-    assert [each.request.swept for each in pool.checkpoints] == [("SWEPT",)] * 2
+    assert [each.request.swept for each in pool.checkpoints] == [(wire.NAME, "SWEPT")] * 2
 
 
 @pytest.mark.parametrize(("transient", "skips"), [(True, [1, 4, 16]), (False, [64, 256])])
@@ -295,7 +386,7 @@ def test_each_register_limit_has_its_own_checkpoint_and_their_number_is_limited(
 
 def test_no_job_waits_for_a_checkpoint_that_was_dropped_to_make_room(simulate, monkeypatch):
     monkeypatch.setattr(checkpoint_policy, "_MAX_COUNT", 1)
-    monkeypatch.setattr(checkpoint_policy, "_HORIZON", 4)
+    monkeypatch.setattr(checkpoint_policy, "HORIZON", 4)
     pool, head, deeper = simulate(), "#define M {}\n" + HEAVY, "#include <b.h>\n"
     for sources in ([f"{head.format(0)}int x{n};" for n in range(3)], [head.format(1) + deeper]):
         jobs = list(map(pool.submit, sources))
@@ -318,13 +409,14 @@ def test_a_checkpoint_that_needs_too_much_memory_is_dropped(simulate):
 @pytest.mark.parametrize("seed", range(20))
 def test_under_random_events_each_job_is_where_its_state_says_and_ends_once(simulate, seed):
     chance, pool, cancelled = random.Random(seed), simulate(1 + seed % 3), set()
-    jobs = pool.manager._jobs
+    jobs, weights = pool.manager._jobs, (8 if seed % 2 else 3, 24, 2, 2, 2, 1)
     for _ in range(300):
-        event = chance.choices(("submit", "advance", "cancel", "kill", "decline", "give way"), (8, 24, 2, 2, 2, 1))[0]
+        event = chance.choices(("submit", "advance", "cancel", "kill", "decline", "give way"), weights)[0]
         active = [each for each in pool.workers if each.needs_watching]
         if event == "submit":
-            source, options = chance.choice(("", HEAVY, HEAVY)), chance.choice(([], [], ["-restrict"]))
-            pool.submit(source, chance.randrange(2), options=options, defines={"N": chance.randrange(9)})
+            source, options = chance.choice(("", HEAVY, HEAVY)), chance.choice(([], [], ["-restrict"], ["--pch"]))
+            fields = {"name": f"k{chance.randrange(20)}.cu", "defines": {"N": chance.randrange(9)}}
+            pool.submit(source, chance.randrange(2), options=options, **fields)
         elif event == "cancel" and (waiting := [job for job in pool.replies if job in jobs.unfinished]):
             cancelled.add(job := chance.choice(waiting))
             pool.manager._withdraw(job)
@@ -338,7 +430,7 @@ def test_under_random_events_each_job_is_where_its_state_says_and_ends_once(simu
                 pool.say(each, wire.Declined("no", transient=True))
             else:
                 pool.advance(each, parse_seconds=0.5)
-        pool.step()
+        pool.wait(0.01)
 
         assert set(jobs.queue) == {job for job in jobs.unfinished if job.state is QUEUED}
         held = {job: each for each in pool.checkpoints for job in each.held}

@@ -32,6 +32,7 @@ TRAPS = [
     (tiny(0), ["-Dheight=3"]),
     ('extern "C" __global__ void k(float *o, unsigned long long t) { *o = tex1Dfetch<float>(t, 0); }', []),
     ("__global__ void k() { int unused; nonsense; }", []),
+    ("__global__ void k(int *o) { __shared__ int s[1 << 20]; s[o[0]] = 1; o[1] = s[o[2]]; }", []),
     (tiny(0), ["-rdc=true"]),
 ]
 SAFE = [
@@ -57,7 +58,9 @@ def test_no_outcome_changes(pool):
     references = direct_all([{"source": source, "flags": words} for source, words in jobs])
     for outcome, reference in zip(pool.map(Job(s, options=w) for s, w in jobs), references, strict=True):
         assert (outcome.binary or outcome.error).log == reference.log
-        assert (outputs(outcome.binary) if outcome.ok else (None, None, None)) == outputs(reference)
+        assert outcome.ok == (not reference.status) and (
+            not outcome.ok or outputs(outcome.binary) == outputs(reference)
+        )
 
 
 @pytest.mark.release
@@ -68,16 +71,41 @@ def test_it_is_used_for_ordinary_kernels(needs):
     assert not suits("#include <mma.h>", []) and not suits("", ["--pre-include=a.h"])
 
 
-def test_an_attempt_that_is_thrown_away_takes_nothing_from_the_time_out(make_pool, needs, monkeypatch):
+@pytest.fixture
+def attempts(make_pool, needs, monkeypatch):
+    """Compiles jobs in turn, and gives for each the seconds on its time-out's clock as each attempt began."""
     needs(12, 4)
-    starts, accept = [], Worker._accept
+    pool, starts, accept = make_pool(), [], Worker._accept
 
     def record(worker, message, now):
         accept(worker, message, now)
-        starts.extend([worker.seconds(now)] * isinstance(message, wire.Started))
+        starts[-1].extend([worker.seconds(now)] * isinstance(message, wire.Started))
+
+    def compile_in_turn(jobs):
+        for job in jobs:
+            starts.append([])
+            pool.submit(job).exception()
+        return starts
 
     monkeypatch.setattr(Worker, "_accept", record)
-    assert make_pool().submit("nonsense").exception() and starts == [0, 0]
+    return compile_in_turn
+
+
+def test_an_attempt_that_is_thrown_away_takes_nothing_from_the_time_out(attempts):
+    assert attempts(["nonsense"]) == [[0, 0]]
+
+
+def test_jobs_that_keep_failing_are_compiled_once(attempts):
+    too_large = "__global__ void k(int *o) { __shared__ int s[1 << 20]; s[o[0]] = 1; o[1] = s[o[2]]; }"
+    sources = [too_large, "a", "b", "c", "d", tiny(0), "e"]
+    assert list(map(len, attempts(sources))) == [1, 2, 2, 1, 1, 1, 2]
+
+
+@pytest.mark.parametrize(("included", "counts"), [("cuda_fp16.h", [1, 1]), ("cuda_bf16.h", [2, 1])])
+def test_a_copy_of_a_toolkits_header_costs_at_most_one_more_compile(attempts, included, counts):
+    headers = {"cuda_fp16.h": f'#include "{find_toolkit().include_dirs[0]}/cuda_fp16.h"'}
+    jobs = [Job(f"#include <{included}>\n{tiny(n)}", headers=headers, defines={f"N{n}": 1}) for n in range(2)]
+    assert list(map(len, attempts(jobs))) == counts
 
 
 def test_a_users_header_with_a_known_name_is_compiled_in_full(pool, tmp_path):

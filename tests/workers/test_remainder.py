@@ -9,19 +9,21 @@ from nvrtcpool_worker.common import remainder, wire
 from support import COSTLY, direct
 
 
-def request(text="", name="k.cu", flags=(), headers=None):
-    return wire.Compile(os.fsencode(f'#include "a.h"\n{text}'), name, headers or {}, (), tuple(flags), (), "/")
+def request(text="", name="k.cu", flags=()):
+    return wire.Compile(os.fsencode(f'#include "a.h"\n{text}'), name, {}, (), tuple(flags), (), "/")
 
 
 @pytest.mark.parametrize(
     ("job", "why"),
     [
         (request("int a = __INCLUDE_LEVEL__;"), "reads __INCLUDE_LEVEL__"),
-        (request('#define H "beside.h"\n#if 1\n#include H\n#endif\n'), "could tell"),
-        (request('#if __has_include("beside.h")\n#endif\n'), "could tell"),
-        (request("int a;\n// \\"), "could tell"),
-        (request("(3)\nint a;"), "could tell"),
-        (request("// \udcff\nint lost;\n"), "could tell"),
+        (request("int a;\n%:include H\n"), "line 3 has a digraph"),
+        (request('\n# 1 "b.h" 1\nint a;\n'), "line 3 has a line marker"),
+        (request("f(\n#include H\n);"), "line 3 has an include whose file is not written out"),
+        (request('#if __has_include("beside.h")\n#endif\n'), "line 2 has a __has_include without angle brackets"),
+        (request("int a;\n// \\"), "line 3 has a backslash at the very end"),
+        (request("(3)\nint a;"), "line 2 has an opening parenthesis"),
+        (request("// \udcff\nint lost;\n"), "line 2 has the byte 0xFF"),
         (request(flags=["--diag-error=177"]), "makes errors of the warnings"),
         (request(flags=["-Werror=all-warnings"]), "makes errors of the warnings"),
         (request(name='a"b\\c.cu'), "cannot be written in a #line"),
@@ -46,7 +48,7 @@ def test_an_ordinary_job_gets_one():
     ],
 )
 def test_a_header_that_could_tell_is_named(text, why):
-    assert remainder.header_obstacle(request(headers={"a.h": text}), ["a.h"]) == why
+    assert remainder.header_obstacle({"a.h": text}) == why
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from .errors import ConfigError
@@ -29,6 +30,19 @@ def usable_memory(root: Path = Path("/")) -> int:
     return memory
 
 
+def memory_is_short(root: Path = Path("/")) -> bool:
+    """Whether the machine, or a control group of ours, has less than a tenth left. Cached files count as free."""
+    sizes = _figures(root / "proc/meminfo")
+    if sizes.get("MemAvailable:", math.inf) < sizes.get("MemTotal:", 0) / 10:
+        return True
+    for group in _control_groups("memory", root):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        sizes = _figures(group / "memory.stat")
+        if limit and limit[0].isdigit() and sizes.get("anon", sizes.get("total_rss", 0)) > 0.9 * int(limit[0]):
+            return True
+    return False
+
+
 def free_descriptors() -> int:
     try:
         return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
@@ -42,11 +56,6 @@ def lacks_descriptors(error: BaseException) -> bool:
 
 def worker_python() -> str:
     return os.environ.get("NVRTCPOOL_PYTHON") or sys.executable or ""
-
-
-def temporary_folder() -> str:
-    folder = os.environ.get("TMPDIR", "")
-    return folder if os.path.isabs(folder) else "/tmp"
 
 
 def cache_folder() -> Path:
@@ -72,6 +81,10 @@ def _control_groups(controller: str, root: Path) -> Iterator[Path]:
             group = Path(path.lstrip("/"))
             for each in (group, *group.parents):
                 yield root / "sys/fs/cgroup" / controllers / each
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in pairwise(_words(path)) if value.isdigit()}
 
 
 def _words(path: Path) -> list[str]:

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from nvrtcpool_worker.common import files
+from nvrtcpool_worker.common.files import temporary_folder
 
 from .._base.files import trusted_folder, write_atomically
-from .._base.machine import temporary_folder
 
 DIGESTS = "digests-v2"
 _SIZE = 32

@@ -84,7 +84,8 @@ class Table:
         else:
             directory = request.directory if job.settings.records_paths else None
             words = folders_of(job).layout, request.name.rpartition("/")[1:], request.name_expressions
-            digest.update(wire.pack(("compile", words, sorted(request.headers.items()), directory, request.verbatim)))
+            kind = "compile with --pch" if request.pch else "compile"  # its log may lack the headers' warnings
+            digest.update(wire.pack((kind, words, sorted(request.headers.items()), directory, request.verbatim)))
             digest.update(request.source)
         key: str = digest.hexdigest()
         return key

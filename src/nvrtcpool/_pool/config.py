@@ -11,6 +11,7 @@ from .._cuda.toolkit import find_toolkit
 from .._model.job import AnyOptions, Job, StrPath
 from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import Resolver
+from .._workers.checkpoint_set import POOL_KEEPS_SECONDS
 from .._workers.manager import Manager
 from .fallbacks import FallbackOptions, checked_fallbacks
 
@@ -55,5 +56,5 @@ class PoolConfig:
             "fallbacks": checked,
         }
 
-    def local_backend(self) -> Manager:
-        return Manager(self._width, self.resolver.toolkit.nvrtc, self.resolver.limit, self.table)
+    def local_backend(self, keep_seconds: float = POOL_KEEPS_SECONDS) -> Manager:
+        return Manager(self._width, self.resolver.toolkit.nvrtc, self.resolver.limit, self.table, keep_seconds)

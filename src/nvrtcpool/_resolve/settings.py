@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     has_lines: bool  # whether they have line tables
     ptx_version: int | None
     log_level: int
+    asks_for_pch: bool = False
 
 
 def merge(
@@ -35,13 +36,14 @@ def merge(
     flags = [flag for flag in shared if flag.name != "include-path"] + own
     flags = overrides.apply([flag for flag in flags if flag.name != "gpu-architecture"], overrides.overrides())
     flags += _includes(include_dirs) + [flag for flag in shared if flag.name == "include-path"] + _includes(pool_dirs)
-    flags = without_automatic_pch(flags)
+    flags, asks_for_pch = without_automatic_pch(flags)
 
     typed = [options for options in (job, pool) if isinstance(options, Options)]
     return settings_of(flags)._replace(
         arch=agreed_arch(arch, job) or pool_arch,
         ptx_version=next((each.ptx_version for each in typed if each.ptx_version), None),
         log_level=next((int(each.log_level) for each in typed if each.log_level is not None), 0),
+        asks_for_pch=asks_for_pch,
     )
 
 
@@ -110,10 +112,11 @@ def agreed_arch(arch: object, options: Given) -> str | None:
     return distinct[0] if distinct else None
 
 
-def without_automatic_pch(flags: list[Flag]) -> list[Flag]:
-    """`--pch` only asks for speed, which checkpoints give. Workers would leave its files behind, or clash over them."""
+def without_automatic_pch(flags: list[Flag]) -> tuple[list[Flag], bool]:
+    """The other flags, and whether `--pch` was there. Workers would leave its files behind, or clash over them."""
     explicit = any(flag.facts.pch == "file" for flag in flags)
-    return [flag for flag in flags if flag.name != "pch" and (explicit or flag.facts.pch != "setting")]
+    others = [flag for flag in flags if flag.name != "pch" and (explicit or flag.facts.pch != "setting")]
+    return others, not explicit and any(flag.name == "pch" for flag in flags)
 
 
 def parse_options(options: Given) -> list[Flag]:

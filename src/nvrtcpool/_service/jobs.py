@@ -46,7 +46,8 @@ def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
     check_words((request.name, *flags, *request.name_expressions, *request.headers, *variables.values()))
     if len(request.source) + sum(map(len, request.headers.values())) > MAX_TEXT_BYTES:
         raise ConfigError(f"the source and headers are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
-    request = request._replace(flags=flags, track=ours.track and settings.cacheable, submitted_ns=time.time_ns())
+    track = ours.track and settings.cacheable
+    request = request._replace(flags=flags, track=track, submitted_ns=time.time_ns(), pch=settings.asks_for_pch)
     directory = _path(message, "directory")
     if settings.has_lines and (folder := variables.get("NVRTCPOOL_KEEP_SOURCES")):
         request = with_kept_sources(request, os.path.join(directory, os.path.expanduser(folder)))
@@ -112,7 +113,9 @@ def _read_flags(
     words: tuple[str, ...], overridden: tuple[tuple[str, object], ...], is_link: bool
 ) -> tuple[tuple[str, ...], str, Settings]:
     check_words(words)
-    flags = overrides.apply(without_automatic_pch(parse(words)), dict(overridden))
+    flags, asks_for_pch = without_automatic_pch(parse(words))
+    flags = overrides.apply(flags, dict(overridden))
     arch = ["the default architecture", *values(flags, "gpu-architecture")][-1]
     settings = settings_of([flag for flag in flags if flag.name != "gpu-architecture"])
+    settings = settings._replace(asks_for_pch=asks_for_pch)
     return spell(flags), arch, settings._replace(lane=lane(flags, LINK)) if is_link else settings

@@ -28,6 +28,7 @@ def submission_fields(submission: Submission) -> Fields:
         for kind, data in request.inputs:
             yield from (("input_kind", kind), ("input", data))
         return
+    yield from [("flag", "--pch")] * request.pch
     yield from (("source", request.source), ("name", request.name), ("directory", request.directory))
     yield from (("name_expression", expression) for expression in request.name_expressions)
     for name, text in request.headers.items():

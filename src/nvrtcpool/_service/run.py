@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from nvrtcpool_worker.common.files import temporary_folder
+
 from .._base.errors import ToolUnavailable
-from .._base.machine import temporary_folder
 from .._base.threads import survive
 from .._model.outcomes import Stats
 from .._pool.config import PoolConfig

@@ -1,6 +1,7 @@
 """Serves one engine to many processes. One thread does all the socket I/O, and never waits for a client."""
 
 import ctypes
+import math
 import resource
 import select
 import signal
@@ -88,7 +89,7 @@ class Server(Loop):
 
     def __init__(self, config: PoolConfig, listener: socket.socket, idle_exit: float | None = None) -> None:
         super().__init__()
-        self._manager = config.local_backend()
+        self._manager = config.local_backend(keep_seconds=math.inf)
         self.engine = Engine(self._manager, config.table)
         self.config, self._listener, self._idle_exit = config, listener, idle_exit
         self._clients: set[_Client] = set()

@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import nvrtcpool_shim
-from nvrtcpool_worker.common.files import digest_of
+from nvrtcpool_worker.common.files import digest_of, temporary_folder
 
 from .._base.errors import ToolUnavailable
 from .._base.files import PROGRAMS, trusted_folder, write_atomically
-from .._base.machine import cache_folder, temporary_folder
+from .._base.machine import cache_folder
 
 _SOURCES = sorted(Path(nvrtcpool_shim.__file__).parent.glob("*.[ch]"))
 

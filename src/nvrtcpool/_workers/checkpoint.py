@@ -41,6 +41,7 @@ class Checkpoint:
     parked: wire.Parked | None = None
     held: dict[Submission, None] = field(default_factory=dict)  # the jobs that wait for it to be made
     wanted_ahead: bool = False  # it is made for jobs that have not come yet
+    beside: Submission | None = None  # the job that it is made beside, until that job has a result
     served: int = 0
     profit: float = 0.0  # seconds
     outgrown: bool = False  # its forks still do most of the parsing
@@ -49,9 +50,11 @@ class Checkpoint:
     def size(self) -> int:
         return (self.parked.size if self.parked else TYPICAL_BYTES) * (3 if self.spare else 2) // 2
 
-    def fits(self, outline: Outline) -> bool:
-        cut = self.request.cut
-        return self.outline.shares(outline, cut) and self.outline.differences(outline, cut) <= set(self.request.swept)
+    def fits(self, outline: Outline, *, any_length: bool = True) -> bool:
+        """Unless `any_length`, the names must be equally long."""
+        if not self.outline.shares(outline, cut := self.request.cut):
+            return False
+        return self.outline.differences(outline, cut) <= {*self.request.swept, *[wire.NAME_LENGTH] * any_length}
 
     def move(self, state: CheckpointState) -> None:
         assert state in _TRANSITIONS[self.state], f"a checkpoint cannot go from {self.state} to {state}"

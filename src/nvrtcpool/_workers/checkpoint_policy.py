@@ -2,21 +2,25 @@
 
 The rules:
 
-1. A job uses the deepest checkpoint that fits it, even if it has to wait while that checkpoint is made.
-2. A checkpoint is made when more jobs wait for the same prefix than can start, or when so many would start at once
-   that they would slow each other down. It is also made when a costly prefix comes a second time. If another worker
-   is free, that second job compiles plainly and does not wait.
-3. The cut is where the most jobs still agree, and of several such cuts the last. The swept macros are the macros in
-   which the jobs differ. A deeper checkpoint follows only if the forks still do most of the parsing.
-4. If a prefix turns out to use a macro, the macro stays in the prefix. Only jobs with the same value share it then.
-5. If a checkpoint was declined or did not pay, its prefix is skipped for a number of jobs, which grows each time.
-6. The checkpoints' number, memory and descriptors are limited. At a limit, a checkpoint is dropped only if no job has
-   used it since the new checkpoint was first needed. Otherwise the job compiles plainly.
+1. A job uses the deepest checkpoint that fits it, even if it has to wait while that checkpoint is made. But only a
+   crowd waits for a checkpoint that is made beside a job that is still running.
+2. Jobs wait for a new checkpoint if they are a *crowd*: more than can start, or so many that they would slow each other
+   down. A costly prefix that comes a second time waits too, if no core is left to make the checkpoint beside it.
+3. A core that has nothing to do makes a checkpoint beside a running job. For a prefix that comes for the first time,
+   that is a *guess*. A pool holds few guesses that have served no job.
+4. The cut is where the most jobs still agree, and of several such cuts the last. A guess cuts where most can be swept.
+   A deeper checkpoint follows only if the forks still do most of the parsing.
+5. All that can be swept is swept. But a first crowd with headers of its own sweeps only what differs, since all of it
+   would wait in vain if a header used one more macro.
+6. If a prefix turns out to use a part, the part stays in the prefix. Only jobs with the same value share it then. Names
+   of different lengths share a checkpoint once results have shown that the outputs do not hold the name.
+7. If a checkpoint was declined or did not pay, its prefix is skipped for a number of jobs, which grows each time.
+8. `--pch` asks for a checkpoint at the first job. After that only a crowd gets one: a precompiled header is at hand.
+9. The checkpoints' number, memory and descriptors are limited. At a limit, a checkpoint is dropped only if no job has
+   used it since the new one was first needed, or for a guess, if it is idle. Otherwise the job compiles plainly.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
@@ -24,16 +28,15 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import wire
 
 from .._resolve.outline import Outline
-from .checkpoint import TYPICAL_BYTES, Checkpoint
+from .checkpoint import PARKED, TYPICAL_BYTES, Checkpoint
+from .checkpoint_history import HORIZON, Finished, History, Option
 from .process import DESCRIPTORS, START_DESCRIPTORS
 from .submission import Submission
 
 _MAX_COUNT = 16
 _MAX_BYTES = 8 << 30
+_MAX_GUESSES = 2
 _CROWD = 8
-_HORIZON = 256  # the waiting jobs of a family, and the finished jobs of the pool, that a decision looks at
-_MAX_BACKOFFS = 4096
-_SKIPS_IF_TRANSIENT, _SKIPS_IF_LASTING = 1, 64
 
 
 class Route(NamedTuple):
@@ -45,29 +48,12 @@ class Route(NamedTuple):
     drop: tuple[Checkpoint, ...] = ()
 
 
-@dataclass
-class Backoff:
-    """What failed checkpoints have shown about a prefix."""
-
-    reason: str = ""
-    used: set[str] = field(default_factory=set)
-    skip_count: int = 0
-    skips_left: int = 0
-
-
-class _Finished(NamedTuple):
-    outline: Outline
-    ticket: int
-    parse_seconds: float
-
-
 class CheckpointPolicy:
     def __init__(self, memory: Callable[[], int], free_descriptors: Callable[[], int]) -> None:
         self._memory, self._free_descriptors = cache(memory), free_descriptors
         self.all: list[Checkpoint] = []
         self._waiting: dict[int, dict[Submission, Outline]] = {}
-        self._finished: deque[_Finished] = deque(maxlen=_HORIZON)
-        self._backoffs: dict[int, Backoff] = {}
+        self._history = History()
 
     def enter(self, job: Submission) -> None:
         if isinstance(job.outline, Outline):
@@ -82,16 +68,41 @@ class CheckpointPolicy:
 
     def route(self, job: Submission, outline: Outline, free: int, reserved: Iterable[Submission]) -> Route:
         """`free` more compiles can start, this job's included. Each `reserved` job has a worker starting for it."""
-        best = max((each for each in self.all if each.fits(outline)), key=lambda each: each.request.cut, default=None)
-        cuts = [cut for cut in outline.usable if best is None or (best.outgrown and cut > best.request.cut)]
-        route = Route()
-        if cuts:
-            family = self._waiting.get(outline.family, {})
-            route = self._plan(job, outline, cuts, free + sum(each in family for each in reserved))
-        if best and not route.checkpoint and best not in route.drop:
+        family = self._waiting.get(outline.family, {})
+        free += sum(each in family for each in reserved)
+        fitting = self._fitting(outline)
+        ready = [each for each in fitting if not each.beside or each.state is PARKED or self._has_crowd(each, free)]
+        route = Route(why_plain="its checkpoint was still being made, and a core was free")
+        if cuts := _deeper_cuts(outline, fitting):
+            route = self._plan(job, outline, cuts, free)
+        if ready and not route.checkpoint and (best := ready[-1]) not in route.drop:
             best.last_ticket = max(best.last_ticket, job.ticket)
             return route._replace(checkpoint=best)
         return route
+
+    def plan_beside(
+        self, job: Submission, outline: Outline, idle: Collection[Checkpoint], memory_is_short: Callable[[], bool]
+    ) -> Route:
+        """A checkpoint for a free core to make while the job runs, if one is worth it."""
+        fitting, is_first = self._fitting(outline), self._history.is_first(outline)
+        options = self._history.options(outline, _deeper_cuts(outline, fitting), [outline])
+        if outline.asks_for_pch and not is_first:
+            return Route()
+        if costly := [each for each in options if each.is_costly]:
+            option = max(costly, key=lambda each: each.rank)
+            drop = self._making_room(lambda each: each.last_ticket < option.finished[-1].ticket)
+        elif not fitting and (unknown := [each for each in options if not each.finished]) and not memory_is_short():
+            option = _most_general(outline, unknown)
+            guesses = [each for each in self.all if each.wanted_ahead and not each.served]
+            surplus = () if outline.asks_for_pch else tuple(guesses[: 1 - _MAX_GUESSES])
+            drop = self._making_room(idle.__contains__, surplus) if set(surplus) <= set(idle) else None
+        else:
+            return Route()
+        if drop is None:
+            return Route()
+        made = _checkpoint(job, outline, option.cut, outline.sweepable(option.cut).difference(option.used))
+        made.wanted_ahead, made.beside = True, job
+        return Route(make=made, drop=drop)
 
     def has_room(self, size: int, without: tuple[Checkpoint, ...] = ()) -> bool:
         budget = min(_MAX_BYTES, self._memory() // 4)
@@ -101,7 +112,10 @@ class CheckpointPolicy:
         """Whether the checkpoint that served the job, if any, is still worth having."""
         saved = origin.parked.seconds if origin and origin.parked else 0.0
         if isinstance(job.outline, Outline):
-            self._finished.append(_Finished(job.outline, job.ticket, saved + result.parse_seconds))
+            holds_name = None if result.status else wire.BEFORE_NAME in result.outputs.get("ptx", b"")
+            self._history.finished.append(Finished(job.outline, job.ticket, saved + result.parse_seconds, holds_name))
+        for each in self.all:
+            each.beside = None if each.beside is job else each.beside
         if origin is None:
             return True
         origin.served += 1
@@ -109,69 +123,60 @@ class CheckpointPolicy:
         origin.profit += saved - result.system_seconds
         return origin.profit >= 0 or origin.served < 2
 
-    def on_wasted_fork(self, origin: Checkpoint, seconds: float) -> bool:
+    def on_wasted_fork(self, origin: Checkpoint, why: wire.Declined, seconds: float) -> bool:
         """Whether the checkpoint is still worth having, now that a fork has declined a job."""
+        assert origin.parked is not None
+        if why.used == (wire.NAME_LENGTH,):  # it still serves the names of its own length
+            self._history.finished.append(Finished(origin.outline, origin.last_ticket, origin.parked.seconds, True))
+            return True
         origin.profit -= seconds
-        return origin.parked is not None and origin.profit > -origin.parked.seconds
+        return not (why.used or why.transient) and origin.profit > -origin.parked.seconds
 
     def remove(self, checkpoint: Checkpoint, why: wire.Declined | None) -> None:
         self.all.remove(checkpoint)
-        if why is None:
-            return
-        prefixes, cut = checkpoint.outline.prefixes, checkpoint.request.cut
-        for key in prefixes[why.from_cut :] if why.used else prefixes[cut : cut + 1]:
-            backoff = self._backoffs.setdefault(key, Backoff())
-            backoff.reason = why.reason
-            if why.used:
-                backoff.used.update(why.used)
-            elif why.transient and checkpoint.served > 1:
-                backoff.skip_count = 0
-            else:
-                least = _SKIPS_IF_TRANSIENT if why.transient else _SKIPS_IF_LASTING
-                backoff.skips_left = backoff.skip_count = max(4 * backoff.skip_count, least)
-        while len(self._backoffs) > _MAX_BACKOFFS:
-            del self._backoffs[next(iter(self._backoffs))]
+        if checkpoint.beside and why and not why.transient:  # another cut may do, or fewer swept parts
+            checkpoint.beside.was_weighed = False
+        if why:
+            self._history.back_off(checkpoint, why)
 
     def _plan(self, job: Submission, outline: Outline, cuts: list[int], free: int) -> Route:
-        waiting = list(islice(self._waiting.get(outline.family, {job: outline}).values(), _HORIZON))
-        finished = [each for each in self._finished if each.outline.family == outline.family]
-        choices, reason = [], ""
-        for cut in cuts:
-            backoff = self._backoffs.get(outline.prefixes[cut]) or Backoff()
-            if backoff.skips_left or backoff.used:
-                reason = backoff.reason
-            if backoff.skips_left:
-                backoff.skips_left -= 1
-                continue
-            now = [each for each in waiting if _agree(outline, each, cut, backoff.used)]
-            before = [each for each in finished if _agree(outline, each.outline, cut, backoff.used)]
-            crowded = len(now) > free or len(now) >= _CROWD
-            if crowded or (before and before[-1].parse_seconds > wire.COSTLY_SECONDS):
-                choices.append((len(now) + len(before), cut, crowded, now, before))
-            elif before:
-                reason = reason or "its includes take too little time to be worth a checkpoint"
-            elif len(now) > 1:
-                reason = reason or "the jobs with these includes can all start at once"
-        if not choices:
-            return Route(why_plain=reason or "the first job with these includes")
-
-        _, cut, crowded, now, before = max(choices, key=lambda choice: choice[:2])
-        others = (*now, *(each.outline for each in before))
-        swept = {name for other in others for name in outline.differences(other, cut)}
-        if (drop := self._making_room(job.ticket if crowded else before[-1].ticket)) is None:
+        options = self._history.options(outline, cuts, self._waiting_like(outline) or [outline])
+        is_first = self._history.is_first(outline)
+        crowds = [each for each in options if _is_crowd(outline, each, free)]
+        without_core = [each for each in options if len(each.waiting) >= free]
+        if outline.asks_for_pch:
+            others = [_most_general(outline, without_core)] if without_core and is_first else []
+        else:
+            others = [each for each in without_core if each.is_costly]
+        reason = self._history.skip(outline, cuts) or self._history.why_plain(_request(job), outline, options)
+        if not (option := max(crowds + others, key=lambda each: each.rank, default=None)):
+            return Route(why_plain=reason)
+        since = job.ticket if option in crowds or is_first else option.finished[-1].ticket
+        if (drop := self._making_room(lambda each: each.last_ticket < since)) is None:
             return Route(why_plain="the pool holds as many checkpoints as it may")
-        request = job.job.request
-        assert isinstance(request, wire.Compile)
-        park = wire.Park(request, cut, tuple(sorted(swept)))
-        made = Checkpoint(outline, park, job.timeout, job.lane, job.ticket)
-        if not crowded and free > len(now):
-            made.wanted_ahead = True
-            return Route(None, "a checkpoint for later jobs was made beside it", made, drop)
+        swept = outline.sweepable(option.cut).difference(option.used)
+        if outline.has_own_headers and is_first and option in crowds:
+            swept = {name for other in option.waiting for name in outline.differences(other, option.cut)}
+        made = _checkpoint(job, outline, option.cut, swept)
         return Route(made, "", made, drop)
 
-    def _making_room(self, wanted_since: int) -> tuple[Checkpoint, ...] | None:
-        drop: tuple[Checkpoint, ...] = ()
-        candidates = self._unwanted(wanted_since)
+    def _fitting(self, outline: Outline) -> list[Checkpoint]:
+        """The deepest last."""
+        any_length = self._history.suits_any_length(outline)
+        fitting = (each for each in self.all if each.fits(outline, any_length=any_length))
+        return sorted(fitting, key=lambda each: each.request.cut)
+
+    def _has_crowd(self, checkpoint: Checkpoint, free: int) -> bool:
+        return sum(map(checkpoint.fits, self._waiting_like(checkpoint.outline))) > free
+
+    def _waiting_like(self, outline: Outline) -> list[Outline]:
+        return list(islice(self._waiting.get(outline.family, {}).values(), HORIZON))
+
+    def _making_room(
+        self, is_spent: Callable[[Checkpoint], bool], drop: tuple[Checkpoint, ...] = ()
+    ) -> tuple[Checkpoint, ...] | None:
+        """The checkpoints to drop for a new checkpoint, or None if there is no room."""
+        candidates = (each for each in self._unwanted() if is_spent(each) and each not in drop)
         most = min(_MAX_COUNT, self._most_for_descriptors())
         while len(self.all) - len(drop) >= most or not self.has_room(TYPICAL_BYTES, drop):
             if (candidate := next(candidates, None)) is None:
@@ -184,12 +189,40 @@ class CheckpointPolicy:
         held = sum(DESCRIPTORS * (1 + bool(each.spare)) + START_DESCRIPTORS for each in self.all)
         return (self._free_descriptors() + held) // 2 // (2 * DESCRIPTORS + START_DESCRIPTORS)
 
-    def _unwanted(self, since: int) -> Iterator[Checkpoint]:
+    def _unwanted(self) -> Iterator[Checkpoint]:
         for each in sorted(self.all, key=lambda each: each.last_ticket):
-            waiting = islice(self._waiting.get(each.outline.family, {}).values(), _HORIZON)
-            if each.parked and each.last_ticket < since and not any(map(each.fits, waiting)):
+            if each.parked and not any(map(each.fits, self._waiting_like(each.outline))):
                 yield each
 
 
-def _agree(one: Outline, other: Outline, cut: int, used: set[str]) -> bool:
-    return one.shares(other, cut) and all(one.macros.get(name) == other.macros.get(name) for name in used)
+def _request(job: Submission) -> wire.Compile:
+    assert isinstance(job.job.request, wire.Compile)  # a link has no outline
+    return job.job.request
+
+
+def _checkpoint(job: Submission, outline: Outline, cut: int, swept: set[str]) -> Checkpoint:
+    park = wire.Park(_request(job), cut, tuple(sorted(swept - {wire.NAME_LENGTH})))
+    return Checkpoint(outline, park, job.timeout, job.lane._replace(flags=job.job.settings.lane), job.ticket)
+
+
+def _deeper_cuts(outline: Outline, fitting: list[Checkpoint]) -> list[int]:
+    best = fitting[-1] if fitting else None
+    return [cut for cut in outline.usable if best is None or (best.outgrown and cut > best.request.cut)]
+
+
+def _most_general(outline: Outline, options: list[Option]) -> Option:
+    """The last of the cuts that leave the name and the most headers to be swept, and no macro in the prefix."""
+
+    def generality(option: Option) -> tuple[int, ...]:
+        sweepable = outline.sweepable(option.cut)
+        return -len(option.used), sum(not name.isidentifier() for name in sweepable), option.cut
+
+    return max(options, key=generality)
+
+
+def _is_crowd(outline: Outline, option: Option, free: int) -> bool:
+    """Jobs that could all start do not wait for a checkpoint that a header's use of a macro may spoil."""
+    if len(option.waiting) > free or len(option.waiting) < _CROWD:
+        return len(option.waiting) > free
+    differences = {name for other in option.waiting for name in outline.differences(other, option.cut)}
+    return not (outline.has_own_headers and any(map(str.isidentifier, differences)))

@@ -6,27 +6,33 @@ from functools import cached_property
 
 from nvrtcpool_worker.common import wire
 
-from .._base.machine import usable_cpus
+from .._base.machine import memory_is_short, usable_cpus
 from .._resolve.outline import Outline
 from .checkpoint import DROPPED, PARKED, Checkpoint
 from .checkpoint_policy import CheckpointPolicy, Route
 from .local_jobs import LocalJobs
 from .spawner import Spawner
-from .submission import QUEUED, Submission
+from .submission import ENDED, QUEUED, Submission
 from .worker import Fault, Worker, WorkerState
 from .worker_set import WorkerSet
 
-IDLE_SECONDS = 40  # long enough to outlast a search's pause for timing
+POOL_KEEPS_SECONDS = 600.0
+# Without use, after which a checkpoint is dropped if memory is short. This outlasts a search's pause for timing.
+IDLE_SECONDS = 40
+_LOOK_SECONDS = 2  # between looks at the machine's memory
 
 
 class CheckpointSet:
-    def __init__(self, policy: CheckpointPolicy, jobs: LocalJobs, workers: WorkerSet, spawner: Spawner) -> None:
+    def __init__(
+        self, policy: CheckpointPolicy, jobs: LocalJobs, workers: WorkerSet, spawner: Spawner, keep_seconds: float
+    ) -> None:
         self._policy, self._jobs, self._workers, self._spawner = policy, jobs, workers, spawner
         self.all = policy.all
+        self._keep_seconds, self._next_look = keep_seconds, 0.0
         self._wants_spare: Checkpoint | None = None
 
     @cached_property
-    def _cores(self) -> int:
+    def cores(self) -> int:
         return usable_cpus()
 
     @property
@@ -36,16 +42,23 @@ class CheckpointSet:
 
     @property
     def next_expiry(self) -> float:
-        return min(each.last_used for each in self.all) + IDLE_SECONDS
+        return max(min(each.last_used for each in self.all) + IDLE_SECONDS, self._next_look)
 
     def route(self, job: Submission, outline: Outline, free: int, reserved: Iterable[Submission]) -> Route:
-        route = self._policy.route(job, outline, free, reserved)
-        for each in route.drop:
-            self.drop(each)
-        if route.make:
-            self.all.append(route.make)
-            route.make.last_used = self._workers.now()
-        return route
+        return self._follow(self._policy.route(job, outline, free, reserved))
+
+    def plan_beside(self, job: Submission, outline: Outline) -> Checkpoint | None:
+        job.was_weighed = True
+        return self._follow(self._policy.plan_beside(job, outline, self._idle(), memory_is_short)).make
+
+    def give_core_to(self, job: Submission) -> bool:
+        """Drops a checkpoint that is being made for no job, unless it is this job's. True if that has freed a core."""
+        for each in self.all:
+            fits = isinstance(job.outline, Outline) and each.fits(job.outline)
+            if each.wanted_ahead and each.state is not PARKED and not each.held and not fits:
+                self.drop(each)
+                return True
+        return False
 
     def fork(self, checkpoint: Checkpoint) -> Worker | None:
         """None if it cannot be forked, in which case it has been dropped."""
@@ -59,7 +72,7 @@ class CheckpointSet:
 
     def prepare_spare(self, busy: int) -> None:
         """A spare fork takes the next job's page faults ahead of time, on a core that has nothing else to do."""
-        if (checkpoint := self._wants_spare) and checkpoint.served and busy < self._cores:
+        if (checkpoint := self._wants_spare) and checkpoint.served and busy < self.cores:
             self._wants_spare = None
             if checkpoint.state is PARKED and not checkpoint.spare and self._policy.has_room(checkpoint.size // 2):
                 with suppress(OSError):
@@ -68,10 +81,17 @@ class CheckpointSet:
     def expire(self) -> None:
         now = self._workers.now()
         for each in list(self.all):
-            if each.state is not PARKED or any(worker.origin is each and worker.work for worker in self._workers.live):
-                each.last_used = now
-            elif now >= each.last_used + IDLE_SECONDS:
+            if each.state is not PARKED and each.beside and each.beside.state is ENDED:  # it may hang as the job did
                 self.drop(each)
+            elif each.state is not PARKED or any(
+                worker.origin is each and worker.work for worker in self._workers.live
+            ):
+                each.last_used = now
+        if now >= self._next_look and (idle := self._idle()):
+            self._next_look, is_short = now + _LOOK_SECONDS, memory_is_short()
+            for each in idle:
+                if is_short or now >= each.last_used + self._keep_seconds:
+                    self.drop(each)
 
     def give_way(self) -> None:
         for each in list(self.all):
@@ -100,7 +120,7 @@ class CheckpointSet:
             self.drop(origin, wire.Declined("its forks cost more time than its checkpoint saved"))
 
     def on_declined_job(self, origin: Checkpoint, why: wire.Declined, seconds: float) -> None:
-        if why.used or why.transient or not self._policy.on_wasted_fork(origin, seconds):
+        if not self._policy.on_wasted_fork(origin, why, seconds):
             self.drop(origin, why)
 
     def on_lost_worker(self, worker: Worker, fault: Fault) -> None:
@@ -112,6 +132,17 @@ class CheckpointSet:
             reason = f"its checkpoint was lost: {fault.detail or 'it died'}"
             transient = worker.state is not WorkerState.WORKING or fault.blameless
             self.drop(worker.work, wire.Declined(reason, transient=transient))
+
+    def _idle(self) -> list[Checkpoint]:
+        return [each for each in self.all if self._workers.now() >= each.last_used + IDLE_SECONDS]
+
+    def _follow(self, route: Route) -> Route:
+        for each in route.drop:
+            self.drop(each)
+        if route.make:
+            self.all.append(route.make)
+            route.make.last_used = self._workers.now()
+        return route
 
     def _release_held(self, checkpoint: Checkpoint) -> None:
         for job in list(checkpoint.held):

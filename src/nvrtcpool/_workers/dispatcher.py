@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from nvrtcpool_worker.common import wire
 
 from .._base.errors import Error
+from .._resolve.outline import Outline
 from .checkpoint import PARKED, PARSING, Checkpoint
 from .checkpoint_set import CheckpointSet
 from .local_jobs import LocalJobs
@@ -20,6 +21,7 @@ from .worker import Worker, WorkerState
 from .worker_set import WorkerSet
 
 _MAX_HELD = 64  # a client's jobs, for each worker, that are taken from the queue only to wait for a checkpoint
+_BESIDE_SECONDS = 0.01  # by when the jobs that were submitted together with a job have arrived
 
 
 @dataclass
@@ -39,11 +41,22 @@ class Dispatcher:
                 self._workers.request(worker, wire.Prefault())
         while self._jobs.queue:
             self._spawner.resume_if_no_workers()
-            if (step := self._scheduler.next_step(self._clients_at_their_limit())) is None:
+            if step := self._scheduler.next_step(self._clients_at_their_limit()):
+                if self._jobs.take_claim(step[0]):
+                    self._route(*step)
+            elif not self._frees_a_core():
                 break
-            if self._jobs.take_claim(step[0]):
-                self._route(*step)
         self._checkpoints.prepare_spare(len(self._scheduler.busy))
+
+    def make_checkpoint_beside(self) -> None:
+        """Gives a core that has nothing to do to a job that has run for a while."""
+        now, busy = self._workers.now(), self._scheduler.busy
+        for worker in list(busy):
+            if self._jobs.queue or not self._scheduler.free or len(busy) >= self._checkpoints.cores:
+                return
+            job, has_run = worker.work, worker.state is WorkerState.WORKING and worker.seconds(now) >= _BESIDE_SECONDS
+            if has_run and isinstance(job, Submission) and isinstance(job.outline, Outline) and not job.was_weighed:
+                self._make(self._checkpoints.plan_beside(job, job.outline))
 
     def on_ready(self, worker: Worker) -> None:
         """A new worker's job is routed again, since more jobs may be waiting by now. Others wait for `dispatch`."""
@@ -61,6 +74,10 @@ class Dispatcher:
         elif isinstance(at, Checkpoint) and not at.held and not at.wanted_ahead:
             self._checkpoints.drop(at)
 
+    def _frees_a_core(self) -> bool:
+        has_guesses = not self._scheduler.free and any(each.wanted_ahead for each in self._checkpoints.all)
+        return has_guesses and self._checkpoints.give_core_to(self._jobs.queue.heads()[0])
+
     def _clients_at_their_limit(self) -> list[int]:
         most = _MAX_HELD * self._scheduler.width
         if not self._scheduler.free or sum(len(each.held) for each in self._checkpoints.all) < most:
@@ -76,8 +93,6 @@ class Dispatcher:
         reserved = (work for work in works if isinstance(work, Submission) and work.state is RESERVED)
         checkpoint, why_plain, make, _ = self._checkpoints.route(job, job.outline, self._scheduler.free, reserved)
         if checkpoint is None:
-            if make:  # the job must not come back to wait for the new checkpoint
-                self._jobs.make_plain(job, why_plain)
             self._start(job, opening, why_plain)
         elif checkpoint.state is not PARKED:
             self._jobs.move(job, HELD, checkpoint)
@@ -86,10 +101,13 @@ class Dispatcher:
             self._assign(fork, job)
         else:
             self._jobs.move(job, QUEUED)
-        if make and (own := opening if make is checkpoint else self._scheduler.opening(job.lane)):
-            self._start(make, own)
-        elif make:
-            self._checkpoints.drop(make)
+        self._make(make)
+
+    def _make(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint and (opening := self._scheduler.opening(checkpoint.lane)):
+            self._start(checkpoint, opening)
+        elif checkpoint:
+            self._checkpoints.drop(checkpoint)
 
     def _start(self, work: Submission | Checkpoint, opening: Opening, why_plain: str = "") -> None:
         if opening.retire:

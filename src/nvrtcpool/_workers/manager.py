@@ -21,7 +21,7 @@ from .._resolve.memory import MemoryLimit
 from .._resolve.outline import outline_of
 from .backend import Backend
 from .checkpoint_policy import CheckpointPolicy
-from .checkpoint_set import CheckpointSet
+from .checkpoint_set import POOL_KEEPS_SECONDS, CheckpointSet
 from .dispatcher import Dispatcher
 from .local_jobs import LocalJobs
 from .monitor import Monitor
@@ -39,7 +39,15 @@ class Manager(Backend):
     name = "manager"
     _jobs: LocalJobs
 
-    def __init__(self, width: int, library: Library, limit: MemoryLimit, table: Table | None) -> None:
+    def __init__(
+        self,
+        width: int,
+        library: Library,
+        limit: MemoryLimit,
+        table: Table | None,
+        keep_seconds: float = POOL_KEEPS_SECONDS,
+    ) -> None:
+        """An unused checkpoint is kept for `keep_seconds`, while memory allows."""
         self.library = library  # the one for `warm`; each job names its own
         self._claims = Claims(table, Locks(table.store.entries)) if table else None
         policy = CheckpointPolicy(usable_memory, free_descriptors)
@@ -47,7 +55,7 @@ class Manager(Backend):
         self._scheduler = Scheduler(width, self._jobs.queue, self._jobs.being_read)
         self._workers = WorkerSet(self, self._hear, limit, table.store.folder if table else None)
         self._spawner = Spawner(self._scheduler, self._workers, self._on_failed_start)
-        self._checkpoints = CheckpointSet(policy, self._jobs, self._workers, self._spawner)
+        self._checkpoints = CheckpointSet(policy, self._jobs, self._workers, self._spawner, keep_seconds)
         parts = self._jobs, self._scheduler, self._workers, self._spawner, self._checkpoints
         self._dispatcher, self._monitor = Dispatcher(*parts), Monitor(*parts)
         self._warming: dict[Respond[object], int] = {}
@@ -110,6 +118,8 @@ class Manager(Backend):
             self._monitor.check_limits()
             self._checkpoints.expire()
             jobs.tend_claims()
+            if not self._stopping:
+                self._dispatcher.make_checkpoint_beside()
         if workers.dying:
             self._monitor.reap()
         if jobs.deferred:

@@ -15,10 +15,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nvrtcpool_worker.common import linux, printed
+from nvrtcpool_worker.common.files import pch_folder, temporary_folder
 from nvrtcpool_worker.common.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 
 from .._base import per_process, syscalls
-from .._base.machine import temporary_folder
 from .._base.threads import unpatched
 from .image import LAUNCHER, open_image
 
@@ -60,6 +60,7 @@ class Process:
                 setsigdef=_CATCHABLE,  # ignored signals would stay ignored across exec
             )
         self.identify(pid)
+        self._resources.callback(_remove_if_there, pch_folder(pid))
         return self
 
     def fork(self) -> "Process":
@@ -79,7 +80,7 @@ class Process:
         self.pid, self._forked_from = pid, None
         with suppress(OSError), per_process.lock:
             self._statm = per_process.own(os.open(f"/proc/{pid}/statm", os.O_RDONLY))
-            self._descriptors.callback(per_process.close, self._statm)
+            self._resources.callback(per_process.close, self._statm)
 
     def reserve_descriptors(self) -> None:
         """So that the end of this process frees enough descriptors to start another."""
@@ -87,7 +88,7 @@ class Process:
             self._has_reserve = True
             with suppress(OSError), per_process.lock:
                 for _ in range(START_DESCRIPTORS):
-                    self._descriptors.callback(per_process.close, per_process.own(os.dup(self._capture)))
+                    self._resources.callback(per_process.close, per_process.own(os.dup(self._capture)))
 
     def send_signal(self, number: signal.Signals, *, group: bool = False) -> None:
         if self.pid and not self._gone:  # once it is reaped, the id may be another process's
@@ -129,7 +130,7 @@ class Process:
         return printed.take(self._capture)
 
     def close(self) -> None:
-        self._descriptors.close()
+        self._resources.close()
 
     def _stat(self) -> list[bytes]:
         """The fields after the process's name, which may hold anything."""
@@ -160,7 +161,14 @@ class Process:
             with suppress(OSError):  # most replies then arrive in one read
                 fcntl.fcntl(self.replies, linux.F_SETPIPE_SZ, syscalls.CHUNK)
             yield their_requests, their_replies
-            self._descriptors = ours.pop_all()
+            self._resources = ours.pop_all()
+
+
+def _remove_if_there(folder: str) -> None:
+    if os.path.isdir(folder):
+        import shutil
+
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _socket_pair() -> tuple[int, int]:

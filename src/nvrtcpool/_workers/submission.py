@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import Literal, NamedTuple, TypeAlias
 
-from nvrtcpool_worker.common.wire import Result
+from nvrtcpool_worker.common.wire import Compile, Result
 
 from .._base.errors import Error
 from .._cache import Claim, Verdict
@@ -75,9 +75,12 @@ class Submission:
     at: object = None  # the checkpoint, worker, node or request that has it
     has_run: bool = False  # set before any file is read on its behalf; other threads may look at this
     false_starts: int = 0
+    was_weighed: bool = False  # for a checkpoint beside it
 
     def __post_init__(self) -> None:
-        self.lane, self.timeout = Lane(self.job.toolkit.nvrtc, self.job.settings.lane), self.job.timeout
+        job = self.job
+        holds_files = isinstance(job.request, Compile) and job.request.pch  # so its worker can be no checkpoint
+        self.lane, self.timeout = Lane(job.toolkit.nvrtc, job.settings.lane + " --pch" * holds_files), job.timeout
 
 
 class Jobs:

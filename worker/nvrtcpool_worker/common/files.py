@@ -4,8 +4,10 @@ import os
 import stat
 import time
 from _blake2 import blake2b  # hashlib's own, without the time and memory that loading OpenSSL takes
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from . import scanner
+from .flags import Flag, values
 from .wire import Compile, Dependency
 
 # Digests for what is not a file's contents.
@@ -95,6 +97,16 @@ def identity(*paths: str) -> tuple[int, ...]:
     return tuple(n for s in map(os.stat, paths) for n in (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))
 
 
+def temporary_folder() -> str:
+    folder = os.environ.get("TMPDIR", "")
+    return folder if os.path.isabs(folder) else "/tmp"
+
+
+def pch_folder(worker: int) -> str:
+    """Where NVRTC writes a precompiled header. If the worker is killed meanwhile, the pool removes the folder."""
+    return f"{temporary_folder()}/nvrtcpool-pch-{worker}"
+
+
 def tidy(path: str) -> str:
     """Without "." and doubled slashes. ".." must stay, because it follows symbolic links."""
     return "/" * path.startswith("/") + "/".join(part for part in path.split("/") if part not in ("", "."))
@@ -102,3 +114,13 @@ def tidy(path: str) -> str:
 
 def in_toolkit(path: str, request: Compile) -> bool:
     return any(path.startswith(f"{folder}/") for folder in request.toolkit_dirs) and "/../" not in path
+
+
+def includes_own_file(request: Compile, flags: Sequence[Flag], text: bytes) -> bool:
+    """Whether an include in this part of the source finds a header that is not the toolkit's."""
+    operands, folders = scanner.operands(text), ([os.path.dirname(request.name)], values(flags, "include-path"))
+    return any(operand[1:] in request.headers for operand in operands) or any(
+        not in_toolkit(path, request) and os.path.exists(os.path.join(request.directory, path))
+        for operand in operands
+        for path in scanner.candidates(operand, *folders)
+    )

@@ -29,6 +29,7 @@ class Facts(NamedTuple):
     adds: bool = False  # it adds up, and so displaces nothing
     lines: bool = False  # the outputs have line tables
     paths: bool = False  # the outputs hold the working directory
+    inner_names: bool = False  # the outputs hold the front end's own names, which count what it has read so far
     pipeline: bool = False  # beside -G it chooses another pipeline, which an earlier job's flags could have altered
     pch: str = ""  # it names a precompiled header's "file", or is a "setting" of precompiled headers
     link: str = ""  # nvJitLink's word for it, with {} for the value
@@ -43,12 +44,12 @@ WC.K.R bool  relocatable-device-code -rdc      sets=rdc
 WC.K.R bool  relocatable-device-code=true      sets=rdc ptxas=--compile-only
 WC.K.R -     extensible-whole-program -ewp
 ...K.R -     tile-preview
-...K.R -     enable-tile                       since=13.3 paths
-...K.R -     tile-only                         paths
+...K.R -     enable-tile                       since=13.3 paths inner_names
+...K.R -     tile-only                         paths inner_names
 ...K.R -     simt-only
 ...K.R -     default-tile
 ...K.R -     diagnose-implicit-tile-var
-...K.R -     device-debug -G                   sets=optimization lines paths link=-g ptxas=--device-debug
+...K.R -     device-debug -G                   sets=optimization lines paths inner_names link=-g ptxas=--device-debug
 WCMKLR -     generate-line-info -lineinfo      sets=lineinfo lines paths link=-lineinfo ptxas=--generate-line-info
 WC.K.R word  dopt                              pipeline
 .CMK.R word  Ofast-compile -Ofc                since=12.5 sets=optimization link=-Ofc={} ptxas=--Ofast-compile={}
@@ -65,9 +66,9 @@ WCMK.R bool  fmad                              link=-fma={} ptxas=--fmad={}
 WCMK.R -     use_fast_math
 WCMK.R -     extra-device-vectorization
 ...K.R bool  modify-stack-limit
-W..K.R -     dlink-time-opt -dlto              paths pipeline link=-lto
-...K.R -     gen-opt-lto                       paths
-...K.R -     optix-ir                          paths
+W..K.R -     dlink-time-opt -dlto              paths inner_names pipeline link=-lto
+...K.R -     gen-opt-lto                       paths inner_names
+...K.R -     optix-ir                          paths inner_names
 WC.K.R word  jump-table-density -jtd           since=12.3 link=-jump-table-density={}
 WC.K.R bool  device-stack-protector            since=12.6 link=--device-stack-protector=true
 WC.K.R bool  device-stack-protector=false      since=12.6

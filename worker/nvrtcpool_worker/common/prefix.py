@@ -1,10 +1,15 @@
 """Where a source can be cut into a prefix, which a checkpoint parses, and a remainder. Only text; no I/O.
 
-A cut lies after each include that is outside comments, conditionals and parentheses. Reading stops at anything that
-only a real preprocessor could follow. A misreading cannot change a result, since `traps` has NVRTC confirm each cut.
+A cut lies after each include that is outside comments and parentheses. If the include is in a conditional, the cut lies
+after the `#endif`, unless NVRTC is known to take that branch. Reading stops at anything that only a real preprocessor
+could follow. A misreading cannot change a result, since `traps` has NVRTC confirm each cut.
+
+A cut is *portable* if only directives and comments come before it. Such a prefix puts neither the source's name nor its
+line numbers into the program, so jobs with other names and other comments can share it.
 """
 
 import re
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,6 +22,14 @@ _LONGEST = 1 << 20
 _OBJECT_LIKE = rb"(\w+)((?:[ \t].*)?)"
 # Text that means the same in a flag, in a #define and in a name expression, and that NVRTC never warns of.
 _SIMPLE = rb"""(?:[\w \t(){}\[\]<>,.:;+\-*&|^~!=]|%(?!:)|\?(?!\?)|/(?![/*])|"[^"\\?\n\x80-\xff]*")*"""
+_TAKEN = rb"(?:ifdef |if (?:defined[ (]*)?)__CUDACC(?:_RTC)?__[ )]*"
+_GUARD = rb"(?:ifndef |if ! ?defined[ (]*)(\w+)[ )]*\ndefine \1(?: 1)?"
+# Comments that NVRTC never warns of.
+_COMMENTS = rb"(?:[ \t\n]|//(?:[^\n\\\xff]|\\.)*\n|/\*(?:(?!\*/|/\*)[^\\\xff]|\\.)*\*/)*"
+# Directives that expand no macro, and directives that may expand one to their own line's number.
+_MOVABLE = rb"""(?x) include\ ?[<"].* | (?:define|undef|ifdef|ifndef|else|endif|error|warning)\b.*
+  | (?:el)?if\ (?:defined[ (]+\w+\b|__CUDACC_RTC__\b|[ ()!&|01])* | pragma\ once"""
+_FIXED = rb"(?:if|elif|pragma) .*"
 
 
 class Macro(NamedTuple):
@@ -26,24 +39,52 @@ class Macro(NamedTuple):
     value: bytes
     start: int  # of the value in the source; -1 in a flag
 
+    def replaced(self, value: bytes) -> "Edit":
+        return Edit(self.start, self.start + len(self.value), value)
+
+
+class Edit(NamedTuple):
+    start: int
+    end: int
+    text: bytes
+
 
 class Cut(NamedTuple):
     end: int
     line: int  # the next line's number, after any #line
     file: bytes | None  # if a #line has named one
-    operand: bytes  # of the include, with its brackets or quotes
+    operand: bytes  # of the last include, with its brackets or quotes
+    depth: int = 0  # of the conditionals that are open
+    portable: bool = True
 
 
 class Shape(NamedTuple):
     cuts: tuple[Cut, ...]
     macros: tuple[Macro, ...]
+    comments: tuple[Edit, ...]  # these take the comments out of a portable prefix
+    portable_end: int  # of the last directive that could be in a portable prefix
 
 
 def shape(source: bytes, *, pre_included: bool) -> Shape:
     """With a `--pre-include`, even the empty prefix has includes."""
     last = source.rfind(b"include", 0, _LONGEST)
-    cuts, macros = _shape(source[: source.find(b"\n", last) + 1 if last >= 0 else 0])
-    return Shape((Cut(0, 1, None, b""),) * pre_included + cuts, macros)
+    if last >= 0 and re.search(rb"#[ \t]*if", source[:last]):
+        last = max(last, source.rfind(b"endif", 0, _LONGEST))
+    found = _shape(source[: source.find(b"\n", last) + 1 if last >= 0 else 0])
+    return found._replace(cuts=(Cut(0, 1, None, b""),) * pre_included + found.cuts)
+
+
+def pieces(source: bytes, cuts: Iterable[Cut], edits: Iterable[Edit]) -> Iterator[bytes]:
+    """The edited text from each cut to the next."""
+    position, waiting = 0, sorted(edits, reverse=True)
+    for cut in cuts:
+        parts: list[bytes] = []
+        while waiting and waiting[-1].start < cut.end:
+            edit = waiting.pop()
+            parts += source[position : edit.start], edit.text
+            position = edit.end
+        yield b"".join([*parts, source[position : cut.end]])
+        position = cut.end
 
 
 def flag_macro(flag: Flag) -> Macro | None:
@@ -69,21 +110,50 @@ def _may_move(name: bytes, value: bytes) -> bool:
 @lru_cache(maxsize=8)
 def _shape(text: bytes) -> Shape:
     text = text[: scanner.readable_length(text)]
+    directives = list(scanner.directives(text))
+    comments = tuple(_comments(text, directives))
+    portable_end = directives[len(comments) - 1].end if comments else 0
+    has_guard = re.fullmatch(_GUARD, b"\n".join(map(_spelled, directives[:2]))) is not None
     cuts, macros = [], []
     line, file, position, parentheses = 1, None, 0, 0
-    for each in scanner.directives(text):
+    taken, operand = 0, b""  # the open conditionals that are known to be taken, and the include that awaits a cut
+    for each in directives:
         line, position = line + text.count(b"\n", position, each.end), each.end
         parentheses += each.code.count(b"(") - each.code.count(b")")
         written = text[each.start : each.start + len(each.rest)]
+        taken = min(taken, each.depth)
+        operand = written if each.name == b"include" else operand
         if each.name == b"line" or each.name.isdigit():
             marker = re.fullmatch(rb'([1-9]\d{0,8})(?:[ \t]+"([^"\\]+)")?', written)
             if each.depth or each.name != b"line" or not marker:
                 break
             line, file = int(marker[1]), marker[2] or file
-        elif each.depth:
+        elif each.depth > taken:
             continue
-        elif each.name == b"include" and not parentheses:
-            cuts.append(Cut(each.end, line, file, written))
+        elif (has_guard and each is directives[0]) or re.fullmatch(_TAKEN, _spelled(each)):
+            taken += 1
+        elif each.name in (b"include", b"endif"):
+            if operand and not parentheses:
+                cuts.append(Cut(each.end, line, file, operand, taken, each.end <= portable_end))
+            operand = b""
         elif each.name == b"define" and (parts := re.fullmatch(_OBJECT_LIKE, written)) and _may_move(*parts.groups()):
             macros.append(Macro(parts[1].decode(), parts[2], each.start + parts.end(1)))
-    return Shape(tuple(cuts), tuple(macros))
+    return Shape(tuple(cuts), tuple(macros), comments, portable_end)
+
+
+def _comments(text: bytes, directives: Iterable[scanner.Directive]) -> Iterator[Edit]:
+    """What to leave of the gap before each directive, for as long as the prefix is portable."""
+    position = lines_dropped = 0
+    for each in directives:
+        gap, spelled = text[position : each.sign], _spelled(each)
+        is_movable = re.fullmatch(_MOVABLE, spelled)
+        if not (re.fullmatch(_COMMENTS, gap) and (is_movable or re.fullmatch(_FIXED, spelled))):
+            return
+        lines_dropped += gap.count(b"\n")
+        lines_kept = 0 if is_movable else lines_dropped
+        yield Edit(position, each.sign, b"\n" * lines_kept)
+        position, lines_dropped = each.end, lines_dropped - lines_kept
+
+
+def _spelled(directive: scanner.Directive) -> bytes:
+    return b" ".join((directive.name, *directive.rest.split()))

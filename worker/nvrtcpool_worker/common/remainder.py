@@ -5,7 +5,8 @@ One difference is let through: NVRTC warns of unused names at file scope only in
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import starmap
 
 from . import scanner
 from .flag_table import CHECKPOINT
@@ -22,11 +23,19 @@ _ANYWHERE = (
     (b"has_include", rb'define[ \t].*has_include\s*\(\s*"', "has a macro that looks for a file beside the source"),
     (b"system_header", rb"define[ \t].*system_header", "has a macro that makes a system header"),
 )
-_IN_REMAINDER = rb"""(?mx)
-    system_header | hdrstop | include_next | (?i:has_include)\w*\s*\(\s*[^<\s] | \\\s*\Z
-  | (?:\#|\*/) \s* (?: import\b | include\b (?![ \t]*[<"]) ) | ^[ \t]*\#[ \t]*\d | %: | \?\?=
-  | \xff  # it ends a source in memory, but not a file
-"""
+_IN_REMAINDER = {
+    rb"system_header|hdrstop": "a pragma that means something else in a header",
+    rb"include_next|(?:#|\*/)\s*import\b": "an #include_next or #import",
+    rb"(?i:has_include)\w*\s*\(\s*[^<\s]": "a __has_include without angle brackets",
+    rb'(?:#|\*/)\s*include\b(?![ \t]*[<"])': "an include whose file is not written out",
+    rb"^[ \t]*#[ \t]*\d": 'a line marker of the form # 1 "file"',
+    rb"%:|\?\?=": "a digraph or trigraph for #",
+    rb"\xff": "the byte 0xFF",  # it ends a source in memory, but not a file
+    rb"\\\s*\Z": "a backslash at the very end",
+    # It could call a macro whose name ends the prefix.
+    rb"\A(?s:\s|\\\n|//[^\n]*\n|/\*(?:(?!\*/).)*\*/)*\(": "an opening parenthesis right after an include",
+}
+_ANY_IN_REMAINDER = b"(?m)" + b"|".join(b"(%s)" % form for form in _IN_REMAINDER)
 # A source that ends in the middle of something fails either way, but NVRTC adds lines of its own to the main file.
 _UNFINISHED = r"for this directive is missing|unclosed at end|improperly terminated|raw string|hdrstop"
 _QUOTES_AN_ANCHOR = r'include[ \t]*"/'
@@ -49,11 +58,8 @@ def text_obstacle(name: str, text: bytes) -> str | None:
     return next((f"{name} {does}" for word, form, does in _ANYWHERE if word in text and re.search(form, text)), None)
 
 
-def header_obstacle(job: Compile, paths: Iterable[str]) -> str | None:
-    for path in paths:
-        if obstacle := text_obstacle(path, header_text(job, path)):
-            return obstacle
-    return None
+def header_obstacle(texts: Mapping[str, bytes]) -> str | None:
+    return next(filter(None, starmap(text_obstacle, texts.items())), None)
 
 
 def header_text(job: Compile, path: str) -> bytes:
@@ -67,11 +73,22 @@ def header_text(job: Compile, path: str) -> bytes:
         return b""
 
 
-def depends_on_main_file(remainder: bytes) -> bool:
-    """An opening parenthesis could call a macro whose name ends the prefix."""
-    if re.search(_IN_REMAINDER, remainder) or re.search(_IN_REMAINDER, spliced(remainder)):
-        return True
-    return re.match(rb"(?s)(?:\s|\\\n|//[^\n]*\n|/\*(?:(?!\*/).)*\*/)*\(", remainder) is not None
+def depends_on_main_file(remainder: bytes) -> tuple[str, int] | None:
+    """The first construct that could tell, and how many lines come before it."""
+    for text in (remainder, spliced(remainder)):
+        if match := re.search(_ANY_IN_REMAINDER, text):
+            construct = list(_IN_REMAINDER.values())[match.groups().index(match[0])]
+            return construct, text.count(b"\n", 0, match.end() - 1)
+    return None
+
+
+def can_be_swept(name: str, text: bytes) -> bool:
+    """Whether an in-memory header means the same when a fork reads it from a file, as it reads a remainder."""
+    return fits_a_line_marker(name) and b"include" not in spliced(text) and not depends_on_main_file(text)
+
+
+def fits_a_line_marker(name: str) -> bool:
+    return bool(name) and name.isascii() and name.isprintable() and not set(name) & set('"\\?')
 
 
 def log_differs(log: str) -> bool:
@@ -99,9 +116,15 @@ def anchored(job: Compile, remainder: bytes) -> bytes | None:
     return remainder
 
 
+def beside(job: Compile, text: bytes) -> tuple[str, ...]:
+    """What the quoted includes in a part of the source find in the source's folder."""
+    return tuple(filter(None, (_beside(job, operand) for operand in scanner.operands(text))))
+
+
 def _beside(job: Compile, operand: str) -> str | None:
-    """Where a quoted include leads in a plain compile, if it may lead elsewhere from the remainder."""
+    """Where a quoted include leads in a plain compile, if it may lead elsewhere from another folder."""
     if operand[0] != '"' or (name := operand[1:]).startswith("/") or name in job.headers:
         return None
     path = job.name[: job.name.rfind("/") + 1] + name  # with every slash, as NVRTC spells it
-    return path if path in job.headers or os.path.lexists(path) or os.path.lexists(f"/proc/self/fd/{name}") else None
+    places = os.path.join(job.directory, path), f"/proc/self/fd/{name}"
+    return path if path in job.headers or any(map(os.path.lexists, places)) else None

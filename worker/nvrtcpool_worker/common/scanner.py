@@ -23,7 +23,7 @@ _NOISE = rb"""(?xs)
 """
 # Other spellings of a directive or a line's end, and a continued line that splits a token.
 _OBSCURE = rb"""%:|\?\?[=/]|[\r\f\v]|\\[ \t]+\n|\\\\\n|[\w/*](?:\\\n)+[\w/*"']"""
-_DIRECTIVE = rb"(?m)^[ \t]*\#[ \t]*(?P<name>\w*)[ \t]*(?P<rest>.*)\n"
+_DIRECTIVE = rb"(?m)^[ \t]*(?P<sign>\#)[ \t]*(?P<name>\w*)[ \t]*(?P<rest>.*)\n"
 _OPERAND = rb'<[^>\n]+>|"[^"\n]*"'
 _GAP = rb"(?:[ \t]|/\*[^*]*\*+(?:[^/*][^*]*\*+)*/)"  # a space or a comment
 _COMPUTED = rb"(?:#|%%:)%s*include(?:_next)?%s+[A-Za-z_]" % (_GAP, _GAP)
@@ -42,6 +42,7 @@ _NO_PROBE = rb"""(?imx)
 class Directive(NamedTuple):
     name: bytes
     rest: bytes  # with comments and the contents of literals blanked
+    sign: int  # where its # stands
     start: int  # of `rest`
     end: int  # of the line
     depth: int  # of the conditionals around it
@@ -70,7 +71,8 @@ def directives(text: bytes) -> Iterator[Directive]:
         name = match["name"]
         depth -= name in (b"endif", b"else") or name.startswith(b"elif")
         before = code[position : match.start()]
-        yield Directive(name, match["rest"].rstrip(), match.start("rest"), match.end(), depth, before)
+        places = match.start("sign"), match.start("rest"), match.end()
+        yield Directive(name, match["rest"].rstrip(), *places, depth, before)
         depth += name in (b"if", b"ifdef", b"ifndef", b"else") or name.startswith(b"elif")
         position = match.end()
 

@@ -26,6 +26,12 @@ GATE = f"/proc/self/fd/{GATE_FD}"  # the file at which a checkpoint stops
 
 COSTLY_SECONDS = 0.03  # includes that take less are not worth a checkpoint
 
+# The jobs of one checkpoint may differ in its *swept* parts. A part is a macro's name, an in-memory header's name after
+# a quote, or one of these two.
+NAME = "<name>"  # the job's name, and the comments in its prefix
+NAME_LENGTH = "<name length>"  # without its folder. It matters only if the outputs hold the name
+BEFORE_NAME = b"_00000000_"  # in the symbols that hold it
+
 # A path, the digest of what was there, and the `stat` figures that vouch for the digest (or None).
 Dependency = tuple[str, bytes, tuple[int, ...] | None]
 # Each included file, with its depth, in the order of reading.
@@ -51,6 +57,7 @@ class Compile(NamedTuple):
     std_headers: bool = False  # whether the last of `toolkit_dirs` holds our stand-ins
     # For a fallback, whose result depends on them too: each earlier attempt's flags, and what it had read if known.
     failed: tuple[tuple[tuple[str, ...], Trace | None], ...] = ()
+    pch: bool = False  # whether the user passed --pch, which `flags` leaves out
 
 
 class Link(NamedTuple):
@@ -65,7 +72,7 @@ class Park(NamedTuple):
 
     job: Compile  # it arrives as a plain tuple
     cut: int  # an index into the job's cuts
-    swept: tuple[str, ...]  # the macros in which the checkpoint's jobs may differ
+    swept: tuple[str, ...]  # the parts in which the checkpoint's jobs may differ
 
 
 class Prefault(NamedTuple):
@@ -104,8 +111,8 @@ class Declined(NamedTuple):
     """Why there is no checkpoint, or why a fork's job must be compiled plainly."""
 
     reason: str
-    used: tuple[str, ...] = ()  # swept macros that must stay in the prefix
-    from_cut: int = 0  # the first cut at which the macros must stay
+    used: tuple[str, ...] = ()  # swept parts that must stay in the prefix
+    from_cut: int = 0  # the first cut at which they must stay
     transient: bool = False  # whether another checkpoint may well succeed
 
 

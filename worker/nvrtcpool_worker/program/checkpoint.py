@@ -8,22 +8,18 @@ One call of NVRTC returns in several processes:
 """
 
 import os
-import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import NoReturn
 
-from ..common import files, printed, remainder, wire
+from ..common import printed, remainder, wire
 from ..common.flags import parse, values
 from ..common.wire import Compile, Declined
-from . import channel, dependencies, gate, process, traps
+from . import channel, dependencies, fork, gate, process, renaming, traps
 from .attempt import Attempt, attempt
 from .nvrtc import Nvrtc
 from .pages import WrittenPages
-
-_CHANGED = "a header has changed"
-_BESIDE = "a header beside the source is included after the point where the jobs differ"
 
 
 def park(nvrtc: Nvrtc, request: wire.Park) -> Declined:
@@ -36,6 +32,7 @@ class _Checkpoint:
         self._nvrtc, self._cut, self._swept = nvrtc, request.cut, request.swept
         self._first = Compile(*request.job)
         self._split = traps.split(self._first, self._cut, self._swept)
+        self._macros = traps.macros_in(self._swept)
         self._flags = parse(self._first.flags)
         self._finish: Callable[[Attempt], Declined] = self._explain_miss
 
@@ -50,6 +47,7 @@ class _Checkpoint:
             except OSError as error:
                 return Declined(f"checkpoints do not work here: {error}")
             self._began = dependencies.start_clock(self._first._replace(track=True))
+            self._beside = remainder.beside(self._first, stub.source)
             self._cpu_at_start = time.process_time()
             done = attempt(self._nvrtc, stub, traced=True)
             return self._finish(done)
@@ -57,10 +55,10 @@ class _Checkpoint:
     def _evident_obstacle(self) -> Declined | None:
         job = self._first
         if remainder.anchored(job, self._split.remainder) is None:
-            return Declined(_BESIDE)
-        for index, cut in enumerate(self._split.cuts if self._swept else ()):
+            return Declined(fork.BESIDE)
+        for index, cut in enumerate(self._split.cuts if self._macros else ()):
             for name, text in self._texts_before(cut.end, cut.operand):
-                if used := traps.evident_uses(text, self._swept):
+                if used := traps.evident_uses(text, self._macros):
                     return Declined(f"{name} uses the macro {used[0]}", tuple(used), index)
         return None
 
@@ -84,52 +82,47 @@ class _Checkpoint:
             self._give_up(Declined("the list of its headers is incomplete"))
         elif not gate.can_fork():
             self._give_up(Declined("NVRTC had other threads or open files after the includes"))
-        elif not self._swept:
+        elif not self._macros:
             self._serve(seconds, self._list_headers())
         else:
             parent, (reader, writer) = os.getpid(), os.pipe()
             if (probe := os.fork()) == 0:
                 process.die_with(parent)
                 self._finish = lambda done: _report(writer, done)
-                gate.open_on(traps.probe(self._swept))
+                gate.open_on(traps.probe(self._macros))
                 return
             os.close(writer)
-            declined = self._list_headers()
+            parsed = self._list_headers()
             with open(reader, encoding="utf-8", errors="surrogateescape") as pipe:
                 log = pipe.read()
             os.waitpid(probe, 0)
             is_clean = traps.is_clean(log) and not traps.sprung(log, self._swept)
-            self._serve(seconds, declined if is_clean else self._explain(log))
+            self._serve(seconds, parsed if is_clean else self._explain(log))
 
-    def _list_headers(self) -> Declined | None:
-        if obstacle := remainder.header_obstacle(self._first, {path for _, path in self._trace}):
+    def _list_headers(self) -> fork.ParsedPrefix | Declined:
+        stub = self._split.stub
+        texts = {path: remainder.header_text(stub, path) for path in printed.files_in(self._trace)}
+        if obstacle := remainder.header_obstacle(texts):
             return Declined(obstacle)
-        listed = dependencies.record(self._split.stub, self._flags, self._trace, self._began)
-        if listed is None:
-            return Declined(f"{_CHANGED}, or depends on the clock or on a computed __has_include", transient=True)
-        self._dependencies = listed
-        return None
+        if (listed := dependencies.record(stub, self._flags, self._trace, self._began)) is None:
+            return Declined(f"{fork.CHANGED}, or depends on the clock or on a computed __has_include", transient=True)
+        told = renaming.names_told(texts) if wire.NAME in self._swept else set()
+        return fork.ParsedPrefix(stub, self._cut, self._swept, self._printed, set(texts), listed, self._beside, told)
 
     def _give_up(self, declined: Declined) -> None:
         self._finish = lambda _: declined
         gate.open_on(traps.probe(()))
 
-    def _serve(self, seconds: float, declined: Declined | None) -> None:
-        if declined:
-            self._give_up(declined)
+    def _serve(self, seconds: float, parsed: fork.ParsedPrefix | Declined) -> None:
+        if isinstance(parsed, Declined):
+            self._give_up(parsed)
             return
         os.chdir("/")  # do not keep the user's folder busy
         process.trim()
-        self._pages = WrittenPages()
+        pages = WrittenPages()
         channel.send(wire.Parked(seconds, process.private_memory()))
         gate.fork_on_request()
-        channel.send(wire.Forked(os.getpid()))
-        while isinstance(job := channel.receive(), wire.Prefault):
-            self._pages.copy(interrupted=lambda: channel.has_request(0))
-        if not isinstance(job, Compile):
-            os._exit(0)
-        channel.send_started()
-        self._resume(job)
+        self._finish = fork.resume(parsed, pages)
 
     # In the worker itself.
 
@@ -141,11 +134,14 @@ class _Checkpoint:
 
     def _explain(self, log: str) -> Declined:
         if not (used := traps.sprung(log, self._swept)):
-            return Declined("its includes do not compile by themselves")
-        macro, file = next(iter(used.items()))
+            return Declined("its includes do not compile by themselves, or are not reached")
+        part, file = next(iter(used.items()))
         if file == wire.GATE:
-            return Declined(f"a header undefines or redefines the macro {macro}", tuple(used))
-        return Declined(f"{file} uses the macro {macro}", tuple(used), self._first_cut_after(file))
+            return Declined(f"a header undefines or redefines the macro {part}", tuple(used))
+        if part not in self._macros:
+            return Declined(f"another header includes {file}", tuple(used), self._first_cut_after(file))
+        user = self._first.name if file == traps.PREFIX_NAME else file
+        return Declined(f"{user} uses the macro {part}", tuple(used), self._first_cut_after(file))
 
     def _first_cut_after(self, file: str) -> int:
         """The first cut at which `file` had been included. It is only a hint for the next try."""
@@ -157,69 +153,8 @@ class _Checkpoint:
                 return next((index for index, name in enumerate(operands) if name and outermost.endswith(name)), 0)
         return 0
 
-    # In a fork.
-
-    def _resume(self, job: Compile) -> None:
-        start, start_at = time.perf_counter(), time.time()
-        system_seconds = resource.getrusage(resource.RUSAGE_SELF).ru_stime
-        split = traps.split(job, self._cut, self._swept)
-        if split.stub != self._split.stub:
-            _end(Declined("it differs from the checkpoint's jobs before the last include"))
-        try:
-            os.chdir(job.directory)
-        except OSError:
-            _end(Declined(_CHANGED, transient=True))
-        began = dependencies.start_clock(job)
-        if not files.unchanged(self._dependencies, job.directory):
-            _end(Declined(_CHANGED, transient=True))
-        if (text := remainder.anchored(job, split.remainder)) is None:
-            _end(Declined(_BESIDE))
-        os.write(2, self._printed)
-        try:
-            gate.open_on(split.definitions + text)
-        except OSError as error:
-            _end(Declined(f"its remainder could not be written: {error}"))
-
-        def finish(done: Attempt) -> NoReturn:
-            result = done.result
-            if declined := self._reason_to_recompile(job, done):
-                _end(declined)
-            if not result.status:
-                self._pages.note()
-            listed = dependencies.record(job, parse(job.flags), done.trace, began) if job.track else None
-            names = result.lowered_names
-            line = job.source.count(b"\n", 0, split.cuts[-1].end)
-            _end(
-                result._replace(
-                    lowered_names={each: names[split.slots.get(each, each)] for each in job.name_expressions if names},
-                    seconds=time.perf_counter() - start,
-                    dependencies=listed,
-                    method="checkpoint",
-                    explanation=f"forked after line {line}" if line else "forked after the pre-included headers",
-                    parse_seconds=done.parsed_at - start_at,
-                    system_seconds=resource.getrusage(resource.RUSAGE_SELF).ru_stime - system_seconds,
-                )
-            )
-
-        self._finish = finish
-
-    def _reason_to_recompile(self, job: Compile, done: Attempt) -> Declined | None:
-        log = done.result.log
-        if used := traps.sprung(log, self._swept):  # the warning would say where the macro was defined
-            macro, file = next(iter(used.items()))
-            return Declined(f"{file} redefines the macro {macro}", tuple(used))
-        if traps.OURS in log or wire.GATE in log or remainder.log_differs(log):
-            return Declined("a checkpoint would have changed its messages")
-        later = {path for _, path in done.read} - {path for _, path in self._trace}
-        return Declined(obstacle) if (obstacle := remainder.header_obstacle(job, later)) else None
-
 
 def _report(writer: int, done: Attempt) -> NoReturn:
     with open(writer, "w", encoding="utf-8", errors="surrogateescape") as pipe:
         pipe.write(done.result.log)
-    os._exit(0)
-
-
-def _end(reply: wire.Result | Declined) -> NoReturn:
-    channel.send_result(reply)
     os._exit(0)

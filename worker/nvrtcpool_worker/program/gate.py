@@ -46,11 +46,11 @@ def closed(reached: Callable[[], None]) -> Iterator[None]:
         os.close(GATE_FD)
 
 
-def open_on(text: bytes) -> None:
+def open_on(text: bytes, target: int = GATE_FD) -> None:
     descriptor = linux.memory_file(b"nvrtcpool-remainder")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(text)
-    _move(descriptor, GATE_FD)
+    _move(descriptor, target)
 
 
 def can_fork() -> bool:

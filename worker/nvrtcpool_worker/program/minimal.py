@@ -1,4 +1,4 @@
-"""Decides when `--minimal` cannot change an outcome.
+"""Compiles with `--minimal`, where that cannot change an outcome.
 
 The flag leaves the runtime API, textures and surfaces out of NVRTC's built-in header. A job that needs them fails, and
 is compiled again in full. The danger is a job that *succeeds* differently, because it tests for a removed macro,
@@ -10,14 +10,54 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
+from ..common.files import includes_own_file
 from ..common.flag_table import MINIMAL
-from ..common.flags import Flag
+from ..common.flags import Flag, values
 from ..common.scanner import hides_names, mentions, spliced, words_of
-from ..common.wire import Compile
+from ..common.wire import OUT_OF_MEMORY, Compile
+from . import channel
+from .attempt import Attempt, attempt
 from .nvrtc import Nvrtc
 
 _MINIMAL = b"__CUDACC_RTC_MINIMAL__"
 _WORDS_ONLY = bytes(byte if chr(byte).isalnum() or byte == ord("_") else ord(" ") for byte in range(256))
+_WHY = "it needs nothing that --minimal leaves out"
+_MAX_FAILURES = 2  # in a row, after which jobs are compiled in full until one of them succeeds
+
+
+class Minimal:
+    """A discarded attempt costs a second compile, so none is made for a job that is likely to go the same way."""
+
+    def __init__(self, nvrtc: Nvrtc) -> None:
+        self._nvrtc = nvrtc
+        self._failures = 0
+        self._shadowing: set[int] = set()  # the search paths on which a toolkit's header has included a user's
+
+    def compile(self, request: Compile, flags: Sequence[Flag]) -> Attempt | None:
+        """None if the job must be compiled in full."""
+        if self._failures >= _MAX_FAILURES or not suits(request, flags, self._nvrtc):
+            return None
+        search = hash((*values(flags, "include-path"), *request.headers))
+        if b"include" in request.source and (
+            search in self._shadowing or includes_own_file(request, flags, request.source)
+        ):
+            return None
+        done = attempt(self._nvrtc, request, ("--minimal",), traced=True)
+        only_toolkit = all(path.startswith(request.toolkit_dirs) for _, path in done.read)
+        if done.result.status == OUT_OF_MEMORY or (only_toolkit and done.complete and _passed_the_front_end(done)):
+            return done._replace(result=done.result._replace(method="minimal", explanation=_WHY))
+        if not only_toolkit:
+            self._shadowing.add(search)
+        channel.send_started()
+        return None
+
+    def note(self, done: Attempt) -> None:
+        """Of every job, however it was compiled."""
+        self._failures = 0 if _passed_the_front_end(done) else self._failures + 1
+
+
+def _passed_the_front_end(done: Attempt) -> bool:
+    return not done.result.status or re.search(r"(?m)^ptxas (?:error|fatal) +:", done.result.log) is not None
 
 
 def suits(request: Compile, flags: Sequence[Flag], nvrtc: Nvrtc) -> bool:

@@ -1,10 +1,15 @@
-"""The texts that a checkpoint compiles, and what their logs say about the swept macros. No I/O.
+"""The texts that a checkpoint compiles, and what their logs say about the swept parts. No I/O.
 
 The *stub* is a job's prefix, followed by an include of the gate. Within it each swept macro is a trap, whose expansion
 is an error that no pragma or flag can suppress, also through pasting or stringifying. `#ifdef` sees it defined, as it
 should. So a stub without errors has left NVRTC as any values would have, and a remainder can begin by defining them.
 
-Two jobs may share a checkpoint exactly if their stubs are equal.
+A swept header is a trap too. In a fork, it includes a file that holds the job's own text.
+
+If the name is swept, the prefix loses its comments, and goes by a name of ours. So a log or an output that refers to a
+line of the prefix shows it.
+
+Two jobs may share a checkpoint only if their stubs are equal. `renaming` has the conditions for another name.
 """
 
 import re
@@ -13,56 +18,62 @@ from typing import NamedTuple
 
 from ..common import prefix, scanner
 from ..common.flags import parse, values
-from ..common.wire import GATE, Compile, to_c
+from ..common.wire import GATE, GATE_FD, NAME, Compile, to_c
 
 OURS = "__nvrtcpool_"
+PREFIX_NAME = f"{OURS}prefix"
 
 
 class Split(NamedTuple):
     stub: Compile
-    definitions: bytes  # the swept macros and the name expressions, which go before the remainder
+    opening: bytes  # what goes before the remainder: the swept macros, the name expressions and the open conditionals
     remainder: bytes
+    headers: dict[int, bytes]  # the text of each swept header, by the descriptor that a fork puts it behind
     slots: dict[str, str]  # the macro that stands for each name expression
     cuts: tuple[prefix.Cut, ...]  # up to and including the chosen cut
 
 
 def split(job: Compile, index: int, swept: Collection[str]) -> Split:
     flags = parse(job.flags)
-    cuts, in_source = prefix.shape(job.source, pre_included=bool(values(flags, "pre-include")))
-    cut, words, moved = cuts[index], [], []
+    shape = prefix.shape(job.source, pre_included=bool(values(flags, "pre-include")))
+    cut, words = shape.cuts[index], []
+    moved = [macro for macro in shape.macros if macro.name in swept and macro.start < cut.end]
+    text = _stub_text(job.source, cut, moved, shape.comments if NAME in swept and cut.portable else None)
     for flag in flags:
         if (macro := prefix.flag_macro(flag)) and macro.name in swept:
             words.append(f"-D{macro.name}={_trap(macro.name)}")
             moved.append(macro)
         else:
             words += flag.words
-    text = job.source[: cut.end]
-    for macro in reversed(in_source):
-        if macro.name in swept and macro.start < cut.end:
-            text = text[: macro.start] + to_c(f" {_trap(macro.name)}") + text[macro.start + len(macro.value) :]
-            moved.append(macro)
-    for name in sorted(swept):
+    for name in macros_in(swept):
         # The trap expands to `uses_X(` inside a macro argument. Arguments are expanded in isolation, so the `)` never
         # comes, and NVRTC reports an error that names X.
         words += f"-D{OURS}same_{name}(x)=x", f"-D{OURS}open_{name}={OURS}uses_{name}(", f"-D{OURS}uses_{name}(a,b)="
-    text += to_c(f'#if __LINE__ != {cut.line}\n#error {OURS}misread\n#endif\n#include "{GATE}"\n')
+    headers = dict(enumerate((name for name in job.headers if f'"{name}' in swept), GATE_FD + 1))
 
     # NVRTC instantiates the expressions in the order of their text, and so must the slots.
     ordered = sorted(set(job.name_expressions)) if prefix.has_slots(job) else []
     slots = {expression: f"{OURS}name_{number:06}" for number, expression in enumerate(ordered)}
     lines = [b"#undef %s\n#define %s %s\n" % (to_c(each.name), to_c(each.name), each.value) for each in moved]
     lines += (to_c(f"#define {slot} {expression}\n") for expression, slot in slots.items())
-    lines.append(b'#line %d "%s"\n' % (cut.line, cut.file or to_c(job.name)))
+    lines += to_c(f"#define {OURS}forked\n"), b"#if 1\n" * cut.depth, _marker(cut.line, cut.file or to_c(job.name))
     stub = job._replace(
         source=text,
+        headers=job.headers | {name: _header_trap(descriptor) for descriptor, name in headers.items()},
         flags=tuple(words),
         name_expressions=tuple(slots.values()) or job.name_expressions,
         track=True,
         submitted_ns=0,
         why_plain="",
         failed=(),
+        pch=False,
     )
-    return Split(stub, b"".join(lines), job.source[cut.end :], slots, cuts[: index + 1])
+    texts = {descriptor: _marker(1, to_c(name)) + job.headers[name] for descriptor, name in headers.items()}
+    return Split(stub, b"".join(lines), job.source[cut.end :], texts, slots, shape.cuts[: index + 1])
+
+
+def macros_in(swept: Iterable[str]) -> list[str]:
+    return sorted(filter(str.isidentifier, swept))
 
 
 def probe(swept: Iterable[str]) -> bytes:
@@ -81,8 +92,9 @@ def is_clean(probe_log: str) -> bool:
 
 
 def sprung(log: str, swept: Collection[str]) -> dict[str, str]:
-    """The swept macros that the log shows to be used or redefined, each with the first file that does."""
-    found: dict[str, str] = {}
+    """The swept macros and headers that the log shows to be used or redefined, each with the first file that does."""
+    headers = re.findall(rf"(?m)^(.+?)\(\d+\): .*{OURS}included", log)
+    found = {f'"{name}': name for name in headers if f'"{name}' in swept}
     for file, name in re.findall(
         rf'(?m)^(.+?)\(\d+\): .*(?:"{OURS}uses_|redefinition of macro "|\n *@ {OURS}uses_)(\w+)', log
     ):
@@ -107,6 +119,25 @@ def evident_uses(text: bytes, swept: Collection[str]) -> list[str]:
         depth = each.depth + each.name.startswith((b"if", b"el"))
     words = set(re.findall(rb"defined[\s(]*\w+|\w+", b"\n".join(code)))
     return [name for name in mentioned if to_c(name) in words]
+
+
+def _stub_text(
+    source: bytes, cut: prefix.Cut, moved: Iterable[prefix.Macro], comments: Iterable[prefix.Edit] | None
+) -> bytes:
+    traps = [macro.replaced(to_c(f" {_trap(macro.name)}")) for macro in moved]
+    (text,), line = prefix.pieces(source, [cut], [*traps, *(comments or ())]), cut.line
+    if comments is not None:
+        text, line = _marker(1, to_c(PREFIX_NAME)) + text, text.count(b"\n") + 1
+    text += to_c(f'#if __LINE__ != {line}\n#error {OURS}misread\n#endif\n#include "{GATE}"\n')
+    return text + b"#endif\n" * cut.depth
+
+
+def _marker(line: int, name: bytes) -> bytes:
+    return b'#line %d "%s"\n' % (line, name)
+
+
+def _header_trap(descriptor: int) -> bytes:
+    return to_c(f'#ifndef {OURS}forked\n#error {OURS}included\n#endif\n#include "/proc/self/fd/{descriptor}"\n')
 
 
 def _trap(name: str) -> str:

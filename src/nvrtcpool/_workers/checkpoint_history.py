@@ -1,0 +1,122 @@
+"""What finished jobs and failed checkpoints have shown about each prefix, and the cuts that this leaves. No I/O."""
+
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nvrtcpool_worker.common import wire
+
+from .._resolve.mismatch import OutlinedJob, mismatch
+from .._resolve.outline import Outline
+from .checkpoint import Checkpoint
+
+HORIZON = 256  # the waiting jobs of a family, and the finished jobs of the pool, that a decision looks at
+_MAX_BACKOFFS = 4096
+_MAX_EXAMPLES = 8
+_SKIPS_IF_TRANSIENT, _SKIPS_IF_LASTING = 1, 64
+
+
+@dataclass
+class _Backoff:
+    reason: str = ""
+    used: set[str] = field(default_factory=set)
+    skip_count: int = 0
+    skips_left: int = 0
+
+
+class Finished(NamedTuple):
+    outline: Outline
+    ticket: int
+    parse_seconds: float
+    holds_name: bool | None  # whether its outputs do; None if it has none
+
+
+class Option(NamedTuple):
+    """A cut at which a checkpoint could be made for a job."""
+
+    cut: int
+    used: Collection[str]  # the parts that must stay in the prefix
+    waiting: list[Outline]  # the jobs that could share it, that job among them
+    finished: list[Finished]  # and those that could have
+
+    @property
+    def is_costly(self) -> bool:
+        return bool(self.finished) and self.finished[-1].parse_seconds > wire.COSTLY_SECONDS
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return len(self.waiting) + len(self.finished), self.cut
+
+
+class History:
+    def __init__(self) -> None:
+        self.finished: deque[Finished] = deque(maxlen=HORIZON)
+        self._backoffs: dict[int, _Backoff] = {}
+        self._examples: dict[tuple[bytes, ...], OutlinedJob] = {}  # the first job with each list of includes
+
+    def is_first(self, outline: Outline) -> bool:
+        return not self._finished_like(outline)
+
+    def suits_any_length(self, outline: Outline) -> bool:
+        """Whether results have shown that the outputs of such jobs do not hold their names."""
+        return {each.holds_name for each in self._finished_like(outline)} - {None} == {False}
+
+    def options(self, outline: Outline, cuts: list[int], waiting: list[Outline]) -> list[Option]:
+        finished, any_length, options = self._finished_like(outline), self.suits_any_length(outline), []
+        for cut in cuts:
+            backoff = self._backoffs.get(outline.prefixes[cut]) or _Backoff()
+            fixed = backoff.used if any_length else backoff.used | {wire.NAME_LENGTH}
+            if not backoff.skips_left:
+                now = [each for each in waiting if _agree(outline, each, cut, fixed)]
+                before = [each for each in finished if _agree(outline, each.outline, cut, fixed)]
+                options.append(Option(cut, backoff.used, now, before))
+        return options
+
+    def back_off(self, checkpoint: Checkpoint, why: wire.Declined) -> None:
+        prefixes, cut = checkpoint.outline.prefixes, checkpoint.request.cut
+        for key in prefixes[why.from_cut :] if why.used else prefixes[cut : cut + 1]:
+            backoff = self._backoffs.setdefault(key, _Backoff())
+            backoff.reason = why.reason
+            if why.used:
+                backoff.used.update(why.used)
+            elif why.transient and checkpoint.served > 1:
+                backoff.skip_count = 0
+            else:
+                least = _SKIPS_IF_TRANSIENT if why.transient else _SKIPS_IF_LASTING
+                backoff.skips_left = backoff.skip_count = max(4 * backoff.skip_count, least)
+        while len(self._backoffs) > _MAX_BACKOFFS:
+            del self._backoffs[next(iter(self._backoffs))]
+
+    def skip(self, outline: Outline, cuts: list[int]) -> str:
+        """Counts a job against its prefixes' backoffs, and gives the reason for the deepest."""
+        reason = ""
+        for backoff in filter(None, (self._backoffs.get(outline.prefixes[cut]) for cut in cuts)):
+            reason = backoff.reason if backoff.skips_left or backoff.used else reason
+            backoff.skips_left = max(backoff.skips_left - 1, 0)
+        return reason
+
+    def why_plain(self, request: wire.Compile, outline: Outline, options: list[Option]) -> str:
+        """Why a job gets no checkpoint, though no checkpoint for its prefix has failed."""
+        example, last = self._examples.setdefault(outline.includes, (request, outline)), outline.usable[-1]
+        if len(self._examples) > _MAX_EXAMPLES:
+            del self._examples[next(iter(self._examples))]
+        if any(each.is_costly for each in options):
+            return "a core was free to make a checkpoint beside it"
+        if any(len(each.waiting) > 1 for each in options):
+            return "the jobs with these includes can all start at once"
+        if not outline.shares(example[1], last) and (reason := mismatch((request, outline), example)):
+            return reason
+        if any(each.finished for each in options):
+            return "its includes take too little time to be worth a checkpoint"
+        if outline.shares(example[1], last) and wire.NAME_LENGTH in outline.differences(example[1], last):
+            cure = "give the files names of one length"
+            return f"the same includes as {example[0].name}, but its symbols may hold its name: {cure}"
+        return "the first job with these includes"
+
+    def _finished_like(self, outline: Outline) -> list[Finished]:
+        return [each for each in self.finished if each.outline.family == outline.family]
+
+
+def _agree(one: Outline, other: Outline, cut: int, fixed: set[str]) -> bool:
+    return one.shares(other, cut) and fixed.isdisjoint(one.differences(other, cut))

@@ -1,0 +1,158 @@
+"""Code as generators write it forks, and gives what NVRTC gives in a fresh process."""
+
+import random
+
+import pytest
+from differential import STORE, check, one_by_one
+
+from marks import choose
+from nvrtcpool import Job
+from support import COSTLY, methods, run_together
+
+pytestmark = pytest.mark.release_full
+
+# Its symbols hold the source's name, as CUB's do.
+LIBRARY = f"""#pragma once
+{COSTLY}namespace {{ __device__ int hidden; template <int N> __global__ void inner(int *o) {{ *o = N; }} }}
+static __device__ __noinline__ int helper(int x) {{ assert(x); return x + hidden++; }}
+template <class F> __device__ __noinline__ int apply(F f) {{ return f(3); }}
+"""
+INCLUDE = '#include "library.h"\n'
+KERNEL = STORE % "helper(%s) + __LINE__; int unused; assert(o[1]); o[2] = apply([=](int x) { return x * o[3]; })"
+
+
+def job(source, headers=None, **fields):
+    return Job(source, headers={"library.h": LIBRARY, **(headers or {})}, **fields)
+
+
+def generated_file(n, folder, **fields):
+    (path := folder / f"{'x' * n}/k{n}.cu").parent.mkdir()
+    path.write_text(INCLUDE + KERNEL % n)
+    return Job.from_file(path, headers={"library.h": LIBRARY}, **fields)
+
+
+SHAPES = {
+    "a name each": lambda n, _, **more: job(INCLUDE + KERNEL % n, name=f"k{n}.cu", **more),
+    "a file each": generated_file,
+    "a banner": lambda n, _, **more: job(f"// n = {n}\n" * n + f"/* {n}\n */\n" + INCLUDE + KERNEL % n, **more),
+    "a header in memory": lambda n, _, **more: job(
+        f'{INCLUDE}#include "config.h"\n{KERNEL % "get()"}',
+        {"config.h": "\n" * n + f"#pragma once\n__device__ int get() {{ assert(hidden); return {n} + __LINE__; }}"},
+        **more,
+    ),
+    "only for NVRTC": lambda n, _, **more: job(
+        f"#ifdef __CUDACC_RTC__\n{INCLUDE}enum {{ N = {n} }};\n#else\n#include <cstdio>\n#endif\n{KERNEL % 'N'}", **more
+    ),
+    "in a conditional": lambda n, _, **more: job(f"#if __CUDA_ARCH__ > 700\n{INCLUDE}#endif\n{KERNEL % n}", **more),
+    "a guard": lambda n, _, **more: job(f"#ifndef K_CUH\n#define K_CUH\n{INCLUDE}{KERNEL % n}#endif\n", **more),
+}
+FLAGS = ["", "-lineinfo", "-rdc=true", "-rdc=true -lineinfo", "-G", "-dlto"]
+
+
+@pytest.mark.parametrize("flags", choose(FLAGS, test=["", "-rdc=true -lineinfo"], release=["-rdc=true -lineinfo"]))
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_shape_forks_where_that_is_exact(make_pool, tmp_path, shape, flags):
+    jobs = [SHAPES[shape](n, tmp_path, options=flags.split()) for n in (1, 2, 3)]
+    holds_a_digest_of_the_name = flags == "-rdc=true -lineinfo" and shape in ("a name each", "a file each")
+    method = "plain" if flags in ("-G", "-dlto") or holds_a_digest_of_the_name else "checkpoint"
+    assert methods(check(make_pool(), jobs)) == [method] * 3
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("options", choose([(), ("-lineinfo",), ("-rdc=true",)], test=[("-lineinfo",)]))
+def test_any_name_of_the_same_length_gets_its_own_symbols_and_log(make_pool, plain, options):
+    names = ["k00.cu", "k01.cu", "a/k00.cu", "k-2.ii", "k 3.cc", "k444.c", "55.cpp", "kernel", "_7_k00", "k06.cu"]
+    jobs = [
+        job(INCLUDE + KERNEL % ("nonsense" if name == "k06.cu" else n), name=name, options=options)
+        for n, name in enumerate(names)
+    ]
+    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 9 + ["error"]
+    named = [job(INCLUDE + KERNEL % 1, name=name, name_expressions=["inner<1>", "&hidden"]) for name in names[:2]]
+    forked, expected = run_together(make_pool(), named), run_together(plain, named)
+    assert [each.lowered_names for each in forked] == [each.lowered_names for each in expected]
+    assert forked == expected and methods(forked) == ["checkpoint"] * 2
+
+
+def test_names_of_other_lengths_share_a_checkpoint_unless_the_symbols_hold_them(make_pool):
+    def jobs(source):
+        return [job(source, name=f"{'k' * n}.cu") for n in range(1, 5)]
+
+    assert methods(check(make_pool(), jobs(COSTLY + STORE % 1), run=one_by_one))[1:] == ["checkpoint"] * 3
+    outcomes = check(make_pool(), jobs(INCLUDE + KERNEL % 1), run=one_by_one)
+    assert methods(outcomes) == ["plain"] * 4 and "give the files names of one length" in outcomes[-1].explanation
+
+    mixed = [*jobs(COSTLY + STORE % 2)[:2], *jobs(f"{COSTLY}namespace {{ __device__ int a; }}{STORE % 'a++'}")[2:]]
+    assert methods(check(make_pool(), mixed, run=one_by_one))[1:] == ["checkpoint", "plain", "plain"]
+
+
+TELLING = {
+    "__BASE_FILE__ in a header": ("__device__ char base[] = __BASE_FILE__;", "", STORE % "base[o[1]]"),
+    "__BASE_FILE__ in the kernel": ("", "", STORE % "__BASE_FILE__[1]"),
+    "a pasted __BASE_FILE__": ("#define J(a, b) a##b", "", STORE % "J(__BASE_, FILE__)[1]"),
+    "__FILE__ before the includes": ("", "enum { X = __FILE__[1] };\n", STORE % "X"),
+    "__LINE__ before the includes": ("", "#if __LINE__ == 2\n#define X 1\n#else\n#define X 2\n#endif\n", STORE % "X"),
+    "a warning before the includes": ("", "#warning early\n", STORE % 1),
+    "a macro that is defined again": ("", "#define X 1\n", "#define X 2\n" + STORE % "X"),
+    "an error that names a macro's line": ("", "#define X(a) a\n", STORE % "X(1, 2)"),
+    "a probe for the source": ('#if __has_include("k1.cu")\n#define X 1\n#else\n#define X 2\n#endif', "", STORE % "X"),
+    "an include of itself": ("", "", f'#ifndef ONCE\n#define ONCE\n#include "k1.cu"\n{STORE % 1}#endif\n'),
+    "a symbol in the code": ("", "", "__device__ int x_00000000_5_k1_cu_;\n" + STORE % "x_00000000_5_k1_cu_"),
+    "a missing header": ("", "", "int a;\n#include <none.h>\n"),
+}
+
+
+@pytest.mark.parametrize("what", choose(TELLING, release=["__BASE_FILE__ in a header", "an include of itself"]))
+def test_code_that_can_tell_its_name_or_its_banner_gets_its_own(make_pool, what):
+    header, before, after = TELLING[what]
+    sources = ("//\n" * n + f'{before}#include "a.h"\n{after}' for n in (1, 2, 3))
+    headers = {"a.h": COSTLY + header}
+    check(make_pool(), [Job(each, name=f"k{n}.cu", headers=headers) for n, each in enumerate(sources, 1)])
+
+
+def test_a_header_beside_each_file_is_that_files_own(make_pool, tmp_path):
+    jobs = []
+    for n, folder in enumerate(("common", "a", "b", "c", "d")):
+        (tmp_path / folder).mkdir()
+        if folder in ("common", "c"):
+            (tmp_path / folder / "own.h").write_text(f"{COSTLY}#define OWN {n}\n")
+        name, folders = str(tmp_path / folder / "k.cu"), [tmp_path / "common"]
+        jobs.append(Job('#include "own.h"\n' + STORE % "OWN", name=name, include_dirs=folders))
+    assert methods(check(make_pool(), jobs[1:])) == ["checkpoint", "checkpoint", "plain", "checkpoint"]
+
+
+CONFIGS = {
+    "included by another header too": ('#include "config.h"\nenum { Y = X };', "#pragma once\nenum { X = %d, Z };"),
+    "included twice": ("", "#pragma once\nenum { X = %d, Y };"),
+    "with a warning": ("", "#pragma once\n#warning careful\nenum { X = %d, Y };"),
+    "with an error": ("", "#pragma once\nenum { X = %d, Y } nonsense nonsense"),
+    "with its path": ("", "#pragma once\nenum { X = %d, Y = sizeof __FILE__ };"),
+    "with its level": ("", "#pragma once\nenum { X = %d, Y = __INCLUDE_LEVEL__ };"),
+    "with an open comment": ("", "#pragma once\nenum { X = %d, Y }; /* "),
+    "with an include": ("", '#pragma once\n#include "a.h"\nenum { X = %d, Y };'),
+}
+
+
+@pytest.mark.parametrize("how", choose(CONFIGS, release=["included twice"]))
+def test_a_header_in_memory_means_the_same_in_a_fork(make_pool, how):
+    library, config = CONFIGS[how]
+    source = '#include "a.h"\n#include "config.h"\n#include <config.h>\n' + STORE % "X * 100 + Y"
+    headers = ({"a.h": f"#pragma once\n{COSTLY}{library}", "config.h": config % n} for n in range(3))
+    check(make_pool(), [Job(source, headers=each) for each in headers])
+
+
+@pytest.mark.parametrize("seed", choose(range(8), test=[0], release=[0]))
+def test_random_mixtures_of_the_shapes(make_pool, seed):
+    chance = random.Random(seed)
+    opening, closing = chance.choice(
+        [("", ""), ("#ifndef K\n#define K\n", "#endif\n"), ("#if defined(__CUDACC__)\n", "#else\n#error\n#endif")]
+    )
+    extra = chance.sample(["#pragma once\n", "#define TOP 3\n", "#include <cuda_fp16.h>\n", "#undef LOST\n"], 2)
+    options, jobs = chance.choice(FLAGS[:4]).split(), []
+    for n in range(8):
+        gaps = (chance.choice(("", "\n", f"// {n}\n", f"/* {n}\n*/ ")) for _ in range(4))
+        lines = (gap + line for gap, line in zip(gaps, (opening, *extra, INCLUDE), strict=True))
+        source = f'{"".join(lines)}#include "config.h"\n{KERNEL % "CONFIG * A + B"}{closing}'
+        name = chance.choice((f"k{n}.cu", f"sub/k{n}.cu", "k0.cu", f"longer{n}.cu"))
+        fields = {"name": name, "options": options, "defines": {"A": chance.randrange(2), "B": n // 4}}
+        jobs.append(job(source, {"config.h": f"#define CONFIG {chance.randrange(3)}"}, **fields))
+    assert "checkpoint" in methods(check(make_pool(2), jobs, run=chance.choice((one_by_one, run_together))))
