@@ -404,3 +404,16 @@ def test_random_edits_and_moves_of_a_header_tree_never_give_a_stale_answer(make_
         (got,), (expected,) = cached.map([job]), plain.map([job])
         assert got.binary == expected.binary and str(got.error) == str(expected.error)
     assert cached.stats().cache_hits > 10
+
+
+def test_nvrtcs_bundled_headers_are_headers_like_any_other(make_pool, tree, needs):
+    needs(13, 3)
+    pool, options = make_pool(), ["--use-bundled-headers=bundled"]
+    job = Job("#include <cuda/std/version>\n#ifndef VALUE\n#define VALUE 1\n#endif" + STORE, options=options)
+    assert [pool.compile(job).cached for _ in range(3)] == [False, False, True]  # the first compile installs them
+    tree("bundled/cuda/std/version", 2)  # which shadows the header in bundled/cccl
+    assert pool.compile(job).cubin == pool.compile(STORE, defines={"VALUE": 2}).cubin
+
+    assert [pool.compile(tiny(0), options=options).cached for _ in range(2)] == [False, True]
+    shutil.rmtree("bundled")
+    assert not pool.compile(tiny(0), options=options).cached and Path("bundled/cuda_fp16.h").exists()

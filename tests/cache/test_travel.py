@@ -66,6 +66,74 @@ def test_a_recorded_path_never_serves_in_another_place(make_pool, plain, checkou
     assert all(cached.compile(job).cached for job in jobs)
 
 
+STD = "#define STD(name) <cuda/std/name>\n#include STD(version)\n"
+CHECK = '#define CHECK(x) do { if (!(x)) printf("at %s:%d: %s", __FILE__, __LINE__, #x); } while (0)\n'
+CHECKED = "__device__ inline void checked(int *o) { CHECK(o[2]); }\n"
+FOR_AN_EDITOR = "#ifdef EDITOR\n__device__ void fake(const char* format, ...) {}\n#define printf fake\n#endif\n"
+TRACE = "#if 0\n#define TRACE(x) std::cout << __FILE__ << x\n#else\n#define TRACE(x)\n#endif\n"
+MEASURE = "template <class F, int N> __device__ void %s(F, const char (&)[N], int, const char *) { length = N; }\n"
+LENGTH = "__device__ int length;\n"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"header": STD},
+        {"header": CHECK + CHECKED},
+        {"header": FOR_AN_EDITOR + CHECK + CHECKED, "body": "CHECK(true);"},
+        {"header": f"{TRACE}__device__ void traced() {{ TRACE(1); }}"},
+    ],
+    ids=["a computed include", "a check", "a check, and a printf for editors", "a stream"],
+)
+def test_headers_that_only_print_their_path_travel(make_pool, plain, checkout, fields):
+    cached, (one, another) = make_pool(), (checkout(name, **fields) for name in ("one", "another"))
+    cached.compile(one)
+    assert (hit := cached.compile(another)).cached and outputs(hit) == outputs(plain.compile(another))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"header": CHECK + CHECKED},
+        {"header": CHECK + CHECKED, "arch": "compute_90"},
+        {"header": LENGTH + MEASURE % "printf" + CHECK + CHECKED},
+        {"header": LENGTH + MEASURE % "mine" + "#define printf mine\n" + CHECK + CHECKED},
+        {"header": LENGTH + MEASURE % "mine" + CHECK + CHECKED, "defines": {"printf": "mine"}},
+        {"header": "#define printf(format, path, ...) o[3] = sizeof path\n" + CHECK + CHECKED},
+        {"header": '__device__ void checked(int *o) { o[3] = max( // printf("%s",\n sizeof __FILE__, 1ul); }'},
+        {"header": '__device__ void checked(int *o) { printf("%d", (int)sizeof(__FILE__)); }'},
+        {
+            "header": "namespace std { struct Out { int n; } __device__ cout; }\n"
+            "template <int N> __device__ void operator<<(std::Out &out, const char (&)[N]) { out.n = N; }\n"
+            "__device__ void checked(int *) { std::cout << __FILE__; }"
+        },
+    ],
+    ids=range(9),
+)
+def test_a_path_that_is_printed_or_measured_stays_where_it_is(make_pool, plain, checkout, fields):
+    cached, jobs = make_pool(), [checkout(name, "checked(o);", **fields) for name in ("one", "another")]
+    expected = [outputs(plain.compile(job)) for job in jobs]
+    assert [outputs(cached.compile(job)) for job in jobs] == expected and expected[0] != expected[1]
+
+
+@pytest.mark.parametrize(
+    ("header", "defines"),
+    [
+        ("#define AT(name) <name/fixed.h>\n#include AT(FOLDER)", {}),
+        ("#define AT <folder/fixed.h>\n#define folder FOLDER\n#include AT", {}),
+        ("#define AT <folder/fixed.h>\n#include AT", {"folder": "FOLDER"}),
+    ],
+)
+def test_a_computed_include_that_may_be_absolute_does_not_move(make_pool, checkout, tmp_path, header, defines):
+    header = f"#define FOLDER {tmp_path}/one/include\n{header}"
+    pool, jobs = make_pool(), [checkout(name, "o[1] = FIXED;", header, defines=defines) for name in ("one", "another")]
+    for name in ("one", "another"):
+        (tmp_path / name / "include/fixed.h").write_text("#define FIXED 1")
+    first = pool.compile(jobs[0])
+    (tmp_path / "one/include/fixed.h").write_text("#define FIXED 2")
+    assert pool.compile(jobs[1]).cubin != first.cubin
+
+
 @pytest.mark.parametrize("body", ["assert(o[1]);", "o[1] = LENGTH;"])
 def test_each_spelling_of_a_path_gets_its_own_text(make_pool, plain, checkout, tmp_path, body):
     cached, job = make_pool(), checkout("one", body, "enum { LENGTH = sizeof __FILE__ };")

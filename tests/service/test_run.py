@@ -68,6 +68,38 @@ def test_threads_that_compile_one_source_in_two_folders_each_get_their_own_heade
     assert output_of(*RUN, sys.executable, "-c", script) == (0, "True True\n", "")
 
 
+@pytest.mark.release
+def test_a_compile_that_stops_at_a_missing_header_is_cached_until_the_header_comes(serve, tmp_path):
+    """Jitify finds a kernel's headers in this way."""
+
+    def run_twice():
+        expected, before = output_of(*command), counts().cache_hits
+        assert [output_of(*RUN, "--server", server.path, *command) for _ in range(2)] == [expected] * 2
+        return expected[1].split()[0], counts().cache_hits - before
+
+    def counts():
+        with nvrtcpool.connect(server.path) as pool:
+            return pool._settler().engine.backend.stats()
+
+    for folder in ("inc/sub", "other"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "inc/sub/a.h").write_text('#warning a.h is used\n#include "stop.h"')
+    script = f"""if True:
+        from direct import Direct
+        result = Direct({locate()[0]!r}, ()).compile("#include <sub/a.h>", ["-I{tmp_path}/inc", "-I{tmp_path}/other"])
+        print(result.status, result)
+    """
+    server, command = serve(NVRTCPOOL_CACHE_DIR=tmp_path / "cache"), (sys.executable, "-c", script)
+    assert run_twice() == ("6", 1)
+    for place in ("inc/sub", "other"):
+        (tmp_path / place / "stop.h").write_text("#error only this failure is not kept")
+        assert run_twice() == ("6", 0)
+        (tmp_path / place / "stop.h").unlink()
+        assert run_twice() == ("6", 2)
+    (tmp_path / "inc/sub/a.h").write_text("")
+    assert run_twice() == ("0", 1)
+
+
 def test_cuda_core_in_a_child_process(needs):
     needs(12, 4)
     script = f"""if True:

@@ -120,6 +120,14 @@ def test_a_header_beside_each_file_is_that_files_own(make_pool, tmp_path):
     assert methods(check(make_pool(), jobs[1:])) == ["checkpoint", "checkpoint", "plain", "checkpoint"]
 
 
+def test_nvrtcs_bundled_headers_can_be_in_a_checkpoint(make_pool, tmp_path, needs):
+    needs(13, 3)
+    pool, options = make_pool(), [f"--use-bundled-headers={tmp_path}"]
+    pool.compile(STORE % 0, options=options)  # which installs them
+    jobs = [Job(f"#include <cuda/std/version>\n{COSTLY}{STORE % n}", options=options) for n in range(2)]
+    assert methods(check(pool, jobs)) == ["checkpoint"] * 2
+
+
 CONFIGS = {
     "included by another header too": ('#include "config.h"\nenum { Y = X };', "#pragma once\nenum { X = %d, Z };"),
     "included twice": ("", "#pragma once\nenum { X = %d, Y };"),

@@ -44,13 +44,13 @@ def test_the_generous_reading_misses_nothing():
     ],
 )
 def test_whether_a_macro_names_an_include(text, computed):
-    assert scanner.has_computed_include(text) == computed
+    assert scanner.computed_includes(text) == ({b"NAME"} if computed else set())
 
 
 @pytest.mark.parametrize("filler", ["1 << 2, ", '"', "<", "/* ", "# ", "*/ ", "include "])
 def test_no_long_line_makes_a_scan_quadratic(filler):
     text = f"#define TABLE {filler * 200_000}\n#include NAME\n#include <a/b.h>\n".encode()  # minutes, if one does
-    assert scanner.quoted_paths(text) and scanner.has_computed_include(text) and "<a/b.h" in scanner.operands(text)
+    assert scanner.quoted_paths(text) and scanner.computed_includes(text) and "<a/b.h" in scanner.operands(text)
 
 
 @pytest.mark.parametrize("word", ["-rdc", "--fmad", "-Xptxas", "-Xcudafe", "-std", "-maxrregcount", "-arch"])

@@ -54,7 +54,7 @@ class Search:
             (*values(flags, "include-path"), *request.toolkit_dirs),
             request.toolkit_dirs,
             frozenset(operands),
-            computed=any(map(scanner.has_computed_include, texts.values())),
+            computed=any(map(scanner.computed_includes, texts.values())),
             volatile=any(scanner.hidden_inputs(text).unknowable for text in (macros, *texts.values())),
         )
 
@@ -102,7 +102,7 @@ def take(search: Search, *, guess: bool = True) -> Snapshot:
             text = own[path] = Path(full).read_bytes()
             seen[path] = files.digest_of(text), None
             operands = _own_operands(text)
-            computed |= scanner.has_computed_include(text)
+            computed |= bool(scanner.computed_includes(text))
             volatile |= scanner.hidden_inputs(text).unknowable
         fresh = {(os.path.dirname(path) if each[0] == '"' else "", each) for each in operands} - followed
         followed |= fresh

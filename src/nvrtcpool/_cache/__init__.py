@@ -2,6 +2,17 @@
 
 from .claims import Claim, Claims, Locks, Verdict
 from .store import Store
-from .table import Miss, Table, open_store, open_table
+from .table import Miss, Table, is_worth_keeping, open_store, open_table
 
-__all__ = ["Claim", "Claims", "Locks", "Miss", "Store", "Table", "Verdict", "open_store", "open_table"]
+__all__ = [
+    "Claim",
+    "Claims",
+    "Locks",
+    "Miss",
+    "Store",
+    "Table",
+    "Verdict",
+    "is_worth_keeping",
+    "open_store",
+    "open_table",
+]

@@ -5,7 +5,6 @@ folders. The key holds only how they lie within each other, and an entry's paths
 to each root whose path could have got into its result.
 """
 
-import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,14 +12,11 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import files, wire
 from nvrtcpool_worker.common.files import tidy
 from nvrtcpool_worker.common.flags import parse
-from nvrtcpool_worker.common.scanner import has_computed_include, mentions, quoted_paths, spliced
+from nvrtcpool_worker.common.scanner import spliced
 from nvrtcpool_worker.common.wire import to_c
 
 from .._resolve.resolver import ResolvedJob
-
-# A program can compute with a path, and leave no trace of it in the outputs. `__FILE__` gives the path of the file
-# where it is expanded. The other names can give any file's path.
-_OWN_PATH, _ANY_PATH = b"__FILE__", (b"__BASE_FILE__", b"__builtin_FILE", b"source_location")
+from .path_uses import read_headers
 
 Pins = tuple[str | None, ...]
 Grouped = tuple[tuple[wire.Dependency, ...], ...]  # for each root, and last for the working directory
@@ -82,59 +78,17 @@ def _roots_known_to(request: wire.Compile, folders: Folders, groups: Grouped) ->
     inner = (found[1].lstrip("/") for root in of_toolkit if (found := _locate(root, of_user)))
     paths = tuple(map(to_c, (*folders.roots, *inner)))
     own = zip((*of_user, request.directory), groups[folders.toolkit_roots :], strict=True)
-    headers = _read_headers(
+    headers = read_headers(
         tuple((root, *each[:2]) for root, group in own for each in group if files.is_contents(each[1]))
     )
 
-    words = [*request.name_expressions, *(flag.value for flag in parse(request.flags) if flag.name != "include-path")]
+    flags = parse(request.flags)
+    words = [*request.name_expressions, *(flag.value for flag in flags if flag.name != "include-path")]
     given = spliced(b"\n".join([request.source, *request.headers.values(), *map(to_c, words)]))
-    if headers is None or has_computed_include(given) or _mentions(given, headers.names):
+    if headers is None or headers.learn_more_with(given, (to_c(flag.macro) for flag in flags if flag.macro)):
         return folders.roots
     spelled_out = any(path in given or path in headers.paths for path in paths)
     return folders.roots if spelled_out else headers.roots
-
-
-class _Headers(NamedTuple):
-    names: frozenset[bytes]  # the words, and the macros made of them, that give a path
-    roots: frozenset[str]  # the roots below which code uses such a name
-    paths: bytes  # all that they quote
-
-
-@lru_cache(maxsize=32)
-def _read_headers(headers: tuple[tuple[str, str, bytes], ...]) -> _Headers | None:
-    """What the user's headers could learn of their paths. None if they could learn any path."""
-    texts = []
-    for root, path, digest in headers:
-        try:
-            with open(f"{root}/{path}", "rb") as file:
-                text = file.read()
-        except OSError:
-            return None
-        if files.digest_of(text) != digest or has_computed_include(text := spliced(text)):
-            return None
-        texts.append((root, text))
-    everything = b"\n".join(text for _, text in texts)
-    macros = re.findall(rb"#[ \t]*define[ \t]+(\w+)(.*)", everything)
-    own_path, any_path = _with_macros({_OWN_PATH}, macros), _with_macros(set(_ANY_PATH), macros)
-    roots = set()
-    for root, text in texts:
-        if _mentions(text, own_path | any_path):
-            code = re.sub(rb"(?m)^[ \t]*#.*", b"", text)
-            if _mentions(code, any_path):
-                return None
-            roots |= {root} if _mentions(code, own_path) else set()
-    return _Headers(frozenset(own_path | any_path), frozenset(roots), b"\n".join(set(quoted_paths(everything))))
-
-
-def _with_macros(names: set[bytes], macros: list[tuple[bytes, bytes]]) -> set[bytes]:
-    new = names
-    while new := {name for name, body in macros if name not in names and _mentions(body, new)}:
-        names = names | new
-    return names
-
-
-def _mentions(text: bytes, names: Iterable[bytes]) -> bool:
-    return any(name in text and mentions(text, name.decode()) for name in names)
 
 
 def _forms(root: str) -> tuple[bytes, ...]:

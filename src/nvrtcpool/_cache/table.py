@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common import files, printed, wire
 from nvrtcpool_worker.common.files import identity, library_files
 from nvrtcpool_worker.common.flags import parse
 
@@ -29,6 +29,7 @@ RESULTS_VERSION = 2
 
 _DEFAULT_SIZE = 4 << 30
 _MAX_EARLIER = 32
+_FAILED = "NVRTC_ERROR_COMPILATION"
 _INHERITED_LIMITS = resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_STACK
 
 
@@ -91,7 +92,8 @@ class Table:
         return key
 
     def get(self, key: str, job: ResolvedJob) -> wire.Result | Miss:
-        keys = (key, _fallback_key(key, job)) if job.fallbacks else (key,)
+        keys: tuple[str, ...] = (key, _fallback_key(key, job)) if job.fallbacks else (key,)
+        keys += (_failure_key(key),) if _is_verbatim(job) else ()
         if isinstance(found := self._find(keys, job), str):
             inodes = {each: self.store.inode(each) for each in keys}
             # An entry that was written before we took its inode would not make the miss stale, so we look again.
@@ -104,8 +106,9 @@ class Table:
         return any(self.store.inode(key) not in (0, inode) for key, inode in miss.inodes.items())
 
     def put(self, key: str, job: ResolvedJob, result: wire.Result) -> None:
-        assert result.status is None and result.dependencies is not None
-        folders, key = folders_of(job), _fallback_key(key, job) if result.fallback else key
+        assert is_worth_keeping(job, result) and result.dependencies is not None
+        key = _failure_key(key) if result.status else _fallback_key(key, job) if result.fallback else key
+        folders = folders_of(job)
         groups = grouped(result.dependencies, folders)
         made = result.log, result.outputs, result.lowered_names, result.seconds, result.method, result.explanation
         entry = _Entry(key, (), pins(job, folders, groups, result), groups, *made, result.fallback)
@@ -117,12 +120,12 @@ class Table:
         self.store.write(key, wire.pack(entry))
 
     def _find(self, keys: tuple[str, ...], job: ResolvedJob) -> wire.Result | str:
-        reason = None
+        reason, failure = None, keys[-1] if _is_verbatim(job) else None
         for entry in chain.from_iterable(map(self._entries, keys)):
             if (objection := _objection(entry, job)) is None:
                 made = entry.log, entry.outputs, entry.lowered_names, entry.seconds, None, entry.method
-                read = _read(entry, job)
-                return wire.Result(None, *made, entry.explanation, read=read, cached=True, fallback=entry.fallback)
+                read, status = _read(entry, job), _FAILED if entry.key == failure else None
+                return wire.Result(status, *made, entry.explanation, read=read, cached=True, fallback=entry.fallback)
             reason = reason or objection
         return reason or "no entry has this source, these flags and this NVRTC"
 
@@ -159,6 +162,22 @@ def open_table(cache: object, name: object) -> Table | None:
     if not isinstance(name, str):
         raise ConfigError(f"cache_key must be a string, not {name!r}")
     return None if cache is False or cache is None else Table(open_store(cache), name)
+
+
+def is_worth_keeping(job: ResolvedJob, result: wire.Result) -> bool:
+    """Jitify finds a kernel's headers by compiles that must fail, for want of a header, and those take seconds."""
+    if result.status is None:
+        return True
+    return result.status == _FAILED and _is_verbatim(job) and printed.missing_header(result.log) is not None
+
+
+def _is_verbatim(job: ResolvedJob) -> bool:
+    return isinstance(job.request, wire.Compile) and job.request.verbatim
+
+
+def _failure_key(key: str) -> str:
+    """An earlier release would take any entry under the job's own key for a success."""
+    return key[:24] + files.digest_of(wire.pack((key, _FAILED))).hex()
 
 
 def _fallback_key(key: str, job: ResolvedJob) -> str:

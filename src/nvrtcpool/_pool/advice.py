@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 
 from nvrtcpool_worker.common.flag_table import LINKER, NVRTC
-from nvrtcpool_worker.common.flags import parse, values
+from nvrtcpool_worker.common.flags import parse, search_path
 from nvrtcpool_worker.common.wire import Compile, Hello, Result
 
 from .._cuda.toolkit import STD_HEADERS, header_version, missing_headers
@@ -67,7 +67,7 @@ def misconfiguration(request: Compile, arch: str, result: Result, hello: Hello) 
                     f"{' '.join(flag.words)} needs NVRTC {flag.facts.since} or later, and this is {release}: drop "
                     f"the option, or set NVRTC_PATH to a newer library"
                 )
-    for folder in (*values(flags, "include-path"), *request.toolkit_dirs):
+    for folder in (*search_path(flags), *request.toolkit_dirs):
         if f"{folder.rstrip('/')}/" in log and (version := header_version(folder) or header_version(f"{folder}/..")):
             blamed = re.search(rf"^{re.escape(folder.rstrip('/'))}/.*\(\d+\): (catastrophic )?error", log, re.MULTILINE)
             if blamed and version[0] != hello.version[0]:

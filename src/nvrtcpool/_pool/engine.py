@@ -22,7 +22,7 @@ from nvrtcpool_worker.common import files, scanner, wire
 from .._base.errors import CLOSED, Error, PoolClosed
 from .._base.loop import Loop
 from .._base.threads import Helpers, log, survive
-from .._cache import Miss, Table, Verdict
+from .._cache import Miss, Table, Verdict, is_worth_keeping
 from .._model.outcomes import Stats
 from .._resolve.resolver import ResolvedJob
 from .._workers.backend import Backend
@@ -120,7 +120,7 @@ class Engine(Loop):
         if not _is_hit(reply):
             self._count(reply)
         step = reply if self.backend.runs_fallbacks else compile.attempts.after(reply)
-        if isinstance(step, wire.Result) and not step.status:
+        if isinstance(step, wire.Result) and is_worth_keeping(compile.job, step):
             request = compile.job.request
             if compile.claim and isinstance(request, wire.Compile) and request.verbatim and len(compile.waiting) == 1:
                 self._unstored[compile.claim.miss.key] = compile, step

@@ -10,7 +10,7 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from nvrtcpool_worker.common import files, prefix, remainder, scanner, wire
-from nvrtcpool_worker.common.flags import Flag, parse, values
+from nvrtcpool_worker.common.flags import Flag, parse, search_path, values
 
 from .._cuda.toolkit import Library
 
@@ -141,7 +141,7 @@ def _hashes(
     job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape, parts: dict[str, Part], library: Library
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The outline's `prefixes` and `wordings`."""
-    start = hash((library, job.directory, *values(flags, "include-path"), *values(flags, "pre-include"), *job.headers))
+    start = hash((library, job.directory, *search_path(flags), *values(flags, "pre-include"), *job.headers))
 
     def chained(cuts: Sequence[prefix.Cut], edits: list[prefix.Edit], first: int) -> tuple[int, ...]:
         steps = ((text, remainder.beside(job, text)) for text in prefix.pieces(job.source, cuts, edits))

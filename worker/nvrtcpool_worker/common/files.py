@@ -7,7 +7,7 @@ from _blake2 import blake2b  # hashlib's own, without the time and memory that l
 from collections.abc import Iterable, Sequence
 
 from . import scanner
-from .flags import Flag, values
+from .flags import Flag, search_path
 from .wire import Compile, Dependency
 
 # Digests for what is not a file's contents.
@@ -118,7 +118,7 @@ def in_toolkit(path: str, request: Compile) -> bool:
 
 def includes_own_file(request: Compile, flags: Sequence[Flag], text: bytes) -> bool:
     """Whether an include in this part of the source finds a header that is not the toolkit's."""
-    operands, folders = scanner.operands(text), ([os.path.dirname(request.name)], values(flags, "include-path"))
+    operands, folders = scanner.operands(text), ([os.path.dirname(request.name)], search_path(flags))
     return any(operand[1:] in request.headers for operand in operands) or any(
         not in_toolkit(path, request) and os.path.exists(os.path.join(request.directory, path))
         for operand in operands

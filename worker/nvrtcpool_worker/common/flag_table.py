@@ -8,7 +8,7 @@ Safe for (a dot means that it is not known to be):
 W  a shared worker: it changes nothing in later compiles. -G, --restrict and --Ofast-compile=max are known to.
 C  a checkpoint. The outputs of -G and -dlto hold names that count all lines and macros, and a checkpoint adds some.
 M  --minimal. The outputs of -rdc and -G are known to differ under it.
-K  keeping in the cache: it writes no file, and reads none that the include trace does not show.
+K  keeping in the cache: it touches no file but those that a result's dependencies list.
 L  a shared worker, in a link. nvJitLink is another library, with its own state.
 R  a replay: it touches no file, so it may come from a stranger's bundle.
 
@@ -77,7 +77,7 @@ WC.K.R word  frandom-seed                      since=12.9
 WCMK.R free  define-macro -D
 WCMK.R free  undefine-macro -U
 WCMK.R free  include-path -I                   adds
-...... word  use-bundled-headers
+.C.K.. word  use-bundled-headers
 WC.K.R free  pre-include -include              adds
 WC.K.R -     no-source-include
 WCMK.R word  std

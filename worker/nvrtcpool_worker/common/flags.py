@@ -55,6 +55,12 @@ def values(flags: Iterable[Flag], name: str) -> list[str]:
     return [flag.value for flag in flags if flag.name == name]
 
 
+def search_path(flags: Iterable[Flag]) -> list[str]:
+    """The folders that these flags have NVRTC search for headers, in order."""
+    endings = {"include-path": ("",), "use-bundled-headers": ("", "/cccl")}
+    return [flag.value + ending for flag in flags for ending in endings.get(flag.name, ())]
+
+
 def awaits_value(word: str) -> bool:
     """Whether NVRTC takes the next word for this flag's value."""
     name, value = _split(word.strip(), _LONG_NAMES, "DUI")

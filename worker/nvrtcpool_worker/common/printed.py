@@ -4,6 +4,7 @@ Descriptors 1 and 2 are one file that the pool holds too. So printing never bloc
 """
 
 import os
+import re
 import resource
 from collections.abc import Container
 from functools import cache
@@ -58,6 +59,14 @@ def reports_no_memory(log: str) -> bool:
         if not quotes_the_source and line.rstrip(" .").endswith(_ALLOCATION_FAILURES):
             return True
     return False
+
+
+def missing_header(log: str) -> str | None:
+    """The header whose absence ended the compile."""
+    found = re.findall(
+        r'(?m)^\S.*: catastrophic error: (?:cannot|could not) open source file "(.+?)"(?: \(no .*)?$', log
+    )
+    return found[0] if len(found) == 1 else None
 
 
 def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tuple[Trace, bool, bytes]:

@@ -1,7 +1,7 @@
 """Reads what C++ text includes, without a preprocessor. No I/O.
 
-`directives` and `includes` pass over comments and literals, and are exact within `readable_length`. Every other
-function looks at comments, literals and dead branches too, so it may find too much but never too little.
+`blanked`, `directives` and `includes` pass over comments and literals, and are exact within `readable_length`. Every
+other function looks at comments, literals and dead branches too, so it may find too much but never too little.
 
 An *operand* is a file's name with its opening `<` or `"`. Patterns are compiled on first use, since every worker
 imports this module.
@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .flags import Flag, parse, values
+from .flags import Flag, parse, search_path, values
 from .wire import Compile, to_c
 
 _NOISE = rb"""(?xs)
@@ -26,7 +26,7 @@ _OBSCURE = rb"""%:|\?\?[=/]|[\r\f\v]|\\[ \t]+\n|\\\\\n|[\w/*](?:\\\n)+[\w/*"']""
 _DIRECTIVE = rb"(?m)^[ \t]*(?P<sign>\#)[ \t]*(?P<name>\w*)[ \t]*(?P<rest>.*)\n"
 _OPERAND = rb'<[^>\n]+>|"[^"\n]*"'
 _GAP = rb"(?:[ \t]|/\*[^*]*\*+(?:[^/*][^*]*\*+)*/)"  # a space or a comment
-_COMPUTED = rb"(?:#|%%:)%s*include(?:_next)?%s+[A-Za-z_]" % (_GAP, _GAP)
+_COMPUTED = rb"(?:#|%%:)%s*include(?:_next)?%s+([A-Za-z_]\w*)" % (_GAP, _GAP)
 _SUITS_MINIMAL = rb'#[ \t]*include[ \t]*[<"]cuda_(?:fp16|bf16)\.h[>"]'
 _VOLATILE = rb"__(?:DATE|TIME|TIMESTAMP)__|__has_embed|#\s*embed\b"
 _PROBE = rb'(?i)has_include\w*(\s*\(\s*(?:<[^>\n]+>|"[^"\n]+"))?'
@@ -65,8 +65,13 @@ class HiddenInputs(NamedTuple):
         return (path for probe in self.probes for path in candidates(probe, beside, search))
 
 
+def blanked(text: bytes) -> bytes:
+    """With spaces in place of its comments and of the contents of its literals."""
+    return re.sub(_NOISE, _blank, text)
+
+
 def directives(text: bytes) -> Iterator[Directive]:
-    code, position, depth = re.sub(_NOISE, _blank, text), 0, 0
+    code, position, depth = blanked(text), 0, 0
     for match in re.finditer(_DIRECTIVE, code):
         name = match["name"]
         depth -= name in (b"endif", b"else") or name.startswith(b"elif")
@@ -117,10 +122,11 @@ def candidates(operand: str, beside: Iterable[str], search: Sequence[str]) -> It
     return (os.path.join(folder, operand[1:]) for folder in ((*beside, *search) if operand[0] == '"' else search))
 
 
-def has_computed_include(text: bytes) -> bool:
-    """Whether a macro gives the operand of an include. Only spaces and comments can precede a directive."""
+def computed_includes(text: bytes) -> set[bytes]:
+    """The macros that give the operand of an include. Only spaces and comments can precede a directive."""
     text = spliced(text)
-    return bool(re.search(_COMPUTED, text) and re.search(rb"(?m)(?:^|\r|\*/)[^\w\n/]*" + _COMPUTED, text))
+    ends = [match.end() for match in re.finditer(rb"include(?:_next)?%s+[A-Za-z_]\w*" % _GAP, text)]
+    return set(re.findall(rb"(?m)(?:^|\r|\*/)[^\w\n/]*" + _COMPUTED, text[: ends[-1]])) if ends else set()
 
 
 def hidden_inputs(text: bytes) -> HiddenInputs:
@@ -160,14 +166,15 @@ def may_read_files(request: Compile) -> bool:
 
 def may_read_own_files(request: Compile) -> bool:
     """Whether it may read a file that is not the toolkit's."""
-    if request.headers or any(flag.name in ("include-path", "pre-include") for flag in parse(request.flags)):
+    if request.headers or search_path(flags := parse(request.flags)) or values(flags, "pre-include"):
         return may_read_files(request)
     return re.search(rb"include(?!\s*<[^/])", request.source) is not None
 
 
 def spliced(text: bytes) -> bytes:
     """`text` with its continued lines joined, so that no name can hide across a line end."""
-    return re.sub(rb"(?:\\|\?\?/)[ \t]*\r?\n", b"", text) if b"\\" in text or b"??/" in text else text
+    mark = rb"(?:\\|\?\?/)" if b"??/" in text else rb"\\"  # a pattern that begins with a plain byte is far quicker
+    return re.sub(mark + rb"[ \t]*\r?\n", b"", text)
 
 
 def mentions(text: bytes, name: str) -> bool:

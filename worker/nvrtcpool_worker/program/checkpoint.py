@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from ..common import printed, remainder, wire
-from ..common.flags import parse, values
+from ..common.flags import parse, search_path
 from ..common.wire import Compile, Declined
 from . import channel, dependencies, fork, gate, process, renaming, traps
 from .attempt import Attempt, attempt
@@ -66,7 +66,7 @@ class _Checkpoint:
         job, name = self._first, os.fsdecode(operand[1:-1])
         yield job.name, job.source[:end]
         beside = [os.path.dirname(job.name)] * operand.startswith(b'"')
-        paths = (os.path.join(folder, name) for folder in (*beside, *values(self._flags, "include-path")))
+        paths = (os.path.join(folder, name) for folder in (*beside, *search_path(self._flags)))
         if path := name if name in job.headers else next(filter(os.path.isfile, paths), None):
             yield path, remainder.header_text(job, path)
 

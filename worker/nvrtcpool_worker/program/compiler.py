@@ -40,7 +40,7 @@ class Compiler:
         self._minimal.note(done)
         result = done.result._replace(seconds=time.perf_counter() - start, parse_seconds=done.parsed_at - start_at)
         if request.track:
-            result = result._replace(dependencies=dependencies.record(request, flags, done.trace, began))
+            result = result._replace(dependencies=dependencies.of_attempt(request, flags, done, began))
         return result
 
     def _sped_up(self, request: Compile, flags: Sequence[Flag]) -> Attempt | None:

@@ -12,12 +12,14 @@ import time
 from collections.abc import Sequence
 from functools import lru_cache
 
-from ..common import files, scanner
+from ..common import files, printed, scanner
 from ..common.files import tidy
-from ..common.flags import Flag, parse, values
+from ..common.flags import Flag, parse, search_path, values
 from ..common.wire import Compile, Dependency, Trace
+from .attempt import Attempt
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
+_BUNDLED_MARKER = ".nvrtc_headers_version"  # NVRTC installs its bundled headers anew unless this file suits it
 
 
 def start_clock(request: Compile) -> int:
@@ -34,12 +36,23 @@ def start_clock(request: Compile) -> int:
     return now
 
 
-def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: int) -> tuple[Dependency, ...] | None:
+def of_attempt(request: Compile, flags: Sequence[Flag], done: Attempt, began: int) -> tuple[Dependency, ...] | None:
+    """A compile that a missing header ended has read all that matters, unless it printed more than its trace."""
+    result = done.result
+    only_traced = request.verbatim and result.read is not None and "printed" not in result.outputs
+    if result.status and only_traced and (missing := printed.missing_header(result.log)):
+        return record(request, flags, done.read, began, missing)
+    return record(request, flags, done.trace, began)
+
+
+def record(
+    request: Compile, flags: Sequence[Flag], trace: Trace | None, began: int, missing: str = ""
+) -> tuple[Dependency, ...] | None:
     """None if the dependencies cannot all be known, or if one changed after `began`."""
     if request.failed:  # the first attempt began after the tick of its submission
         began = min(began, request.submitted_ns + 1)
     found: dict[str, Dependency] = {}
-    for attempt in ((flags, trace), *((parse(words), read) for words, read in request.failed)):
+    for attempt in ((flags, trace, missing), *((parse(words), read, "") for words, read in request.failed)):
         if (listed := _record_attempt(request, *attempt, began)) is None:
             return None
         found |= {each[0]: each for each in listed}
@@ -47,19 +60,20 @@ def record(request: Compile, flags: Sequence[Flag], trace: Trace | None, began: 
 
 
 def _record_attempt(
-    request: Compile, flags: Sequence[Flag], trace: Trace | None, began: int
+    request: Compile, flags: Sequence[Flag], trace: Trace | None, missing: str, began: int
 ) -> list[Dependency] | None:
     if trace is None:
         if scanner.may_read_files(request):
             return None
         trace = ()
     own_scan = scanner.hidden_inputs(scanner.text_of(request))
-    if not trace and not own_scan.probes:  # as with most generated kernels
+    markers = {tidy(f"{folder}/{_BUNDLED_MARKER}") for folder in values(flags, "use-bundled-headers")}
+    if not (trace or own_scan.probes or markers or missing):  # as with most generated kernels
         return None if own_scan.unknowable else []
-    search = tuple(tidy(folder) for folder in (*values(flags, "include-path"), *request.toolkit_dirs))
+    search = tuple(tidy(folder) for folder in (*search_path(flags), *request.toolkit_dirs))
     read = {path for _, path in trace}
 
-    seen = {path: files.look(path) for path in read}
+    seen = {path: files.look(path) for path in read | markers}
     if any(not files.is_contents(digest) and path not in request.headers for path, (digest, _) in seen.items()):
         return None
     try:
@@ -74,6 +88,11 @@ def _record_attempt(
     # A macro can carry a quoted operand into any of the user's files.
     beside = {os.path.dirname(path) for path in (request.name, *own_files)}
     own_probes = {path for scan in own_scans for path in scan.paths(beside, search)}
+    if missing:
+        includers = {"", *map(os.path.dirname, (request.name, *read))}
+        own_probes |= (absent := set(scanner.candidates(f'"{missing}', includers, search)))
+        if any(map(os.path.lexists, absent)):  # then it could not be opened for some passing reason
+            return None
     probes = {path for name, scan in scans.items() for path in scan.paths({os.path.dirname(name)}, search)}
     # Nothing dates an absence, so a file that was deleted after it had been probed shows only in its folder.
     if any(_folder_changed(path, began) for path in own_probes):

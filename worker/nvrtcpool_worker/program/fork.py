@@ -91,7 +91,7 @@ class _Fork:
             return result
         if not result.status:
             self._pages.note()
-        listed = dependencies.record(job, parse(job.flags), done.trace, self._began) if job.track else None
+        listed = dependencies.of_attempt(job, parse(job.flags), done, self._began) if job.track else None
         names, line = result.lowered_names, job.source.count(b"\n", 0, split.cuts[-1].end)
         return result._replace(
             lowered_names={each: names[split.slots.get(each, each)] for each in job.name_expressions if names},

@@ -12,7 +12,7 @@ from functools import cache
 
 from ..common.files import includes_own_file
 from ..common.flag_table import MINIMAL
-from ..common.flags import Flag, values
+from ..common.flags import Flag, search_path
 from ..common.scanner import hides_names, mentions, spliced, words_of
 from ..common.wire import OUT_OF_MEMORY, Compile
 from . import channel
@@ -37,7 +37,7 @@ class Minimal:
         """None if the job must be compiled in full."""
         if self._failures >= _MAX_FAILURES or not suits(request, flags, self._nvrtc):
             return None
-        search = hash((*values(flags, "include-path"), *request.headers))
+        search = hash((*search_path(flags), *request.headers))
         if b"include" in request.source and (
             search in self._shadowing or includes_own_file(request, flags, request.source)
         ):

@@ -112,7 +112,7 @@ class PrecompiledHeaders:
 
 
 def _setting(job: Compile) -> tuple[object, ...]:
-    may_look_beside = remainder.beside(job, job.source) or scanner.has_computed_include(job.source)
+    may_look_beside = remainder.beside(job, job.source) or scanner.computed_includes(job.source)
     folder = job.name.rpartition("/")[:2] if may_look_beside else None
     return job.flags, job.headers, job.toolkit_dirs, job.directory, folder
 
