@@ -4,14 +4,16 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from statistics import median
 
 import nvrtcpool
 import workloads
 from direct import Direct, locate
-from harness import new_pool, timed
+from harness import new_pool
 from nvrtcpool._base.machine import usable_cpus
 
 
@@ -20,6 +22,8 @@ def cub(figures, _):
     for count in (cores, 4 * cores, 16 * cores):
         title = f"CUB, {count} jobs on {cores} cores"
         contest(figures, title, workloads.cub_sweep(count), "ProcessPoolExecutor", "map", rounds=1 + 2 * (count < 100))
+    title, jobs = f"CUB, {4 * cores} jobs, with the checkpoint made", workloads.cub_sweep(4 * cores)
+    contest(figures, title, jobs, "ProcessPoolExecutor", "map, a second time", rounds=3)
     for ours in ("one at a time", "one at a time, one worker"):
         contest(figures, f"CUB, 8 jobs {ours}", workloads.cub_sweep(8), "in process", ours)
 
@@ -41,6 +45,7 @@ def worst_cases(figures, _):
     hidden = [job | {"headers": {"all.h": f"#if 1\n{source}#endif\n"}} for job in in_header]
     registers = [job | {"flags": [*job["flags"], f"-maxrregcount={32 + n % 4 * 8}"]} for n, job in enumerate(sweep(16))]
     cheap = [{"source": f'#include "a.h"\n{workloads.tiny(n)}', "headers": {"a.h": ""}} for n in range(20 * cores)]
+    unlike = [job | {"source": f"struct S{n};\n{source}"} for n, job in enumerate(sweep(8))]
     for title, jobs, how in (
         ("one job", sweep(1), "map"),
         ("two jobs at once", sweep(2), "map"),
@@ -49,6 +54,8 @@ def worst_cases(figures, _):
         ("a header uses the swept macro", in_header, "map"),
         ("a header uses it inside a conditional", hidden, "map"),
         ("four values of maxrregcount, 16 jobs", registers, "map"),
+        ("eight jobs with other includes each", unlike, "one at a time"),
+        ("tiny kernels that fail", [{"source": f"not C++ {n}"} for n in range(40)], "one at a time"),
         ("every job fails", workloads.cub_sweep(2 * cores, source + "not C++"), "map"),
         ("tiny kernels with an empty header", cheap, "map"),
     ):
@@ -59,16 +66,17 @@ def contest(figures, title, jobs, peer, ours, *, library=None, rounds=1):
     theirs = f"{ours}, unaccelerated" if peer == "accelerate=False" else peer
     runs = []
     for turn in range(rounds):
-        run = {name: _from_cold(name, jobs, library) for name in [theirs, ours][:: -1 if turn % 2 else 1]}
+        run = {name: from_cold(name, jobs, library) for name in [theirs, ours][:: -1 if turn % 2 else 1]}
         assert run[theirs][1] == run[ours][1], f"{title}: the outputs differ"
         runs.append((run[theirs][0], run[ours][0]))
     detail = "{:.2f} s against {:.2f} s".format(*map(median, zip(*runs, strict=True)))
     figures.add(f"{title} / {peer}", median(a / b for a, b in runs), "x", detail)
 
 
-def _from_cold(contestant, jobs, library):
+def from_cold(contestant, jobs, library=None, wrapper=(), **how):
+    """The seconds, and each job's outputs."""
     task = pickle.dumps((contestant, jobs, locate(library)))
-    return pickle.loads(subprocess.check_output([sys.executable, __file__], input=task))
+    return pickle.loads(subprocess.check_output([*wrapper, sys.executable, __file__], input=task, **how))
 
 
 _loaded = cache(Direct)
@@ -79,18 +87,29 @@ def _directly(toolkit, job):
     return result.cubin, result.ptx
 
 
+def _one(pool, job):
+    with suppress(nvrtcpool.CompileError):
+        return pool.compile(job)
+
+
 def _compile(contestant, jobs, toolkit):
+    began = time.perf_counter()
     if contestant == "in process":
-        return [_directly(toolkit, job) for job in jobs]
-    if contestant == "ProcessPoolExecutor":
+        outputs = [_directly(toolkit, job) for job in jobs]
+    elif contestant == "ProcessPoolExecutor":
         with ProcessPoolExecutor(usable_cpus()) as processes:
-            return list(processes.map(partial(_directly, toolkit), jobs))
-    ours = [nvrtcpool.Job(options=job.pop("flags", ()), **job) for job in jobs]
-    workers = 1 if "one worker" in contestant else None
-    with new_pool(workers, nvrtc=toolkit[0], accelerate="unaccelerated" not in contestant) as pool:
-        binaries = [each.binary for each in pool.map(ours)] if "map" in contestant else list(map(pool.compile, ours))
-    return [(binary.cubin, binary.ptx) if binary else (None, None) for binary in binaries]
+            outputs = list(processes.map(partial(_directly, toolkit), jobs))
+    else:
+        ours = [nvrtcpool.Job(options=job.pop("flags", ()), **job) for job in jobs]
+        workers = 1 if "one worker" in contestant else None
+        with new_pool(workers, nvrtc=toolkit[0], accelerate="unaccelerated" not in contestant) as pool:
+            if "a second time" in contestant:
+                list(pool.map(ours))
+                began = time.perf_counter()
+            made = [each.binary for each in pool.map(ours)] if "map" in contestant else [_one(pool, job) for job in ours]
+        outputs = [(binary.cubin, binary.ptx) if binary else (None, None) for binary in made]
+    return time.perf_counter() - began, outputs
 
 
 if __name__ == "__main__":
-    pickle.dump(timed(_compile, *pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+    pickle.dump(_compile(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)

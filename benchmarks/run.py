@@ -8,6 +8,7 @@ from pathlib import Path
 
 import bench_cache
 import bench_cores
+import bench_generated
 import bench_hosts
 import bench_limits
 import bench_ray
@@ -23,6 +24,8 @@ SECTIONS = {
     "headers": bench_worker.headers,
     "sweeps": bench_sweeps.cub,
     "cutlass": bench_sweeps.cutlass,
+    "generated": bench_generated.generated,
+    "pch": bench_generated.precompiled,
     "worst": bench_sweeps.worst_cases,
     "cold": bench_worker.cold,
     "throughput": bench_cores.throughput,
@@ -35,6 +38,7 @@ SECTIONS = {
     "limits": bench_limits.limits,
 }
 ON_REQUEST = {
+    "recorded": bench_generated.recorded,
     "million": bench_limits.million,
     "ray": bench_ray.cluster,
     "kernel-tuner": bench_hosts.kernel_tuner,

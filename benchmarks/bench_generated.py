@@ -1,0 +1,54 @@
+"""Code as generators write it, one kernel after another and from cold."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import workloads
+from bench_service import RUN
+from bench_sweeps import contest, from_cold
+from direct import locate
+from harness import timed
+
+_HALF = '#include <cuda_fp16.h>\nextern "C" __global__ void k(half *a) { a[threadIdx.x] = hexp(a[0]) * a[%d]; }'
+
+
+def generated(figures, _):
+    sources = enumerate(workloads.HEADER_HEAVY["CUB"].replace("REDUCE_WARPS", str(n)) for n in range(1, 9))
+    jobs = [{"source": f"// kernel {n}\n{source}", "name": f"k{n}.cu"} for n, source in sources]
+    contest(figures, "CUB, 8 jobs with a name and a banner each", jobs, "in process", "one at a time", rounds=3)
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(locate()[1][0], folder, ignore=shutil.ignore_patterns("cccl"), dirs_exist_ok=True)
+        jobs = [{"source": _HALF % n, "flags": [f"-I{folder}"]} for n in range(12)]
+        for ours in ("one at a time", "one at a time, one worker"):
+            contest(figures, f"12 kernels with half by -I, {ours}", jobs, "accelerate=False", ours, rounds=5)
+
+
+def precompiled(figures, _):
+    """A whole program that passes --pch, under `run` and by itself."""
+    sources = [workloads.HEADER_HEAVY["libcu++"].replace("REDUCE_WARPS", str(n)) for n in range(1, 9)]
+    for title, name, flags in (
+        ("one name", "kernel.cu", []),
+        ("a name each", "k{}.cu", []),
+        ("a flag that allows no checkpoint", "k{}.cu", ["--split-compile=1"]),
+        ("-G", "k{}.cu", ["-G"]),
+    ):
+        jobs = [{"source": each, "name": name.format(n), "flags": ["--pch", *flags]} for n, each in enumerate(sources)]
+        runs = [[_whole_program(jobs, wrapper) for wrapper in ((), RUN)] for _ in range(3)]
+        detail = "{:.2f} s against {:.2f} s".format(*map(median, zip(*runs, strict=True)))
+        figures.add(f"--pch, 8 kernels, {title} / the program alone", median(a / b for a, b in runs), "x", detail)
+
+
+def recorded(figures, _):
+    """RECORDED_JOBS names a file with a job on each line: a JSON object of `source`, `name`, `arch` and `flags`."""
+    jobs = list(map(json.loads, Path(os.environ["RECORDED_JOBS"]).read_text().splitlines()))
+    contest(figures, f"{len(jobs)} recorded jobs", jobs, "in process", "one at a time", rounds=3)
+
+
+def _whole_program(jobs, wrapper):
+    with tempfile.TemporaryDirectory() as folder:
+        variables = os.environ | {"NVRTCPOOL_CACHE_DIR": folder}
+        return timed(from_cold, "in process", jobs, wrapper=wrapper, cwd=folder, env=variables)[0]
