@@ -106,7 +106,9 @@ def _compile(contestant, jobs, toolkit):
             if "a second time" in contestant:
                 list(pool.map(ours))
                 began = time.perf_counter()
-            made = [each.binary for each in pool.map(ours)] if "map" in contestant else [_one(pool, job) for job in ours]
+            made = (
+                [each.binary for each in pool.map(ours)] if "map" in contestant else [_one(pool, job) for job in ours]
+            )
         outputs = [(binary.cubin, binary.ptx) if binary else (None, None) for binary in made]
     return time.perf_counter() - began, outputs
 

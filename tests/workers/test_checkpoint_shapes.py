@@ -35,6 +35,11 @@ SHAPES = {
     "a name each": lambda n, _, **more: job(INCLUDE + KERNEL % n, name=f"k{n}.cu", **more),
     "a file each": generated_file,
     "a banner": lambda n, _, **more: job(f"// n = {n}\n" * n + f"/* {n}\n */\n" + INCLUDE + KERNEL % n, **more),
+    "aliases between includes": lambda n, _, **more: job(
+        f"#include <cuda_fp16.h>\n// {n}\ntypedef __half X;\n using Y = X *;\n{INCLUDE}{KERNEL % f'sizeof(Y) * {n}'}",
+        name=f"k{n}.cu",
+        **more,
+    ),
     "a header in memory": lambda n, _, **more: job(
         f'{INCLUDE}#include "config.h"\n{KERNEL % "get()"}',
         {"config.h": "\n" * n + f"#pragma once\n__device__ int get() {{ assert(hidden); return {n} + __LINE__; }}"},
@@ -53,7 +58,7 @@ FLAGS = ["", "-lineinfo", "-rdc=true", "-rdc=true -lineinfo", "-G", "-dlto"]
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_shape_forks_where_that_is_exact(make_pool, tmp_path, shape, flags):
     jobs = [SHAPES[shape](n, tmp_path, options=flags.split()) for n in (1, 2, 3)]
-    holds_a_digest_of_the_name = flags == "-rdc=true -lineinfo" and shape in ("a name each", "a file each")
+    holds_a_digest_of_the_name = flags == "-rdc=true -lineinfo" and len({each.name for each in jobs}) > 1
     method = "plain" if flags in ("-G", "-dlto") or holds_a_digest_of_the_name else "checkpoint"
     assert methods(check(make_pool(), jobs)) == [method] * 3
 
@@ -85,12 +90,16 @@ def test_names_of_other_lengths_share_a_checkpoint_unless_the_symbols_hold_them(
     assert methods(check(make_pool(), mixed, run=one_by_one))[1:] == ["checkpoint", "plain", "plain"]
 
 
+AT_LINE = "#if __LINE__ == %d\n#define X 1\n#else\n#define X 2\n#endif\n"
 TELLING = {
     "__BASE_FILE__ in a header": ("__device__ char base[] = __BASE_FILE__;", "", STORE % "base[o[1]]"),
     "__BASE_FILE__ in the kernel": ("", "", STORE % "__BASE_FILE__[1]"),
     "a pasted __BASE_FILE__": ("#define J(a, b) a##b", "", STORE % "J(__BASE_, FILE__)[1]"),
     "__FILE__ before the includes": ("", "enum { X = __FILE__[1] };\n", STORE % "X"),
-    "__LINE__ before the includes": ("", "#if __LINE__ == 2\n#define X 1\n#else\n#define X 2\n#endif\n", STORE % "X"),
+    "__LINE__ before the includes": ("", AT_LINE % 2, STORE % "X"),
+    "a macro in an alias": ("", "#define X x[__FILE__[1] + __LINE__]\ntypedef char X;\n", STORE % "sizeof(x)"),
+    "__LINE__ after an alias": ("", "using A = int;\n" + AT_LINE % 3, STORE % "X"),
+    "a message about an alias": ("", "typedef int X;\n", "typedef float X;"),
     "a warning before the includes": ("", "#warning early\n", STORE % 1),
     "a macro that is defined again": ("", "#define X 1\n", "#define X 2\n" + STORE % "X"),
     "an error that names a macro's line": ("", "#define X(a) a\n", STORE % "X(1, 2)"),

@@ -34,7 +34,7 @@ class Process:
     spawn = classmethod(lambda cls, *_: cls())
     identify = send_signal = reserve_descriptors = close = lambda *_, **__: None
     fork = lambda _: Process()  # noqa: E731
-    reap = lambda *_, **__: True  # noqa: E731
+    is_parsing = reap = lambda *_, **__: True
     take_printed = state = lambda _: b""
 
 
@@ -299,6 +299,15 @@ def test_a_free_core_makes_a_checkpoint_beside_the_first_job(simulate):
     assert [each.beside for each in pool.checkpoints] == [first]
     assert pool.run([first], parse_seconds=1) == ["the first job with these includes"]
     assert pool.run(pool.sweep(1, HEAVY + "int a;")) == ["checkpoint"] and len(pool.checkpoints) == 1
+
+
+def test_a_fork_that_parses_for_longer_than_it_saved_gets_a_deeper_checkpoint_beside_it(simulate):
+    pool = simulate(2)
+    pool.run(pool.sweep(3))
+    pool.begin(f"{HEAVY}typedef float X;\n#include <heavier.h>\n")
+    assert len(pool.checkpoints) == 1
+    pool.wait(PARKED.seconds)
+    assert [each.request[1:] for each in pool.checkpoints] == [(cut, (wire.NAME, "SWEPT")) for cut in (0, 1)]
 
 
 def test_no_job_waits_for_a_guess_or_for_its_core(simulate):

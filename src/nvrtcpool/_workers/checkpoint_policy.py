@@ -84,14 +84,13 @@ class CheckpointPolicy:
         self, job: Submission, outline: Outline, idle: Collection[Checkpoint], memory_is_short: Callable[[], bool]
     ) -> Route:
         """A checkpoint for a free core to make while the job runs, if one is worth it."""
-        fitting, is_first = self._fitting(outline), self._history.is_first(outline)
-        options = self._history.options(outline, _deeper_cuts(outline, fitting), [outline])
-        if outline.asks_for_pch and not is_first:
+        if outline.asks_for_pch and not self._history.is_first(outline):
             return Route()
+        options = self._history.options(outline, _deeper_cuts(outline, self._fitting(outline)), [outline])
         if costly := [each for each in options if each.is_costly]:
             option = max(costly, key=lambda each: each.rank)
             drop = self._making_room(lambda each: each.last_ticket < option.finished[-1].ticket)
-        elif not fitting and (unknown := [each for each in options if not each.finished]) and not memory_is_short():
+        elif (unknown := [each for each in options if not each.finished]) and not memory_is_short():
             option = _most_general(outline, unknown)
             guesses = [each for each in self.all if each.wanted_ahead and not each.served]
             surplus = () if outline.asks_for_pch else tuple(guesses[: 1 - _MAX_GUESSES])

@@ -48,7 +48,6 @@ class CheckpointSet:
         return self._follow(self._policy.route(job, outline, free, reserved))
 
     def plan_beside(self, job: Submission, outline: Outline) -> Checkpoint | None:
-        job.was_weighed = True
         return self._follow(self._policy.plan_beside(job, outline, self._idle(), memory_is_short)).make
 
     def give_core_to(self, job: Submission) -> bool:

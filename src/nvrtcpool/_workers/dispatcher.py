@@ -49,13 +49,19 @@ class Dispatcher:
         self._checkpoints.prepare_spare(len(self._scheduler.busy))
 
     def make_checkpoint_beside(self) -> None:
-        """Gives a core that has nothing to do to a job that has run for a while."""
+        """Gives a core that has nothing to do to a job that has run for a while: a fork, for as long as it saved."""
         now, busy = self._workers.now(), self._scheduler.busy
         for worker in list(busy):
             if self._jobs.queue or not self._scheduler.free or len(busy) >= self._checkpoints.cores:
                 return
-            job, has_run = worker.work, worker.state is WorkerState.WORKING and worker.seconds(now) >= _BESIDE_SECONDS
-            if has_run and isinstance(job, Submission) and isinstance(job.outline, Outline) and not job.was_weighed:
+            job, origin = worker.work, worker.origin
+            if not (isinstance(job, Submission) and isinstance(job.outline, Outline)) or job.was_weighed:
+                continue
+            patience = origin.parked.seconds if origin and origin.parked else _BESIDE_SECONDS
+            if worker.state is WorkerState.WORKING and worker.seconds(now) >= patience:
+                job.was_weighed = True
+                if origin:
+                    origin.outgrown = worker.process.is_parsing()
                 self._make(self._checkpoints.plan_beside(job, job.outline))
 
     def on_ready(self, worker: Worker) -> None:

@@ -126,6 +126,9 @@ class Process:
         """The kernel's letter: T for stopped, Z for dead, and empty if it cannot be told."""
         return b"".join((self._forked_from or self)._stat()[:1])
 
+    def is_parsing(self) -> bool:
+        return printed.is_parsing(self._capture)
+
     def take_printed(self) -> bytes:
         return printed.take(self._capture)
 

@@ -4,8 +4,8 @@ A cut lies after each include that is outside comments and parentheses. If the i
 after the `#endif`, unless NVRTC is known to take that branch. Reading stops at anything that only a real preprocessor
 could follow. A misreading cannot change a result, since `traps` has NVRTC confirm each cut.
 
-A cut is *portable* if only directives and comments come before it. Such a prefix puts neither the source's name nor its
-line numbers into the program, so jobs with other names and other comments can share it.
+A cut is *portable* if only directives, comments and plain type aliases come before it. Such a prefix puts neither the
+source's name nor its line numbers into the program, so jobs with other names and other comments can share it.
 """
 
 import re
@@ -24,8 +24,9 @@ _OBJECT_LIKE = rb"(\w+)((?:[ \t].*)?)"
 _SIMPLE = rb"""(?:[\w \t(){}\[\]<>,.:;+\-*&|^~!=]|%(?!:)|\?(?!\?)|/(?![/*])|"[^"\\?\n\x80-\xff]*")*"""
 _TAKEN = rb"(?:ifdef |if (?:defined[ (]*)?)__CUDACC(?:_RTC)?__[ )]*"
 _GUARD = rb"(?:ifndef |if ! ?defined[ (]*)(\w+)[ )]*\ndefine \1(?: 1)?"
-# Comments that NVRTC never warns of.
-_COMMENTS = rb"(?:[ \t\n]|//(?:[^\n\\\xff]|\\.)*\n|/\*(?:(?!\*/|/\*)[^\\\xff]|\\.)*\*/)*"
+# Comments that NVRTC never warns of, and aliases such as CuPy puts between its includes.
+_GAP = rb"""(?x)(?: [ \t\n] | //(?:[^\n\\\xff]|\\.)*\n | /\*(?:(?!\*/|/\*)[^\\\xff]|\\.)*\*/
+                | (?:typedef|using)\ [\w :*=]*; )*"""
 # Directives that expand no macro, and directives that may expand one to their own line's number.
 _MOVABLE = rb"""(?x) include\ ?[<"].* | (?:define|undef|ifdef|ifndef|else|endif|error|warning)\b.*
   | (?:el)?if\ (?:defined[ (]+\w+\b|__CUDACC_RTC__\b|[ ()!&|01])* | pragma\ once"""
@@ -147,12 +148,20 @@ def _comments(text: bytes, directives: Iterable[scanner.Directive]) -> Iterator[
     for each in directives:
         gap, spelled = text[position : each.sign], _spelled(each)
         is_movable = re.fullmatch(_MOVABLE, spelled)
-        if not (re.fullmatch(_COMMENTS, gap) and (is_movable or re.fullmatch(_FIXED, spelled))):
+        if not (re.fullmatch(_GAP, gap) and (is_movable or re.fullmatch(_FIXED, spelled))):
             return
-        lines_dropped += gap.count(b"\n")
-        lines_kept = 0 if is_movable else lines_dropped
-        yield Edit(position, each.sign, b"\n" * lines_kept)
+        aliases = _without_macros(each.code)
+        lines_dropped += gap.count(b"\n") - aliases.count(b"\n")
+        if (lines_kept := 0 if is_movable else lines_dropped) < 0:
+            return
+        yield Edit(position, each.sign, aliases + b"\n" * lines_kept)
         position, lines_dropped = each.end, lines_dropped - lines_kept
+
+
+def _without_macros(code: bytes) -> bytes:
+    """The code on one line, after a test that none of its words is a macro, which could expand to `__FILE__`."""
+    tests = b" || ".join(b"defined " + word for word in re.findall(rb"\w+", code))
+    return b"#if %s\n#error\n#endif\n%s\n" % (tests, b" ".join(code.split())) if tests else b""
 
 
 def _spelled(directive: scanner.Directive) -> bytes:

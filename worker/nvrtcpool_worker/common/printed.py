@@ -37,6 +37,12 @@ def take(descriptor: int) -> bytes:
     return os.pread(descriptor, min(size, MAX_PRINTED), 0)
 
 
+def is_parsing(descriptor: int) -> bool:
+    """Whether the compile that is printing its trace here has yet to reach the end of its source."""
+    size, end = os.lseek(descriptor, 0, os.SEEK_CUR), to_c(f"{_TRACE_END}\n")
+    return os.pread(descriptor, len(end), max(size - len(end), 0)) != end
+
+
 def is_cut_off(output: bytes) -> bool:
     return len(output) in (MAX_PRINTED, resource.getrlimit(resource.RLIMIT_FSIZE)[0])
 

@@ -134,6 +134,8 @@ class _Checkpoint:
 
     def _explain(self, log: str) -> Declined:
         if not (used := traps.sprung(log, self._swept)):
+            if log.startswith(traps.PREFIX_NAME):
+                return Declined("its code before the includes uses a macro, or fails", (wire.NAME,), self._cut)
             return Declined("its includes do not compile by themselves, or are not reached")
         part, file = next(iter(used.items()))
         if file == wire.GATE:
