@@ -242,6 +242,11 @@ def test_a_header_that_only_the_program_can_open():
     assert output_of(*RUN, *calling_nvrtc(script)) == (0, "0\n", warning)
 
 
+def test_the_librarys_digest_is_taken_while_the_command_starts(tmp_path):
+    script = f"import os, support; support.wait_until(lambda: os.path.isdir({str(tmp_path / 'digests-v2')!r}))"
+    assert output_of("env", f"NVRTCPOOL_CACHE_DIR={tmp_path}", *RUN, sys.executable, "-c", script) == (0, "", "")
+
+
 def test_a_wish_for_a_precompiled_header_is_granted(needs):
     needs(12, 8)
     script = """

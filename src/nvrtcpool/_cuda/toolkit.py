@@ -81,6 +81,11 @@ def find_toolkit(nvrtc: str | os.PathLike[str] | None = None, *, optional: bool 
     return Toolkit(Library.at(str(library)), reason, *_find_headers(library))
 
 
+def libraries_at_hand() -> Iterator[Path]:
+    """The NVRTCs that a program on this machine is likely to load, the likeliest first. Some may be the same file."""
+    return filter(None, (_newest(folder, "libnvrtc.so") for folder, _ in _library_folders()))
+
+
 def find_tool(name: str) -> str:
     """The path of ptxas or nvdisasm: beside the default NVRTC, or else where NVIDIA's pathfinder finds it."""
     folders = [root / "bin" for root, _ in _named_toolkits()] + [Path("/usr/local/cuda/bin"), Path("/opt/cuda/bin")]

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nvrtcpool_worker.common.files import temporary_folder
+from nvrtcpool_worker.common.files import library_files, temporary_folder
 
 from .._base.errors import ToolUnavailable
 from .._base.threads import survive
+from .._cache.libraries import digests_of
+from .._cuda.toolkit import libraries_at_hand
 from .._model.outcomes import Stats
 from .._pool.config import PoolConfig
 from .._resolve.overrides import overrides
@@ -20,6 +22,8 @@ from .connection import MAX_PATH_BYTES
 from .dial import ask, greeted
 from .frames import ProtocolError
 from .listener import listening
+
+_MAX_HASHED = 3
 
 
 def with_own_server(words: Sequence[str], config: PoolConfig) -> tuple[int, Stats]:
@@ -34,6 +38,9 @@ def with_own_server(words: Sequence[str], config: PoolConfig) -> tuple[int, Stat
         except (OSError, RuntimeError):  # the command has started, and can compile for itself
             listener.close()
             return command.wait(), Stats()
+        if table := config.table:
+            with suppress(RuntimeError):
+                threading.Thread(target=_hash_libraries, args=[table.store.folder], daemon=True).start()
         status, counts = command.wait(), server.engine.stats()
         server.stop()
         thread.join()
@@ -53,6 +60,13 @@ def with_server(words: Sequence[str], path: Path, *, counted: bool) -> tuple[int
         before, status = counts(Stats()), _start(words, path.absolute()).wait()
         after = vars(counts(before))
     return status, Stats(**{name: after[name] - count for name, count in vars(before).items() if name != "workers"})
+
+
+def _hash_libraries(cache: Path) -> None:
+    """A cache's first job waits 0.1 s for the digest of its NVRTC, unless that was taken while the command started."""
+    with suppress(OSError, MemoryError):
+        for library in list(dict.fromkeys(map(os.path.realpath, libraries_at_hand())))[:_MAX_HASHED]:
+            digests_of(library_files(library), cache)
 
 
 def _start(words: Sequence[str], socket: Path) -> Command:

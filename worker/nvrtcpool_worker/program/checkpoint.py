@@ -7,6 +7,7 @@ One call of NVRTC returns in several processes:
 - in each fork, with its job's result.
 """
 
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -119,6 +120,7 @@ class _Checkpoint:
             return
         os.chdir("/")  # do not keep the user's folder busy
         process.trim()
+        gc.disable()  # a fork is short-lived, and a collection would copy every page of Python's objects
         pages = WrittenPages()
         channel.send(wire.Parked(seconds, process.private_memory()))
         gate.fork_on_request()

@@ -71,6 +71,7 @@ class _Fork:
             return declined
         if (text := remainder.anchored(job, split.remainder)) is None:
             return Declined(BESIDE)
+        self._pages.copy()
         os.write(2, parsed.printed)
         try:
             gate.open_on(split.opening + text)

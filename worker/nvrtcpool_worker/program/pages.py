@@ -1,6 +1,6 @@
-"""Lets a spare fork copy, while it waits, the pages that its job will write to.
+"""Lets a fork copy in bulk the pages that its job will write to. A spare fork does so while it waits.
 
-The front end's last passes write to half of what the prefix allocated, at one page fault each. The first fork to
+The front end's last passes write to most of what the prefix allocated, at one page fault each. The first fork to
 succeed notes the pages that it wrote, in memory that all forks of its checkpoint share.
 """
 
@@ -23,6 +23,7 @@ class WrittenPages:
             spans = re.findall(rb"(?m)^(\w+)-(\w+) rw-p", maps.read())
         self._spans = [range(int(start, 16), int(end, 16), mmap.PAGESIZE) for start, end in spans]
         self._marks = mmap.mmap(-1, 1 + sum(map(len, self._spans)))  # whether they are noted, and a byte for each page
+        self._are_copied = False
 
     def note(self) -> None:
         if self._marks[0]:
@@ -34,7 +35,9 @@ class WrittenPages:
                 marks.append(pagemap.read(len(span) * 8)[7::8].translate(_IS_OWN).ljust(len(span), b"\0"))
             self._marks[:] = b"\1" + b"".join(marks)
 
-    def copy(self, interrupted: Callable[[], bool]) -> None:
+    def copy(self, interrupted: Callable[[], bool] = lambda: False) -> None:
+        if self._are_copied or not self._marks[0]:
+            return
         offset, pending = 1, 0
         for span in self._spans:
             for run in re.finditer(b"\1{1,%d}" % _BATCH, self._marks[offset : offset + len(span)]):
@@ -45,3 +48,4 @@ class WrittenPages:
                         return
                     pending = 0
             offset += len(span)
+        self._are_copied = True
