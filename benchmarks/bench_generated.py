@@ -50,5 +50,8 @@ def recorded(figures, _):
 
 def _whole_program(jobs, wrapper):
     with tempfile.TemporaryDirectory() as folder:
-        variables = os.environ | {"NVRTCPOOL_CACHE_DIR": folder}
+        variables = os.environ | {
+            "NVRTCPOOL_CACHE_DIR": folder,
+            "NVRTC_PCH_HEAP_SIZE": str(1 << 30),
+        }  # or it makes none
         return timed(from_cold, "in process", jobs, wrapper=wrapper, cwd=folder, env=variables)[0]

@@ -244,7 +244,8 @@ def test_a_header_that_only_the_program_can_open():
 
 def test_the_librarys_digest_is_taken_while_the_command_starts(tmp_path):
     script = f"import os, support; support.wait_until(lambda: os.path.isdir({str(tmp_path / 'digests-v2')!r}))"
-    assert output_of("env", f"NVRTCPOOL_CACHE_DIR={tmp_path}", *RUN, sys.executable, "-c", script) == (0, "", "")
+    variables = f"NVRTCPOOL_CACHE_DIR={tmp_path}", f"TMPDIR={tmp_path}"  # which may hold a digest too
+    assert output_of("env", *variables, *RUN, sys.executable, "-c", script) == (0, "", "")
 
 
 def test_a_wish_for_a_precompiled_header_is_granted(needs):

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from differential import STORE, check
+from differential import STORE, check, one_by_one
 
 import workloads
 from marks import choose
@@ -102,8 +102,9 @@ USES = {
     "by pasting": "#define JOIN(a, b) a##b\n#if JOIN(SW, EPT) > 1\nenum { X = 1 };\n#else\nenum { X = 2 };\n#endif",
     "as text": "#define S_(x) #x\n#define S(x) S_(x)\n#define USE S(SWEPT)\nenum { X = sizeof USE };",
     "through another": "#define OUTER SWEPT\nenum { X = OUTER };",
+    "in a conditional": "#if 1\nenum { X = SWEPT };\n#endif",
     "undefined": "#if 1\n#undef SWEPT\n#endif\nenum { X = 1, SWEPT = 5 };",
-    "redefined": "#if 1\n#undef SWEPT\n#define SWEPT 8\n#endif\nenum { X = 1 };",
+    "redefined": '#pragma push_macro("SWEPT")\n#define SWEPT 8\nenum { X = 1 };',
     "defined again": "#define SWEPT 1\nenum { X = 1 };",
 }
 
@@ -116,7 +117,7 @@ def test_a_macro_that_a_header_touches_stays_in_the_prefix(make_pool, how):
     outcomes = check(make_pool(), jobs)
     assert methods(outcomes) == ["checkpoint", "checkpoint", "plain"]
     assert re.fullmatch(
-        "a.h uses the macro SWEPT|a header undefines or redefines the macro SWEPT", outcomes[2].explanation
+        "a.h (uses|may use) the macro SWEPT|a header undefines or redefines the macro SWEPT", outcomes[2].explanation
     )
 
 
@@ -133,6 +134,19 @@ def test_comments_dead_code_and_tests_for_a_definition_are_no_use(make_pool):
     )
     jobs = sweep('#include "a.h"\n' + STORE % "SWEPT", headers={"a.h": header})
     assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 3
+
+
+@pytest.mark.parametrize("how", choose(USES, test=["in a conditional", "undefined"]))
+def test_a_guess_finds_a_macros_use_by_its_trap(make_pool, how):
+    headers, pool = {"a.h": COSTLY + USES[how]}, make_pool(2)
+    jobs = sweep('#include "a.h"\n' + STORE % "X * 100 + SWEPT", (1, 22), headers=headers, options=["-w"])
+    assert methods(check(pool, jobs, run=one_by_one)) == ["plain"] * 2
+
+
+def test_no_crowd_waits_for_the_parse_of_a_header_that_mentions_its_macro(make_pool):
+    headers = {"a.h": '#include "b.h"', "b.h": f"{COSTLY}#ifdef __CUDACC__\nenum {{ X = SWEPT }};\n#endif"}
+    outcomes = check(make_pool(), sweep('#include "a.h"\n' + STORE % "X", headers=headers))
+    assert {each.explanation for each in outcomes} == {"b.h may use the macro SWEPT"}
 
 
 def test_a_macro_that_breaks_a_header_still_does(make_pool):

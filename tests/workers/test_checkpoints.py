@@ -218,8 +218,8 @@ def test_shared_pages_count_once_and_a_checkpoint_makes_way_for_a_job(make_pool,
     monkeypatch.setattr("nvrtcpool._resolve.memory.usable_memory", lambda: 2 * (750 << 20))
     pool = make_pool(4)
     fields = {"headers": {"large.h": "".join(f"struct S{n} {{ int a, b; }};" for n in range(25_000))}}
-    for n in range(3):
-        pool.compile('#include "large.h"\n', defines={"N": n}, **fields)
+    for n in range(3):  # after a success, each fork would copy the pages that the successful fork wrote
+        assert pool.submit('#include "large.h"\nnonsense', defines={"N": n}, **fields).exception()
     (checkpoint,) = parked(pool)
     memory = psutil.Process(checkpoint).memory_info()
     assert 5 * (memory.rss - memory.shared) > 750 << 20

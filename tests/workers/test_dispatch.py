@@ -254,7 +254,7 @@ def test_a_job_that_its_fork_declines_is_compiled_plainly(simulate):
 
 def test_jobs_that_can_all_start_at_once_get_no_checkpoint(simulate):
     pool = simulate(2)
-    assert "checkpoint" not in pool.run(pool.sweep(2)) and not pool.checkpoints
+    assert "checkpoint" not in pool.run(pool.sweep(2), parse_seconds=1) and not pool.checkpoints
     assert pool.run(pool.sweep(3)) == ["checkpoint"] * 3 and len(pool.checkpoints) == 1
 
 
@@ -280,7 +280,7 @@ def test_a_crowds_cut_is_the_last_at_which_the_jobs_agree(simulate, headers, swe
     for n in range(3):
         pool.submit(f'#include "a.h"\n{HEAVY}#include "{n}.h"\n', defines={"SAME": 1, "SWEPT": n}, headers=headers)
     pool.step()
-    assert [each.request[1:] for each in pool.checkpoints] == [(1, swept)]
+    assert [each.request[1:3] for each in pool.checkpoints] == [(1, swept)]
 
 
 def test_a_search_that_changes_one_macro_at_a_time_needs_one_checkpoint(simulate):
@@ -307,7 +307,7 @@ def test_a_fork_that_parses_for_longer_than_it_saved_gets_a_deeper_checkpoint_be
     pool.begin(f"{HEAVY}typedef float X;\n#include <heavier.h>\n")
     assert len(pool.checkpoints) == 1
     pool.wait(PARKED.seconds)
-    assert [each.request[1:] for each in pool.checkpoints] == [(cut, (wire.NAME, "SWEPT")) for cut in (0, 1)]
+    assert [each.request[1:3] for each in pool.checkpoints] == [(cut, (wire.NAME, "SWEPT")) for cut in (0, 1)]
 
 
 def test_no_job_waits_for_a_guess_or_for_its_core(simulate):
@@ -372,13 +372,37 @@ def test_a_macro_that_the_prefix_uses_stays_in_it(simulate):
     assert [each.request.swept for each in pool.checkpoints] == [(wire.NAME, "SWEPT")] * 2
 
 
+def test_a_macro_that_a_header_may_use_is_swept_only_once_many_jobs_have_shown_it_worth_a_try(simulate):
+    pool = simulate()
+    jobs = pool.sweep(70)
+    assert pool.working().sent.cautious
+    pool.say(pool.working(), wire.Declined("heavy.h may use SWEPT", ("SWEPT",), transient=True))
+    pool.until(lambda: pool.checkpoints, parse_seconds=1)
+    assert sum(job.state is ENDED for job in jobs) == 64 and not pool.working().sent.cautious
+
+
+@pytest.mark.parametrize("width", [15, 16])
+def test_a_cheap_checkpoint_goes_on_serving_only_if_a_core_is_left_for_its_spare(simulate, width):
+    pool = simulate(width)
+    jobs = pool.sweep(60)
+    pool.say(pool.working(), PARKED._replace(seconds=0.01))
+    hows = pool.run(jobs)
+    assert hows[:width] == ["checkpoint"] * width and any("too little time" in how for how in hows) == (width == 16)
+
+
+def test_no_crowd_waits_for_a_prefix_that_is_known_to_be_cheap(simulate):
+    pool = simulate()
+    pool.run(pool.sweep(1), parse_seconds=0.01)
+    assert set(pool.run(pool.sweep(9))) == {"its includes take too little time to be worth a checkpoint"}
+
+
 @pytest.mark.parametrize(("transient", "skips"), [(True, [1, 4, 16]), (False, [64, 256])])
 def test_a_declined_prefix_is_skipped_for_longer_each_time(simulate, transient, skips):
     pool = simulate()
     jobs = pool.sweep(sum(skips) + 2)
     for done in itertools.accumulate(skips):
         pool.say(pool.working(), wire.Declined("no", transient=transient))
-        pool.until(lambda: pool.checkpoints)
+        pool.until(lambda: pool.checkpoints, parse_seconds=1)
         assert sum(job.state is ENDED for job in jobs) == done
 
 
@@ -387,7 +411,10 @@ def test_each_register_limit_has_its_own_checkpoint_and_their_number_is_limited(
     pool = simulate()
     jobs = [pool.submit(HEAVY, defines={"SWEPT": n}, options=[f"-maxrregcount={32 + n % 3}"]) for n in range(9)]
     pool.step()
-    assert pool.run(jobs)[:6] == ["checkpoint", "checkpoint", "the pool holds as many checkpoints as it may"] * 2
+    assert (
+        pool.run(jobs, parse_seconds=1)[:6]
+        == ["checkpoint", "checkpoint", "the pool holds as many checkpoints as it may"] * 2
+    )
     assert len(before := set(pool.checkpoints)) == 2
     assert pool.run(pool.sweep(3)) == ["checkpoint"] * 3
     assert len(pool.checkpoints) == 2 and set(pool.checkpoints) != before

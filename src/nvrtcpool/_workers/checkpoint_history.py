@@ -12,6 +12,8 @@ from .._resolve.outline import Outline
 from .checkpoint import Checkpoint
 
 HORIZON = 256  # the waiting jobs of a family, and the finished jobs of the pool, that a decision looks at
+COSTLY_SECONDS = 0.03  # includes that take less cost no more CPU time than a fork does
+TOO_CHEAP = "its includes take too little time to be worth a checkpoint"
 _MAX_BACKOFFS = 4096
 _MAX_EXAMPLES = 8
 _SKIPS_IF_TRANSIENT, _SKIPS_IF_LASTING = 1, 64
@@ -23,6 +25,8 @@ class _Backoff:
     used: set[str] = field(default_factory=set)
     skip_count: int = 0
     skips_left: int = 0
+    doubted: frozenset[str] = frozenset()  # the parts that it may use. They count as used until `doubts_left` is 0
+    doubts_left: int = 0
 
 
 class Finished(NamedTuple):
@@ -39,10 +43,11 @@ class Option(NamedTuple):
     used: Collection[str]  # the parts that must stay in the prefix
     waiting: list[Outline]  # the jobs that could share it, that job among them
     finished: list[Finished]  # and those that could have
+    was_doubted: bool
 
     @property
     def is_costly(self) -> bool:
-        return bool(self.finished) and self.finished[-1].parse_seconds > wire.COSTLY_SECONDS
+        return bool(self.finished) and self.finished[-1].parse_seconds > COSTLY_SECONDS
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -66,19 +71,22 @@ class History:
         finished, any_length, options = self._finished_like(outline), self.suits_any_length(outline), []
         for cut in cuts:
             backoff = self._backoffs.get(outline.prefixes[cut]) or _Backoff()
-            fixed = backoff.used if any_length else backoff.used | {wire.NAME_LENGTH}
+            used = backoff.used | backoff.doubted if backoff.doubts_left else backoff.used
+            fixed = used if any_length else used | {wire.NAME_LENGTH}
             if not backoff.skips_left:
                 now = [each for each in waiting if _agree(outline, each, cut, fixed)]
                 before = [each for each in finished if _agree(outline, each.outline, cut, fixed)]
-                options.append(Option(cut, backoff.used, now, before))
+                options.append(Option(cut, used, now, before, bool(backoff.doubted)))
         return options
 
     def back_off(self, checkpoint: Checkpoint, why: wire.Declined) -> None:
         prefixes, cut = checkpoint.outline.prefixes, checkpoint.request.cut
-        for key in prefixes[why.from_cut :] if why.used else prefixes[cut : cut + 1]:
+        for key in prefixes[why.from_cut :] if why.used else prefixes[0 if why.too_cheap else cut : cut + 1]:
             backoff = self._backoffs.setdefault(key, _Backoff())
             backoff.reason = why.reason
-            if why.used:
+            if why.used and why.transient:
+                backoff.doubted, backoff.doubts_left = frozenset(why.used), _SKIPS_IF_LASTING
+            elif why.used:
                 backoff.used.update(why.used)
             elif why.transient and checkpoint.served > 1:
                 backoff.skip_count = 0
@@ -92,8 +100,8 @@ class History:
         """Counts a job against its prefixes' backoffs, and gives the reason for the deepest."""
         reason = ""
         for backoff in filter(None, (self._backoffs.get(outline.prefixes[cut]) for cut in cuts)):
-            reason = backoff.reason if backoff.skips_left or backoff.used else reason
-            backoff.skips_left = max(backoff.skips_left - 1, 0)
+            reason = backoff.reason if backoff.skips_left or backoff.used or backoff.doubts_left else reason
+            backoff.skips_left, backoff.doubts_left = max(backoff.skips_left - 1, 0), max(backoff.doubts_left - 1, 0)
         return reason
 
     def why_plain(self, request: wire.Compile, outline: Outline, options: list[Option]) -> str:
@@ -103,12 +111,12 @@ class History:
             del self._examples[next(iter(self._examples))]
         if any(each.is_costly for each in options):
             return "a core was free to make a checkpoint beside it"
-        if any(len(each.waiting) > 1 for each in options):
+        if any(len(each.waiting) > 1 and not each.finished for each in options):
             return "the jobs with these includes can all start at once"
         if not outline.shares(example[1], last) and (reason := mismatch((request, outline), example)):
             return reason
         if any(each.finished for each in options):
-            return "its includes take too little time to be worth a checkpoint"
+            return TOO_CHEAP
         if outline.shares(example[1], last) and wire.NAME_LENGTH in outline.differences(example[1], last):
             cure = "give the files names of one length"
             return f"the same includes as {example[0].name}, but its symbols may hold its name: {cure}"

@@ -5,15 +5,17 @@ The rules:
 1. A job uses the deepest checkpoint that fits it, even if it has to wait while that checkpoint is made. But only a
    crowd waits for a checkpoint that is made beside a job that is still running.
 2. Jobs wait for a new checkpoint if they are a *crowd*: more than can start, or so many that they would slow each other
-   down. A costly prefix that comes a second time waits too, if no core is left to make the checkpoint beside it.
+   down. A costly prefix that comes a second time waits too, if no core is left to make the checkpoint beside it. No job
+   waits for a prefix that is known to be cheap, and its checkpoint serves only while a core is left for a spare fork.
 3. A core that has nothing to do makes a checkpoint beside a running job. For a prefix that comes for the first time,
    that is a *guess*. A pool holds few guesses that have served no job.
 4. The cut is where the most jobs still agree, and of several such cuts the last. A guess cuts where most can be swept.
    A deeper checkpoint follows only if the forks still do most of the parsing.
 5. All that can be swept is swept. But a first crowd with headers of its own sweeps only what differs, since all of it
    would wait in vain if a header used one more macro.
-6. If a prefix turns out to use a part, the part stays in the prefix. Only jobs with the same value share it then. Names
-   of different lengths share a checkpoint once results have shown that the outputs do not hold the name.
+6. If a prefix turns out to use a part, the part stays in the prefix. Only jobs with the same value share it then. Where
+   jobs would wait, a mere mention of a macro in a header's code has that effect, for a number of jobs. Names of
+   different lengths share a checkpoint once results have shown that the outputs do not hold the name.
 7. If a checkpoint was declined or did not pay, its prefix is skipped for a number of jobs, which grows each time.
 8. `--pch` asks for a checkpoint at the first job. After that only a crowd gets one: a precompiled header is at hand.
 9. The checkpoints' number, memory and descriptors are limited. At a limit, a checkpoint is dropped only if no job has
@@ -29,7 +31,7 @@ from nvrtcpool_worker.common import wire
 
 from .._resolve.outline import Outline
 from .checkpoint import PARKED, TYPICAL_BYTES, Checkpoint
-from .checkpoint_history import HORIZON, Finished, History, Option
+from .checkpoint_history import COSTLY_SECONDS, HORIZON, TOO_CHEAP, Finished, History, Option
 from .process import DESCRIPTORS, START_DESCRIPTORS
 from .submission import Submission
 
@@ -37,6 +39,7 @@ _MAX_COUNT = 16
 _MAX_BYTES = 8 << 30
 _MAX_GUESSES = 2
 _CROWD = 8
+_TRIAL = 4  # jobs that a checkpoint serves before it has to pay
 
 
 class Route(NamedTuple):
@@ -66,7 +69,9 @@ class CheckpointPolicy:
             if not family:
                 del self._waiting[job.outline.family]
 
-    def route(self, job: Submission, outline: Outline, free: int, reserved: Iterable[Submission]) -> Route:
+    def route(
+        self, job: Submission, outline: Outline, free: int, reserved: Iterable[Submission], *, has_spare_core: bool
+    ) -> Route:
         """`free` more compiles can start, this job's included. Each `reserved` job has a worker starting for it."""
         family = self._waiting.get(outline.family, {})
         free += sum(each in family for each in reserved)
@@ -76,6 +81,8 @@ class CheckpointPolicy:
         if cuts := _deeper_cuts(outline, fitting):
             route = self._plan(job, outline, cuts, free)
         if ready and not route.checkpoint and (best := ready[-1]) not in route.drop:
+            if best.served and best.parked and best.parked.seconds < COSTLY_SECONDS and not has_spare_core:
+                return route._replace(why_plain=TOO_CHEAP)
             best.last_ticket = max(best.last_ticket, job.ticket)
             return route._replace(checkpoint=best)
         return route
@@ -120,7 +127,7 @@ class CheckpointPolicy:
         origin.served += 1
         origin.outgrown = result.parse_seconds > saved
         origin.profit += saved - result.system_seconds
-        return origin.profit >= 0 or origin.served < 2
+        return origin.profit >= 0 or origin.served <= _TRIAL
 
     def on_wasted_fork(self, origin: Checkpoint, why: wire.Declined, seconds: float) -> bool:
         """Whether the checkpoint is still worth having, now that a fork has declined a job."""
@@ -141,7 +148,7 @@ class CheckpointPolicy:
     def _plan(self, job: Submission, outline: Outline, cuts: list[int], free: int) -> Route:
         options = self._history.options(outline, cuts, self._waiting_like(outline) or [outline])
         is_first = self._history.is_first(outline)
-        crowds = [each for each in options if _is_crowd(outline, each, free)]
+        crowds = [each for each in options if _is_crowd(outline, each, free) and (each.is_costly or not each.finished)]
         without_core = [each for each in options if len(each.waiting) >= free]
         if outline.asks_for_pch:
             others = [_most_general(outline, without_core)] if without_core and is_first else []
@@ -156,7 +163,7 @@ class CheckpointPolicy:
         swept = outline.sweepable(option.cut).difference(option.used)
         if outline.has_own_headers and is_first and option in crowds:
             swept = {name for other in option.waiting for name in outline.differences(other, option.cut)}
-        made = _checkpoint(job, outline, option.cut, swept)
+        made = _checkpoint(job, outline, option.cut, swept, cautious=not option.was_doubted)
         return Route(made, "", made, drop)
 
     def _fitting(self, outline: Outline) -> list[Checkpoint]:
@@ -199,8 +206,8 @@ def _request(job: Submission) -> wire.Compile:
     return job.job.request
 
 
-def _checkpoint(job: Submission, outline: Outline, cut: int, swept: set[str]) -> Checkpoint:
-    park = wire.Park(_request(job), cut, tuple(sorted(swept - {wire.NAME_LENGTH})))
+def _checkpoint(job: Submission, outline: Outline, cut: int, swept: set[str], *, cautious: bool = False) -> Checkpoint:
+    park = wire.Park(_request(job), cut, tuple(sorted(swept - {wire.NAME_LENGTH})), cautious)
     return Checkpoint(outline, park, job.timeout, job.lane._replace(flags=job.job.settings.lane), job.ticket)
 
 

@@ -44,8 +44,9 @@ class CheckpointSet:
     def next_expiry(self) -> float:
         return max(min(each.last_used for each in self.all) + IDLE_SECONDS, self._next_look)
 
-    def route(self, job: Submission, outline: Outline, free: int, reserved: Iterable[Submission]) -> Route:
-        return self._follow(self._policy.route(job, outline, free, reserved))
+    def route(self, job: Submission, outline: Outline, free: int, reserved: Iterable[Submission], load: int) -> Route:
+        """`load` compiles will be running, this job's included."""
+        return self._follow(self._policy.route(job, outline, free, reserved, has_spare_core=load < self.cores))
 
     def plan_beside(self, job: Submission, outline: Outline) -> Checkpoint | None:
         return self._follow(self._policy.plan_beside(job, outline, self._idle(), memory_is_short)).make
@@ -116,7 +117,7 @@ class CheckpointSet:
 
     def on_result(self, job: Submission, result: wire.Result, origin: Checkpoint | None) -> None:
         if not self._policy.on_result(job, result, origin) and origin:
-            self.drop(origin, wire.Declined("its forks cost more time than its checkpoint saved"))
+            self.drop(origin, wire.Declined("its forks cost more time than its checkpoint saved", too_cheap=True))
 
     def on_declined_job(self, origin: Checkpoint, why: wire.Declined, seconds: float) -> None:
         if not self._policy.on_wasted_fork(origin, why, seconds):

@@ -97,7 +97,9 @@ class Dispatcher:
             return
         works = (worker.work for worker in self._scheduler.busy)
         reserved = (work for work in works if isinstance(work, Submission) and work.state is RESERVED)
-        checkpoint, why_plain, make, _ = self._checkpoints.route(job, job.outline, self._scheduler.free, reserved)
+        free = self._scheduler.free
+        load = len(self._scheduler.busy) + (free if self._jobs.queue else 1)
+        checkpoint, why_plain, make, _ = self._checkpoints.route(job, job.outline, free, reserved, load)
         if checkpoint is None:
             self._start(job, opening, why_plain)
         elif checkpoint.state is not PARKED:

@@ -24,8 +24,6 @@ REQUEST_FD, REPLY_FD, PROGRAM_FD = 3, 4, 5
 GATE_FD = PROGRAM_FD  # which is free once the worker runs
 GATE = f"/proc/self/fd/{GATE_FD}"  # the file at which a checkpoint stops
 
-COSTLY_SECONDS = 0.03  # includes that take less are not worth a checkpoint
-
 # The jobs of one checkpoint may differ in its *swept* parts. A part is a macro's name, an in-memory header's name after
 # a quote, or one of these two.
 NAME = "<name>"  # the job's name, and the comments in its prefix
@@ -73,6 +71,7 @@ class Park(NamedTuple):
     job: Compile  # it arrives as a plain tuple
     cut: int  # an index into the job's cuts
     swept: tuple[str, ...]  # the parts in which the checkpoint's jobs may differ
+    cautious: bool = False  # jobs wait for it, so it should decline at once if a header may well use a swept macro
 
 
 class Prefault(NamedTuple):
@@ -114,6 +113,7 @@ class Declined(NamedTuple):
     used: tuple[str, ...] = ()  # swept parts that must stay in the prefix
     from_cut: int = 0  # the first cut at which they must stay
     transient: bool = False  # whether another checkpoint may well succeed
+    too_cheap: bool = False  # and so are the earlier cuts
 
 
 class Result(NamedTuple):

@@ -12,15 +12,18 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import islice
 from typing import NoReturn
 
-from ..common import printed, remainder, wire
+from ..common import prefix, printed, remainder, scanner, wire
 from ..common.flags import parse, search_path
 from ..common.wire import Compile, Declined
 from . import channel, dependencies, fork, gate, process, renaming, traps
 from .attempt import Attempt, attempt
 from .nvrtc import Nvrtc
 from .pages import WrittenPages
+
+_MAX_TEXTS = 32  # that a cautious checkpoint reads for each cut before it parses
 
 
 def park(nvrtc: Nvrtc, request: wire.Park) -> Declined:
@@ -31,6 +34,7 @@ def park(nvrtc: Nvrtc, request: wire.Park) -> Declined:
 class _Checkpoint:
     def __init__(self, nvrtc: Nvrtc, request: wire.Park) -> None:
         self._nvrtc, self._cut, self._swept = nvrtc, request.cut, request.swept
+        self._is_cautious = request.cautious
         self._first = Compile(*request.job)
         self._split = traps.split(self._first, self._cut, self._swept)
         self._macros = traps.macros_in(self._swept)
@@ -58,18 +62,27 @@ class _Checkpoint:
         if remainder.anchored(job, self._split.remainder) is None:
             return Declined(fork.BESIDE)
         for index, cut in enumerate(self._split.cuts if self._macros else ()):
-            for name, text in self._texts_before(cut.end, cut.operand):
+            texts = list(islice(self._texts_before(cut), _MAX_TEXTS if self._is_cautious else 2))
+            for name, text in texts[:2]:
                 if used := traps.evident_uses(text, self._macros):
                     return Declined(f"{name} uses the macro {used[0]}", tuple(used), index)
+            for name, text in texts if self._is_cautious else ():
+                if used := traps.evident_uses(text, self._macros, in_conditionals=True):
+                    return Declined(f"{name} may use the macro {used[0]}", tuple(used), index, transient=True)
         return None
 
-    def _texts_before(self, end: int, operand: bytes) -> Iterator[tuple[str, bytes]]:
-        job, name = self._first, os.fsdecode(operand[1:-1])
-        yield job.name, job.source[:end]
-        beside = [os.path.dirname(job.name)] * operand.startswith(b'"')
-        paths = (os.path.join(folder, name) for folder in (*beside, *search_path(self._flags)))
-        if path := name if name in job.headers else next(filter(os.path.isfile, paths), None):
-            yield path, remainder.header_text(job, path)
+    def _texts_before(self, cut: prefix.Cut) -> Iterator[tuple[str, bytes]]:
+        """The prefix, the user's header that it includes last, and then the headers that this may include in turn."""
+        job, search = self._first, search_path(self._flags)
+        yield job.name, job.source[: cut.end]
+        waiting, seen = [(job.name, os.fsdecode(cut.operand[:-1]))] if cut.operand else [], set()
+        for includer, operand in waiting:
+            paths = scanner.candidates(operand, [os.path.dirname(includer)], search)
+            path = operand[1:] if operand[1:] in job.headers else next(filter(os.path.isfile, paths), None)
+            if path and path not in seen:
+                seen.add(path)
+                yield path, (text := remainder.header_text(job, path))
+                waiting += ((path, each) for each in scanner.plain_operands(text))
 
     # At the gate.
 
@@ -77,9 +90,7 @@ class _Checkpoint:
         seconds = time.process_time() - self._cpu_at_start
         self._printed = printed.take(2)
         self._trace, _, untraced = printed.split_trace(self._printed, self._first.directory, self._first.headers)
-        if seconds < wire.COSTLY_SECONDS:
-            self._give_up(Declined("its includes take too little time to be worth a checkpoint"))
-        elif untraced or printed.is_cut_off(self._printed):
+        if untraced or printed.is_cut_off(self._printed):
             self._give_up(Declined("the list of its headers is incomplete"))
         elif not gate.can_fork():
             self._give_up(Declined("NVRTC had other threads or open files after the includes"))

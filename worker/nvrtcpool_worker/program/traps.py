@@ -103,8 +103,8 @@ def sprung(log: str, swept: Collection[str]) -> dict[str, str]:
     return found
 
 
-def evident_uses(text: bytes, swept: Collection[str]) -> list[str]:
-    """The swept macros that stand in a header's own code, outside every conditional but its guard.
+def evident_uses(text: bytes, swept: Collection[str], *, in_conditionals: bool = False) -> list[str]:
+    """The swept macros that stand in a header's own code, by default outside every conditional but its guard.
 
     This only spares a checkpoint the parsing that would end in a trap.
     """
@@ -113,9 +113,12 @@ def evident_uses(text: bytes, swept: Collection[str]) -> list[str]:
     lines = list(scanner.directives(text + b"\n#\n"))
     guarded = [each.name for each in lines[:2]] == [b"ifndef", b"define"] and lines[0].rest not in map(to_c, swept)
     code, depth = [], 0
+    deepest = limit = len(lines) if in_conditionals else guarded
     for each in lines:
-        code += [each.code] * (depth <= guarded)
-        code += [each.rest] * (each.depth <= guarded and each.name in (b"if", b"undef"))
+        code += [each.code] * (depth <= limit)
+        limit = deepest if each.depth <= limit else limit
+        code += [each.rest] * (each.depth <= limit and each.name in (b"if", b"undef"))
+        limit = min(limit, each.depth) if each[:2] == (b"if", b"0") else limit
         depth = each.depth + each.name.startswith((b"if", b"el"))
     words = set(re.findall(rb"defined[\s(]*\w+|\w+", b"\n".join(code)))
     return [name for name in mentioned if to_c(name) in words]
