@@ -117,7 +117,8 @@ def test_a_macro_that_a_header_touches_stays_in_the_prefix(make_pool, how):
     outcomes = check(make_pool(), jobs)
     assert methods(outcomes) == ["checkpoint", "checkpoint", "plain"]
     assert re.fullmatch(
-        "a.h (uses|may use) the macro SWEPT|a header undefines or redefines the macro SWEPT", outcomes[2].explanation
+        "a.h (uses|may use) the macro SWEPT: let .*|a header undefines or redefines the macro SWEPT",
+        outcomes[2].explanation,
     )
 
 
@@ -146,7 +147,7 @@ def test_a_guess_finds_a_macros_use_by_its_trap(make_pool, how):
 def test_no_crowd_waits_for_the_parse_of_a_header_that_mentions_its_macro(make_pool):
     headers = {"a.h": '#include "b.h"', "b.h": f"{COSTLY}#ifdef __CUDACC__\nenum {{ X = SWEPT }};\n#endif"}
     outcomes = check(make_pool(), sweep('#include "a.h"\n' + STORE % "X", headers=headers))
-    assert {each.explanation for each in outcomes} == {"b.h may use the macro SWEPT"}
+    assert {each.explanation.partition(":")[0] for each in outcomes} == {"b.h may use the macro SWEPT"}
 
 
 def test_a_macro_that_breaks_a_header_still_does(make_pool):

@@ -69,7 +69,7 @@ class _Program:
 
 
 def _stable(name: str) -> str:
-    """CuPy names a program by a digest in a random folder, which would defeat the cache and checkpoints.
+    """CuPy names a program by a digest in a random folder, which would defeat the cache.
 
     That folder is gone before the compile begins, so ours does not exist either: quoted includes find nothing in it.
     """

@@ -24,6 +24,7 @@ from .nvrtc import Nvrtc
 from .pages import WrittenPages
 
 _MAX_TEXTS = 32  # that a cautious checkpoint reads for each cut before it parses
+_CURE = "let the source include the costly headers before that"
 
 
 def park(nvrtc: Nvrtc, request: wire.Park) -> Declined:
@@ -65,10 +66,10 @@ class _Checkpoint:
             texts = list(islice(self._texts_before(cut), _MAX_TEXTS if self._is_cautious else 2))
             for name, text in texts[:2]:
                 if used := traps.evident_uses(text, self._macros):
-                    return Declined(f"{name} uses the macro {used[0]}", tuple(used), index)
+                    return Declined(f"{name} uses the macro {used[0]}: {_CURE}", tuple(used), index)
             for name, text in texts if self._is_cautious else ():
                 if used := traps.evident_uses(text, self._macros, in_conditionals=True):
-                    return Declined(f"{name} may use the macro {used[0]}", tuple(used), index, transient=True)
+                    return Declined(f"{name} may use the macro {used[0]}: {_CURE}", tuple(used), index, transient=True)
         return None
 
     def _texts_before(self, cut: prefix.Cut) -> Iterator[tuple[str, bytes]]:
@@ -156,7 +157,7 @@ class _Checkpoint:
         if part not in self._macros:
             return Declined(f"another header includes {file}", tuple(used), self._first_cut_after(file))
         user = self._first.name if file == traps.PREFIX_NAME else file
-        return Declined(f"{user} uses the macro {part}", tuple(used), self._first_cut_after(file))
+        return Declined(f"{user} uses the macro {part}: {_CURE}", tuple(used), self._first_cut_after(file))
 
     def _first_cut_after(self, file: str) -> int:
         """The first cut at which `file` had been included. It is only a hint for the next try."""
