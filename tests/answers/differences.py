@@ -20,6 +20,7 @@ SHAPES = {
     "bare": "{}{}",
     "a banner": "// generated\n{}{}",
     "a longer banner": "/* generated\n   anew */\n\n{}{}",
+    "an alias": "typedef float Real;\n{}{}",
     "a guard": "#ifndef K_CUH\n#define K_CUH\n{}{}#endif\n",
     "only for NVRTC": "#ifdef __CUDACC_RTC__\n{}#endif\n{}",
 }

@@ -31,12 +31,13 @@ def generated_file(n, folder, **fields):
     return Job.from_file(path, headers={"library.h": LIBRARY}, **fields)
 
 
+TYPES = ["bool", "char", "unsigned long long", "float"]
 SHAPES = {
     "a name each": lambda n, _, **more: job(INCLUDE + KERNEL % n, name=f"k{n}.cu", **more),
     "a file each": generated_file,
     "a banner": lambda n, _, **more: job(f"// n = {n}\n" * n + f"/* {n}\n */\n" + INCLUDE + KERNEL % n, **more),
     "aliases between includes": lambda n, _, **more: job(
-        f"#include <cuda_fp16.h>\n// {n}\ntypedef __half X;\n using Y = X *;\n{INCLUDE}{KERNEL % f'sizeof(Y) * {n}'}",
+        f"#include <cuda_fp16.h>\n// {n}\ntypedef {TYPES[n]} X;\n typedef __half Y;\n{INCLUDE}{KERNEL % 'sizeof(X)'}",
         name=f"k{n}.cu",
         **more,
     ),
@@ -98,7 +99,7 @@ TELLING = {
     "__FILE__ before the includes": ("", "enum { X = __FILE__[1] };\n", STORE % "X"),
     "__LINE__ before the includes": ("", AT_LINE % 2, STORE % "X"),
     "a macro in an alias": ("", "#define X x[__FILE__[1] + __LINE__]\ntypedef char X;\n", STORE % "sizeof(x)"),
-    "__LINE__ after an alias": ("", "using A = int;\n" + AT_LINE % 3, STORE % "X"),
+    "__LINE__ after an alias": ("", "typedef int A;\n" + AT_LINE % 3, STORE % "X"),
     "a message about an alias": ("", "typedef int X;\n", "typedef float X;"),
     "a warning before the includes": ("", "#warning early\n", STORE % 1),
     "a macro that is defined again": ("", "#define X 1\n", "#define X 2\n" + STORE % "X"),
@@ -116,6 +117,34 @@ def test_code_that_can_tell_its_name_or_its_banner_gets_its_own(make_pool, what)
     sources = ("//\n" * n + f'{before}#include "a.h"\n{after}' for n in (1, 2, 3))
     headers = {"a.h": COSTLY + header}
     check(make_pool(), [Job(each, name=f"k{n}.cu", headers=headers) for n, each in enumerate(sources, 1)])
+
+
+ALIAS_USES = {
+    "none": ("", "enum { N = 1 };"),
+    "in code": ("", "enum { N = sizeof(X) };"),
+    "by pasting": ("", "#define J(a, b) a##b\nenum { N = sizeof(J(X, )) };"),
+    "as a cast or a call": ("", "template <class T> __device__ int f(T t) { return X(t) / 2; }\n#define N f(o[1])"),
+    "as a template's parameter": ("", "template <int X> struct S { enum { M = X }; }; enum { N = S<2>::M };"),
+    "in a macro": ("", "#define N sizeof(X)"),
+    "a test for a macro": ("", "#if defined /**/ ( X )\n#define N 1\n#else\n#define N 2\n#endif"),
+    "a test in the source": ("#ifndef X\n#define N 1\n#else\n#define N 2\n#endif\n", ""),
+    "a macro of its name": ("", "#define X char\n#define N 1"),
+    "the removal of such a macro": ("", "#undef X\n#define N 1"),
+    "a macro for its type": ("", "#define bool short\n#define float short\n#define N 1"),
+    "another alias": ("typedef X N_t;\n", "#define N sizeof(N_t)"),
+    "an alias that is dead": ("#ifdef NEVER\ntypedef char N_t;\n#endif\n", "typedef int N_t;\n#define N sizeof(N_t)"),
+    "a clash": ("", "struct X;\n#define N 1"),
+}
+
+
+@pytest.mark.parametrize("how", choose(ALIAS_USES, release=["none", "a test for a macro"]))
+def test_an_alias_moves_behind_the_includes_only_if_they_cannot_tell(make_pool, how):
+    before, header = ALIAS_USES[how]
+    sources = (
+        f'typedef {each} X;\n{before}#include "a.h"\n{STORE % "N * 10 + sizeof(X)"}' for each in ("bool", "float")
+    )
+    outcomes = check(make_pool(), [Job(each, headers={"a.h": COSTLY + header}) for each in sources])
+    assert (methods(outcomes) == ["checkpoint"] * 2) == (how in ("none", "in a macro", "an alias that is dead"))
 
 
 def test_a_header_beside_each_file_is_that_files_own(make_pool, tmp_path):

@@ -307,7 +307,7 @@ def test_a_fork_that_parses_for_longer_than_it_saved_gets_a_deeper_checkpoint_be
     pool.begin(f"{HEAVY}typedef float X;\n#include <heavier.h>\n")
     assert len(pool.checkpoints) == 1
     pool.wait(PARKED.seconds)
-    assert [each.request[1:3] for each in pool.checkpoints] == [(cut, (wire.NAME, "SWEPT")) for cut in (0, 1)]
+    assert pool.checkpoints[1].request[1:3] == (1, (wire.NAME, "SWEPT", "X"))
 
 
 def test_no_job_waits_for_a_guess_or_for_its_core(simulate):

@@ -1,6 +1,5 @@
 """Says why two jobs with the same includes cannot share a checkpoint, and what would let them."""
 
-import re
 from collections.abc import Iterator
 from itertools import zip_longest
 
@@ -61,13 +60,9 @@ def _settings(job: Compile, outline: Outline) -> list[Flag]:
 def _lines(job: Compile, outline: Outline) -> Iterator[tuple[int, bytes]]:
     """The numbered lines of the longest prefix, without the values and the comments that may differ."""
     shape = prefix.shape(job.source, pre_included=bool(values(parse(job.flags), "pre-include")))
-    cut, edits = shape.cuts[-1], without_values(shape, outline.parts)
+    cut = shape.cuts[-1]
+    edits = without_values(shape, outline.parts, aliases=cut.portable)
     if cut.portable:
-        edits += (each._replace(text=_uncommented(job.source[each.start : each.end])) for each in shape.comments)
+        edits += (each._replace(text=b"\n" * job.source.count(b"\n", each.start, each.end)) for each in shape.comments)
     (text,) = prefix.pieces(job.source, [cut], edits)
     return ((number, line) for number, line in enumerate(text.split(b"\n"), 1) if line or not cut.portable)
-
-
-def _uncommented(gap: bytes) -> bytes:
-    text = re.sub(rb"(?s)//[^\n]*|/\*.*?\*/", lambda comment: b"\n" * comment[0].count(b"\n"), gap)
-    return b"\n".join(map(bytes.strip, text.split(b"\n")))

@@ -30,7 +30,9 @@ class Outline(NamedTuple):
     family: int  # equal for jobs that could share their first cut
     prefixes: tuple[int, ...]  # for each cut, a hash of what comes before it, without the parts' values
     headers: dict[str, int]  # a hash of each in-memory header
-    wordings: tuple[int, ...]  # for each portable cut, a hash of the name and of the prefix with its comments
+    wordings: tuple[
+        int, ...
+    ]  # for each portable cut, a hash of the name and of the prefix with its comments and aliases
     usable: range  # the cuts whose remainder does not depend on being in the main file
     parts: dict[str, Part]
     includes: tuple[bytes, ...]  # the operand at each cut
@@ -89,8 +91,8 @@ def outline_of(job: wire.Compile | wire.Link, library: Library) -> Outline | str
     return Outline(family, prefixes, headers, wordings, usable, parts, includes, has_own_headers, job.pch)
 
 
-def without_values(shape: prefix.Shape, parts: dict[str, Part]) -> list[prefix.Edit]:
-    return [macro.replaced(b"") for macro in shape.macros if macro.name in parts]
+def without_values(shape: prefix.Shape, parts: dict[str, Part], *, aliases: bool) -> list[prefix.Edit]:
+    return [each.replaced(b"") for each in shape.macros if each.name in parts and (aliases or not each.is_alias)]
 
 
 def _text_obstacle(job: wire.Compile, words: bytes) -> str | None:
@@ -122,7 +124,8 @@ def _parts(job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape) -> Ite
     defined = Counter([*(flag.macro for flag in flags), *(macro.name for macro in macros)])
     for macro in (*filter(None, map(prefix.flag_macro, flags)), *macros):
         if defined[macro.name] == 1:
-            yield macro.name, Part(macro.value, range(cuts_before(macro.start), len(shape.cuts)))
+            end = cuts_before(shape.portable_end) if macro.is_alias else len(shape.cuts)
+            yield macro.name, Part(macro.value, range(cuts_before(macro.start), end))
 
     first_uses: dict[str, int] = {}
     for operand, span in scanner.includes(job.source) if job.headers else ():
@@ -147,7 +150,7 @@ def _hashes(
         steps = ((text, remainder.beside(job, text)) for text in prefix.pieces(job.source, cuts, edits))
         return tuple(accumulate(map(hash, steps), lambda key, step: hash((key, step)), initial=first))[1:]
 
-    edits = without_values(shape, parts)
-    exact = chained(shape.cuts, edits, hash((start, job.name)))
-    portable = chained([cut for cut in shape.cuts if cut.portable], [*edits, *shape.comments], start)
+    exact = chained(shape.cuts, without_values(shape, parts, aliases=False), hash((start, job.name)))
+    edits = [*without_values(shape, parts, aliases=True), *shape.comments]
+    portable = chained([cut for cut in shape.cuts if cut.portable], edits, start)
     return portable + exact[len(portable) :], exact[: len(portable)]

@@ -4,8 +4,9 @@ A cut lies after each include that is outside comments and parentheses. If the i
 after the `#endif`, unless NVRTC is known to take that branch. Reading stops at anything that only a real preprocessor
 could follow. A misreading cannot change a result, since `traps` has NVRTC confirm each cut.
 
-A cut is *portable* if only directives, comments and plain type aliases come before it. Such a prefix puts neither the
-source's name nor its line numbers into the program, so jobs with other names and other comments can share it.
+A cut is *portable* if only directives, comments and aliases come before it. Such a prefix puts neither the source's
+name nor its line numbers into the program, so jobs with other names and other comments can share it. An *alias* is a
+line like `typedef float X;`, which CuPy puts between its includes. It is read here as if it were a directive.
 """
 
 import re
@@ -24,24 +25,27 @@ _OBJECT_LIKE = rb"(\w+)((?:[ \t].*)?)"
 _SIMPLE = rb"""(?:[\w \t(){}\[\]<>,.:;+\-*&|^~!=]|%(?!:)|\?(?!\?)|/(?![/*])|"[^"\\?\n\x80-\xff]*")*"""
 _TAKEN = rb"(?:ifdef |if (?:defined[ (]*)?)__CUDACC(?:_RTC)?__[ )]*"
 _GUARD = rb"(?:ifndef |if ! ?defined[ (]*)(\w+)[ )]*\ndefine \1(?: 1)?"
-# Comments that NVRTC never warns of, and aliases such as CuPy puts between its includes.
-_GAP = rb"""(?x)(?: [ \t\n] | //(?:[^\n\\\xff]|\\.)*\n | /\*(?:(?!\*/|/\*)[^\\\xff]|\\.)*\*/
-                | (?:typedef|using)\ [\w :*=]*; )*"""
+# Comments that NVRTC never warns of.
+_COMMENTS = rb"(?:[ \t\n]|//(?:[^\n\\\xff]|\\.)*\n|/\*(?:(?!\*/|/\*)[^\\\xff]|\\.)*\*/)*"
+_ALIAS = rb"typedef((?: \w+)+ [A-Za-z]\w*);\n"
+_KEYWORDS = {b"typedef", *b"bool char short int long signed unsigned float double".split()}
 # Directives that expand no macro, and directives that may expand one to their own line's number.
-_MOVABLE = rb"""(?x) include\ ?[<"].* | (?:define|undef|ifdef|ifndef|else|endif|error|warning)\b.*
+_MOVABLE = rb"""(?x) include\ ?[<"].* | (?:typedef|define|undef|ifdef|ifndef|else|endif|error|warning)\b.*
   | (?:el)?if\ (?:defined[ (]+\w+\b|__CUDACC_RTC__\b|[ ()!&|01])* | pragma\ once"""
 _FIXED = rb"(?:if|elif|pragma) .*"
 
 
 class Macro(NamedTuple):
-    """An object-like macro with a simple value."""
+    """An object-like macro with a simple value, or an alias of a built-in type, whose value is its declaration."""
 
     name: str
     value: bytes
     start: int  # of the value in the source; -1 in a flag
+    is_alias: bool = False
 
     def replaced(self, value: bytes) -> "Edit":
-        return Edit(self.start, self.start + len(self.value), value)
+        """Makes it a macro with this value."""
+        return Edit(self.start, self.start + len(self.value), to_c(f"#define {self.name}") * self.is_alias + value)
 
 
 class Edit(NamedTuple):
@@ -99,6 +103,12 @@ def has_slots(job: Compile) -> bool:
     return all(each.strip() and is_simple(to_c(each)) for each in job.name_expressions)
 
 
+def refuse_macros(alias: bytes) -> bytes:
+    """Lines that fail if a word of the alias is a macro, which could expand to `__FILE__`, or to another type later."""
+    words = sorted(_KEYWORDS.union(re.findall(rb"\w+", alias)))  # so the lines are the same for all built-in types
+    return b"#if %s\n#error\n#endif\n" % b" || ".join(b"defined " + word for word in words)
+
+
 def is_simple(text: bytes) -> bool:
     return b"__VA_" not in text and re.fullmatch(_SIMPLE, text) is not None
 
@@ -111,7 +121,7 @@ def _may_move(name: bytes, value: bytes) -> bool:
 @lru_cache(maxsize=8)
 def _shape(text: bytes) -> Shape:
     text = text[: scanner.readable_length(text)]
-    directives = list(scanner.directives(text))
+    directives = list(_with_aliases(text))
     comments = tuple(_comments(text, directives))
     portable_end = directives[len(comments) - 1].end if comments else 0
     has_guard = re.fullmatch(_GUARD, b"\n".join(map(_spelled, directives[:2]))) is not None
@@ -137,9 +147,24 @@ def _shape(text: bytes) -> Shape:
             if operand and not parentheses:
                 cuts.append(Cut(each.end, line, file, operand, taken, each.end <= portable_end))
             operand = b""
+        elif each.name == b"typedef" and each.end <= portable_end and _KEYWORDS.issuperset(each.rest.split()[:-1]):
+            macros.append(Macro(each.rest.split()[-1].decode(), text[each.sign : each.end - 1], each.sign, True))
         elif each.name == b"define" and (parts := re.fullmatch(_OBJECT_LIKE, written)) and _may_move(*parts.groups()):
             macros.append(Macro(parts[1].decode(), parts[2], each.start + parts.end(1)))
     return Shape(tuple(cuts), tuple(macros), comments, portable_end)
+
+
+def _with_aliases(text: bytes) -> Iterator[scanner.Directive]:
+    position = depth = 0
+    for each in scanner.directives(text):
+        code = each.code
+        while alias := re.compile(_ALIAS).match(text, sign := position + len(code) - len(code.lstrip())):
+            before, code = code[: sign - position], code[alias.end() - position :]
+            yield scanner.Directive(b"typedef", alias[1], sign, alias.start(1), position := alias.end(), depth, before)
+        if each.name == b"typedef":  # a `#typedef` must not pass for an alias
+            return
+        yield each._replace(code=code)
+        position, depth = each.end, each.depth + each.name.startswith((b"if", b"el"))
 
 
 def _comments(text: bytes, directives: Iterable[scanner.Directive]) -> Iterator[Edit]:
@@ -148,20 +173,14 @@ def _comments(text: bytes, directives: Iterable[scanner.Directive]) -> Iterator[
     for each in directives:
         gap, spelled = text[position : each.sign], _spelled(each)
         is_movable = re.fullmatch(_MOVABLE, spelled)
-        if not (re.fullmatch(_GAP, gap) and (is_movable or re.fullmatch(_FIXED, spelled))):
+        if not (re.fullmatch(_COMMENTS, gap) and (is_movable or re.fullmatch(_FIXED, spelled))):
             return
-        aliases = _without_macros(each.code)
-        lines_dropped += gap.count(b"\n") - aliases.count(b"\n")
+        test = refuse_macros(spelled) if each.name == b"typedef" else b""
+        lines_dropped += gap.count(b"\n") - test.count(b"\n")
         if (lines_kept := 0 if is_movable else lines_dropped) < 0:
             return
-        yield Edit(position, each.sign, aliases + b"\n" * lines_kept)
+        yield Edit(position, each.sign, test + b"\n" * lines_kept)
         position, lines_dropped = each.end, lines_dropped - lines_kept
-
-
-def _without_macros(code: bytes) -> bytes:
-    """The code on one line, after a test that none of its words is a macro, which could expand to `__FILE__`."""
-    tests = b" || ".join(b"defined " + word for word in re.findall(rb"\w+", code))
-    return b"#if %s\n#error\n#endif\n%s\n" % (tests, b" ".join(code.split())) if tests else b""
 
 
 def _spelled(directive: scanner.Directive) -> bytes:

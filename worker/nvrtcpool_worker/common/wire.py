@@ -24,8 +24,8 @@ REQUEST_FD, REPLY_FD, PROGRAM_FD = 3, 4, 5
 GATE_FD = PROGRAM_FD  # which is free once the worker runs
 GATE = f"/proc/self/fd/{GATE_FD}"  # the file at which a checkpoint stops
 
-# The jobs of one checkpoint may differ in its *swept* parts. A part is a macro's name, an in-memory header's name after
-# a quote, or one of these two.
+# The jobs of one checkpoint may differ in its *swept* parts. A part is the name of a macro or of an alias, an
+# in-memory header's name after a quote, or one of these two.
 NAME = "<name>"  # the job's name, and the comments in its prefix
 NAME_LENGTH = "<name length>"  # without its folder. It matters only if the outputs hold the name
 BEFORE_NAME = b"_00000000_"  # in the symbols that hold it

@@ -75,7 +75,7 @@ class _Checkpoint:
     def _texts_before(self, cut: prefix.Cut) -> Iterator[tuple[str, bytes]]:
         """The prefix, the user's header that it includes last, and then the headers that this may include in turn."""
         job, search = self._first, search_path(self._flags)
-        yield job.name, job.source[: cut.end]
+        yield job.name, self._own_text(cut)
         waiting, seen = [(job.name, os.fsdecode(cut.operand[:-1]))] if cut.operand else [], set()
         for includer, operand in waiting:
             paths = scanner.candidates(operand, [os.path.dirname(includer)], search)
@@ -84,6 +84,9 @@ class _Checkpoint:
                 seen.add(path)
                 yield path, (text := remainder.header_text(job, path))
                 waiting += ((path, each) for each in scanner.plain_operands(text))
+
+    def _own_text(self, cut: prefix.Cut) -> bytes:
+        return next(prefix.pieces(self._first.source, [cut], (each.replaced(b"") for each in self._split.aliases)))
 
     # At the gate.
 
@@ -117,6 +120,10 @@ class _Checkpoint:
         texts = {path: remainder.header_text(stub, path) for path in printed.files_in(self._trace)}
         if obstacle := remainder.header_obstacle(texts):
             return Declined(obstacle)
+        if aliases := {wire.to_c(each.name) for each in self._split.aliases}:
+            for path, text in (texts | {stub.name: self._own_text(self._split.cuts[-1])}).items():
+                if tested := [name.decode() for name in aliases & traps.tested_names(text)]:
+                    return Declined(f"{path} asks whether the type {tested[0]} is a macro", tuple(tested))
         if (listed := dependencies.record(stub, self._flags, self._trace, self._began)) is None:
             return Declined(f"{fork.CHANGED}, or depends on the clock or on a computed __has_include", transient=True)
         told = renaming.names_told(texts) if wire.NAME in self._swept else set()

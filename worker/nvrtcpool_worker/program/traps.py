@@ -4,6 +4,8 @@ The *stub* is a job's prefix, followed by an include of the gate. Within it each
 is an error that no pragma or flag can suppress, also through pasting or stringifying. `#ifdef` sees it defined, as it
 should. So a stub without errors has left NVRTC as any values would have, and a remainder can begin by defining them.
 
+A swept alias becomes such a macro, and is declared only in the remainder. No header may ask whether it is defined.
+
 A swept header is a trap too. In a fork, it includes a file that holds the job's own text.
 
 If the name is swept, the prefix loses its comments, and goes by a name of ours. So a log or an output that refers to a
@@ -31,14 +33,17 @@ class Split(NamedTuple):
     headers: dict[int, bytes]  # the text of each swept header, by the descriptor that a fork puts it behind
     slots: dict[str, str]  # the macro that stands for each name expression
     cuts: tuple[prefix.Cut, ...]  # up to and including the chosen cut
+    aliases: tuple[prefix.Macro, ...]  # that are swept
 
 
 def split(job: Compile, index: int, swept: Collection[str]) -> Split:
     flags = parse(job.flags)
     shape = prefix.shape(job.source, pre_included=bool(values(flags, "pre-include")))
     cut, words = shape.cuts[index], []
-    moved = [macro for macro in shape.macros if macro.name in swept and macro.start < cut.end]
-    text = _stub_text(job.source, cut, moved, shape.comments if NAME in swept and cut.portable else None)
+    is_portable = NAME in swept and cut.portable
+    moved = [each for each in shape.macros if each.name in swept and each.start < cut.end]
+    moved = [each for each in moved if is_portable or not each.is_alias]
+    text = _stub_text(job.source, cut, moved, shape.comments if is_portable else None)
     for flag in flags:
         if (macro := prefix.flag_macro(flag)) and macro.name in swept:
             words.append(f"-D{macro.name}={_trap(macro.name)}")
@@ -54,7 +59,7 @@ def split(job: Compile, index: int, swept: Collection[str]) -> Split:
     # NVRTC instantiates the expressions in the order of their text, and so must the slots.
     ordered = sorted(set(job.name_expressions)) if prefix.has_slots(job) else []
     slots = {expression: f"{OURS}name_{number:06}" for number, expression in enumerate(ordered)}
-    lines = [b"#undef %s\n#define %s %s\n" % (to_c(each.name), to_c(each.name), each.value) for each in moved]
+    lines = [_marker(1, to_c(PREFIX_NAME)), *map(_restored, moved)]
     lines += (to_c(f"#define {slot} {expression}\n") for expression, slot in slots.items())
     lines += to_c(f"#define {OURS}forked\n"), b"#if 1\n" * cut.depth, _marker(cut.line, cut.file or to_c(job.name))
     stub = job._replace(
@@ -69,7 +74,8 @@ def split(job: Compile, index: int, swept: Collection[str]) -> Split:
         pch=False,
     )
     texts = {descriptor: _marker(1, to_c(name)) + job.headers[name] for descriptor, name in headers.items()}
-    return Split(stub, b"".join(lines), job.source[cut.end :], texts, slots, shape.cuts[: index + 1])
+    aliases = tuple(each for each in moved if each.is_alias)
+    return Split(stub, b"".join(lines), job.source[cut.end :], texts, slots, shape.cuts[: index + 1], aliases)
 
 
 def macros_in(swept: Iterable[str]) -> list[str]:
@@ -122,6 +128,19 @@ def evident_uses(text: bytes, swept: Collection[str], *, in_conditionals: bool =
         depth = each.depth + each.name.startswith((b"if", b"el"))
     words = set(re.findall(rb"defined[\s(]*\w+|\w+", b"\n".join(code)))
     return [name for name in mentioned if to_c(name) in words]
+
+
+def tested_names(text: bytes) -> set[bytes]:
+    """The names of which the text may ask whether they are macros."""
+    return set(
+        re.findall(rb"(?s)def(?:ined|(?<=ifdef)|(?<=ifndef))\b(?:[\s(]|/\*.*?\*/)*(?=(\w+))", scanner.spliced(text))
+    )
+
+
+def _restored(swept: prefix.Macro) -> bytes:
+    name, value = to_c(swept.name), swept.value
+    definition = prefix.refuse_macros(value) + value if swept.is_alias else b"#define %s %s" % (name, value)
+    return b"#undef %s\n%s\n" % (name, definition)
 
 
 def _stub_text(
