@@ -70,9 +70,10 @@ STD = "#define STD(name) <cuda/std/name>\n#include STD(version)\n"
 CHECK = '#define CHECK(x) do { if (!(x)) printf("at %s:%d: %s", __FILE__, __LINE__, #x); } while (0)\n'
 CHECKED = "__device__ inline void checked(int *o) { CHECK(o[2]); }\n"
 FOR_AN_EDITOR = "#ifdef EDITOR\n__device__ void fake(const char* format, ...) {}\n#define printf fake\n#endif\n"
-TRACE = "#if 0\n#define TRACE(x) std::cout << __FILE__ << x\n#else\n#define TRACE(x)\n#endif\n"
+TRACE = "#if 0\n#define TRACE(x) { std::cout << __FILE__ << x; }\n#else\n#define TRACE(x)\n#endif\n"
 MEASURE = "template <class F, int N> __device__ void %s(F, const char (&)[N], int, const char *) { length = N; }\n"
 LENGTH = "__device__ int length;\n"
+TEXT = "#define TEXT_(...) #__VA_ARGS__\n#define TEXT(x) TEXT_(x)\n"
 
 
 @pytest.mark.parametrize(
@@ -102,13 +103,18 @@ def test_headers_that_only_print_their_path_travel(make_pool, plain, checkout, f
         {"header": "#define printf(format, path, ...) o[3] = sizeof path\n" + CHECK + CHECKED},
         {"header": '__device__ void checked(int *o) { o[3] = max( // printf("%s",\n sizeof __FILE__, 1ul); }'},
         {"header": '__device__ void checked(int *o) { printf("%d", (int)sizeof(__FILE__)); }'},
+        {"header": TEXT + '__device__ void checked(int *o) { o[3] = sizeof TEXT(printf("%s", __FILE__)); }'},
+        {
+            "header": "template <class T> __noinline__ __device__ auto checked(T o)"
+            '-> decltype(printf("%p%s", o, __FILE__)) { return o[3]++; }'
+        },
         {
             "header": "namespace std { struct Out { int n; } __device__ cout; }\n"
             "template <int N> __device__ void operator<<(std::Out &out, const char (&)[N]) { out.n = N; }\n"
             "__device__ void checked(int *) { std::cout << __FILE__; }"
         },
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_path_that_is_printed_or_measured_stays_where_it_is(make_pool, plain, checkout, fields):
     cached, jobs = make_pool(), [checkout(name, "checked(o);", **fields) for name in ("one", "another")]

@@ -83,7 +83,7 @@ def test_a_compile_that_stops_at_a_missing_header_is_cached_until_the_header_com
 
     for folder in ("inc/sub", "other"):
         (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / "inc/sub/a.h").write_text('#warning a.h is used\n#include "stop.h"')
+    (tmp_path / "inc/sub/a.h").write_text('#warning a.h is used\n#include "stop"')
     script = f"""if True:
         from direct import Direct
         result = Direct({locate()[0]!r}, ()).compile("#include <sub/a.h>", ["-I{tmp_path}/inc", "-I{tmp_path}/other"])
@@ -91,10 +91,10 @@ def test_a_compile_that_stops_at_a_missing_header_is_cached_until_the_header_com
     """
     server, command = serve(NVRTCPOOL_CACHE_DIR=tmp_path / "cache"), (sys.executable, "-c", script)
     assert run_twice() == ("6", 1)
-    for place in ("inc/sub", "other"):
-        (tmp_path / place / "stop.h").write_text("#error only this failure is not kept")
+    for path in ("inc/sub/stop", "other/stop", "other/stop.stdh"):
+        (tmp_path / path).write_text("#error only this failure is not kept")
         assert run_twice() == ("6", 0)
-        (tmp_path / place / "stop.h").unlink()
+        (tmp_path / path).unlink()
         assert run_twice() == ("6", 2)
     (tmp_path / "inc/sub/a.h").write_text("")
     assert run_twice() == ("0", 1)

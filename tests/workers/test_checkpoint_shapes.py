@@ -50,7 +50,10 @@ SHAPES = {
         f"#ifdef __CUDACC_RTC__\n{INCLUDE}enum {{ N = {n} }};\n#else\n#include <cstdio>\n#endif\n{KERNEL % 'N'}", **more
     ),
     "in a conditional": lambda n, _, **more: job(f"#if __CUDA_ARCH__ > 700\n{INCLUDE}#endif\n{KERNEL % n}", **more),
-    "a guard": lambda n, _, **more: job(f"#ifndef K_CUH\n#define K_CUH\n{INCLUDE}{KERNEL % n}#endif\n", **more),
+    "a guard": lambda n, _, **more: job(f"#ifndef K_CUH\n#define K_CUH\n{INCLUDE}{KERNEL % n}#endif", **more),
+    "a macro's default first": lambda n, _, **more: job(
+        f"#ifndef TL\n#define TL 1\n#endif\n{INCLUDE[:-1]} // {n}\n{KERNEL % 'TL'}", defines={"TL": n}, **more
+    ),
 }
 FLAGS = ["", "-lineinfo", "-rdc=true", "-rdc=true -lineinfo", "-G", "-dlto"]
 

@@ -344,9 +344,10 @@ def test_an_idle_checkpoint_is_kept_while_memory_allows(simulate, keep_seconds, 
 
 MISMATCHES = {
     "line 1 differs before them: move it after the includes": {"source": "enum { N = 64 };\n" + HEAVY},
-    "another name, and code before them from line 1 on": {"name": "k64.cu"},
-    "the flag --use_fast_math differs": {"options": ["--use_fast_math"]},
-    "the macro EXTRA differs: define it in every job": {"defines": {"EXTRA": 1}},
+    "another name, and more than plain directives from line 1 on": {"name": "k64.cu"},
+    "the flag --use_fast_math differs": {"options": ["-w", "--use_fast_math", "-std=c++17"]},
+    "its flags or macros are in another order": {"options": ["-std=c++17", "-w"]},
+    "the macro EXTRA differs: define it once in every job": {"defines": {"EXTRA": 1}},
     "the include folder /c64 differs: put what differs in an in-memory header": {"include_dirs": ["/c64"]},
     "the header a.h differs: include it after the costly headers": {"headers": {"a.h": "int a;"}},
     "another number of name expressions": {"name_expressions": ["k"]},
@@ -356,6 +357,7 @@ MISMATCHES = {
 @pytest.mark.parametrize("why", MISMATCHES)
 def test_a_job_that_cannot_share_says_what_differs_and_the_cure(simulate, why):
     pool, usual = simulate(), {"source": "enum { N = 32 };\n" + HEAVY, "name": "k32.cu", "headers": {"a.h": ""}}
+    usual["options"] = ["-w", "-std=c++17"]
     for fields in (usual, usual | MISMATCHES[why]):
         job = pool.submit(**fields)
         pool.step()
@@ -376,7 +378,7 @@ def test_a_macro_that_a_header_may_use_is_swept_only_once_many_jobs_have_shown_i
     pool = simulate()
     jobs = pool.sweep(70)
     assert pool.working().sent.cautious
-    pool.say(pool.working(), wire.Declined("heavy.h may use SWEPT", ("SWEPT",), transient=True))
+    pool.say(pool.working(), wire.Declined("heavy.h may use SWEPT", ("SWEPT",), is_doubt=True))
     pool.until(lambda: pool.checkpoints, parse_seconds=1)
     assert sum(job.state is ENDED for job in jobs) == 64 and not pool.working().sent.cautious
 

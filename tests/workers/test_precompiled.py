@@ -63,6 +63,12 @@ def test_real_libraries(make_pool, library):
 
 LOST = {
     "a last pack": ("#pragma pack(1)", "struct S { char a; int b; };" + STORE % "sizeof(S)", []),
+    "a pack from a macro": (
+        "#define TEXT(x) #x\n#define DO(what, n) _Pragma(TEXT(what(n)))\nDO(pack, 1)",
+        "struct S { char a; int b; };" + STORE % "sizeof(S)",
+        [],
+    ),
+    "a pack in a string": ('_Pragma("pack(1)")', "struct S { char a; int b; };" + STORE % "sizeof(S)", []),
     "a last pop": (
         "#define DO(x) _Pragma(#x)\nDO(pack(push, 1))\nstruct P { char a; };\nDO(pack(pop))",
         "struct S { char a; int b; };" + STORE % "sizeof(S)",
@@ -90,6 +96,34 @@ LOST = {
 def test_what_a_precompiled_header_forgets_changes_no_result(make_pool, what):
     header, body, options = LOST[what]
     check(make_pool(), with_header(header, [tiny(0), body], options), run=one_by_one)
+
+
+def test_a_probe_beside_the_source_is_made_in_each_folder(make_pool, tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+    (tmp_path / "a/tuning.h").touch()
+    source = '#include "a.h"\n#if TUNED\n#define N 1\n#else\n#define N 2\n#endif\n#include "b.h"\n' + STORE % "N"
+    fields = {"headers": {"a.h": '#define TUNED __has_include("tuning.h")', "b.h": ""}, "options": ["--pch"]}
+    check(make_pool(), [Job(source, name=f"{tmp_path}/{folder}/k.cu", **fields) for folder in "ab"], run=one_by_one)
+
+
+def test_no_log_names_the_job_that_made_the_header(make_pool):
+    sources = (f"#define X 1\n{COSTLY}{body}" for body in (tiny(0), "int a();\n#define X 2\n"))
+    jobs = [Job(source, name=f"k{n}.cu", options=NO_CHECKPOINT) for n, source in enumerate(sources)]
+    assert "declared at line 1)" in check(make_pool(), jobs, run=one_by_one)[1].log
+
+
+def test_a_lost_checkpoint_is_made_again(make_pool, tmp_path):
+    pool = make_pool(options=["--pch"], include_dirs=[tmp_path])
+    jobs = [Job("#include <own.h>\n" + STORE % "OWN + N", defines={"N": n}) for n in range(4)]
+    for value in range(2):
+        (tmp_path / "own.h").write_text(f"{COSTLY}#define OWN {value}00")
+        assert methods(one_by_one(pool, jobs))[-1] == "checkpoint"
+
+
+def test_it_is_a_speed_up_that_accelerate_turns_off(make_pool):
+    jobs = with_header("", [tiny(0), tiny(1)])
+    assert reuses(make_pool(), jobs) == [False, True] and reuses(make_pool(accelerate=False), jobs) == [False, False]
 
 
 def test_an_edited_or_shadowed_header_is_read_again(make_pool, tmp_path):

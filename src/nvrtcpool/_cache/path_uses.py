@@ -1,8 +1,7 @@
 """What the user's code could learn of the paths at which its files lie.
 
 A program can compute with a path, and leave no trace of it in the outputs. Code that only *prints* `__FILE__` cannot:
-it hands the whole string to the runtime, so the path is in the outputs if it matters. Every rule here errs towards
-"it could".
+it hands the whole string to the runtime, so the path is in the outputs if it matters.
 """
 
 import re
@@ -24,13 +23,18 @@ from nvrtcpool_worker.common.scanner import (
 _OWN_PATH, _ANY_PATH = b"__FILE__", (b"__BASE_FILE__", b"__builtin_FILE", b"source_location")
 
 _DEFINITION = rb"#[ \t]*define[ \t]+(\w+)(.*)"
-# These see text whose comments and literals have been blanked.
-_PRINTED = rb"""(?x) (?: \b(?:printf\s*\( | fprintf\s*\(\s*stderr\s*,) \s*"[ "]* ,(?:[\w\s\#"]*,)*?
-                       | \bstd::c(?:out|err)\s*<<(?:[\s"]*<<)* ) \s* (__FILE__) \s* (?=[,);]|<<)"""
 _PRINTERS = frozenset((b"printf", b"fprintf", b"cout", b"cerr", b"std"))
-# Mentions that declare no printer, or only one that takes its arguments as printf does.
-_HARMLESS = rb"""(?x) \bstd::c(?:out|err)\b | \b(?:NAMES)\s*\(\s*(?: " | \w+\s*\) | const\ char\ ?\*\ ?\w*,\ ?\.\.\.\) )
-  | [;{})]\s*(?:NAMES)\s*\(\s*\w+\s*[,)][^;{}]*(?=;) | \#[ \t]*define[ \t]+f?printf[ \t]+(?:NAMES)[ \t]*\n"""
+# The next two patterns see text whose comments and literals have been blanked. First, statements that print the path.
+_PRINTED = rb"""(?x) (?: [;{})] | \belse ) \s*
+    (?: (?: printf\s*\( | fprintf\s*\(\s*stderr\s*, ) \s*"[ "]* , (?:[\w\s\#"]*,)*?    # printf("%d %s", 1, __FILE__);
+      | std::c(?:out|err)\s*<< (?:[\s"]*<<)*                                         # std::cout << "in " << __FILE__;
+    ) \s* (__FILE__) \s* (?= (?:[,)]|<<|(?=;)) [^;{}]* ; )"""
+# Mentions of a printer, in place of NAMES, that declare none which could measure its arguments.
+_HARMLESS = rb"""(?x) \bstd::c(?:out|err)\b
+  | \b(?:NAMES)\s*\(\s* (?: " | \w+\s*\) )                    # printf("a", b), and printf(a)
+  | [;{})]\s*(?:NAMES)\s*\(\s*\w+\s*,[^;{}]*(?=;)             # printf(a, b); as a statement
+  | \b(?:NAMES)\(const\ char\ ?\*\ ?\w*,\ ?\.\.\.\)           # void fake(const char *format, ...)
+  | \#[ \t]*define[ \t]+f?printf[ \t]+(?:NAMES)[ \t]*\n       # a macro that makes printf that function"""
 
 
 class Headers(NamedTuple):

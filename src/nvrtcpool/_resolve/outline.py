@@ -42,8 +42,10 @@ class Outline(NamedTuple):
     def shares(self, other: "Outline", cut: int) -> bool:
         if self.family != other.family or cut not in other.usable or self.prefixes[cut] != other.prefixes[cut]:
             return False
-        changed = () if self.headers == other.headers else self.headers.items() - other.headers.items()
-        return not changed or {f'"{name}' for name, _ in changed} <= self.sweepable(cut) & other.sweepable(cut)
+        if self.headers == other.headers:
+            return True
+        changed = {wire.header_part(name) for name, _ in self.headers.items() - other.headers.items()}
+        return changed <= self.sweepable(cut) & other.sweepable(cut)
 
     def sweepable(self, cut: int) -> set[str]:
         names = {name for name, part in self.parts.items() if cut in part.cuts}
@@ -67,8 +69,7 @@ def outline_of(job: wire.Compile | wire.Link, library: Library) -> Outline | str
     if len(job.source) > _MAX_SOURCE_BYTES:
         return "its source is too long for its includes to matter"
     flags = parse(job.flags)
-    pre_included = bool(values(flags, "pre-include"))
-    shape = prefix.shape(job.source, pre_included=pre_included)
+    shape, pre_included = prefix.shape_of(job), bool(values(flags, "pre-include"))
     if not shape.cuts:
         return "it has no include at which it could be cut"
     has_own_headers = pre_included or files.includes_own_file(job, flags, job.source[: shape.cuts[-1].end])
@@ -132,7 +133,7 @@ def _parts(job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape) -> Ite
         first_uses.setdefault(operand[1:], cuts_before(span.start))
     late = (name for name, cut in first_uses.items() if cut and name in job.headers)
     for name in islice((each for each in late if remainder.can_be_swept(each, job.headers[each])), _MAX_SWEPT_HEADERS):
-        yield f'"{name}', Part(hash(job.headers[name]), range(first_uses[name]))
+        yield wire.header_part(name), Part(hash(job.headers[name]), range(first_uses[name]))
 
     # Relocatable code with line tables holds a digest of its symbols, so there the length is not enough.
     digests = any(flag.facts.lines for flag in flags) and any(flag.facts.ptxas == "--compile-only" for flag in flags)
@@ -151,6 +152,6 @@ def _hashes(
         return tuple(accumulate(map(hash, steps), lambda key, step: hash((key, step)), initial=first))[1:]
 
     exact = chained(shape.cuts, without_values(shape, parts, aliases=False), hash((start, job.name)))
-    edits = [*without_values(shape, parts, aliases=True), *shape.comments]
+    edits = [*without_values(shape, parts, aliases=True), *shape.portable_edits]
     portable = chained([cut for cut in shape.cuts if cut.portable], edits, start)
     return portable + exact[len(portable) :], exact[: len(portable)]

@@ -107,7 +107,7 @@ class Resolver:
             self.track and settings.cacheable,
             time.time_ns(),
             std_headers=std_headers,
-            pch=settings.asks_for_pch,
+            pch=settings.asks_for_pch and self._accelerate,
         )
         if settings.has_lines and (folder := os.environ.get("NVRTCPOOL_KEEP_SOURCES")):
             request = with_kept_sources(request, folder)

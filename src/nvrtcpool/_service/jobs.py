@@ -46,8 +46,8 @@ def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
     check_words((request.name, *flags, *request.name_expressions, *request.headers, *variables.values()))
     if len(request.source) + sum(map(len, request.headers.values())) > MAX_TEXT_BYTES:
         raise ConfigError(f"the source and headers are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
-    track = ours.track and settings.cacheable
-    request = request._replace(flags=flags, track=track, submitted_ns=time.time_ns(), pch=settings.asks_for_pch)
+    track, pch = ours.track and settings.cacheable, settings.asks_for_pch and request.accelerate
+    request = request._replace(flags=flags, track=track, submitted_ns=time.time_ns(), pch=pch)
     directory = _path(message, "directory")
     if settings.has_lines and (folder := variables.get("NVRTCPOOL_KEEP_SOURCES")):
         request = with_kept_sources(request, os.path.join(directory, os.path.expanduser(folder)))

@@ -84,7 +84,7 @@ class History:
         for key in prefixes[why.from_cut :] if why.used else prefixes[0 if why.too_cheap else cut : cut + 1]:
             backoff = self._backoffs.setdefault(key, _Backoff())
             backoff.reason = why.reason
-            if why.used and why.transient:
+            if why.is_doubt:
                 backoff.doubted, backoff.doubts_left = frozenset(why.used), _SKIPS_IF_LASTING
             elif why.used:
                 backoff.used.update(why.used)

@@ -1,25 +1,24 @@
 """Decides which checkpoints a pool makes, uses and drops. It reads no clock, and does no I/O of its own.
 
-The rules:
+A *crowd* is more waiting jobs than can start, or so many that they would slow each other down. A *guess* is a
+checkpoint that a free core makes beside the first job with its prefix. The rules:
 
 1. A job uses the deepest checkpoint that fits it, even if it has to wait while that checkpoint is made. But only a
    crowd waits for a checkpoint that is made beside a job that is still running.
-2. Jobs wait for a new checkpoint if they are a *crowd*: more than can start, or so many that they would slow each other
-   down. A costly prefix that comes a second time waits too, if no core is left to make the checkpoint beside it. No job
-   waits for a prefix that is known to be cheap, and its checkpoint serves only while a core is left for a spare fork.
-3. A core that has nothing to do makes a checkpoint beside a running job. For a prefix that comes for the first time,
-   that is a *guess*. A pool holds few guesses that have served no job.
-4. The cut is where the most jobs still agree, and of several such cuts the last. A guess cuts where most can be swept.
+2. A crowd waits for a new checkpoint. So does a costly prefix that comes a second time, or a first job with `--pch`, if
+   no core is left to make the checkpoint beside it.
+3. A core that has nothing to do makes a checkpoint beside a running job. A pool holds few unused guesses.
+4. No job waits for a prefix that is known to be cheap. Its checkpoint serves only while a core is free.
+5. The cut is where the most jobs still agree, and of several such cuts the last. A guess cuts where most can be swept.
    A deeper checkpoint follows only if the forks still do most of the parsing.
-5. All that can be swept is swept. But a first crowd with headers of its own sweeps only what differs, since all of it
+6. All that can be swept is swept. But a first crowd with headers of its own sweeps only what differs, since all of it
    would wait in vain if a header used one more macro.
-6. If a prefix turns out to use a part, the part stays in the prefix. Only jobs with the same value share it then. Where
-   jobs would wait, a mere mention of a macro in a header's code has that effect, for a number of jobs. Names of
-   different lengths share a checkpoint once results have shown that the outputs do not hold the name.
-7. If a checkpoint was declined or did not pay, its prefix is skipped for a number of jobs, which grows each time.
-8. `--pch` asks for a checkpoint at the first job. After that only a crowd gets one: a precompiled header is at hand.
-9. The checkpoints' number, memory and descriptors are limited. At a limit, a checkpoint is dropped only if no job has
-   used it since the new one was first needed, or for a guess, if it is idle. Otherwise the job compiles plainly.
+7. If a prefix turns out to use a part, the part stays in the prefix. Only jobs with the same value share it then.
+8. Where jobs would wait, a macro that a header only *may* use stays in the prefix too, for a number of jobs.
+9. Names of different lengths share a checkpoint once results have shown that the outputs do not hold the name.
+10. If a checkpoint was declined or did not pay, its prefix is skipped for a number of jobs, which grows each time.
+11. The checkpoints' number, memory and descriptors are limited. At a limit, a checkpoint is dropped only if no job has
+    used it since the new one was first needed, or for a guess, if it is idle. Otherwise the job compiles plainly.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -91,8 +90,6 @@ class CheckpointPolicy:
         self, job: Submission, outline: Outline, idle: Collection[Checkpoint], memory_is_short: Callable[[], bool]
     ) -> Route:
         """A checkpoint for a free core to make while the job runs, if one is worth it."""
-        if outline.asks_for_pch and not self._history.is_first(outline):
-            return Route()
         options = self._history.options(outline, _deeper_cuts(outline, self._fitting(outline)), [outline])
         if costly := [each for each in options if each.is_costly]:
             option = max(costly, key=lambda each: each.rank)
@@ -100,7 +97,7 @@ class CheckpointPolicy:
         elif (unknown := [each for each in options if not each.finished]) and not memory_is_short():
             option = _most_general(outline, unknown)
             guesses = [each for each in self.all if each.wanted_ahead and not each.served]
-            surplus = () if outline.asks_for_pch else tuple(guesses[: 1 - _MAX_GUESSES])
+            surplus = tuple(guesses[: 1 - _MAX_GUESSES])
             drop = self._making_room(idle.__contains__, surplus) if set(surplus) <= set(idle) else None
         else:
             return Route()
@@ -150,10 +147,9 @@ class CheckpointPolicy:
         is_first = self._history.is_first(outline)
         crowds = [each for each in options if _is_crowd(outline, each, free) and (each.is_costly or not each.finished)]
         without_core = [each for each in options if len(each.waiting) >= free]
-        if outline.asks_for_pch:
-            others = [_most_general(outline, without_core)] if without_core and is_first else []
-        else:
-            others = [each for each in without_core if each.is_costly]
+        others = [each for each in without_core if each.is_costly]
+        if outline.asks_for_pch and is_first and without_core:
+            others = [_most_general(outline, without_core)]
         reason = self._history.skip(outline, cuts) or self._history.why_plain(_request(job), outline, options)
         if not (option := max(crowds + others, key=lambda each: each.rank, default=None)):
             return Route(why_plain=reason)

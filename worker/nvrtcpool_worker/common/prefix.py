@@ -12,10 +12,11 @@ line like `typedef float X;`, which CuPy puts between its includes. It is read h
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from . import scanner
-from .flags import Flag
+from .flags import Flag, parse, values
 from .wire import Compile, to_c
 
 _LONGEST = 1 << 20
@@ -29,10 +30,10 @@ _GUARD = rb"(?:ifndef |if ! ?defined[ (]*)(\w+)[ )]*\ndefine \1(?: 1)?"
 _COMMENTS = rb"(?:[ \t\n]|//(?:[^\n\\\xff]|\\.)*\n|/\*(?:(?!\*/|/\*)[^\\\xff]|\\.)*\*/)*"
 _ALIAS = rb"typedef((?: \w+)+ [A-Za-z]\w*);\n"
 _KEYWORDS = {b"typedef", *b"bool char short int long signed unsigned float double".split()}
-# Directives that expand no macro, and directives that may expand one to their own line's number.
+# Directives that expand no macro.
 _MOVABLE = rb"""(?x) include\ ?[<"].* | (?:typedef|define|undef|ifdef|ifndef|else|endif|error|warning)\b.*
   | (?:el)?if\ (?:defined[ (]+\w+\b|__CUDACC_RTC__\b|[ ()!&|01])* | pragma\ once"""
-_FIXED = rb"(?:if|elif|pragma) .*"
+_FIXED = rb"(?:if|elif|pragma) .*"  # these may expand a macro to their own line's number, so they must keep it
 
 
 class Macro(NamedTuple):
@@ -66,8 +67,12 @@ class Cut(NamedTuple):
 class Shape(NamedTuple):
     cuts: tuple[Cut, ...]
     macros: tuple[Macro, ...]
-    comments: tuple[Edit, ...]  # these take the comments out of a portable prefix
+    portable_edits: tuple[Edit, ...]  # these take the comments out of a portable prefix, and test its aliases
     portable_end: int  # of the last directive that could be in a portable prefix
+
+
+def shape_of(job: Compile) -> Shape:
+    return shape(job.source, pre_included=bool(values(parse(job.flags), "pre-include")))
 
 
 def shape(source: bytes, *, pre_included: bool) -> Shape:
@@ -75,7 +80,7 @@ def shape(source: bytes, *, pre_included: bool) -> Shape:
     last = source.rfind(b"include", 0, _LONGEST)
     if last >= 0 and re.search(rb"#[ \t]*if", source[:last]):
         last = max(last, source.rfind(b"endif", 0, _LONGEST))
-    found = _shape(source[: source.find(b"\n", last) + 1 if last >= 0 else 0])
+    found = _shape(source[: (source.find(b"\n", last) + 1 or last) if last >= 0 else 0])
     return found._replace(cuts=(Cut(0, 1, None, b""),) * pre_included + found.cuts)
 
 
@@ -122,9 +127,8 @@ def _may_move(name: bytes, value: bytes) -> bool:
 def _shape(text: bytes) -> Shape:
     text = text[: scanner.readable_length(text)]
     directives = list(_with_aliases(text))
-    comments = tuple(_comments(text, directives))
-    portable_end = directives[len(comments) - 1].end if comments else 0
-    has_guard = re.fullmatch(_GUARD, b"\n".join(map(_spelled, directives[:2]))) is not None
+    edits, portable_end = _portable_part(text, directives)
+    has_guard = _has_guard(directives)
     cuts, macros = [], []
     line, file, position, parentheses = 1, None, 0, 0
     taken, operand = 0, b""  # the open conditionals that are known to be taken, and the include that awaits a cut
@@ -151,7 +155,7 @@ def _shape(text: bytes) -> Shape:
             macros.append(Macro(each.rest.split()[-1].decode(), text[each.sign : each.end - 1], each.sign, True))
         elif each.name == b"define" and (parts := re.fullmatch(_OBJECT_LIKE, written)) and _may_move(*parts.groups()):
             macros.append(Macro(parts[1].decode(), parts[2], each.start + parts.end(1)))
-    return Shape(tuple(cuts), tuple(macros), comments, portable_end)
+    return Shape(tuple(cuts), tuple(macros), tuple(edits), portable_end)
 
 
 def _with_aliases(text: bytes) -> Iterator[scanner.Directive]:
@@ -167,20 +171,31 @@ def _with_aliases(text: bytes) -> Iterator[scanner.Directive]:
         position, depth = each.end, each.depth + each.name.startswith((b"if", b"el"))
 
 
-def _comments(text: bytes, directives: Iterable[scanner.Directive]) -> Iterator[Edit]:
-    """What to leave of the gap before each directive, for as long as the prefix is portable."""
-    position = lines_dropped = 0
+def _has_guard(directives: list[scanner.Directive]) -> bool:
+    """A macro's default value looks the same, but has no include in it."""
+    inside = takewhile(lambda each: each.depth, directives[1:])
+    is_spelled_so = re.fullmatch(_GUARD, b"\n".join(map(_spelled, directives[:2]))) is not None
+    return is_spelled_so and any(each.name == b"include" for each in inside)
+
+
+def _portable_part(text: bytes, directives: Iterable[scanner.Directive]) -> tuple[list[Edit], int]:
+    """A shape's `portable_edits` and `portable_end`."""
+    edits, position, lines_dropped = [], 0, 0
     for each in directives:
         gap, spelled = text[position : each.sign], _spelled(each)
         is_movable = re.fullmatch(_MOVABLE, spelled)
         if not (re.fullmatch(_COMMENTS, gap) and (is_movable or re.fullmatch(_FIXED, spelled))):
-            return
+            break
         test = refuse_macros(spelled) if each.name == b"typedef" else b""
         lines_dropped += gap.count(b"\n") - test.count(b"\n")
         if (lines_kept := 0 if is_movable else lines_dropped) < 0:
-            return
-        yield Edit(position, each.sign, test + b"\n" * lines_kept)
+            break
+        edits.append(Edit(position, each.sign, test + b"\n" * lines_kept))
+        tail = text[each.start + len(each.rest) : each.end]
+        if each.name == b"include" and tail.count(b"\n") == 1 and re.fullmatch(_COMMENTS, tail):
+            edits.append(Edit(each.end - len(tail), each.end - 1, b""))
         position, lines_dropped = each.end, lines_dropped - lines_kept
+    return edits, position
 
 
 def _spelled(directive: scanner.Directive) -> bytes:

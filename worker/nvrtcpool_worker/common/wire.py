@@ -24,8 +24,8 @@ REQUEST_FD, REPLY_FD, PROGRAM_FD = 3, 4, 5
 GATE_FD = PROGRAM_FD  # which is free once the worker runs
 GATE = f"/proc/self/fd/{GATE_FD}"  # the file at which a checkpoint stops
 
-# The jobs of one checkpoint may differ in its *swept* parts. A part is the name of a macro or of an alias, an
-# in-memory header's name after a quote, or one of these two.
+# The jobs of one checkpoint may differ in its *swept* parts. A part is the name of a macro or of an alias, a
+# `header_part`, or one of these two.
 NAME = "<name>"  # the job's name, and the comments in its prefix
 NAME_LENGTH = "<name length>"  # without its folder. It matters only if the outputs hold the name
 BEFORE_NAME = b"_00000000_"  # in the symbols that hold it
@@ -55,7 +55,7 @@ class Compile(NamedTuple):
     std_headers: bool = False  # whether the last of `toolkit_dirs` holds our stand-ins
     # For a fallback, whose result depends on them too: each earlier attempt's flags, and what it had read if known.
     failed: tuple[tuple[tuple[str, ...], Trace | None], ...] = ()
-    pch: bool = False  # whether the user passed --pch, which `flags` leaves out
+    pch: bool = False  # whether to grant the user's --pch, which `flags` leaves out
 
 
 class Link(NamedTuple):
@@ -113,7 +113,8 @@ class Declined(NamedTuple):
     used: tuple[str, ...] = ()  # swept parts that must stay in the prefix
     from_cut: int = 0  # the first cut at which they must stay
     transient: bool = False  # whether another checkpoint may well succeed
-    too_cheap: bool = False  # and so are the earlier cuts
+    too_cheap: bool = False  # it saved less than its forks cost, so an earlier cut would too
+    is_doubt: bool = False  # the prefix only may use the parts in `used`
 
 
 class Result(NamedTuple):
@@ -155,6 +156,11 @@ _MAGIC = b"NVRP"
 
 class FrameError(Exception):
     """The bytes are not a frame, or the message does not fit in one."""
+
+
+def header_part(name: str) -> str:
+    """The part that stands for an in-memory header. No macro has such a name."""
+    return f'"{name}"'
 
 
 def to_c(text: str) -> bytes:

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import NoReturn
 
-from ..common import prefix, printed, remainder, scanner, wire
+from ..common import files, prefix, printed, remainder, scanner, wire
 from ..common.flags import parse, search_path
 from ..common.wire import Compile, Declined
 from . import channel, dependencies, fork, gate, process, renaming, traps
@@ -69,7 +69,7 @@ class _Checkpoint:
                     return Declined(f"{name} uses the macro {used[0]}: {_CURE}", tuple(used), index)
             for name, text in texts if self._is_cautious else ():
                 if used := traps.evident_uses(text, self._macros, in_conditionals=True):
-                    return Declined(f"{name} may use the macro {used[0]}: {_CURE}", tuple(used), index, transient=True)
+                    return Declined(f"{name} may use the macro {used[0]}: {_CURE}", tuple(used), index, is_doubt=True)
         return None
 
     def _texts_before(self, cut: prefix.Cut) -> Iterator[tuple[str, bytes]]:
@@ -125,7 +125,10 @@ class _Checkpoint:
                 if tested := [name.decode() for name in aliases & traps.tested_names(text)]:
                     return Declined(f"{path} asks whether the type {tested[0]} is a macro", tuple(tested))
         if (listed := dependencies.record(stub, self._flags, self._trace, self._began)) is None:
-            return Declined(f"{fork.CHANGED}, or depends on the clock or on a computed __has_include", transient=True)
+            for path in (each for each in texts if not files.in_toolkit(each, stub)):
+                if scanner.hidden_inputs(texts[path]).unknowable:
+                    return Declined(f"{path} depends on the clock, on #embed or on a computed __has_include")
+            return Declined(fork.CHANGED, transient=True)
         told = renaming.names_told(texts) if wire.NAME in self._swept else set()
         return fork.ParsedPrefix(stub, self._cut, self._swept, self._printed, set(texts), listed, self._beside, told)
 

@@ -44,11 +44,9 @@ class Compiler:
         return result
 
     def _sped_up(self, request: Compile, flags: Sequence[Flag]) -> Attempt | None:
-        if not self._can_trace:
+        if not (request.accelerate and self._can_trace):
             return None
-        if request.pch:
-            return self._with_precompiled_header(request, flags)
-        return self._minimal.compile(request, flags) if request.accelerate else None
+        return (self._with_precompiled_header if request.pch else self._minimal.compile)(request, flags)
 
     @cached_property
     def _with_precompiled_header(self) -> Callable[[Compile, Sequence[Flag]], Attempt | None]:

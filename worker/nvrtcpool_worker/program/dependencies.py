@@ -90,7 +90,8 @@ def _record_attempt(
     own_probes = {path for scan in own_scans for path in scan.paths(beside, search)}
     if missing:
         includers = {"", *map(os.path.dirname, (request.name, *read))}
-        own_probes |= (absent := set(scanner.candidates(f'"{missing}', includers, search)))
+        operands = f'"{missing}', f'"{missing}.stdh'  # NVRTC tries that suffix too
+        own_probes |= (absent := {path for each in operands for path in scanner.candidates(each, includers, search)})
         if any(map(os.path.lexists, absent)):  # then it could not be opened for some passing reason
             return None
     probes = {path for name, scan in scans.items() for path in scan.paths({os.path.dirname(name)}, search)}

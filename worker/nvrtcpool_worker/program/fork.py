@@ -132,9 +132,7 @@ class _Fork:
         if obstacle := remainder.header_obstacle(later):
             return Declined(obstacle)
         if self._is_renamed:
-            return renaming.obstacle(
-                renaming.names_told(later | {"": scanner.text_of(job)}), parsed.stub.name, job.name
-            )
+            return renaming.obstacle(renaming.names_told(later, scanner.text_of(job)), parsed.stub.name, job.name)
         return None
 
 

@@ -14,8 +14,8 @@ import resource
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import takewhile
-from typing import NamedTuple
 
 from ..common import files, printed, remainder, scanner
 from ..common.flags import Flag
@@ -28,20 +28,30 @@ _MAX_HELD = 4
 _MAX_OPENING_BYTES = 1 << 16
 _HEAP_BYTES = 1 << 30  # of address space. NVRTC makes no header that outgrows it, and CUB outgrows the default
 _QUIET = "--pch-messages=false", "--pch-verbose=false", "--diag-suppress=630,639"
-# NVRTC forgets a pragma that no declaration has followed yet. These can change the code.
-_LASTING_PRAGMA = rb"""(?x) pack\s*\(\s*(?:push|pop|\d+\s*\))
-  | (?i:pragma)\w*[\s("]* (?:pack|nv_abi|STDC|weak|redefine_extname)\b"""
+# NVRTC forgets a pragma that no declaration has followed yet. These can change the code, and a macro can spell them.
+_LASTING_PRAGMAS = "pack", "nv_abi", "STDC", "redefine_extname"
 _LINK = "offered.pch"
 
 
-class _Header(NamedTuple):
-    descriptor: int
-    setting: tuple[object, ...]  # what a job must have in common with the job that made it
-    opening: tuple[tuple[int, bytes], ...]
-    name: str
-    names_told: set[str]
-    trace: Trace
-    dependencies: tuple[Dependency, ...]
+class _Header:
+    def __init__(self, path: str, job: Compile, trace: Trace, listed: tuple[Dependency, ...]) -> None:
+        self.descriptor, self.job, self.trace, self._dependencies = os.open(path, os.O_RDONLY), job, trace, listed
+        self.opening = _opening(job.source)
+
+    def fits(self, job: Compile) -> bool:
+        if _setting(job) != _setting(self.job) or _opening(job.source)[: len(self.opening)] != self.opening:
+            return False
+        if not files.unchanged(self._dependencies, job.directory) or (told := self._names_told) is None:
+            return False
+        return job.name == self.job.name or not renaming.obstacle(told, self.job.name, job.name)
+
+    @cached_property
+    def _names_told(self) -> set[str] | None:
+        """None if it can serve no job. The job that made it need not wait for this."""
+        texts = {path: remainder.header_text(self.job, path) for path in printed.files_in(self.trace)}
+        own_text = scanner.text_of(self.job)
+        is_lossy = any(map(_may_have_lasting_pragma, (own_text, *texts.values())))
+        return None if is_lossy else renaming.names_told(texts, own_text)
 
 
 class PrecompiledHeaders:
@@ -69,52 +79,47 @@ class PrecompiledHeaders:
             done = attempt(self._nvrtc, job, ("--pch", f"--pch-dir={self._folder}", *_QUIET), traced=True)
             done = done._replace(read=offered.trace + done.read) if offered else done  # it lists none of those
             for entry in os.scandir(self._folder):
-                if not entry.is_symlink() and not done.result.status:
-                    self._hold(entry.path, job, flags, done, began)
+                is_new = not (entry.is_symlink() or done.result.status)
+                if is_new and (listed := dependencies.record(job, flags, done.trace, began)) is not None:
+                    self._hold(_Header(entry.path, job, done.read, listed))
         except OSError:
             return None
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
         log = done.result.log
-        if "precompiled" in log or "PCH" in log or self._folder in log or done.result.status == OUT_OF_MEMORY:
+        names_another_job = offered and offered.job.name != job.name and f" of {offered.job.name})" in log
+        if names_another_job or re.search("precompiled|PCH|-pch-", log) or done.result.status == OUT_OF_MEMORY:
             channel.send_started()
             return None
         explanation = "it reused a precompiled header" if offered else job.why_plain
         return done._replace(result=done.result._replace(read=printed.files_in(done.read), explanation=explanation))
 
     def _best_for(self, job: Compile) -> _Header | None:
-        setting, opening = _setting(job), _opening(job.source)
-        fitting = (
-            each
-            for each in self._held
-            if each.setting == setting
-            and each.opening == opening[: len(each.opening)]
-            and (each.name == job.name or not renaming.obstacle(each.names_told, each.name, job.name))
-        )
-        for header in sorted(fitting, key=lambda each: -len(each.opening)):
-            self._held.remove(header)
-            if files.unchanged(header.dependencies, job.directory):
-                self._held.append(header)
-                return header
-            os.close(header.descriptor)
-        return None
+        longest_first = sorted(self._held, key=lambda each: -len(each.opening))
+        if best := next((each for each in longest_first if each.fits(job)), None):
+            self._held.remove(best)
+            self._held.append(best)
+        return best
 
-    def _hold(self, path: str, job: Compile, flags: Sequence[Flag], done: Attempt, began: int) -> None:
-        texts = {each: remainder.header_text(job, each) for each in printed.files_in(done.read)}
-        texts[""] = scanner.text_of(job)
-        if any(re.search(_LASTING_PRAGMA, scanner.spliced(text)) for text in texts.values()):
-            return
-        if (listed := dependencies.record(job, flags, done.trace, began)) is not None:
-            made_for = _setting(job), _opening(job.source), job.name, renaming.names_told(texts)
-            self._held.append(_Header(os.open(path, os.O_RDONLY), *made_for, done.read, listed))
+    def _hold(self, header: _Header) -> None:
+        self._held.append(header)
         if len(self._held) > _MAX_HELD:
             os.close(self._held.pop(0).descriptor)
 
 
 def _setting(job: Compile) -> tuple[object, ...]:
-    may_look_beside = remainder.beside(job, job.source) or scanner.computed_includes(job.source)
-    folder = job.name.rpartition("/")[:2] if may_look_beside else None
-    return job.flags, job.headers, job.toolkit_dirs, job.directory, folder
+    """What a job must have in common with the job that made a header."""
+    return job.flags, job.headers, job.toolkit_dirs, job.directory, job.name.rpartition("/")[:2]
+
+
+def _may_have_lasting_pragma(text: bytes) -> bool:
+    """In its code or at the start of a string. Comments speak of parameter packs, so they must not count."""
+    text = scanner.spliced(text)
+    if not (words := [word for word in _LASTING_PRAGMAS if scanner.mentions(text, word)]):
+        return False
+    code = scanner.blanked(text) if scanner.readable_length(text) == len(text) else text
+    quoted = (match.start() for word in words for match in re.finditer(rb'"\s*%s\b' % word.encode(), text))
+    return any(scanner.mentions(code, word) for word in words) or any(code[at] == text[at] for at in quoted)
 
 
 def _opening(source: bytes) -> tuple[tuple[int, bytes], ...]:

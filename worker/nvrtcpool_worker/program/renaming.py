@@ -22,13 +22,14 @@ _ANY_NAME = "/"
 _DIGEST_OF_PTX = b".nv_debug_ptx_txt."  # a section of relocatable code with line tables is named after one
 
 
-def names_told(texts: Mapping[str, bytes]) -> set[str]:
+def names_told(texts: Mapping[str, bytes], own_text: bytes = b"") -> set[str]:
     """The names, without their folders, under which the code in these files might compile otherwise.
 
-    An include or a `__has_include` finds the source itself by its name. `__BASE_FILE__` tells any name.
+    An include or a `__has_include` finds the source itself by its name. `__BASE_FILE__` tells any name,
+    for which `_ANY_NAME` stands. `own_text` is code that is in no file.
     """
     names = set(texts)
-    for text in map(scanner.spliced, texts.values()):
+    for text in map(scanner.spliced, (own_text, *texts.values())):
         names.update(probe[1:] for probe in scanner.hidden_inputs(text).probes)
         if any(word in text and re.search(form, text) for word, form in _TELLS):
             return {_ANY_NAME}

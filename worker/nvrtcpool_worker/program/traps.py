@@ -19,8 +19,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ..common import prefix, scanner
-from ..common.flags import parse, values
-from ..common.wire import GATE, GATE_FD, NAME, Compile, to_c
+from ..common.flags import parse
+from ..common.wire import GATE, GATE_FD, NAME, Compile, header_part, to_c
 
 OURS = "__nvrtcpool_"
 PREFIX_NAME = f"{OURS}prefix"
@@ -38,12 +38,12 @@ class Split(NamedTuple):
 
 def split(job: Compile, index: int, swept: Collection[str]) -> Split:
     flags = parse(job.flags)
-    shape = prefix.shape(job.source, pre_included=bool(values(flags, "pre-include")))
+    shape = prefix.shape_of(job)
     cut, words = shape.cuts[index], []
     is_portable = NAME in swept and cut.portable
     moved = [each for each in shape.macros if each.name in swept and each.start < cut.end]
     moved = [each for each in moved if is_portable or not each.is_alias]
-    text = _stub_text(job.source, cut, moved, shape.comments if is_portable else None)
+    text = _stub_text(job.source, cut, moved, shape.portable_edits if is_portable else None)
     for flag in flags:
         if (macro := prefix.flag_macro(flag)) and macro.name in swept:
             words.append(f"-D{macro.name}={_trap(macro.name)}")
@@ -54,7 +54,7 @@ def split(job: Compile, index: int, swept: Collection[str]) -> Split:
         # The trap expands to `uses_X(` inside a macro argument. Arguments are expanded in isolation, so the `)` never
         # comes, and NVRTC reports an error that names X.
         words += f"-D{OURS}same_{name}(x)=x", f"-D{OURS}open_{name}={OURS}uses_{name}(", f"-D{OURS}uses_{name}(a,b)="
-    headers = dict(enumerate((name for name in job.headers if f'"{name}' in swept), GATE_FD + 1))
+    headers = dict(enumerate((name for name in job.headers if header_part(name) in swept), GATE_FD + 1))
 
     # NVRTC instantiates the expressions in the order of their text, and so must the slots.
     ordered = sorted(set(job.name_expressions)) if prefix.has_slots(job) else []
@@ -100,7 +100,7 @@ def is_clean(probe_log: str) -> bool:
 def sprung(log: str, swept: Collection[str]) -> dict[str, str]:
     """The swept macros and headers that the log shows to be used or redefined, each with the first file that does."""
     headers = re.findall(rf"(?m)^(.+?)\(\d+\): .*{OURS}included", log)
-    found = {f'"{name}': name for name in headers if f'"{name}' in swept}
+    found = {header_part(name): name for name in headers if header_part(name) in swept}
     for file, name in re.findall(
         rf'(?m)^(.+?)\(\d+\): .*(?:"{OURS}uses_|redefinition of macro "|\n *@ {OURS}uses_)(\w+)', log
     ):
@@ -144,11 +144,11 @@ def _restored(swept: prefix.Macro) -> bytes:
 
 
 def _stub_text(
-    source: bytes, cut: prefix.Cut, moved: Iterable[prefix.Macro], comments: Iterable[prefix.Edit] | None
+    source: bytes, cut: prefix.Cut, moved: Iterable[prefix.Macro], portable: Iterable[prefix.Edit] | None
 ) -> bytes:
     traps = [macro.replaced(to_c(f" {_trap(macro.name)}")) for macro in moved]
-    (text,), line = prefix.pieces(source, [cut], [*traps, *(comments or ())]), cut.line
-    if comments is not None:
+    (text,), line = prefix.pieces(source, [cut], [*traps, *(portable or ())]), cut.line
+    if portable is not None:
         text, line = _marker(1, to_c(PREFIX_NAME)) + text, text.count(b"\n") + 1
     text += to_c(f'#if __LINE__ != {line}\n#error {OURS}misread\n#endif\n#include "{GATE}"\n')
     return text + b"#endif\n" * cut.depth
