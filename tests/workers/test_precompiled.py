@@ -55,7 +55,7 @@ def test_without_a_checkpoint_nvrtcs_own_header_serves(make_pool, options):
     assert reuses(make_pool(), with_header(header, [STORE % (body % n) for n in range(3)], options)) == [0, 1, 1]
 
 
-@pytest.mark.parametrize("library", choose(workloads.HEADER_HEAVY, test=["cooperative groups"]))
+@pytest.mark.parametrize("library", choose(workloads.HEADER_HEAVY, test=["libcu++"], release=["libcu++"]))
 def test_real_libraries(make_pool, library):
     sources = (workloads.HEADER_HEAVY[library].replace("REDUCE_WARPS", n) for n in "12")
     assert reuses(make_pool(), [Job(each, options=NO_CHECKPOINT) for each in sources]) == [False, True]

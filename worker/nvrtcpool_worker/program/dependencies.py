@@ -11,6 +11,7 @@ import stat
 import time
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..common import files, printed, scanner
 from ..common.files import tidy
@@ -20,6 +21,14 @@ from .attempt import Attempt
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 _BUNDLED_MARKER = ".nvrtc_headers_version"  # NVRTC installs its bundled headers anew unless this file suits it
+
+
+class _Listing(NamedTuple):
+    dependencies: list[Dependency]
+    probed: set[str]  # by the user's code
+
+
+_last_listing: dict[object, _Listing] = {}
 
 
 def start_clock(request: Compile) -> int:
@@ -67,12 +76,36 @@ def _record_attempt(
             return None
         trace = ()
     own_scan = scanner.hidden_inputs(scanner.text_of(request))
-    markers = {tidy(f"{folder}/{_BUNDLED_MARKER}") for folder in values(flags, "use-bundled-headers")}
+    markers = frozenset(tidy(f"{folder}/{_BUNDLED_MARKER}") for folder in values(flags, "use-bundled-headers"))
     if not (trace or own_scan.probes or markers or missing):  # as with most generated kernels
         return None if own_scan.unknowable else []
     search = tuple(tidy(folder) for folder in (*search_path(flags), *request.toolkit_dirs))
-    read = {path for _, path in trace}
+    # The jobs of a sweep read the same files, and finding the absent ones takes a tenth of a CUB fork's time.
+    places = request.directory, os.path.dirname(request.name), search, request.toolkit_dirs, *request.headers
+    listing = _last_listing.get(key := (places, trace, own_scan, markers, missing))
+    if not (listing and files.unchanged(listing.dependencies, request.directory)):
+        listing = _list(request, search, trace, own_scan, markers, missing)
+    if listing is None:
+        return None
+    signatures = {path: signature for path, digest, signature in listing.dependencies if files.is_contents(digest)}
+    _last_listing.clear()
+    if all(signatures.values()):
+        _last_listing[key] = listing
+    # Nothing dates an absence, so a file that was deleted after it had been probed shows only in its folder.
+    if any(_folder_changed(path, began) for path in listing.probed) or _changed_since([*signatures], began):
+        return None
+    return listing.dependencies
 
+
+def _list(
+    request: Compile,
+    search: tuple[str, ...],
+    trace: Trace,
+    own_scan: scanner.HiddenInputs,
+    markers: frozenset[str],
+    missing: str,
+) -> _Listing | None:
+    read = {path for _, path in trace}
     seen = {path: files.look(path) for path in read | markers}
     if any(not files.is_contents(digest) and path not in request.headers for path, (digest, _) in seen.items()):
         return None
@@ -95,18 +128,12 @@ def _record_attempt(
         if any(map(os.path.lexists, absent)):  # then it could not be opened for some passing reason
             return None
     probes = {path for name, scan in scans.items() for path in scan.paths({os.path.dirname(name)}, search)}
-    # Nothing dates an absence, so a file that was deleted after it had been probed shows only in its folder.
-    if any(_folder_changed(path, began) for path in own_probes):
-        return None
-
     stops = {*search, tidy(os.path.dirname(request.name))}
     for path in _shorten_absent((own_probes | probes | _earlier_candidates(request.name, trace, search)) - read, stops):
         seen[path] = files.look(path)
     if any(digest == files.UNREADABLE for digest, _ in seen.values()):
         return None
-    if _changed_since([path for path, (digest, _) in seen.items() if files.is_contents(digest)], began):
-        return None
-    return [(path, *seen[path]) for path in sorted(seen)]
+    return _Listing([(path, *seen[path]) for path in sorted(seen)], own_probes)
 
 
 @lru_cache(maxsize=4096)

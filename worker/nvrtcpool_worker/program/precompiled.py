@@ -27,6 +27,7 @@ from .nvrtc import LibraryError, Nvrtc
 _MAX_HELD = 4
 _MAX_OPENING_BYTES = 1 << 16
 _HEAP_BYTES = 1 << 30  # of address space. NVRTC makes no header that outgrows it, and CUB outgrows the default
+_FLAGS = "--pch", "--instantiate-templates-in-pch=false"  # early instances would change the order of the globals
 _QUIET = "--pch-messages=false", "--pch-verbose=false", "--diag-suppress=630,639"
 # NVRTC forgets a pragma that no declaration has followed yet. These can change the code, and a macro can spell them.
 _LASTING_PRAGMAS = "pack", "nv_abi", "STDC", "redefine_extname"
@@ -76,7 +77,7 @@ class PrecompiledHeaders:
         try:
             if offered:
                 os.symlink(f"/proc/self/fd/{offered.descriptor}", f"{self._folder}/{_LINK}")
-            done = attempt(self._nvrtc, job, ("--pch", f"--pch-dir={self._folder}", *_QUIET), traced=True)
+            done = attempt(self._nvrtc, job, (*_FLAGS, f"--pch-dir={self._folder}", *_QUIET), traced=True)
             done = done._replace(read=offered.trace + done.read) if offered else done  # it lists none of those
             for entry in os.scandir(self._folder):
                 is_new = not (entry.is_symlink() or done.result.status)
