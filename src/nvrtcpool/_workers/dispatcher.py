@@ -142,6 +142,6 @@ class Dispatcher:
         self._jobs.move(work, RUNNING if is_ready else RESERVED, worker)
         if is_ready:
             request = work.job.request
-            self._workers.request(
-                worker, request._replace(why_plain=why_plain) if isinstance(request, wire.Compile) else request
-            )
+            if isinstance(request, wire.Compile):
+                request = request._replace(why_plain=why_plain, pch=request.pch and not work.expects_guess)
+            self._workers.request(worker, request)
