@@ -82,7 +82,9 @@ def test_any_name_of_the_same_length_gets_its_own_symbols_and_log(make_pool, pla
     assert forked == expected and methods(forked) == ["checkpoint"] * 2
 
 
-def test_names_of_other_lengths_share_a_checkpoint_unless_the_symbols_hold_them(make_pool):
+def test_names_of_other_lengths_share_a_checkpoint_unless_the_symbols_hold_them(make_pool, needs):
+    needs(12, 9)  # the built-in header of 12.1 leaves such symbols in every program
+
     def jobs(source):
         return [job(source, name=f"{'k' * n}.cu") for n in range(1, 5)]
 
