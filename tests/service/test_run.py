@@ -86,7 +86,8 @@ def test_a_compile_that_stops_at_a_missing_header_is_cached_until_the_header_com
     (tmp_path / "inc/sub/a.h").write_text('#warning a.h is used\n#include "stop"')
     script = f"""if True:
         from direct import Direct
-        result = Direct({locate()[0]!r}, ()).compile("#include <sub/a.h>", ["-I{tmp_path}/inc", "-I{tmp_path}/other"])
+        source = "#include <sub/a.h>\\n__global__ void k() {{}}"
+        result = Direct({locate()[0]!r}, ()).compile(source, ["-I{tmp_path}/inc", "-I{tmp_path}/other"])
         print(result.status, result)
     """
     server, command = serve(NVRTCPOOL_CACHE_DIR=tmp_path / "cache"), (sys.executable, "-c", script)
