@@ -200,9 +200,9 @@ def test_random_mixtures_of_the_shapes(make_pool, seed):
     extra = chance.sample(["#pragma once\n", "#define TOP 3\n", "#include <cuda_fp16.h>\n", "#undef LOST\n"], 2)
     options, jobs = chance.choice(FLAGS[:4]).split(), []
     for n in range(8):
-        gaps = (chance.choice(("", "\n", f"// {n}\n", f"/* {n}\n*/ ")) for _ in range(4))
-        lines = (gap + line for gap, line in zip(gaps, (opening, *extra, INCLUDE), strict=True))
-        source = f'{"".join(lines)}#include "config.h"\n{KERNEL % "CONFIG * A + B"}{closing}'
+        lines = opening, *extra, f"typedef {chance.choice(TYPES)} X;\n", INCLUDE
+        lines = [chance.choice(("", "\n", f"// {n}\n", f"/* {n}\n*/ ")) + line for line in lines]
+        source = f'{"".join(lines)}#include "config.h"\n{KERNEL % "CONFIG * A + B + sizeof(X)"}{closing}'
         name = chance.choice((f"k{n}.cu", f"sub/k{n}.cu", "k0.cu", f"longer{n}.cu"))
         fields = {"name": name, "options": options, "defines": {"A": chance.randrange(2), "B": n // 4}}
         jobs.append(job(source, {"config.h": f"#define CONFIG {chance.randrange(3)}"}, **fields))
