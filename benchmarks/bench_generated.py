@@ -50,8 +50,6 @@ def recorded(figures, _):
 
 def _whole_program(jobs, wrapper):
     with tempfile.TemporaryDirectory() as folder:
-        variables = os.environ | {
-            "NVRTCPOOL_CACHE_DIR": folder,
-            "NVRTC_PCH_HEAP_SIZE": str(1 << 30),
-        }  # or it makes none
+        # NVRTC makes no precompiled header that outgrows this heap, and libcu++ outgrows the default.
+        variables = os.environ | {"NVRTCPOOL_CACHE_DIR": folder, "NVRTC_PCH_HEAP_SIZE": str(1 << 30)}
         return timed(from_cold, "in process", jobs, wrapper=wrapper, cwd=folder, env=variables)[0]

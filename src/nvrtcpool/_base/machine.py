@@ -23,11 +23,8 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 def usable_memory(root: Path = Path("/")) -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for group in _control_groups("memory", root):
-        for word in _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
-            if word.isdigit():
-                memory = min(memory, int(word))
-    return memory
+    limits = map(_memory_limit, _control_groups("memory", root))
+    return min([memory, *(limit for limit in limits if limit is not None)])
 
 
 def memory_is_short(root: Path = Path("/")) -> bool:
@@ -36,9 +33,8 @@ def memory_is_short(root: Path = Path("/")) -> bool:
     if sizes.get("MemAvailable:", math.inf) < sizes.get("MemTotal:", 0) / 10:
         return True
     for group in _control_groups("memory", root):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        sizes = _figures(group / "memory.stat")
-        if limit and limit[0].isdigit() and sizes.get("anon", sizes.get("total_rss", 0)) > 0.9 * int(limit[0]):
+        limit, sizes = _memory_limit(group), _figures(group / "memory.stat")
+        if limit is not None and sizes.get("anon", sizes.get("total_rss", 0)) > 0.9 * limit:
             return True
     return False
 
@@ -81,6 +77,11 @@ def _control_groups(controller: str, root: Path) -> Iterator[Path]:
             group = Path(path.lstrip("/"))
             for each in (group, *group.parents):
                 yield root / "sys/fs/cgroup" / controllers / each
+
+
+def _memory_limit(group: Path) -> int | None:
+    limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+    return int(limit[0]) if limit and limit[0].isdigit() else None
 
 
 def _figures(path: Path) -> dict[str, int]:

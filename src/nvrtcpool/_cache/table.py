@@ -93,11 +93,12 @@ class Table:
 
     def get(self, key: str, job: ResolvedJob) -> wire.Result | Miss:
         keys: tuple[str, ...] = (key, _fallback_key(key, job)) if job.fallbacks else (key,)
-        keys += (_failure_key(key),) if _is_verbatim(job) else ()
-        if isinstance(found := self._find(keys, job), str):
+        failure = _failure_key(key) if _is_verbatim(job) else None
+        keys += (failure,) if failure else ()
+        if isinstance(found := self._find(keys, failure, job), str):
             inodes = {each: self.store.inode(each) for each in keys}
             # An entry that was written before we took its inode would not make the miss stale, so we look again.
-            if not any(inodes.values()) or isinstance(found := self._find(keys, job), str):
+            if not any(inodes.values()) or isinstance(found := self._find(keys, failure, job), str):
                 return Miss(key, found, inodes)
         return found
 
@@ -119,8 +120,9 @@ class Table:
             entry = entry._replace(earlier=tuple(earlier[:_MAX_EARLIER]))
         self.store.write(key, wire.pack(entry))
 
-    def _find(self, keys: tuple[str, ...], job: ResolvedJob) -> wire.Result | str:
-        reason, failure = None, keys[-1] if _is_verbatim(job) else None
+    def _find(self, keys: tuple[str, ...], failure: str | None, job: ResolvedJob) -> wire.Result | str:
+        """An entry under the key `failure` is a failed compile's."""
+        reason = None
         for entry in chain.from_iterable(map(self._entries, keys)):
             if (objection := _objection(entry, job)) is None:
                 made = entry.log, entry.outputs, entry.lowered_names, entry.seconds, None, entry.method
@@ -177,14 +179,18 @@ def _is_verbatim(job: ResolvedJob) -> bool:
 
 def _failure_key(key: str) -> str:
     """An earlier release would take any entry under the job's own key for a success."""
-    return key[:24] + files.digest_of(wire.pack((key, _FAILED))).hex()
+    return _derived_key(key, _FAILED)
 
 
 def _fallback_key(key: str, job: ResolvedJob) -> str:
     """The key of a result that a fallback gave. Under other limits, the job might not have needed a fallback."""
     limits = job.timeout, job.memory_limit, [resource.getrlimit(each) for each in _INHERITED_LIMITS]
     accelerated = isinstance(job.request, wire.Compile) and job.request.accelerate
-    return key[:24] + files.digest_of(wire.pack((key, job.fallbacks, limits, accelerated))).hex()
+    return _derived_key(key, job.fallbacks, limits, accelerated)
+
+
+def _derived_key(key: str, *facts: object) -> str:
+    return key[:24] + files.digest_of(wire.pack((key, *facts))).hex()
 
 
 def _read(entry: _Entry, job: ResolvedJob) -> tuple[str, ...]:

@@ -30,9 +30,7 @@ class Outline(NamedTuple):
     family: int  # equal for jobs that could share their first cut
     prefixes: tuple[int, ...]  # for each cut, a hash of what comes before it, without the parts' values
     headers: dict[str, int]  # a hash of each in-memory header
-    wordings: tuple[
-        int, ...
-    ]  # for each portable cut, a hash of the name and of the prefix with its comments and aliases
+    wordings: tuple[int, ...]  # for each portable cut, a hash of the name, the comments and the aliases too
     usable: range  # the cuts whose remainder does not depend on being in the main file
     parts: dict[str, Part]
     includes: tuple[bytes, ...]  # the operand at each cut
@@ -69,7 +67,8 @@ def outline_of(job: wire.Compile | wire.Link, library: Library) -> Outline | str
     if len(job.source) > _MAX_SOURCE_BYTES:
         return "its source is too long for its includes to matter"
     flags = parse(job.flags)
-    shape, pre_included = prefix.shape_of(job), bool(values(flags, "pre-include"))
+    pre_included = bool(values(flags, "pre-include"))
+    shape = prefix.shape(job.source, pre_included=pre_included)
     if not shape.cuts:
         return "it has no include at which it could be cut"
     has_own_headers = pre_included or files.includes_own_file(job, flags, job.source[: shape.cuts[-1].end])

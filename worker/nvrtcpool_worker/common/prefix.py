@@ -168,7 +168,7 @@ def _with_aliases(text: bytes) -> Iterator[scanner.Directive]:
         if each.name == b"typedef":  # a `#typedef` must not pass for an alias
             return
         yield each._replace(code=code)
-        position, depth = each.end, each.depth + each.name.startswith((b"if", b"el"))
+        position, depth = each.end, each.depth_after
 
 
 def _has_guard(directives: list[scanner.Directive]) -> bool:

@@ -48,6 +48,11 @@ class Directive(NamedTuple):
     depth: int  # of the conditionals around it
     code: bytes  # the text since the previous directive, blanked too
 
+    @property
+    def depth_after(self) -> int:
+        """Of the conditionals around the text that follows it."""
+        return self.depth + (self.name in (b"if", b"ifdef", b"ifndef", b"else") or self.name.startswith(b"elif"))
+
 
 class HiddenInputs(NamedTuple):
     """What a text makes a result depend on, though the include trace does not show it."""
@@ -77,9 +82,8 @@ def directives(text: bytes) -> Iterator[Directive]:
         depth -= name in (b"endif", b"else") or name.startswith(b"elif")
         before = code[position : match.start()]
         places = match.start("sign"), match.start("rest"), match.end()
-        yield Directive(name, match["rest"].rstrip(), *places, depth, before)
-        depth += name in (b"if", b"ifdef", b"ifndef", b"else") or name.startswith(b"elif")
-        position = match.end()
+        yield (found := Directive(name, match["rest"].rstrip(), *places, depth, before))
+        position, depth = found.end, found.depth_after
 
 
 def includes(text: bytes) -> Iterator[tuple[str, slice]]:

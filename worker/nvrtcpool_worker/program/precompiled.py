@@ -33,14 +33,16 @@ _QUIET = "--pch-messages=false", "--pch-verbose=false", "--diag-suppress=630,639
 _LASTING_PRAGMAS = "pack", "nv_abi", "STDC", "redefine_extname"
 _LINK = "offered.pch"
 
+_Opening = tuple[tuple[int, bytes], ...]
+
 
 class _Header:
     def __init__(self, path: str, job: Compile, trace: Trace, listed: tuple[Dependency, ...]) -> None:
         self.descriptor, self.job, self.trace, self._dependencies = os.open(path, os.O_RDONLY), job, trace, listed
         self.opening = _opening(job.source)
 
-    def fits(self, job: Compile) -> bool:
-        if _setting(job) != _setting(self.job) or _opening(job.source)[: len(self.opening)] != self.opening:
+    def fits(self, job: Compile, opening: _Opening) -> bool:
+        if _setting(job) != _setting(self.job) or opening[: len(self.opening)] != self.opening:
             return False
         if not files.unchanged(self._dependencies, job.directory) or (told := self._names_told) is None:
             return False
@@ -96,8 +98,8 @@ class PrecompiledHeaders:
         return done._replace(result=done.result._replace(read=printed.files_in(done.read), explanation=explanation))
 
     def _best_for(self, job: Compile) -> _Header | None:
-        longest_first = sorted(self._held, key=lambda each: -len(each.opening))
-        if best := next((each for each in longest_first if each.fits(job)), None):
+        opening, longest_first = _opening(job.source), sorted(self._held, key=lambda each: -len(each.opening))
+        if best := next((each for each in longest_first if each.fits(job, opening)), None):
             self._held.remove(best)
             self._held.append(best)
         return best
@@ -123,7 +125,7 @@ def _may_have_lasting_pragma(text: bytes) -> bool:
     return any(scanner.mentions(code, word) for word in words) or any(code[at] == text[at] for at in quoted)
 
 
-def _opening(source: bytes) -> tuple[tuple[int, bytes], ...]:
+def _opening(source: bytes) -> _Opening:
     """The directives before the first code, each with the number of lines before it."""
     text = source[:_MAX_OPENING_BYTES]
     directives = takewhile(lambda each: not each.code.strip(), scanner.directives(text))

@@ -125,7 +125,7 @@ def evident_uses(text: bytes, swept: Collection[str], *, in_conditionals: bool =
         limit = deepest if each.depth <= limit else limit
         code += [each.rest] * (each.depth <= limit and each.name in (b"if", b"undef"))
         limit = min(limit, each.depth) if each[:2] == (b"if", b"0") else limit
-        depth = each.depth + each.name.startswith((b"if", b"el"))
+        depth = each.depth_after
     words = set(re.findall(rb"defined[\s(]*\w+|\w+", b"\n".join(code)))
     return [name for name in mentioned if to_c(name) in words]
 
