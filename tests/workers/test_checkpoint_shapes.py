@@ -163,6 +163,15 @@ def test_a_header_beside_each_file_is_that_files_own(make_pool, tmp_path):
     assert methods(check(make_pool(), jobs[1:])) == ["checkpoint", "checkpoint", "plain", "checkpoint"]
 
 
+def test_a_configuration_beside_each_file_forks(make_pool, tmp_path):
+    jobs = []
+    for n in range(3):
+        (tmp_path / f"c{n}").mkdir()
+        (tmp_path / f"c{n}/config.inc").write_text(f"#define TILE {n}\n")
+        jobs.append(job(f'{INCLUDE}#include "config.inc"\n{KERNEL % "TILE"}', name=f"{tmp_path}/c{n}/k.cu"))
+    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 3
+
+
 def test_nvrtcs_bundled_headers_can_be_in_a_checkpoint(make_pool, tmp_path, needs):
     needs(13, 3)
     pool, options = make_pool(), [f"--use-bundled-headers={tmp_path}"]
