@@ -1,19 +1,29 @@
-"""What `nvrtcpool run` adds to a program's calls of NVRTC."""
+"""What `nvrtcpool run` adds to a program's calls of NVRTC, and what a server does for a build."""
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
 import workloads
 from direct import Direct, locate
 from harness import timed
+from nvrtcpool import Pool
+from nvrtcpool._base.machine import usable_cpus
 from nvrtcpool._service import dial
 
-RUN = [sys.executable, "-m", "nvrtcpool", "run"]
+COMMAND = [sys.executable, "-m", "nvrtcpool"]
+RUN = [*COMMAND, "run"]
+_MAKEFILE = """
+all: $(patsubst %.cu,%.cubin,$(wildcard *.cu))
+%.cubin: %.cu
+\t$(NVRTCPOOL) compile $< -arch=sm_90 -o $@ $(FLAGS)
+"""
 
 
 def service(figures, _):
@@ -25,6 +35,41 @@ def service(figures, _):
     figures.add("the time that `run` adds to a short program", median(under - alone for under, alone in pairs), "s")
     figures.add("under `run`, the time of a tiny compile beyond that in NVRTC", added * 1e3, "ms")
     figures.add("under `run`, a hit", hit * 1e3, "ms")
+
+
+def make(figures, _):
+    """Each build has an empty cache, and its server's start is part of its time."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "Makefile").write_text(_MAKEFILE)
+        for n in range(1, 17):
+            (folder / f"k{n:02}.cu").write_text(f"#define REDUCE_WARPS {n}\n{workloads.HEADER_HEAVY['CUB']}")
+        for jobs in sorted({usable_cpus(), max(usable_cpus() // 4, 1)}):
+            runs = [[_build(folder, jobs, served=served) for served in (False, True)] for _ in range(3)]
+            assert len({cubins for run in runs for _, _, cubins in run}) == 1
+            (alone, cpu_alone), (served, cpu_served) = (
+                [median(run[side][index] for run in runs) for index in (0, 1)] for side in (0, 1)
+            )
+            detail = f"{served:.1f} s against {alone:.1f} s; CPU time {cpu_served:.0f} s against {cpu_alone:.0f} s"
+            figures.add(f"make -j{jobs} of 16 CUB files, with --server / without", alone / served, "x", detail)
+
+
+def _build(folder, jobs, *, served):
+    """Its seconds, its CPU seconds, and what it made."""
+    with tempfile.TemporaryDirectory() as cache, ExitStack() as stack:
+        variables = {**os.environ, "NVRTCPOOL_CACHE_DIR": cache, "NVRTCPOOL": shlex.join(COMMAND), "MAKEFLAGS": ""}
+        Pool(cache=cache).close()  # a machine hashes its NVRTC only once
+        before = os.times()
+        if served:
+            serve = [*COMMAND, "serve", "-j", str(jobs), "--socket", f"{cache}/socket"]
+            server = stack.enter_context(subprocess.Popen(serve, env=variables, stderr=subprocess.PIPE))
+            stack.callback(server.terminate)
+            server.stderr.readline()
+            variables["FLAGS"] = f"--server {cache}/socket"
+        subprocess.check_call(["make", "-sB", f"-j{jobs}"], cwd=folder, env=variables)
+        seconds = os.times().elapsed - before.elapsed
+    cubins = tuple(path.read_bytes() for path in sorted(folder.glob("*.cubin")))
+    return seconds, sum(os.times()[2:4]) - sum(before[2:4]), cubins
 
 
 def _under_run():

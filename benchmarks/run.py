@@ -11,6 +11,7 @@ import bench_cores
 import bench_generated
 import bench_hosts
 import bench_limits
+import bench_log
 import bench_ray
 import bench_service
 import bench_sweeps
@@ -39,6 +40,8 @@ SECTIONS = {
 }
 ON_REQUEST = {
     "recorded": bench_generated.recorded,
+    "make": bench_service.make,
+    "log": bench_log.log,
     "million": bench_limits.million,
     "ray": bench_ray.cluster,
     "kernel-tuner": bench_hosts.kernel_tuner,

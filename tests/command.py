@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 from subprocess import CompletedProcess
@@ -15,6 +16,7 @@ def invoke(*arguments, **variables):
     """As `support.cli`. What would be a traceback is raised."""
     out, errors, on_sigterm = io.StringIO(), io.StringIO(), signal.getsignal(signal.SIGTERM)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+        patch.setenv("NVRTCPOOL_LOG", os.environ.get("NVRTCPOOL_LOG", ""))  # which --log sets
         for name, value in variables.items():
             patch.setenv(name, str(value))
         patch.setattr(sys, "argv", ["nvrtcpool", *map(str, arguments)])

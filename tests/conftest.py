@@ -9,7 +9,7 @@ import nvrtcpool
 from nvrtcpool._cuda import devices
 from support import ARCH, HERE
 
-for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE"):
+for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE", "LOG", "SERVER"):
     os.environ.pop(f"NVRTCPOOL_{setting}", None)
 
 # Where `run` keeps its stand-in for libnvrtc, which would else be the home folder.
@@ -44,6 +44,13 @@ def cache_dir(tmp_path_factory, unused_cache, monkeypatch):
     folder = shutil.copytree(unused_cache, tmp_path_factory.mktemp("cache"), dirs_exist_ok=True)
     monkeypatch.setenv("NVRTCPOOL_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch):
+    """The job log of every pool that the test makes from now on."""
+    monkeypatch.setenv("NVRTCPOOL_LOG", str(path := tmp_path / "jobs.log"))
+    return path
 
 
 @pytest.fixture

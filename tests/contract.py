@@ -2,16 +2,18 @@
 
 import asyncio
 import itertools
+import os
 import pickle
 import signal
 import threading
+import time
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed, wait
 
 import pytest
 
 import nvrtcpool
 from nvrtcpool import CompileError, CompilerCrash, CompileTimeout, ConfigError, Job, PoolClosed
-from support import CRASH, HANG, PATIENCE, busy_worker, direct, is_gone, outputs, tiny, wait_until
+from support import CRASH, HANG, PATIENCE, busy_worker, direct, is_gone, lines_in, outputs, tiny, wait_until
 
 
 class PoolContract:
@@ -174,3 +176,26 @@ class PoolContract:
         assert pool.compile(job).cached and (pool.stats().spawned, pool.stats().cache_hits) == (0, 1)
         (tmp_path / "value.h").write_text("#define VALUE 2\n")
         assert pool.compile(job).cubin != first.cubin
+
+    def test_each_job_gets_one_line_in_the_log(self, make_pool, monkeypatch, tmp_path, needs):
+        needs(12, 4)
+        make_pool().close()  # a server that starts for this must not inherit the variable
+        monkeypatch.setenv("NVRTCPOOL_LOG", str(log := tmp_path / "jobs.log"))
+        pool, began = make_pool(), time.time()
+        binary = pool.compile(tiny(0), name="a.cu")
+        pool.compile(tiny(0), name="a.cu")
+        list(pool.map([Job("secret", name="b.cu"), Job(CRASH, name="c.cu"), Job(HANG, name="d.cu", timeout=0.3)]))
+        pool.submit(HANG, name="e.cu").cancel()
+        pool.close()
+        miss, hit, *others = lines = sorted(lines_in(log), key=lambda line: line["time"])
+        assert [(line["name"], line["status"], line["cached"]) for line in lines] == [
+            *(("a.cu", "ok", False), ("a.cu", "ok", True), ("b.cu", "error", False)),
+            *(("c.cu", "crash", False), ("d.cu", "timeout", False), ("e.cu", "cancelled", False)),
+        ]
+        assert all((each["pid"], each["arch"]) == (os.getpid(), "sm_90") and began < each["time"] for each in lines)
+        assert miss["miss"].startswith("no entry") and (miss["worker"], hit["worker"], hit["miss"]) == (0, None, None)
+        assert miss["key"] == hit["key"] and list(miss["key"]) == ["source", "headers", "flags", "names", "nvrtc"]
+        assert miss["seconds"] == hit["seconds"] == pytest.approx(binary.seconds, abs=1e-5)
+        assert (miss["method"], miss["explanation"], miss["fallback"]) == (binary.method, binary.explanation, None)
+        assert others[2]["seconds"] >= 0.3 and "SIGSEGV" in others[1]["detail"]
+        assert others[0]["detail"] == "NVRTC_ERROR_COMPILATION at b.cu(1)" and "secret" not in log.read_text()

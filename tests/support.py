@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import re
@@ -86,6 +87,10 @@ def run_together(pool, jobs):
 
 def methods(outcomes):
     return [getattr(outcome, "method", "error") for outcome in outcomes]
+
+
+def lines_in(log):
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
 
 
 def environment(**changes):

@@ -31,9 +31,11 @@ typedef struct {
 } Redirection;
 
 #define SERVER "NVRTCPOOL_SERVER"
+#define UNLOADED "NVRTCPOOL_UNLOADED" /* an empty folder. We remove it, to tell `run` that a libnvrtc has been loaded */
 
 Library libraries[MAX_LIBRARIES];
-static char initial_server[sizeof((struct sockaddr_un){0}).sun_path];
+typedef char ShortPath[sizeof((struct sockaddr_un){0}).sun_path];
+static ShortPath initial_server, initial_unloaded;
 
 static const ElfW(Phdr) *segment_of(const Object *object, ElfW(Word) type, const void *address) {
   for (const ElfW(Phdr) *each = object->dlpi_phdr; each < object->dlpi_phdr + object->dlpi_phnum; each++)
@@ -164,6 +166,7 @@ static void adopt(const struct link_map *map) {
   const char *server = getenv(SERVER) ? getenv(SERVER) : initial_server;
   Object object = {.dlpi_addr = map->l_addr};
   if (!*server || !dl_iterate_phdr(match_base, &object)) return;
+  if (*initial_unloaded) rmdir(initial_unloaded);
   if (!hears_of_forks) hears_of_forks = !__register_atfork(NULL, NULL, reset_after_fork, NULL);
   Library *library = libraries;
   while (library->base != map->l_addr && is_loaded(library->base))
@@ -211,11 +214,14 @@ __attribute__((visibility("default"))) void __gmon_start__(void) {
       if (is_nvrtc(map->l_name) || is_nvrtc(soname_in((Dynamic){map->l_addr, map->l_ld}))) adopt(map);
 }
 
+static void remember(ShortPath path, const char *value) {
+  for (size_t index = 0; value && value[index] && index + 1 < sizeof(ShortPath); index++) path[index] = value[index];
+}
+
 /* A program may clear its environment before it loads NVRTC. */
-__attribute__((constructor)) static void remember_server(void) {
+__attribute__((constructor)) static void remember_variables(void) {
   for (char **each = environ; each && *each; each++) {
-    const char *value = after(*each, SERVER "=");
-    for (size_t index = 0; value && value[index] && index + 1 < sizeof initial_server; index++)
-      initial_server[index] = value[index];
+    remember(initial_server, after(*each, SERVER "="));
+    remember(initial_unloaded, after(*each, UNLOADED "="));
   }
 }

@@ -23,9 +23,9 @@ static bool add_file(Buffer *fields, const char *name, const char *path) {
 }
 
 bool describe_library(Library *library, const char *path) {
-  static const char *const overrides[] = {
-      "NVRTCPOOL_OPTIMIZATION", "NVRTCPOOL_LINEINFO", "NVRTCPOOL_SANITIZE", "NVRTCPOOL_KEEP_SOURCES", NULL};
-  for (const char *const *name = overrides, *value; *name; name++)
+  static const char *const variables[] = {"NVRTCPOOL_OPTIMIZATION", "NVRTCPOOL_LINEINFO", "NVRTCPOOL_SANITIZE",
+                                          "NVRTCPOOL_KEEP_SOURCES", "NVRTCPOOL_LOG",      NULL};
+  for (const char *const *name = variables, *value; *name; name++)
     if ((value = getenv(*name))) {
       add_field(&library->fields, "variable_name", *name);
       add_field(&library->fields, "variable", value);

@@ -2,7 +2,7 @@
 
 from .claims import Claim, Claims, Locks, Verdict
 from .store import Store
-from .table import Miss, Table, is_worth_keeping, open_store, open_table
+from .table import Miss, Table, is_worth_keeping, key_parts, open_store, open_table, why_uncacheable
 
 __all__ = [
     "Claim",
@@ -13,6 +13,8 @@ __all__ = [
     "Table",
     "Verdict",
     "is_worth_keeping",
+    "key_parts",
     "open_store",
     "open_table",
+    "why_uncacheable",
 ]

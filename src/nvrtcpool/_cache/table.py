@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from nvrtcpool_worker.common import files, printed, wire
 from nvrtcpool_worker.common.files import identity, library_files
+from nvrtcpool_worker.common.flag_table import CACHE
 from nvrtcpool_worker.common.flags import parse
 
 from .._base.errors import ConfigError, NvrtcUnavailable
@@ -164,6 +165,24 @@ def open_table(cache: object, name: object) -> Table | None:
     if not isinstance(name, str):
         raise ConfigError(f"cache_key must be a string, not {name!r}")
     return None if cache is False or cache is None else Table(open_store(cache), name)
+
+
+def why_uncacheable(job: ResolvedJob) -> str:
+    flag = next(each for each in parse(job.settings.flags) if CACHE not in each.facts.safe)
+    return f"the flag {' '.join(flag.words)} cannot be cached"
+
+
+def key_parts(job: ResolvedJob) -> dict[str, object]:
+    """What `Table.key` takes from the job, in parts that a user would recognise."""
+    if isinstance(request := job.request, wire.Link):
+        return {"source": request.inputs, "headers": [], "flags": request.flags, "names": ()}
+    directory = request.directory if job.settings.records_paths else None
+    return {
+        "source": request.source,
+        "headers": sorted(request.headers.items()),
+        "flags": (folders_of(job).layout, request.pch, request.verbatim, directory),
+        "names": (request.name.rpartition("/")[1:], request.name_expressions),
+    }
 
 
 def is_worth_keeping(job: ResolvedJob, result: wire.Result) -> bool:

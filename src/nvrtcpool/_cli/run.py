@@ -5,14 +5,13 @@ import errno
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from .. import ConfigError
 from .._service.command import CannotRun, exit_as
-from .._service.run import with_own_server, with_server
+from .._service.run import Finished, with_own_server, with_server
 from . import shared
-from .terminal import complain, note
+from .terminal import complain, counts_text
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell has them
 
@@ -22,8 +21,8 @@ def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         "nvrtcpool run", "%(prog)s [options] [--] COMMAND...", shared.RUN_SUMMARY, allow_abbrev=False
     )
-    server = parser.add_argument("--server", metavar="PATH", type=Path, help="Use the server on this socket.")
-    actions = server, *shared.add_to(parser, shared.POOL)
+    verbose = parser.add_argument("-v", "--verbose", action="store_true", help="End with the counts, as on a terminal.")
+    actions = verbose, *shared.add_to(parser, shared.SERVER | shared.LOG | shared.POOL)
     take_values = {name for action in actions if action.nargs != 0 for name in action.option_strings}
     end = 0
     while end < len(words) and words[end].startswith("-") and words[end] != "--":
@@ -38,21 +37,30 @@ def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def run(words: Sequence[str]) -> NoReturn:
     given, command = _read(words)
-    if given.server and any(getattr(given, name) != option.default for name, option in shared.POOL.items()):
+    if given.server and shared.pool_options_in(given):
         raise ConfigError("with --server, the pool's options are the server's: give them to `nvrtcpool serve`")
+    shared.configure_log(given)
 
-    on_terminal = os.isatty(2)
+    counted = given.verbose or os.isatty(2)
     try:
         if given.server:
-            status, counts = with_server(command, given.server, counted=on_terminal)
+            finished = with_server(command, given.server, counted=counted)
         else:
-            status, counts = with_own_server(command, shared.server_config(given))
+            finished = with_own_server(command, shared.server_config(given), counted=counted)
     except CannotRun as error:
         complain(f"cannot run {error.filename or repr('')}: {error.strerror}")
         sys.exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE)
-    if on_terminal:
-        note(
-            f"nvrtcpool: {counts.compiled:,} compiled, {counts.cache_hits:,} from the cache, "
-            f"{counts.crashes:,} crashed, {counts.timeouts:,} timed out"
-        )
-    exit_as(status)
+    if counted:
+        complain(_last_line(finished))
+    exit_as(finished.status)
+
+
+def _last_line(finished: Finished) -> str:
+    counts = finished.counts
+    line = counts_text(vars(counts))
+    if not finished.loaded_nvrtc:
+        causes = "links NVRTC statically, as NVIDIA Warp does, or uses a compiler other than NVRTC"
+        return f"{line}. No process loaded libnvrtc: perhaps the program {causes}"
+    if not (counts.spawned or counts.compiled or counts.cache_hits or counts.crashes or counts.timeouts):
+        return f"{line}. The program loaded libnvrtc and sent no compile: perhaps its own cache had every kernel"
+    return line

@@ -11,7 +11,7 @@ from . import shared
 from .terminal import note
 
 
-@shared.takes(*shared.POOL)
+@shared.takes(*shared.POOL, *shared.LOG)
 def serve(
     given: Namespace,
     socket: Annotated[Path, Option("--socket", metavar="PATH", help="Where to listen.")],
@@ -21,6 +21,7 @@ def serve(
     from .._service.listener import listening
     from .._service.server import Server
 
+    shared.configure_log(given)
     config = shared.server_config(given)
     with listening(socket) as listener:
         server = Server(config, listener, idle_exit)

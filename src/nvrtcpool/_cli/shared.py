@@ -8,16 +8,16 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from .. import ConfigError, Pool
+from .._joblog import writer
+from .._pool.base import BasePool
 from .._pool.config import PoolConfig
-
-if TYPE_CHECKING:
-    from ..ray import RayPool
 
 Command = Callable[..., None]
 
+_TIMEOUT = 300
 RUN_SUMMARY = "Run COMMAND with every NVRTC compile in it going through one pool, and exit as it does."
 
 
@@ -37,14 +37,16 @@ SOURCE = {
 }
 POOL = {
     "workers": Shared("-j --jobs", "N", int, None, "The most compiles at once. Default: the CPUs."),
-    "timeout": Shared("--timeout", "SECONDS", float, 300, "The limit on each compile; 'inf' for none."),
+    "timeout": Shared("--timeout", "SECONDS", float, None, f"For each compile, or 'inf'. Default: {_TIMEOUT}."),
     "memory_limit": Shared("--memory-limit", "SIZE", str, "auto", "For each worker: such as 4GiB, 'auto' or 'none'."),
     "cache": Shared("--cache/--no-cache", None, bool, True, "Use the binary cache."),
     "nvrtc": Shared("--nvrtc", "PATH", Path, None, "The library. Default: NVRTC_PATH, or else it is found."),
     "std_headers": Shared("--std-headers", None, bool, False, "Supply <stdint.h>, <utility> and the like."),
     "fallback": Shared("--fallback", None, bool, False, "Try lower optimisation if NVRTC dies on a job."),
 }
-ALL = SOURCE | POOL
+LOG = {"log": Shared("--log", "FILE", Path, None, "Append a line for each job. Default: NVRTCPOOL_LOG.")}
+SERVER = {"server": Shared("--server", "PATH", Path, None, "Use the server on this socket.")}
+ALL = SOURCE | POOL | LOG | SERVER
 ALL["ray"] = Shared("--ray", "ADDRESS", str, None, "Compile on a Ray cluster; 'local' starts a cluster.")
 
 
@@ -88,7 +90,7 @@ def add_to(parser: argparse.ArgumentParser, options: Mapping[str, Shared]) -> li
 def pool_arguments(given: Namespace) -> dict[str, Any]:
     return {
         "workers": given.workers,
-        "timeout": None if given.timeout == math.inf else given.timeout,
+        "timeout": _TIMEOUT if given.timeout is None else None if given.timeout == math.inf else given.timeout,
         "memory_limit": None if given.memory_limit.lower() == "none" else given.memory_limit,
         "cache": given.cache,
         "nvrtc": given.nvrtc,
@@ -96,11 +98,30 @@ def pool_arguments(given: Namespace) -> dict[str, Any]:
     }
 
 
+def pool_options_in(given: Namespace) -> list[str]:
+    """The names of the pool's options that are not at their defaults."""
+    defaults = {name: option.default for name, option in POOL.items()}
+    changed = (name for name, default in defaults.items() if getattr(given, name) != default)
+    return [name for name in changed if (name, given.timeout) != ("timeout", _TIMEOUT)]
+
+
+def configure_log(given: Namespace) -> None:
+    try:
+        if given.log:
+            writer.configure_log(given.log)
+    except OSError as error:
+        raise ConfigError(f"cannot write the log {given.log}: {error.strerror}") from None
+
+
 def server_config(given: Namespace) -> PoolConfig:
     return PoolConfig(**pool_arguments(given), std_headers=given.std_headers, clients_bring_nvrtc=True)
 
 
-def open_pool(given: Namespace) -> "Pool | RayPool":
+def open_pool(given: Namespace, *, has_fallbacks: bool = True) -> BasePool:
+    """Unless `has_fallbacks`, not even a server's are used."""
+    configure_log(given)
+    if given.server:
+        return _connect(given, has_fallbacks)
     if given.ray is None:
         return Pool(**pool_arguments(given))
     try:
@@ -110,9 +131,23 @@ def open_pool(given: Namespace) -> "Pool | RayPool":
     return RayPool(given.ray, **pool_arguments(given))
 
 
+def _connect(given: Namespace, has_fallbacks: bool) -> BasePool:
+    from .. import connect
+
+    if given.ray:
+        raise ConfigError("--server and --ray each say where to compile: give one of them")
+    if theirs := [name for name in pool_options_in(given) if name not in ("timeout", "std_headers", "fallback")]:
+        flag = POOL[theirs[0]].flags.split()[0].rpartition("/")[2]
+        raise ConfigError(f"with --server, {flag} is for the server to set: give it to `nvrtcpool serve`")
+    arguments = pool_arguments(given)
+    wanted = {"timeout": given.timeout is not None, "fallbacks": given.fallback or not has_fallbacks}
+    return connect(given.server, **{name: arguments[name] for name, is_wanted in wanted.items() if is_wanted})
+
+
 def job_fields(given: Namespace) -> dict[str, Any]:
     parts = (define.partition("=") for define in given.defines)
-    fields = {name: getattr(given, name) for name in ("include_dirs", "name_expressions", "std_headers")}
+    fields = {name: getattr(given, name) for name in ("include_dirs", "name_expressions")}
+    fields["std_headers"] = given.std_headers or (None if given.server else False)  # None leaves it to the server
     return fields | {"defines": {name: value if equals else None for name, equals, value in parts}}
 
 

@@ -73,7 +73,7 @@ def sweep(
         raise ConfigError("--where leaves no configuration")
 
     findings = Findings()
-    with shared.open_pool(given) as pool:
+    with shared.open_pool(given, has_fallbacks=False) as pool:
         try:
             with progress(count and count * len(archs)) as advance:
 

@@ -5,8 +5,9 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from .. import Error
 
@@ -63,9 +64,25 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     Console(width=None if sys.stdout.isatty() else 1000, highlight=False).print(table)
 
 
+def show_section(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]], more: int = 0) -> None:
+    """Nothing, if there are no rows."""
+    if rows:
+        say(f"\n{title}" + f" ({more:,} more not shown)" * (more > 0))
+        show_table(columns, rows)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s" if seconds < 600 else clock(seconds)
+
+
 def clock(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def counts_text(stats: Mapping[str, Any]) -> str:
+    form = "{compiled:,} compiled, {cache_hits:,} from the cache, {crashes:,} crashed, {timeouts:,} timed out"
+    return form.format_map(stats)
 
 
 def tally(counts: Counter[str]) -> str:

@@ -8,6 +8,7 @@ from .._base.numbers import whole_number
 from .._base.room import with_room
 from .._cache import open_table
 from .._cuda.toolkit import find_toolkit
+from .._joblog import writer
 from .._model.job import AnyOptions, Job, StrPath
 from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import Resolver
@@ -41,9 +42,14 @@ class PoolConfig:
         self.table = open_table(cache, cache_key)
         if self.table and not clients_bring_nvrtc:
             self.table.salt(toolkit.nvrtc)
+        logs = (log,) if (log := writer.configured_log()) else ()
+        if logs and not clients_bring_nvrtc:
+            writer.prepare(toolkit.nvrtc, self.table)
         fields: dict[str, Any] = {"arch": arch, "options": options, "include_dirs": include_dirs, "timeout": timeout}
         job, checked = Job("", headers=headers or {}, std_headers=std_headers, **fields), checked_fallbacks(fallbacks)
-        self.resolver = Resolver(job, toolkit, limit, accelerate=accelerate, track=bool(self.table), fallbacks=checked)
+        self.resolver = Resolver(
+            job, toolkit, limit, accelerate=accelerate, track=bool(self.table), fallbacks=checked, logs=logs
+        )
         # All but `workers`, for a like pool in another process.
         self.arguments: dict[str, Any] = {
             **{name: getattr(job, name) for name in ("arch", "options", "include_dirs", "headers", "timeout")},

@@ -7,6 +7,8 @@ too. That thread reads and writes the cache's files, but runs none of the user's
 A program under `run` compiles one job after another, and knows nothing of the cache. So it is answered first, and its
 result is stored a moment later. The job's claim lasts until then, and an equal job that comes sooner brings it forward.
 
+Every job ends in `_end`, once, whether it is a hit, is answered, fails or is cancelled.
+
 An exception in the work for one compile fails that compile's jobs. Any other exception fails all jobs, and the engine.
 """
 
@@ -22,9 +24,11 @@ from nvrtcpool_worker.common import files, scanner, wire
 from .._base.errors import CLOSED, Error, PoolClosed
 from .._base.loop import Loop
 from .._base.threads import Helpers, log, survive
-from .._cache import Miss, Table, Verdict, is_worth_keeping
+from .._cache import Miss, Table, Verdict, is_worth_keeping, why_uncacheable
+from .._joblog import writer
 from .._model.outcomes import Stats
 from .._resolve.resolver import ResolvedJob
+from .._workers.account import Account
 from .._workers.backend import Backend
 from .._workers.submission import Cause, Death, Reply, Stored, Submission
 from .in_flight import InFlight, SharedCompile, Waiter, WaitingJob
@@ -52,13 +56,13 @@ class Engine(Loop):
     def look_up(self, job: ResolvedJob) -> wire.Result | Miss | None:
         """None if the cache cannot keep the job's result."""
         if self._table and not job.settings.cacheable:
-            log.debug("%s misses the cache: its flags write files, or read some that cannot be known", job.name)
+            log.debug("%s misses the cache: %s", job.name, why_uncacheable(job))
         elif self._table:
             if isinstance(found := self._table.get(self._table.key(job), job), Miss):
                 log.debug("%s misses the cache: %s", job.name, found.reason)
                 self._table.store.report_trouble()
             else:
-                self._count(found)
+                self._end(job, found, Account())
             return found
         return None
 
@@ -70,6 +74,12 @@ class Engine(Loop):
             if miss and (unstored := self._unstored.get(miss.key)):
                 self._store(*unstored)  # the job's claim then finds the entry
             self.in_flight.join(waiter, job, priority, miss)
+
+    def withdraw(self, waiter: Waiter) -> None:
+        """This cancels its job, unless the job has been answered."""
+        if unanswered := self.in_flight.withdraw(waiter):
+            job, account = unanswered
+            self._end(job, self.error, account)
 
     def stats(self) -> Stats:
         counts: dict[str, Any] = {name: self._counts[name] for name in _COUNTERS}
@@ -84,6 +94,16 @@ class Engine(Loop):
         super().join()
         self._pruning.join()
         self.logs.join(_GRACE_SECONDS)
+        writer.flush()
+
+    def _end(self, job: ResolvedJob, ending: Reply | Exception | None, account: Account) -> None:
+        """`ending` is None for a cancelled job."""
+        if isinstance(ending, wire.Result) and ending.cached:
+            self._count(ending)
+        elif not account.miss:
+            account.miss = why_uncacheable(job) if self._table else "the cache is off"
+        if job.logs:
+            writer.add(job, ending, account, self._table)
 
     def _count(self, reply: Reply) -> None:
         counter = _DEATH_COUNTERS.get(reply.cause) if isinstance(reply, Death) else None
@@ -94,34 +114,36 @@ class Engine(Loop):
                 self._counts[counter] += 1
 
     def _deliver(self, compile: SharedCompile, reply: Reply | Stored) -> None:
+        step: Reply | ResolvedJob | Exception
         try:
             step = self._read_stored(compile) if reply is Verdict.STORED else self._take(compile, reply)
             if isinstance(step, ResolvedJob):
                 self.in_flight.submit(compile, step)
                 return
         except Exception as exception:
-            for waiter in self.in_flight.finish(compile):
-                waiter.fail(exception)
-            return
+            step = exception
         still_holds = None
-        for waiter, waiting in self.in_flight.finish(compile).items():
+        for index, (waiter, waiting) in enumerate(self.in_flight.finish(compile).items()):
+            account = compile.shared_account() if index else compile.account
             try:
                 if waiting.late and still_holds is None:
                     still_holds = _still_holds(compile.job, step)
                 if waiting.late and not still_holds:
                     self._begin_again(waiter, waiting, compile)
                 else:
-                    self._answer(waiter, waiting.job, step)
+                    self._answer(waiter, waiting.job, step, account)
             except Exception as exception:
-                waiter.fail(exception)
+                self._answer(waiter, waiting.job, exception, account)
 
     def _take(self, compile: SharedCompile, reply: Reply) -> Reply | ResolvedJob:
         """The final reply, once it is stored, or else the next fallback."""
-        if not _is_hit(reply):
+        if not (isinstance(reply, wire.Result) and reply.cached):
             self._count(reply)
         step = reply if self.backend.runs_fallbacks else compile.attempts.after(reply)
         if isinstance(step, wire.Result) and is_worth_keeping(compile.job, step):
             request = compile.job.request
+            if compile.claim and step.dependencies is None and not step.status:
+                compile.account.miss += ", and its result cannot be kept"
             if compile.claim and isinstance(request, wire.Compile) and request.verbatim and len(compile.waiting) == 1:
                 self._unstored[compile.claim.miss.key] = compile, step
                 later = partial(self._store_late, compile, step, self.in_flight.take_submission(compile))
@@ -144,22 +166,29 @@ class Engine(Loop):
             submission.has_run = True  # a job that joins from now on may see other headers
         if isinstance(found := self._table.get(compile.claim.miss.key, compile.job), wire.Result):
             return found
-        compile.claim.miss = found
+        compile.claim.miss, compile.account.miss = found, found.reason
         return compile.attempts.current
 
-    def _answer(self, waiter: Waiter, job: ResolvedJob, reply: Reply) -> None:
-        if _is_hit(reply):
-            self._count(reply)
-        waiter.answer(job, reply)
+    def _answer(self, waiter: Waiter, job: ResolvedJob, ending: Reply | Exception, account: Account) -> None:
+        self._end(job, ending, account)
+        try:
+            if isinstance(ending, Reply):
+                waiter.answer(job, ending, account)
+            else:
+                waiter.fail(ending)
+        except Exception as exception:
+            waiter.fail(exception)
 
     def _begin_again(self, waiter: Waiter, waiting: WaitingJob, compile: SharedCompile) -> None:
         assert self._table and compile.claim
         if isinstance(found := self._table.get(compile.claim.miss.key, waiting.job), wire.Result):
-            self._answer(waiter, waiting.job, found)
+            self._answer(waiter, waiting.job, found, Account())
             return
         with self.in_flight.lock:
             if waiter in self.in_flight.waiters:
                 self.in_flight.join(waiter, waiting.job, waiting.priority, found)
+                return
+        self._end(waiting.job, None, Account(found.reason))
 
     def _store(self, compile: SharedCompile, reply: wire.Result) -> None:
         if not (self._table and compile.claim):
@@ -184,12 +213,8 @@ class Engine(Loop):
             survive(partial(waiter.fail, self.why_closed()))
 
 
-def _is_hit(reply: Reply) -> bool:
-    return isinstance(reply, wire.Result) and reply.cached
-
-
-def _still_holds(job: ResolvedJob, reply: Reply) -> bool:
+def _still_holds(job: ResolvedJob, reply: Reply | Exception) -> bool:
     """Whether a reply is true for a job that was submitted after the compile had begun."""
     if isinstance(reply, wire.Result) and reply.dependencies is not None:
         return files.unchanged(reply.dependencies, job.directory)
-    return isinstance(reply, Error) or isinstance(job.request, wire.Link) or not scanner.may_read_files(job.request)
+    return isinstance(reply, Exception) or isinstance(job.request, wire.Link) or not scanner.may_read_files(job.request)

@@ -15,6 +15,7 @@ from .._base.threads import log
 from .._model.binary import Binary
 from .._model.job import Job
 from .._resolve.resolver import ResolvedJob
+from .._workers.account import Account
 from .._workers.submission import Reply
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class JobFuture(Future[Binary]):
         self._callbacks_due: list[Callback] = []
         _futures.add(self)
 
-    def answer(self, job: ResolvedJob, reply: Reply) -> None:
+    def answer(self, job: ResolvedJob, reply: Reply, account: Account) -> None:
         self._settler.answer(self, job, reply)
 
     def fail(self, exception: Exception) -> None:
@@ -115,7 +116,7 @@ class JobFuture(Future[Binary]):
             self._cancel_unannounced.pop()
         except IndexError:
             return
-        self._settler.engine.in_flight.withdraw(self)
+        self._settler.engine.withdraw(self)
         self.set_running_or_notify_cancel()  # without this, `wait` and `as_completed` would sleep on
 
     def _check_can_wait(self, timeout: float | None) -> None:

@@ -6,11 +6,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from .._base.threads import new_queue
 from .._cache import Claim, Miss
 from .._resolve.resolver import ResolvedJob
+from .._workers.account import Account
 from .._workers.backend import Backend
 from .._workers.submission import Reply, Stored, Submission
 from .fallbacks import Attempts
@@ -19,7 +21,7 @@ from .fallbacks import Attempts
 class Waiter(Protocol):
     """A future, or a server's request. It is in flight until it is withdrawn, even after its answer."""
 
-    def answer(self, job: ResolvedJob, reply: Reply) -> None: ...
+    def answer(self, job: ResolvedJob, reply: Reply, account: Account) -> None: ...
 
     def fail(self, exception: Exception) -> None: ...
 
@@ -35,6 +37,7 @@ class SharedCompile:
         self.job, self.attempts = job, Attempts(job)
         self.claim = miss and Claim(miss, job.timeout)
         self.identity = miss and (miss.key, job.identity)  # the key alone is equal for jobs in different folders
+        self.account = Account(miss.reason if miss else "")
         self.submission: Submission | None = None  # of the current attempt
         self.waiting: dict[Waiter, WaitingJob] = {}
         self._counts: defaultdict[int, int] = defaultdict(int)
@@ -53,8 +56,14 @@ class SharedCompile:
             heapq.heappush(self._priorities, -priority)
         self._counts[priority] += 1
 
-    def leave(self, waiter: Waiter) -> None:
-        self._counts[self.waiting.pop(waiter).priority] -= 1
+    def leave(self, waiter: Waiter) -> WaitingJob:
+        waiting = self.waiting.pop(waiter)
+        self._counts[waiting.priority] -= 1
+        return waiting
+
+    def shared_account(self) -> Account:
+        """For every job but one, so that the workers' time is counted once."""
+        return Account(self.account.miss, shared=True)
 
 
 class InFlight:
@@ -79,27 +88,29 @@ class InFlight:
                 self._backend.promote(compile.submission, priority)
 
     def submit(self, compile: SharedCompile, attempt: ResolvedJob) -> None:
-        """A fallback is a new submission, with the first submission's claim and rank."""
+        """A fallback is a new submission, with the first submission's claim, rank and account."""
         with self.lock:
             if compile.waiting:
-                deliver, ticket = (
-                    partial(self._deliver, compile),
-                    compile.submission.ticket if compile.submission else 0,
-                )
-                compile.submission = Submission(attempt, compile.priority, deliver, compile.claim, ticket)
+                deliver, claim = partial(self._deliver, compile), compile.claim
+                ticket = compile.submission.ticket if compile.submission else 0
+                compile.submission = Submission(attempt, compile.priority, deliver, claim, ticket, compile.account)
                 self._backend.submit(compile.submission)
 
-    def withdraw(self, waiter: Waiter) -> None:
+    def withdraw(self, waiter: Waiter) -> tuple[ResolvedJob, Account] | None:
+        """None if the waiter has had its answer."""
+        unanswered = None
         with self.lock:
             if compile := self.waiters.pop(waiter, None):
                 before = compile.priority
-                compile.leave(waiter)
+                job = compile.leave(waiter).job
+                unanswered = job, compile.shared_account() if compile.waiting else compile.account
                 if not compile.waiting:
                     self._close(compile, is_running=True)
                 elif compile.submission and compile.priority != before:
                     self._backend.promote(compile.submission, compile.priority)
             while self._awaiting_none and not self.waiters:
                 self._awaiting_none.pop().put(None)
+        return unanswered
 
     def withdraw_if_waiting(self, waiter: Waiter) -> WaitingJob | None:
         """None if its compile has begun."""
@@ -123,6 +134,12 @@ class InFlight:
             waiting, compile.waiting = compile.waiting, {}
             self.waiters.update(dict.fromkeys(waiting))
             return waiting
+
+    def sharing(self) -> list[ResolvedJob]:
+        """The jobs that wait for the compile of an equal job."""
+        with self.lock:
+            compiles = dict.fromkeys(filter(None, self.waiters.values()))
+            return [each.job for compile in compiles for each in islice(compile.waiting.values(), 1, None)]
 
     def wait_for_all(self) -> None:
         done: queue.SimpleQueue[None] = new_queue()

@@ -54,7 +54,7 @@ class Settler:
             self.engine.call_later(delay, partial(self.settle, future, outcome, waited + delay))
             if waited < _GRACE_SECONDS:
                 return
-        self.engine.in_flight.withdraw(future)
+        self.engine.withdraw(future)
 
     def close(self, cancel: bool) -> None:
         engine = self.engine
@@ -70,7 +70,7 @@ class Settler:
             for future in list(engine.in_flight.waiters):
                 assert isinstance(future, JobFuture)
                 _once_unlocked(future, future.cancel, deadline)
-                engine.in_flight.withdraw(future)
+                engine.withdraw(future)
             engine.stop()
             engine.join()
             self._callbacks.join(_GRACE_SECONDS)

@@ -20,8 +20,8 @@ from .._base.threads import log
 from .._model.outcomes import Stats
 from .._pool.config import PoolConfig
 from .._workers.backend import Backend
-from .._workers.submission import QUEUED, RUNNING, Jobs, Reply, Submission
-from .node import Introduction, Node, files_unavailable, fingerprint
+from .._workers.submission import QUEUED, RUNNING, Jobs, Submission
+from .node import Introduction, Node, NodeReply, files_unavailable, fingerprint
 from .shipping import Shipment, Shipper
 
 _REFRESH_SECONDS = 1.0  # between looks for new nodes
@@ -219,15 +219,16 @@ class Cluster(Backend):
         self._when_done(call, partial(self._on_reply, member, job, call, shipment))
 
     def _on_reply(
-        self, member: _Member, job: Submission, call: Any, shipment: Shipment, done: Future[tuple[Reply, bool]]
+        self, member: _Member, job: Submission, call: Any, shipment: Shipment, done: Future[NodeReply]
     ) -> None:
         if member.calls.get(job) is not call:  # cancelled, or already sent elsewhere
             return
-        reply, in_place = (failure, False) if (failure := done.exception()) else done.result()
+        reply, in_place, spans = (failure, False, ()) if (failure := done.exception()) else done.result()
         if isinstance(reply, BaseException):
             self._lose(member, reply)
             return
         del member.calls[job]
+        job.account.spans += spans
         if isinstance(reply, wire.Result) and not reply.status:
             reply = shipment.with_dependencies(reply, job.job, in_place)
         self._jobs.end(job, reply)

@@ -18,6 +18,7 @@ from .._cuda.toolkit import Toolkit, find_toolkit, header_version
 from .._model.outcomes import Stats
 from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import ResolvedJob
+from .._workers.account import Account, Span
 from .._workers.manager import Manager
 from .._workers.submission import Death, Reply, Stored, Submission
 from .shipping import Tree
@@ -34,6 +35,12 @@ def fingerprint(toolkit: Toolkit) -> object:
     """Equal on two machines if they have the same library and the same release of headers."""
     library = digests_of(files.library_files(toolkit.library))
     return library, [header_version(folder) for folder in toolkit.include_dirs]
+
+
+class NodeReply(NamedTuple):
+    reply: Reply
+    in_place: bool = False  # it ran among the user's own files, as it does if they are here and it records paths
+    spans: tuple[Span, ...] = ()
 
 
 class Node:
@@ -60,8 +67,7 @@ class Node:
         except OSError as error:
             self._uncopied[key] = error
 
-    async def compile(self, job: ResolvedJob, key: str, priority: int, _after: None) -> tuple[Reply, bool]:
-        """Also says whether it ran among the user's own files, as it does if they are here and it records paths."""
+    async def compile(self, job: ResolvedJob, key: str, priority: int, _after: None) -> NodeReply:
         assert isinstance(job.request, wire.Compile)
         tree, folders = self._trees[key], self._toolkit.folders(job.request.std_headers)
         request = job.request._replace(headers=self._texts(tree.in_memory), toolkit_dirs=folders, track=False)
@@ -71,8 +77,10 @@ class Node:
                     raise self._uncopied[key]
                 request = self._copy_of(key).request(request, self._texts(tree.files))
         except OSError as error:  # the job's own doing, such as a path that is too long, and no reason to lose a node
-            return files_unavailable(f"cannot copy the files of {job.name} to {socket.gethostname()}: {error}"), False
-        reply = await self._run(dataclasses.replace(job, request=request, toolkit=self._toolkit), priority)
+            message = f"cannot copy the files of {job.name} to {socket.gethostname()}: {error}"
+            return NodeReply(files_unavailable(message))
+        account = Account()
+        reply = await self._run(dataclasses.replace(job, request=request, toolkit=self._toolkit), priority, account)
         if isinstance(reply, Death):  # our paths and our speed mean nothing to the submitter
             output = printed.split_trace(reply.printed, request.directory, request.headers)[2]
             output = output.replace(wire.to_c(request.name), wire.to_c(job.name))
@@ -81,7 +89,7 @@ class Node:
             reply = NvrtcUnavailable(f"{self._toolkit.library} cannot load its libnvrtc-builtins")
         elif isinstance(reply, wire.Result) and reply.status:
             reply = reply._replace(log=reply.log.replace(request.name, job.name), read=None)
-        return reply, in_place
+        return NodeReply(reply, in_place, tuple(account.spans))
 
     async def stats(self) -> Stats:
         return self._manager.stats()
@@ -92,10 +100,11 @@ class Node:
             self._manager.join()
         self._folder.cleanup()
 
-    async def _run(self, job: ResolvedJob, priority: int) -> Reply:
+    async def _run(self, job: ResolvedJob, priority: int, account: Account) -> Reply:
         replies: asyncio.Queue[Reply | Stored] = asyncio.Queue()
         loop = asyncio.get_running_loop()
         submission = Submission(job, priority, lambda reply: loop.call_soon_threadsafe(replies.put_nowait, reply))
+        submission.account = account
         self._manager.submit(submission)
         try:
             reply = await replies.get()

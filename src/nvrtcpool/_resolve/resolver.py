@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from nvrtcpool_worker.common.wire import Compile, Link
@@ -40,14 +40,16 @@ class ResolvedJob:
     fallbacks: Fallbacks = ()
     memory_limit: MemoryLimit = MemoryLimit()
     client: int = 0  # in a server, whose job it is
+    logs: tuple[str, ...] = ()  # the job logs that get its line
+    submitted: float = field(default_factory=time.time)
 
     @property
     def identity(self) -> Hashable:
-        """Equal for jobs that one compile can answer. Every field counts, except the client and the time."""
+        """Equal for jobs that one compile can answer. Every field counts, except the client, the logs and the time."""
         request = self.request
         if isinstance(request, Compile):
             request = request._replace(submitted_ns=0, headers=tuple(request.headers.items()))  # type: ignore[arg-type]
-        return replace(self, request=request, client=0)
+        return replace(self, request=request, client=0, logs=(), submitted=0.0)
 
     @property
     def directory(self) -> str:
@@ -68,9 +70,10 @@ class Resolver:
         accelerate: bool,
         track: bool,
         fallbacks: Fallbacks,
+        logs: tuple[str, ...] = (),
     ) -> None:
         """`defaults` holds the pool's arguments that apply to every job."""
-        self.toolkit, self.limit = toolkit, limit
+        self.toolkit, self.limit, self.logs = toolkit, limit, logs
         self.timeout = math.inf if defaults.timeout is None else float(defaults.timeout)
         self._options = given(defaults.options)
         self._arch = agreed_arch(defaults.arch, self._options)
@@ -112,7 +115,7 @@ class Resolver:
         if settings.has_lines and (folder := os.environ.get("NVRTCPOOL_KEEP_SOURCES")):
             request = with_kept_sources(request, folder)
         timeout = self.timeout if job.timeout is None else float(job.timeout)
-        return ResolvedJob(request, arch, timeout, settings, self.toolkit, self.fallbacks, self.limit)
+        return ResolvedJob(request, arch, timeout, settings, self.toolkit, self.fallbacks, self.limit, logs=self.logs)
 
 
 def check_words(words: tuple[str, ...]) -> None:

@@ -71,6 +71,10 @@ class Remote(Backend):
         self._awaited: dict[int, Submission | Respond[Message]] = {}
         self._last_stats = Stats()
 
+    def submit(self, submission: Submission) -> None:
+        submission.account.miss = "the server has not said why"
+        super().submit(submission)
+
     def stats(self) -> Stats:
         with suppress(Error):  # a server that has gone has no workers
             self._last_stats = messages.read_stats(self.request(partial(self._send, "stats", ())))
@@ -130,6 +134,7 @@ class Remote(Backend):
                 if hello := messages.read_hello(message):
                     self.hellos[self._library] = hello
                 if isinstance(waiter := self._awaited.get(number := message.number("id", int)), Submission):
+                    messages.read_account(message, waiter.account)
                     self._jobs.end(waiter, messages.read_reply(message))
                 elif waiter:
                     waiter(messages.read_error(message) if "error" in message else message)

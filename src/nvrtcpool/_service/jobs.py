@@ -12,6 +12,7 @@ from nvrtcpool_worker.common.flags import parse, spell, values
 
 from .._base.errors import ConfigError, Error
 from .._cuda.toolkit import Library, Toolkit
+from .._joblog import writer
 from .._model.job import MAX_TEXT_BYTES
 from .._pool.config import PoolConfig
 from .._pool.fallbacks import checked_fallbacks
@@ -40,9 +41,10 @@ def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
     variables = {name: wire.from_c(value) for name, value in message.pairs("variable_name", "variable")}
     overridden = tuple(overrides.read(variables).items())
     flags, arch, settings = _read_flags(request.flags, overridden, isinstance(request, wire.Link))
+    logs = _logs(message, ours.logs, variables.get(writer.VARIABLE))
     if isinstance(request, wire.Link):
         check_words((_path(message, "linker"), request.device_runtime))
-        return ResolvedJob(request, arch, timeout, settings, toolkit, (), ours.limit, client)
+        return ResolvedJob(request, arch, timeout, settings, toolkit, (), ours.limit, client, logs)
     check_words((request.name, *flags, *request.name_expressions, *request.headers, *variables.values()))
     if len(request.source) + sum(map(len, request.headers.values())) > MAX_TEXT_BYTES:
         raise ConfigError(f"the source and headers are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
@@ -52,7 +54,7 @@ def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
     if settings.has_lines and (folder := variables.get("NVRTCPOOL_KEEP_SOURCES")):
         request = with_kept_sources(request, os.path.join(directory, os.path.expanduser(folder)))
     fallbacks = checked_fallbacks(messages.read_fallbacks(message)) if "fallback" in message else ours.fallbacks
-    return ResolvedJob(request, arch, timeout, settings, toolkit, fallbacks, ours.limit, client)
+    return ResolvedJob(request, arch, timeout, settings, toolkit, fallbacks, ours.limit, client, logs)
 
 
 def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Reply:
@@ -73,6 +75,14 @@ def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> 
         warning = f"nvrtcpool: {fallback_warning(job, reply.fallback)}\n".encode(errors="replace")
         return reply._replace(outputs=reply.outputs | {"printed": reply.outputs.get("printed", b"") + warning})
     return reply
+
+
+def _logs(message: Message, ours: tuple[str, ...], asked_for: str | None) -> tuple[str, ...]:
+    """Each file gets one line, though the server and the client may both have been given the same file."""
+    if asked_for:
+        check_words((path := os.path.join(message.text("directory", "/"), os.path.expanduser(asked_for)),))
+        ours = (*ours, os.path.normpath(path))
+    return tuple(each for each in dict.fromkeys(ours) if each not in message.texts("own_log"))
 
 
 def _toolkit(message: Message, ours: Toolkit) -> Toolkit:

@@ -10,6 +10,7 @@ from .._cuda.toolkit import STD_HEADERS
 from .._model.binary import OUTPUTS
 from .._model.outcomes import Stats, WorkerStats
 from .._resolve.resolver import Fallbacks
+from .._workers.account import Account, Span
 from .._workers.submission import Cause, Death, Reply, Submission
 from .frames import Message, ProtocolError
 
@@ -23,6 +24,7 @@ def submission_fields(submission: Submission) -> Fields:
     yield from (("timeout", submission.timeout), ("priority", submission.priority))
     yield from fallback_fields(submission.job.fallbacks or ((),))
     yield from (("flag", flag) for flag in request.flags)
+    yield from (("own_log", path) for path in submission.job.logs)
     if isinstance(request, wire.Link):
         yield from (("linker", request.library), ("device_runtime", request.device_runtime))
         for kind, data in request.inputs:
@@ -109,6 +111,19 @@ def read_reply(message: Message) -> Reply:
         tried=message.texts("tried"),
         cached=bool(message.number("cached", int)),
     )
+
+
+def account_fields(account: Account) -> Fields:
+    yield from (("miss", account.miss), ("shared", account.shared))
+    for span in account.spans:
+        yield "span", f"{span.what} {span.worker} {span.began} {span.ended or 'inf'} {span.pool}"
+
+
+def read_account(message: Message, account: Account) -> None:
+    """An earlier release sends none of these fields."""
+    account.miss, account.shared = message.text("miss", account.miss), bool(message.number("shared", int, 0))
+    for what, worker, began, ended, pool in (each.split(" ", 4) for each in message.texts("span")):
+        account.spans.append(Span(what, pool, int(worker), float(began), float(ended)))
 
 
 def read_error(message: Message) -> Error:

@@ -25,9 +25,10 @@ from .._cuda.toolkit import Library
 from .._pool.config import PoolConfig
 from .._pool.engine import Engine
 from .._resolve.resolver import ResolvedJob
+from .._workers.account import Account
 from .._workers.process import DESCRIPTORS
 from .._workers.submission import Reply
-from . import frames, jobs, messages
+from . import frames, jobs, messages, status
 from .connection import Connection
 from .frames import Message, ProtocolError
 
@@ -67,11 +68,12 @@ class _Request:
     client: _Client
     id: bytes
     size: int
+    wants_account: bool
     wanted: bool = True
 
-    def answer(self, job: ResolvedJob, reply: Reply) -> None:
+    def answer(self, job: ResolvedJob, reply: Reply, account: Account) -> None:
         hello = self.server.engine.backend.hellos.get(job.toolkit.library)
-        self.server.post(partial(self.server.reply, self, jobs.as_nvrtc_would(job, reply, hello), hello))
+        self.server.post(partial(self.server.reply, self, jobs.as_nvrtc_would(job, reply, hello), hello, account))
 
     def fail(self, exception: Exception) -> None:
         self.server.post(partial(self.server.reply, self, _unforeseen(exception)))
@@ -120,11 +122,14 @@ class Server(Loop):
         if self.error:
             raise cause if isinstance(cause := self.error.__cause__, KeyboardInterrupt) else self.error
 
-    def reply(self, request: _Request, reply: Reply | None, hello: wire.Hello | None = None) -> None:
+    def reply(
+        self, request: _Request, reply: Reply | None, hello: wire.Hello | None = None, account: Account | None = None
+    ) -> None:
         if request.wanted:
             self._withdraw(request)
-            fields = messages.reply_fields(reply) if reply else ()
-            request.client.backlog.append(partial(_reply, request, (*fields, *messages.hello_fields(hello))))
+            fields = [*(messages.reply_fields(reply) if reply else ()), *messages.hello_fields(hello)]
+            fields += messages.account_fields(account) if account and request.wants_account else ()
+            request.client.backlog.append(partial(_reply, request, fields))
             self._attend(request.client)
         if isinstance(reply, PoolClosed):  # we have not closed the engine, so one of its threads has failed
             self.stop(reply)
@@ -221,7 +226,7 @@ class Server(Loop):
         if request.client.requests.get(request.id) is request:
             del request.client.requests[request.id]
             request.client.unanswered -= request.size
-            self.engine.in_flight.withdraw(request)
+            self.engine.withdraw(request)
 
     def _read(self, client: _Client, incoming: Iterator[Message]) -> None:
         """Acts on one message, and leaves the rest in the backlog."""
@@ -231,7 +236,7 @@ class Server(Loop):
         if not client.greeted:
             self._greet(client, message)
             return
-        request = _Request(self, client, message.one("id"), message.size)
+        request = _Request(self, client, message.one("id"), message.size, "own_log" in message)
         try:
             self._act(request, message)
         except Error as error:
@@ -266,6 +271,13 @@ class Server(Loop):
                 client.has_paused = message.kind == "pause"
                 (backend.pause if client.has_paused else backend.resume)(client)
                 _reply(request, ())
+            case "stats" if message.number("details", int, 0):
+                snapshot = self._manager.take_snapshot()
+                others = (
+                    status.Peer(each.peer_pid, len(each.requests), each.has_paused) for each in self._clients - {client}
+                )
+                details = status.details(snapshot, self.engine.in_flight.sharing(), others)
+                _reply(request, [*messages.stats_fields(self.engine.stats()), ("details", details)])
             case "stats":
                 _reply(request, messages.stats_fields(self.engine.stats()))
             case "warm":

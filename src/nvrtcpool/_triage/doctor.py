@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 from typing import Any
 
@@ -17,6 +18,7 @@ from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES, Toolkit, find_tool, find_to
 from .._model.errors import CompileError, CompilerCrash
 from .._pool.local import Pool
 from .._resolve.overrides import overrides, variable
+from .._service.status import status_of_server
 
 _KERNEL = 'extern "C" __global__ void k(float *x) { x[threadIdx.x] *= 2; }'
 # A wrong state space, which kills the assembler in place of a diagnostic.
@@ -48,6 +50,7 @@ class Examination:
         except Error as error:
             named = next((name for name in re.findall(r"NVRTC\w+", str(error)) if os.environ.get(name)), None)
             self._problem("error", str(error), f"unset {named}" if named else INSTALL_NVRTC)
+        self._server()
         self._driver()
 
     def _problem(self, severity: str, message: str, fix: str) -> None:
@@ -152,6 +155,27 @@ class Examination:
                 f"sweeps will parse their headers for every job, because {first.explanation}",
                 "mount /proc and run `sysctl fs.leases-enable=1`; a sandbox such as gVisor may have no file leases",
             )
+
+    def _server(self) -> None:
+        if not (path := os.environ.get("NVRTCPOOL_SERVER")):
+            return
+        try:
+            state = status_of_server(path)
+        except Error as error:
+            self.facts["server"] = {"socket": path}
+            self._problem(
+                "error", str(error), f"nvrtcpool serve --socket {shlex.quote(path)}, or unset NVRTCPOOL_SERVER"
+            )
+            return
+        shown = {name: state[name] for name in ("pid", "nvrtc", "compiled", "cache_hits", "crashes", "timeouts")}
+        self.facts["server"] = {"socket": state["server"], "workers": state["width"], **shown}
+        theirs, ours = state["nvrtc"], self.facts.get("nvrtc", {}).get("path")
+        if ours and os.path.realpath(theirs or "") != os.path.realpath(ours):
+            message = f"the server's NVRTC, which `connect` and `compile --server` use, is {theirs}, and not {ours}"
+            self._problem("warning", message, f"start the server again with --nvrtc {shlex.quote(ours)}")
+        if pausing := [each["pid"] for each in state["clients"] or () if each["paused"]]:
+            message = f"the process {pausing[0]} has paused the server, so no job starts"
+            self._problem("warning", message, "let that process leave its `paused()` block, or end it")
 
     def _driver(self) -> None:
         try:

@@ -4,6 +4,7 @@ A job goes to a fork of a parked checkpoint, or is held by a checkpoint that is 
 Only the manager's thread calls it.
 """
 
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from nvrtcpool_worker.common import wire
 
 from .._base.errors import Error
 from .._resolve.outline import Outline
+from .account import Span, new_pool_name
 from .checkpoint import PARKED, PARSING, Checkpoint
 from .checkpoint_set import CheckpointSet
 from .local_jobs import LocalJobs
@@ -32,6 +34,7 @@ class Dispatcher:
     _spawner: Spawner
     _checkpoints: CheckpointSet
     _newcomers: list[Worker] = field(default_factory=list)
+    _pool_name: str = field(default_factory=new_pool_name)
 
     def dispatch(self) -> None:
         while self._newcomers:
@@ -137,11 +140,19 @@ class Dispatcher:
             if is_ready:
                 work.move(PARSING)
                 worker.process.reserve_descriptors()
-                self._workers.request(worker, work.request)
+                self._request(worker, work.request, work.beside or next(iter(work.held), None))
             return
         self._jobs.move(work, RUNNING if is_ready else RESERVED, worker)
         if is_ready:
             request = work.job.request
             if isinstance(request, wire.Compile):
                 request = request._replace(why_plain=why_plain, pch=request.pch and not work.expects_guess)
-            self._workers.request(worker, request)
+            self._request(worker, request, work)
+
+    def _request(self, worker: Worker, request: wire.Request, job: Submission | None) -> None:
+        """The worker's time goes on the job's account."""
+        number, is_checkpoint = self._scheduler.busy[worker], isinstance(request, wire.Park)
+        worker.span = Span("checkpoint" if is_checkpoint else "compile", self._pool_name, number, time.time())
+        if job:
+            job.account.spans.append(worker.span)
+        self._workers.request(worker, request)

@@ -16,9 +16,10 @@ from .._base.machine import free_descriptors, usable_memory
 from .._base.threads import survive
 from .._cache import Claims, Locks, Table
 from .._cuda.toolkit import Library
-from .._model.outcomes import Stats, WorkerStats
+from .._model.outcomes import Stats
 from .._resolve.memory import MemoryLimit
 from .._resolve.outline import outline_of
+from . import snapshot
 from .backend import Backend
 from .checkpoint_policy import CheckpointPolicy
 from .checkpoint_set import POOL_KEEPS_SECONDS, CheckpointSet
@@ -72,6 +73,9 @@ class Manager(Backend):
                 return self.call(self._stats)
         return Stats(spawned=self._spawner.spawned)
 
+    def take_snapshot(self) -> snapshot.Snapshot:
+        return self.call(lambda: snapshot.take(self._workers, self._jobs.unfinished, self._checkpoints.all))
+
     def is_warm(self, count: int) -> bool:
         return self._thread is not None and self.call(lambda: self._count_ready() >= count)
 
@@ -79,16 +83,7 @@ class Manager(Backend):
         self._warming[respond] = count
 
     def _stats(self) -> Stats:
-        workers = tuple(
-            WorkerStats(
-                pid=each.process.pid,
-                busy=each.work is not None and each.state is not WorkerState.PARKED,
-                rss=each.process.memory(self._workers.reader)[0],
-            )
-            for each in self._workers.live
-            if each.process.pid
-        )
-        return Stats(workers=workers, spawned=self._spawner.spawned)
+        return Stats(workers=snapshot.worker_stats(self._workers), spawned=self._spawner.spawned)
 
     def _withdraw(self, job: Submission) -> None:
         if job in self._jobs.unfinished:

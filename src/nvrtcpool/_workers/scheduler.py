@@ -38,7 +38,7 @@ class Scheduler:
         self.can_spawn = True  # off for a moment when the machine is short of something
         self.failing: dict[Library, float] = {}  # the libraries whose last start failed, and when to try again
         self.idle: list[Worker] = []  # the last used at the end
-        self.busy: set[Worker] = set()
+        self.busy: dict[Worker, int] = {}  # each has the lowest number that was free
         self.queue, self._kept_free = queue, kept_free
 
     @property
@@ -51,15 +51,15 @@ class Scheduler:
 
     def occupy(self, worker: Worker, lane: Lane) -> None:
         self.remove(worker)
-        self.busy.add(worker)
+        self.busy[worker] = min(set(range(len(self.busy) + 1)).difference(self.busy.values()))
         worker.lane = lane
 
     def release(self, worker: Worker) -> None:
-        self.busy.discard(worker)
+        self.busy.pop(worker, None)
         self.idle.append(worker)
 
     def remove(self, worker: Worker) -> None:
-        self.busy.discard(worker)
+        self.busy.pop(worker, None)
         if worker in self.idle:
             self.idle.remove(worker)
 

@@ -6,7 +6,7 @@ A submission is in one `JobState`. Only the backend's thread moves it, and only 
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ from .._base.errors import Error
 from .._cache import Claim, Verdict
 from .._resolve.outline import Outline
 from .._resolve.resolver import ResolvedJob
+from .account import Account
 from .queue import JobQueue, Lane
 
 
@@ -70,6 +71,7 @@ class Submission:
     deliver: Callable[[Reply | Stored], object]  # called at most once, and must not block
     claim: Claim | None = None
     ticket: int = 0  # its rank among jobs of equal priority, once it has been queued
+    account: Account = field(default_factory=Account)
     outline: Outline | str = ""  # what it could share with other jobs, or why it is compiled plainly
     state: JobState = NEW
     at: object = None  # the checkpoint, worker, node or request that has it

@@ -1,4 +1,4 @@
-"""The conversation with one worker. All times are the pool's, which stands still during a pause.
+"""The conversation with one worker. Each `now` is the pool's time, which stands still during a pause.
 
 A worker is in one `WorkerState`, and only a message moves it to another. A message that `_TRANSITIONS` does not
 list ends the worker. A fork is a worker that opens with `Forked` and serves one job.
@@ -6,6 +6,7 @@ list ends the worker. A fork is a worker that opens with `Forked` and serves one
 
 import select
 import signal
+import time
 from contextlib import suppress
 from enum import IntEnum, auto
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from nvrtcpool_worker.common import wire
 from .._base import syscalls
 from .._base.threads import unpatched
 from .._cuda.toolkit import Library
+from .account import Span
 from .checkpoint import Checkpoint
 from .process import Process
 from .queue import Lane
@@ -76,6 +78,7 @@ class Worker:
         self.hello: wire.Hello | None = origin.worker.hello if origin and origin.worker else None
         self.unavailable: str | None = None
         self.work: Submission | Checkpoint | None = None
+        self.span: Span | None = None  # while it has a request
         self.served = 0
         self.began_beside_checkpoints = False
         self._decoder = wire.Decoder()
@@ -105,6 +108,10 @@ class Worker:
         self._outgoing, self._sent = wire.encode(request), 0
         self._heard = self._looked = now
         self.send(now)
+
+    def end_span(self) -> None:
+        if self.span:
+            self.span.ended, self.span = time.time(), None
 
     def send(self, now: float) -> None:
         try:
@@ -181,3 +188,4 @@ class Worker:
                 self._started, self._cpu_at_start = now, cpu_seconds
             case _:
                 self.served += 1
+                self.end_span()

@@ -106,6 +106,7 @@ class WorkerSet:
     def kill(self, worker: Worker, fault: Fault) -> None:
         """SIGKILL is the only prompt way to stop NVRTC. Reaping a large process is slow, so that comes later."""
         worker.process.send_signal(signal.SIGKILL)
+        worker.end_span()
         self.live.remove(worker)
         self._loop.unwatch(worker.process.requests)
         self._loop.unwatch(worker.process.replies)

@@ -1,0 +1,100 @@
+"""`nvrtcpool log`."""
+
+import gc
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .. import ConfigError
+from .._joblog.reader import Line, Reader
+from .._joblog.summary import Reasons, Summary, label
+from .._joblog.trace import tracing
+from .terminal import duration, say, show_section, tally
+
+_SHOWN = 4
+_MAX_NAME = 48
+
+
+def log(
+    file: Annotated[Path, Argument(metavar="FILE", help="As --log or NVRTCPOOL_LOG wrote it.")],
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Also write a timeline, for Perfetto.")] = None,
+) -> None:
+    """Sum up a log of jobs. It shows what was compiled, what that cost, and why the cache missed."""
+    if trace and trace.exists() and trace.samefile(file):
+        raise ConfigError(f"the trace would overwrite the log {file}: name another file")
+    reader, summary = Reader(file), Summary()
+    gc.disable()  # the lines make no cycles, and looking for some takes a seventh of the time
+    try:
+        for line in _traced(iter(reader), trace) if trace else reader:
+            summary.add(line)
+    finally:
+        gc.enable()
+    if summary.statuses:
+        _show_totals(summary)
+        _show_tables(summary)
+    else:
+        say("The log has no jobs.")
+    if reader.passed_over:
+        say(f"\nLines passed over, since they are cut short or are no job's: {reader.passed_over:,}")
+    if trace:
+        say(f"\nThe timeline is in {trace}. Open it in Perfetto, or in chrome://tracing.")
+
+
+def _traced(lines: Iterator[Line], path: Path) -> Iterator[Line]:
+    first = list(islice(lines, 1))  # so that a file that is no log overwrites nothing
+    with path.open("w") as file, tracing(file) as trace:
+        for line in chain(first, lines):
+            trace.add(line)
+            yield line
+
+
+def _show_totals(summary: Summary) -> None:
+    jobs = summary.statuses.total()
+    first, last = (time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each)) for each in (summary.first, summary.last))
+    shared = f", and {summary.shared:,} shared the compile of an equal job" * bool(summary.shared)
+    checkpoints = f", {duration(summary.spent_on_checkpoints)} of it on checkpoints" * bool(
+        summary.spent_on_checkpoints
+    )
+    fallbacks = f"; {summary.fallbacks:,} with a fallback" * bool(summary.fallbacks)
+    say(f"Jobs      {jobs:,}, from {first} to {last}: {tally(summary.statuses)}")
+    say(f"Hit rate  {summary.hits / jobs:.1%}: {summary.hits:,} from the cache{shared}")
+    say(f"Spent     {duration(summary.spent)} compiling{checkpoints}; jobs waited {duration(summary.waited)} in all")
+    say(f"Saved     {duration(summary.saved)}")
+    if summary.methods:
+        say(f"Methods   {tally(Counter(dict(summary.methods.most_common())))}{fallbacks}")
+
+
+def _show_tables(summary: Summary) -> None:
+    rows: list[list[object]]
+    rows = [
+        [duration(seconds), _clipped(label(line)), line.arch, line.status, line.method, duration(line.waited)]
+        for seconds, line in summary.slowest
+    ]
+    show_section("Slowest", ["time", "kernel", "arch", "status", "method", "waited"], rows)
+
+    failures = summary.failures.counts
+    rows = [[f"{count:,}", _clipped(name), *rest] for (name, *rest), count in failures.most_common(_SHOWN)]
+    show_section("Failures", ["jobs", "kernel", "status", "detail"], rows, len(failures) - _SHOWN)
+
+    _show_reasons("Why the cache missed", summary.misses)
+    changes = summary.changes.found.counts
+    rows = [[f"{count:,}", _clipped(name), what] for (name, what), count in changes.most_common(_SHOWN)]
+    show_section("Kernels that missed again", ["jobs", "kernel", "what had changed"], rows, len(changes) - _SHOWN)
+    _show_reasons("Why jobs were compiled plainly", summary.plain)
+
+
+def _show_reasons(title: str, counted: Reasons) -> None:
+    reasons = counted.most_common()
+    rows = [
+        [f"{each.jobs:,}", each.example + " (and others)" * each.has_others, each.cure] for each in reasons[:_SHOWN]
+    ]
+    show_section(title, ["jobs", "reason", "what to do"], rows, len(reasons) - _SHOWN)
+
+
+def _clipped(name: str) -> str:
+    return name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 3]}..."

@@ -1,0 +1,81 @@
+"""`nvrtcpool status`."""
+
+import json
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from .. import ConfigError
+from .._base.numbers import format_size
+from .terminal import counts_text, duration, say, show_section
+
+_SHOWN = 8
+
+
+def status(
+    server: Annotated[Path | None, Option(metavar="PATH", help="Its socket. Default: NVRTCPOOL_SERVER.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show what a server is doing. That is its jobs, its queue, its checkpoints, its clients and its counts."""
+    from .._service.status import status_of_server
+
+    if not (path := server or os.environ.get("NVRTCPOOL_SERVER")):
+        raise ConfigError("status needs the path of the server's socket, in --server or NVRTCPOOL_SERVER")
+    state = status_of_server(path)
+    if as_json:
+        print(json.dumps(state, indent=2))
+        return
+    workers = state["workers"]
+    say(f"The server on {state['server']} (pid {state['pid']}){' is paused' if state['paused'] else ''}")
+    say(
+        f"{sum(each['busy'] for each in workers)} of {state['width']} workers busy, {state['spawned']:,} started in all"
+    )
+    say(counts_text(state))
+    if state["clients"] is None:
+        say("The server is of an earlier release. Start it again to see its jobs, checkpoints and clients.")
+    else:
+        _show_jobs(state)
+        _show_checkpoints(state["checkpoints"])
+        _show_clients(state["clients"])
+
+
+def _show_jobs(state: dict[str, Any]) -> None:
+    programs = {each["pid"]: each["program"] for each in state["clients"]}
+
+    def cells(job: dict[str, Any]) -> list[object]:
+        client = f"{job['client']} {programs.get(job['client']) or ''}"
+        return [job["name"], job["arch"], client, duration(job["age"])]
+
+    running = sorted((each for each in state["workers"] if each["job"]), key=lambda each: -each["job"]["age"])
+    rows = [[*cells(each["job"]), duration(each["job"]["seconds"]), format_size(each["rss"])] for each in running]
+    show_section("Running", ["job", "arch", "client", "age", "compiling", "memory"], rows)
+    waiting = state["waiting"]
+    reasons = Counter(job["waits_for"] for job in waiting).most_common()
+    title = "Waiting: " + ", ".join(f"{count:,} for {reason}" for reason, count in reasons)
+    rows = [[*cells(job), job["waits_for"]] for job in waiting[:_SHOWN]]
+    show_section(title, ["job", "arch", "client", "age", "waits for"], rows, len(waiting) - _SHOWN)
+
+
+def _show_checkpoints(checkpoints: list[dict[str, Any]]) -> None:
+    rows = [
+        [
+            each["name"],
+            each["includes"][-1] if each["includes"] else None,
+            each["state"],
+            format_size(each["rss"]),
+            each["served"],
+            duration(each["saved"]),
+            duration(each["idle"]),
+        ]
+        for each in checkpoints
+    ]
+    show_section("Checkpoints", ["made for", "last include", "state", "memory", "jobs", "saved", "idle"], rows)
+
+
+def _show_clients(clients: list[dict[str, Any]]) -> None:
+    busiest = sorted(clients, key=lambda each: (not each["paused"], -each["jobs"]))[:_SHOWN]
+    rows = [[each["pid"], each["program"], each["jobs"], "holds a pause" * each["paused"]] for each in busiest]
+    show_section("Clients", ["pid", "program", "jobs", ""], rows, len(clients) - _SHOWN)

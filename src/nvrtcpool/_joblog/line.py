@@ -1,0 +1,120 @@
+"""A job's line, in format 1. Later releases may add fields, but may not change or drop any.
+
+Nothing in a line quotes the source. NVRTC's messages do, so a line says only where the first error is.
+"""
+
+import json
+import os
+import re
+import time
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from nvrtcpool_worker.common import files, wire
+
+from .._base.errors import Error, describe_exit
+from .._cache import key_parts
+from .._cache.libraries import digests_of
+from .._cuda.toolkit import Library
+from .._resolve.resolver import ResolvedJob
+from .._workers.account import Account, Span
+from .._workers.submission import Death, Reply
+
+_MAX_TEXT = 1000
+_FIRST_ERROR = re.compile(r"^(\S.*?\(\d+\)): (?:catastrophic )?error", re.MULTILINE)
+_FIRST_KERNEL = re.compile(rb"\.entry ([\w$]+)")
+
+
+def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account, cache: Path | None) -> bytes:
+    now, (status, detail) = time.time(), _status(ending)
+    result = ending if isinstance(ending, wire.Result) else None
+    cached = bool(result and result.cached)
+    spans = [_within(each, job.submitted, now) for each in list(account.spans)]
+    own = None if cached else next((each for each in reversed(spans) if each.what == "compile"), None)
+    seconds = ending.seconds if isinstance(ending, (wire.Result, Death)) else 0.0
+    if own:  # if no fallback helped, the reply is that of the first attempt
+        seconds = min(seconds, _length(own)) if status == "ok" else _length(own)
+    fields = {
+        "time": round(job.submitted, 6),
+        "pid": job.client or os.getpid(),
+        "name": job.name[-_MAX_TEXT:],
+        "arch": job.arch,
+        "status": status,
+        "cached": cached,
+        "miss": None if cached else account.miss[:_MAX_TEXT],
+        "method": result and result.method,
+        "explanation": result.explanation[:_MAX_TEXT] if result else "",
+        "fallback": result and result.fallback,
+        "waited": round(max((own.began if own else now) - job.submitted, 0.0), 6),
+        "seconds": round(seconds, 6),
+        "worker": own and own.worker,
+        "key": {name: _short(part) for name, part in key_parts(job).items()} | {"nvrtc": _library(job, cache)},
+    }
+    if_any = {
+        "pool": own and own.pool,
+        "kernel": _first_kernel(job, result),
+        "detail": detail and detail[:_MAX_TEXT],
+        "shared": account.shared and not cached,
+        "other_work": [_other_work(each) for each in spans if each is not own],
+    }
+    fields |= {name: value for name, value in if_any.items() if value}
+    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+
+
+@lru_cache(maxsize=16)
+def library_digest(library: Library, cache: Path | None) -> str | None:
+    """The first call on a machine takes 0.15 s."""
+    try:
+        return _short(digests_of(files.library_files(library.path, library.builtins), cache))
+    except OSError:
+        return None
+
+
+def _library(job: ResolvedJob, cache: Path | None) -> str | None:
+    if isinstance(job.request, wire.Compile):
+        return library_digest(job.toolkit.nvrtc, cache)
+    try:
+        return _short(digests_of([job.request.library], cache))
+    except OSError:
+        return None
+
+
+def _status(ending: Reply | Exception | None) -> tuple[str, str | None]:
+    """The status, and for a failure, a few words about it."""
+    if ending is None:
+        return "cancelled", None
+    if isinstance(ending, Death):
+        return ending.cause.name.lower(), ending.detail or f"the worker {describe_exit(ending.exit_status)}"
+    if isinstance(ending, Exception):
+        return "error", str(ending).partition("\n")[0] if isinstance(ending, Error) else type(ending).__name__
+    if not ending.status:
+        return "ok", None
+    where = f" at {first[1]}" if (first := _FIRST_ERROR.search(ending.log)) else ""
+    return "memory" if ending.status == wire.OUT_OF_MEMORY else "error", ending.status + where
+
+
+def _first_kernel(job: ResolvedJob, result: wire.Result | None) -> str | None:
+    """A user of `run` cannot name the jobs, and many programs give all of theirs one name."""
+    if not (result and isinstance(job.request, wire.Compile) and job.request.verbatim):
+        return None
+    return found[1][:_MAX_TEXT].decode() if (found := _FIRST_KERNEL.search(result.outputs.get("ptx", b""))) else None
+
+
+def _within(span: Span, start: float, end: float) -> Span:
+    """A job may inherit a compile that has begun, and may end before its checkpoint is made."""
+    began = max(min(span.began, end), start)
+    return replace(span, began=began, ended=max(min(span.ended or end, end), began))
+
+
+def _length(span: Span) -> float:
+    return (span.ended or span.began) - span.began
+
+
+def _other_work(span: Span) -> dict[str, object]:
+    times = {"time": round(span.began, 6), "seconds": round(_length(span), 6)}
+    return {"what": span.what, **times, "pool": span.pool, "worker": span.worker}
+
+
+def _short(part: object) -> str:
+    return files.digest_of(wire.pack(part))[:5].hex()

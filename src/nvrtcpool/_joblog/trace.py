@@ -1,0 +1,60 @@
+"""A job log as a timeline in the Chrome trace format. Each pool is a process there, and each worker a thread."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from .reader import Line, other_work
+from .summary import label
+
+_NO_WORKER = "without a worker"
+
+
+class Trace:
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._separator = file, ""
+        self._pools: dict[str, int] = {}
+        self._tracks: set[tuple[int, int]] = set()
+
+    def add(self, line: Line) -> None:
+        name, began = label(line), line.time + line.waited
+        facts = {field: value for field in _FACTS if (value := getattr(line, field))}
+        for work in other_work(line):
+            title = f"{'checkpoint for' if work.what == 'checkpoint' else 'attempt at'} {name}"
+            self._slice(work.pool, work.worker, work.time, work.seconds, name=title, cat=work.what)
+        if line.worker is None:
+            kind = "hit" if line.cached else "shared" if line.shared else line.status
+            track = self._track(_NO_WORKER, 0, "hits, shared compiles and cancels")
+            self._write(ph="i", s="t", ts=round(began * 1e6), name=name, cat=kind, args=facts, **track)
+        else:
+            kind = line.method or "plain" if line.status == "ok" else line.status
+            self._slice(line.pool or str(line.pid), line.worker, began, line.seconds, name=name, cat=kind, args=facts)
+
+    def _slice(self, pool: str, worker: int, began: float, seconds: float, **fields: object) -> None:
+        track = self._track(f"pool {pool}", worker, f"worker {worker}")
+        self._write(ph="X", ts=round(began * 1e6), dur=int(seconds * 1e6), **track, **fields)
+
+    def _track(self, pool: str, worker: int, name: str) -> dict[str, int]:
+        """Perfetto takes thread 0 for the kernel's idle task, and wants no thread's number in two processes."""
+        if pool not in self._pools:
+            self._pools[pool] = len(self._pools) + 1
+            self._write(ph="M", name="process_name", pid=self._pools[pool], args={"name": pool})
+        if (place := (self._pools[pool], worker)) not in self._tracks:
+            self._tracks.add(place)
+            self._write(ph="M", name="thread_name", pid=place[0], tid=worker + 1, args={"name": name})
+        return {"pid": place[0], "tid": worker + 1}
+
+    def _write(self, **event: object) -> None:
+        self._file.write(self._separator + json.dumps(event))
+        self._separator = ",\n"
+
+
+_FACTS = "name", "arch", "pid", "status", "detail", "miss", "method", "explanation", "fallback", "waited", "seconds"
+
+
+@contextmanager
+def tracing(file: TextIO) -> Iterator[Trace]:
+    file.write('{"displayTimeUnit": "ms", "traceEvents": [\n')
+    yield Trace(file)
+    file.write("\n]}\n")

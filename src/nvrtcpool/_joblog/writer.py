@@ -1,0 +1,162 @@
+"""Appends lines to job logs, on a helper thread for each file, so that no job waits for a disk or fails with it.
+
+A file is opened anew for each batch of lines. So it can be moved or deleted at any time, and a fork inherits nothing.
+"""
+
+import atexit
+import fcntl
+import os
+import stat
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
+
+from .._base import per_process
+from .._base.machine import absolute
+from .._base.threads import Helpers, log, unpatched
+from .._cache import Table
+from .._cuda.toolkit import Library
+from .._resolve.resolver import ResolvedJob
+from .._workers.account import Account
+from .._workers.submission import Reply
+
+VARIABLE = "NVRTCPOOL_LOG"
+
+_MAX_UNWRITTEN = 50_000  # lines
+_FLUSH_SECONDS = 2.0
+_LOCK_SECONDS = 0.5
+
+
+class _LogFile:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._unwritten: deque[bytes] = deque()
+        self._thread = Helpers("joblog", 1)
+        self._has_overflowed = self._has_warned = self._is_stuck = False
+
+    def append(self, line: bytes) -> None:
+        if len(self._unwritten) < _MAX_UNWRITTEN:
+            self._unwritten.append(line)
+            self._thread.run(self._write)
+        else:
+            self._has_overflowed = True
+
+    def flush(self, deadline: float) -> None:
+        if not self._is_stuck:
+            self._thread.join(deadline - time.monotonic())
+            if self._unwritten and time.monotonic() >= deadline:
+                self._is_stuck = True
+                self._warn("it is too slow")
+
+    def _write(self) -> None:
+        if not (count := len(self._unwritten)):
+            return
+        try:
+            with open(self._path, "ab") as file, _locked(file.fileno()):
+                count = len(lines := self._unwritten.copy())
+                file.write(b"\n" * _ends_mid_line(self._path) + b"".join(lines))
+                file.flush()
+        except OSError as error:
+            self._warn(error.strerror)
+        for _ in range(count):
+            self._unwritten.popleft()
+        self._is_stuck = False
+        if self._has_overflowed:
+            self._warn("it is too slow")
+
+    def _warn(self, reason: str | None) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("nvrtcpool cannot write every line to the log %s: %s", self._path, reason)
+
+
+_files: per_process.PerProcess[weakref.WeakValueDictionary[str, _LogFile]]
+_files = per_process.PerProcess(weakref.WeakValueDictionary)
+
+
+def configured_log() -> str | None:
+    """The full path in the environment, if there is one. Processes that name the same file get the same text."""
+    if not (given := os.environ.get(VARIABLE)):
+        return None
+    real = os.path.realpath(path := absolute(given))
+    return str(path) if real.startswith("/proc/") else real  # a pipe has no path of its own
+
+
+def configure_log(given: os.PathLike[str]) -> None:
+    """For a command's `--log`. Raises OSError if the file cannot be written."""
+    descriptor = os.open(path := absolute(given), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        os.environ[VARIABLE] = os.path.realpath(path)
+    else:  # we hold a pipe open, and name it so that a server or a child finds the same pipe
+        os.environ[VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def prepare(library: Library, table: Table | None) -> None:
+    """Does now what would otherwise delay the first job."""
+    from .line import library_digest
+
+    library_digest(library, table.store.folder if table else None)
+
+
+def add(job: ResolvedJob, ending: Reply | Exception | None, account: Account, table: Table | None) -> None:
+    try:
+        from .line import line_of
+
+        line = line_of(job, ending, account, table.store.folder if table else None)
+    except Exception:
+        log.exception("nvrtcpool cannot make the log's line for %s", job.name)
+        return
+    for path in job.logs:
+        _file_at(path, per_process.epoch).append(line)
+
+
+def flush() -> None:
+    """Waits until the lines so far are written, but not for long."""
+    deadline = time.monotonic() + _FLUSH_SECONDS
+    for reference in _files.get().valuerefs():
+        if file := reference():
+            file.flush(deadline)
+
+
+@lru_cache(maxsize=64)  # which keeps a file that has warned from warning again
+def _file_at(path: str, _epoch: int) -> _LogFile:
+    _flush_at_exit()
+    return _files.get().setdefault(path, _LogFile(path))
+
+
+@cache
+def _flush_at_exit() -> None:
+    atexit.register(flush)
+    with suppress(RuntimeError):  # the exit has begun
+        threading._register_atexit(flush)  # type: ignore[attr-defined]  # multiprocessing's children skip atexit
+
+
+@contextmanager
+def _locked(descriptor: int) -> Iterator[None]:
+    """Without a lock, appends can mix in a pipe and on NFS. But the holder may have been stopped, so we wait little."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    with suppress(OSError):
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            unpatched(time, "sleep")(0.002)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # closing would not release it while a fork has a copy of the descriptor
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _ends_mid_line(path: str) -> bool:
+    """A kill or a full disk can leave a file so."""
+    with suppress(OSError):
+        if size := os.stat(path).st_size:
+            with open(path, "rb", buffering=0) as file:
+                return os.pread(file.fileno(), 1, size - 1) not in (b"\n", b"")
+    return False

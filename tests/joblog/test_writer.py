@@ -1,0 +1,100 @@
+"""The log's file, with many writers and on bad disks."""
+
+import fcntl
+import json
+import os
+import subprocess
+from collections import Counter
+
+import pytest
+
+from support import cli, environment, host_command, lines_in, run_host, tiny
+
+
+def test_many_processes_append_whole_lines_and_lose_none_at_exit(log):
+    script = """
+        pool = new_pool()
+        for _ in range(300):
+            pool.compile(tiny(0), name="k" * 900)
+    """
+    hosts = [subprocess.Popen(host_command(script), env=environment()) for _ in range(4)]
+    assert [host.wait() for host in hosts] == [0] * 4
+    assert Counter(line["pid"] for line in lines_in(log)) == {host.pid: 300 for host in hosts}
+
+
+def test_forked_children_write_their_own_lines(log):
+    run_host("""
+        import multiprocessing
+        pool = new_pool()
+        def work():
+            for _ in range(50):
+                pool.compile(tiny(0))
+        work()
+        children = [multiprocessing.get_context("fork").Process(target=work) for _ in range(2)]
+        [child.start() for child in children], [child.join() for child in children]
+    """)
+    assert list(Counter(line["pid"] for line in lines_in(log)).values()) == [50] * 3
+
+
+@pytest.mark.parametrize(("path", "reason"), [("/dev/full", "No space left"), ("/no/such/log", "No such file")])
+def test_a_log_that_cannot_be_written_costs_one_warning(make_pool, monkeypatch, caplog, path, reason):
+    monkeypatch.setenv("NVRTCPOOL_LOG", path)
+    for _ in range(2):
+        with make_pool() as pool:
+            assert all(outcome.ok for outcome in pool.map(map(tiny, range(3))))
+    (warning,) = caplog.messages
+    assert path in warning and reason in warning
+
+
+def test_a_disk_that_hangs_holds_up_no_job_and_no_exit(log):
+    os.mkfifo(log)
+    done = subprocess.run(
+        host_command("print(sum(outcome.ok for outcome in new_pool().map([tiny(0)] * 500)))"),
+        env=environment(),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout) == (0, "500\n") and done.stderr.count("it is too slow") == 1
+
+
+def test_lines_wait_for_a_slow_disk(log, make_pool):
+    os.mkfifo(log)
+    pool = make_pool()
+    for _ in range(500):
+        pool.compile(tiny(0))
+    assert len(log.read_text().splitlines()) == 500
+
+
+def test_a_stopped_writer_holds_up_no_other(log, make_pool):
+    with log.open("a") as held, make_pool() as pool:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        pool.compile(tiny(0))
+        pool.close()
+        assert len(lines_in(log)) == 1
+
+
+def test_a_cut_line_spoils_no_later_line_and_the_file_may_be_moved(log, make_pool, monkeypatch, tmp_path):
+    log.write_text('{"time":17')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NVRTCPOOL_LOG", log.name)
+    first, second = make_pool(), make_pool()
+    monkeypatch.chdir("/")
+    first.compile(tiny(0))
+    first.close()
+    cut, whole = log.rename(tmp_path / "old.log").read_text().splitlines()
+    second.compile(tiny(0))
+    second.close()
+    assert (cut, json.loads(whole)["cached"], lines_in(log)[0]["cached"]) == ('{"time":17', False, True)
+
+
+@pytest.mark.parametrize("command", [["compile"], ["sweep", "--param", "A=1"]])
+def test_a_command_logs_to_a_file_or_a_pipe_and_refuses_a_bad_path(tmp_path, command):
+    (tmp_path / "k.cu").write_text(tiny(0))
+    command = [*command, tmp_path / "k.cu", "--arch", "sm_90", "--out", tmp_path / "out", "--log"]
+    assert cli(*command, tmp_path / "a.log", NVRTCPOOL_LOG=tmp_path / "b.log").returncode == 0
+    assert [line["name"] for line in lines_in(tmp_path / "a.log")] == [str(tmp_path / "k.cu")]
+    assert not (tmp_path / "b.log").exists()
+    assert json.loads(cli(*command, "/dev/stderr").stderr)["cached"]
+    for bad in (tmp_path, tmp_path / "no/log"):
+        done = cli(*command, bad)
+        assert done.returncode == 2 and f"cannot write the log {bad}" in done.stderr
