@@ -41,12 +41,12 @@ def test_a_miss_names_its_cause_and_the_cause_has_a_cure(log, make_pool, tmp_pat
 
 
 def test_each_digest_follows_one_part_of_the_key_and_no_folder(log, make_pool, tmp_path, stand_in):
-    def job(source=tiny(0), name="k.cu", folder="a", **fields):
-        return Job(source, name=f"{tmp_path}/{folder}/{name}", include_dirs=[tmp_path / folder / "inc"], **fields)
+    def job(number=0, name="k.cu", folder="a", **fields):
+        return Job(tiny(number), name=f"{tmp_path}/{folder}/{name}", include_dirs=[tmp_path / folder / "inc"], **fields)
 
     changes = [
         ([], job(folder="b")),
-        (["source"], job(tiny(1))),
+        (["source"], job(1)),
         (["headers"], job(headers={"a.h": ""})),
         (["flags"], job(defines={"A": 1})),
         (["flags"], job(arch="sm_80")),

@@ -62,5 +62,6 @@ def _last_line(finished: Finished) -> str:
         causes = "links NVRTC statically, as NVIDIA Warp does, or uses a compiler other than NVRTC"
         return f"{line}. No process loaded libnvrtc: perhaps the program {causes}"
     if not (counts.spawned or counts.compiled or counts.cache_hits or counts.crashes or counts.timeouts):
-        return f"{line}. The program loaded libnvrtc and sent no compile: perhaps its own cache had every kernel"
+        causes = "its own cache had every kernel, or it uses a compiler other than NVRTC"
+        return f"{line}. The program loaded libnvrtc and sent no compile: perhaps {causes}"
     return line

@@ -115,7 +115,7 @@ def progress(total: int | None) -> Iterator[Callable[[str], None]]:
     def print_line(status: str) -> None:
         nonlocal printed
         counts[status] += 1
-        if (now := time.monotonic()) - printed >= _LINE_SECONDS:
+        if (now := time.monotonic()) - printed >= _LINE_SECONDS and total != 1:
             printed, done = now, counts.total()
             left = f", {clock((now - began) * (total - done) / done)} left" if total else ""
             note(f"{done:,} of {f'{total:,}' if total else 'many'}: {tally(counts)}{left}")

@@ -29,6 +29,7 @@ VARIABLE = "NVRTCPOOL_LOG"
 _MAX_UNWRITTEN = 50_000  # lines
 _FLUSH_SECONDS = 2.0
 _LOCK_SECONDS = 0.5
+_BATCH_SECONDS = 0.002  # between writes, or a stream of hits would start a thread and open the file for each
 
 
 class _LogFile:
@@ -67,6 +68,7 @@ class _LogFile:
         self._is_stuck = False
         if self._has_overflowed:
             self._warn("it is too slow")
+        unpatched(time, "sleep")(_BATCH_SECONDS)
 
     def _warn(self, reason: str | None) -> None:
         if not self._has_warned:
