@@ -13,7 +13,7 @@ import nvrtcpool
 from nvrtcpool import Job, Options, Target
 from nvrtcpool.sweep import Space, sweep
 from nvrtcpool.sweep._fingerprint import fingerprint
-from support import HERE
+from support import HERE, lines_in, tiny
 
 
 def released():
@@ -83,3 +83,13 @@ def test_a_reports_fingerprint_is_what_the_release_of_format_2_stored(tmp_path, 
         (tmp_path / f"{name}.h").write_text(f"// {name}")
     job = Job('// include "b.h"\n#if __has_include("c.h")\n#include "a.h"\n#endif')
     assert fingerprint(job, None, (), None) == "f7348a154d89"
+
+
+def test_a_job_has_the_fields_and_digests_that_it_had_in_a_log_of_format_1(log, make_pool):
+    """tests/joblog sums that log up. The other two digests depend on the toolkit."""
+    with make_pool() as pool:
+        pool.compile(tiny(0))
+    (new,), old = lines_in(log), lines_in(HERE / "formats/log-v1.jsonl")
+    then = next(line for line in old if line["name"] == "kernel.cu")
+    assert then.keys() <= new.keys()
+    assert all(new["key"][part] == then["key"][part] for part in ("source", "headers", "names"))

@@ -143,7 +143,7 @@ def test_each_miss_is_logged_with_its_reason(make_pool, tree, caplog):
         if pool.compile(tiny(0)).method == "minimal":
             make_pool(accelerate=False).compile(tiny(0))
             assert "made with a speed-up (minimal), and accelerate is off" in caplog.text
-    assert all(words in caplog.text for words in ("no entry has", f"{header} has changed", "its flags write files"))
+    assert all(words in caplog.text for words in ("no entry has", f"{header} has changed", "--time=times.csv cannot"))
 
 
 @pytest.mark.parametrize(
@@ -322,7 +322,8 @@ def test_every_field_of_a_resolved_job_keeps_it_from_joining_another(make_pool):
         others[name] = replace(
             job, request=job.request._replace(**{name: {"a": b""} if name == "headers" else "other"})
         )
-    assert {name for name, other in others.items() if other.identity == job.identity} == {"client", "submitted_ns"}
+    ignored = {name for name, other in others.items() if other.identity == job.identity}
+    assert ignored == {"client", "log_files", "submitted", "submitted_ns"}
 
 
 def test_a_late_job_does_not_share_a_failure_whose_include_is_spelled_in_pieces(make_pool, tree):

@@ -2,11 +2,14 @@
 
 import gc
 import os
+import re
+import signal
 import time
 
 import pytest
 
 import nvrtcpool
+from command import invoke
 from nvrtcpool import CompileOutOfMemory, Job, PoolClosed
 from nvrtcpool._joblog import cures
 from support import COSTLY, CRASH, HANG, busy_worker, case, lines_in, run_host, run_together, tiny, wait_until
@@ -65,6 +68,44 @@ def test_each_digest_follows_one_part_of_the_key_and_no_folder(log, make_pool, t
     assert differences[:-1] == [*(parts for parts, _ in changes), []] and "nvrtc" in differences[-1]
 
 
+def test_the_summary_names_a_recorded_directory_and_a_cache_key(log, make_pool, tmp_path, monkeypatch):
+    for folder, cache_key in (("a", "cuda"), ("b", "cuda"), ("b", "other")):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / folder)
+        with make_pool(cache_key=cache_key) as pool:
+            pool.compile(tiny(0), options=["-lineinfo"])
+    shown = re.sub(" +", " ", invoke("log", log).stdout)
+    assert lines_in(log)[1]["miss"].endswith(f"in {tmp_path}/b, a path that -lineinfo records")
+    assert "1 kernel.cu directory" in shown and "1 kernel.cu cache_key" in shown and "build in one folder" in shown
+
+
+def test_no_message_of_the_compilers_gets_into_a_line(log, make_pool):
+    sources = [
+        '#pragma message("secret(4): error here")\nint x = secret;',
+        '[[deprecated("secret(4): error")]] __device__ int f();\n__device__ int g() { f(); secret(4): error }',
+        "\n#error secret",
+        '\n#include "secret.h"',
+        '\n__global__ void secret() { asm("secret;"); }',
+    ]
+    with make_pool() as pool:
+        list(pool.map(Job(source, defines={"A": "secret"}) for source in sources))
+    places = [line["detail"].partition(" at ")[2] for line in lines_in(log)]
+    assert "secret" not in log.read_text() and places == ["kernel.cu(2)"] * 4 + [""]
+
+
+def test_a_compile_that_a_late_job_cannot_use_is_still_in_its_line(log, make_pool, tmp_path):
+    (header := tmp_path / "v.h").write_text(HANG)
+    pool, job = make_pool(), Job('#include "v.h"', include_dirs=[tmp_path])
+    first, worker = pool.submit(job), busy_worker(pool)
+    header.write_text(tiny(0))
+    late = pool.submit(job)
+    first.cancel()
+    os.kill(worker, signal.SIGKILL)
+    assert late.result().cubin
+    pool.close()
+    assert [len(line.get("other_work", ())) for line in lines_in(log)] == [0, 1]
+
+
 def test_waiting_for_a_checkpoint_counts_as_waiting(log, make_pool):
     pool = make_pool()
     run_together(pool, [COSTLY + tiny(n) for n in range(3)])
@@ -94,7 +135,7 @@ def test_equal_jobs_each_get_a_line_and_one_has_the_worker(log, make_pool):
         futures[0].cancel()
     pool.close()
     assert [(line["status"], line.get("shared"), line["worker"]) for line in lines_in(log)] == [
-        *(("cancelled", True, None), ("ok", None, 0), ("ok", True, None), ("ok", True, None))
+        *(("cancelled", None, None), ("ok", None, 0), ("ok", True, None), ("ok", True, None))
     ]
 
 

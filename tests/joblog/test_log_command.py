@@ -23,11 +23,11 @@ def shown(tmp_path, contents, *arguments):
 def test_it_answers_the_usual_questions(tmp_path):
     text = shown(tmp_path, TEXT)
     for answer in (
-        r"Jobs 14, from 20.*: 10 ok, 1 error, 1 crash, 1 timeout, 1 cancelled",
+        r"Jobs 14: 10 ok, 1 error, 1 crash, 1 timeout, 1 cancelled",
         r"Hit rate 7.1%: 1 from the cache, and 1 shared",
         r"Spent [\d.]+ s compiling, [\d.]+ s of it on checkpoints",
         r"Methods 4 checkpoint, 4 plain, 1 minimal",
-        r"Slowest\n.*\n[\d.]+ s hang.cu sm_90 timeout",
+        r"Slowest\n.*\n[\d.]+ s hang.cu \w{10} sm_90 timeout",
         r"1 crash.cu crash the worker was killed by SIGSEGV",
         r"1 /project/v.h has changed, appeared or gone If a tool",
         r"1 h.cu headers: /project/v.h has changed",
@@ -35,7 +35,7 @@ def test_it_answers_the_usual_questions(tmp_path):
         r"the flag --use_fast_math differs Only jobs with the same flags",
     ):
         assert re.search(answer, text), answer
-    assert len(text.splitlines()) < 40
+    assert len(text.splitlines()) < 42
 
 
 @pytest.mark.parametrize(

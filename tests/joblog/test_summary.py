@@ -53,15 +53,17 @@ def test_each_second_is_counted_once():
     ("lines", "change"),
     [
         ([line(), line({"flags": "1"})], "flags"),
-        ([line(cached=True), line({"source": "1", "nvrtc": "1"})], "source, nvrtc"),
+        ([line(cached=True), line({"source": "1", "nvrtc": "1"})], "source, nvrtc, unless it only has the same name"),
         ([line(name="/tmp/a/k.cu"), line({"flags": "1"}, name="/tmp/b/k.cu", arch="sm_80")], "flags (sm_90 to sm_80)"),
         ([line(), line({"source": "1"}, cached=True), line({"headers": "1"})], "headers"),
         ([line(), line(miss="a.h has changed, appeared or gone")], "headers: a.h has changed, appeared or gone"),
-        ([line(), line(miss="the cache is off")], "the same key, but the cache is off"),
-        ([line(status="error"), line()], "the same key, but the earlier job gave no binary to keep"),
+        ([line(), line(miss="the cache is off")], "nothing, but the cache is off"),
+        ([line(miss=f"{NO_ENTRY}, and its result cannot be kept"), line()], "nothing, but no result was kept"),
+        ([line(), line({"cache_key": "1"})], "cache_key"),
+        ([line(status="error"), line()], "nothing, but no result was kept"),
         (
             [line(), line({"flags": "1"}, cached=True), line()],
-            "the same key, but its entry is gone, or is in another cache",
+            "nothing, but its entry is gone",
         ),
         ([line(), line(cached=True), line(shared=True), line(name="other.cu"), line(kernel="other")], None),
     ],
@@ -80,7 +82,9 @@ def test_reasons_with_one_cure_count_together():
     ("explanation", "reason", "cure"),
     [
         ("a.h uses the macro N: let the source include them", "a.h uses the macro N", "Let the source include them"),
-        ("its checkpoint was lost: it died", "its checkpoint was lost: it died", "See Checkpoints"),
+        ("its checkpoint was lost: it died", "its checkpoint was lost: it died", "Remove the cause"),
+        ("a header has changed", "a header has changed", "Nothing"),
+        ("a.h asks whether the type T is a macro", "a.h asks whether the type T is a macro", "Remove the cause"),
         ("checkpoints are not used with -G", "checkpoints are not used with -G", "Leave the flag out"),
     ],
 )

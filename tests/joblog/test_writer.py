@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -46,7 +47,7 @@ def test_a_log_that_cannot_be_written_costs_one_warning(make_pool, monkeypatch, 
     assert path in warning and reason in warning
 
 
-def test_a_disk_that_hangs_holds_up_no_job_and_no_exit(log):
+def test_a_disk_that_hangs_keeps_no_job_and_no_program_from_ending(log):
     os.mkfifo(log)
     done = subprocess.run(
         host_command("print(sum(outcome.ok for outcome in new_pool().map([tiny(0)] * 500)))"),
@@ -98,3 +99,24 @@ def test_a_command_logs_to_a_file_or_a_pipe_and_refuses_a_bad_path(tmp_path, com
     for bad in (tmp_path, tmp_path / "no/log"):
         done = cli(*command, bad)
         assert done.returncode == 2 and f"cannot write the log {bad}" in done.stderr
+    done = cli(*command[:-1], NVRTCPOOL_LOG=tmp_path)
+    assert done.returncode == 0 and done.stderr.count("cannot write") == 1
+
+
+def test_a_log_can_share_a_file_with_the_commands_own_output(tmp_path):
+    (tmp_path / "k.cu").write_text(tiny(0))
+    command = [
+        sys.executable,
+        "-m",
+        "nvrtcpool",
+        "compile",
+        "k.cu",
+        "--arch",
+        "sm_90",
+        "--json",
+        "--log",
+        "/dev/stdout",
+    ]
+    with open(tmp_path / "output", "w") as output:
+        subprocess.run(command, cwd=tmp_path, env=environment(), stdout=output, check=True)
+    assert [line["status"] for line in lines_in(tmp_path / "output")] == ["ok", "ok"]

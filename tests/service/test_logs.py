@@ -3,13 +3,14 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
 
 import nvrtcpool
 from running import RUN, calling_nvrtc, output_of
-from support import ARCH, HANG, busy_worker, cli, lines_in, tiny, wait_until
+from support import ARCH, HANG, busy_worker, cli, environment, host_command, lines_in, tiny, wait_until
 
 TWICE = calling_nvrtc("""
     os.chdir("/")
@@ -54,6 +55,16 @@ def test_a_server_and_its_client_with_one_log_write_each_line_once(log, serve):
     server.terminate()
     server.wait()
     assert [(line["worker"], line.get("shared")) for line in lines_in(log)] == [(0, None), (None, True), (0, None)]
+
+
+def test_the_log_that_they_share_has_the_job_of_a_client_that_is_killed(log, serve):
+    server = serve()
+    script = f"nvrtcpool.connect({str(server.path)!r}).compile(HANG, arch=ARCH)"
+    with subprocess.Popen(host_command(script), env=environment()) as client, nvrtcpool.connect(server.path) as pool:
+        busy_worker(pool)
+        client.kill()
+    (line,) = wait_until(lambda: lines_in(log))
+    assert (line["status"], line["pid"], line["worker"]) == ("cancelled", client.pid, 0) and line["seconds"] > 0.2
 
 
 def test_a_server_logs_the_jobs_that_its_end_cancels_and_its_client_logs_the_loss(serve, tmp_path, monkeypatch):

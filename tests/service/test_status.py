@@ -11,7 +11,7 @@ from raw_client import replies
 import nvrtcpool
 from command import invoke
 from nvrtcpool._service import frames
-from support import ARCH, COSTLY, HANG, busy_worker, run_together, tiny, wait_until
+from support import ARCH, COSTLY, HANG, busy_worker, lines_in, run_together, tiny, wait_until
 
 
 def state_of(server):
@@ -75,7 +75,7 @@ def test_a_server_of_the_first_release_gives_its_counts(folder):
     assert "1 of 2 workers busy" in shown and "7 compiled" in shown and "earlier release" in shown
 
 
-def test_doctor_checks_the_server(serve, folder, stand_in):
+def test_doctor_checks_the_server(serve, folder, stand_in, log):
     def examine(path):
         done = invoke("doctor", "--json", NVRTCPOOL_SERVER=path)
         found = json.loads(done.stdout)
@@ -89,3 +89,4 @@ def test_doctor_checks_the_server(serve, folder, stand_in):
     with nvrtcpool.connect(path := serve("--nvrtc", stand_in).path) as pool, pool.paused():
         _, _, (other, paused) = examine(path)
     assert str(stand_in) in other["message"] and f"{os.getpid()} has paused" in paused["message"]
+    assert not lines_in(log)

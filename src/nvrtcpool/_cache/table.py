@@ -28,6 +28,7 @@ from .store import Store
 # Raise this with any change of ours that can alter a result or what it is known to depend on. Old entries then miss.
 RESULTS_VERSION = 2
 
+_DEFAULT_NAME = "cuda"
 _DEFAULT_SIZE = 4 << 30
 _MAX_EARLIER = 32
 _FAILED = "NVRTC_ERROR_COMPILATION"
@@ -61,7 +62,7 @@ class Miss(NamedTuple):
 
 class Table:
     def __init__(self, store: Store, name: str) -> None:
-        self.store, self._name = store, name
+        self.store, self.name = store, name
         self._salts: dict[tuple[int, ...], Any] = {}
 
     def salt(self, nvrtc: Library) -> Any:
@@ -76,10 +77,11 @@ class Table:
                     raise OSError("it is being replaced")
             except OSError as error:
                 raise NvrtcUnavailable(f"cannot read NVRTC at {nvrtc.path} ({error}): try again") from None
-            self._salts[nvrtc.identity] = hashlib.sha256(wire.pack((self._name, library, RESULTS_VERSION)))
+            self._salts[nvrtc.identity] = hashlib.sha256(wire.pack((self.name, library, RESULTS_VERSION)))
         return self._salts[nvrtc.identity].copy()
 
     def key(self, job: ResolvedJob) -> str:
+        """What is added here belongs in `key_parts` too."""
         request, digest = job.request, self.salt(job.toolkit.nvrtc)
         if isinstance(request, wire.Link):
             digest.update(wire.pack(("link", self._linker(request.library), request.flags, request.inputs)))
@@ -130,7 +132,7 @@ class Table:
                 read, status = _read(entry, job), _FAILED if entry.key == failure else None
                 return wire.Result(status, *made, entry.explanation, read=read, cached=True, fallback=entry.fallback)
             reason = reason or objection
-        return reason or "no entry has this source, these flags and this NVRTC"
+        return reason or _no_entry(job)
 
     def _linker(self, library: str) -> list[bytes] | None:
         try:
@@ -172,17 +174,20 @@ def why_uncacheable(job: ResolvedJob) -> str:
     return f"the flag {' '.join(flag.words)} cannot be cached"
 
 
-def key_parts(job: ResolvedJob) -> dict[str, object]:
-    """What `Table.key` takes from the job, in parts that a user would recognise."""
+def key_parts(job: ResolvedJob, table: Table | None) -> dict[str, object]:
+    """All that `Table.key` covers but the library, in parts that a user would recognise."""
+    parts: dict[str, object]
     if isinstance(request := job.request, wire.Link):
-        return {"source": request.inputs, "headers": [], "flags": request.flags, "names": ()}
-    directory = request.directory if job.settings.records_paths else None
-    return {
-        "source": request.source,
-        "headers": sorted(request.headers.items()),
-        "flags": (folders_of(job).layout, request.pch, request.verbatim, directory),
-        "names": (request.name.rpartition("/")[1:], request.name_expressions),
-    }
+        parts = {"source": request.inputs, "headers": [], "flags": request.flags, "names": ()}
+    else:
+        parts = {"source": request.source, "headers": sorted(request.headers.items())}
+        parts["flags"] = folders_of(job).layout, request.pch, request.verbatim
+        parts["names"] = request.name.rpartition("/")[2], request.name_expressions
+        if job.settings.records_paths:
+            parts["directory"] = request.directory
+    if table and table.name != _DEFAULT_NAME:
+        parts["cache_key"] = table.name
+    return parts
 
 
 def is_worth_keeping(job: ResolvedJob, result: wire.Result) -> bool:
@@ -190,6 +195,14 @@ def is_worth_keeping(job: ResolvedJob, result: wire.Result) -> bool:
     if result.status is None:
         return True
     return result.status == _FAILED and _is_verbatim(job) and printed.missing_header(result.log) is not None
+
+
+def _no_entry(job: ResolvedJob) -> str:
+    reason = "no entry has this source, these flags and this NVRTC"
+    if job.settings.records_paths and isinstance(job.request, wire.Compile):
+        flag = next(each for each in parse(job.settings.flags) if each.facts.paths)
+        return f"{reason} in {job.directory}, a path that {flag.words[0]} records"
+    return reason
 
 
 def _is_verbatim(job: ResolvedJob) -> bool:

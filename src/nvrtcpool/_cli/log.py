@@ -61,21 +61,19 @@ def _show_totals(summary: Summary) -> None:
         summary.spent_on_checkpoints
     )
     fallbacks = f"; {summary.fallbacks:,} with a fallback" * bool(summary.fallbacks)
-    say(f"Jobs      {jobs:,}, from {first} to {last}: {tally(summary.statuses)}")
+    say(f"From      {first} to {last}")
+    say(f"Jobs      {jobs:,}: {tally(summary.statuses)}")
     say(f"Hit rate  {summary.hits / jobs:.1%}: {summary.hits:,} from the cache{shared}")
-    say(f"Spent     {duration(summary.spent)} compiling{checkpoints}; jobs waited {duration(summary.waited)} in all")
+    say(f"Spent     {duration(summary.spent)} compiling{checkpoints}")
     say(f"Saved     {duration(summary.saved)}")
+    say(f"Waited    {duration(summary.waited)}, all compiled jobs together")
     if summary.methods:
         say(f"Methods   {tally(Counter(dict(summary.methods.most_common())))}{fallbacks}")
 
 
 def _show_tables(summary: Summary) -> None:
-    rows: list[list[object]]
-    rows = [
-        [duration(seconds), _clipped(label(line)), line.arch, line.status, line.method, duration(line.waited)]
-        for seconds, line in summary.slowest
-    ]
-    show_section("Slowest", ["time", "kernel", "arch", "status", "method", "waited"], rows)
+    rows = [_slow_job(seconds, line) for seconds, line in summary.slowest]
+    show_section("Slowest", ["time", "kernel", "source", "arch", "status", "method"], rows)
 
     failures = summary.failures.counts
     rows = [[f"{count:,}", _clipped(name), *rest] for (name, *rest), count in failures.most_common(_SHOWN)]
@@ -96,5 +94,11 @@ def _show_reasons(title: str, counted: Reasons) -> None:
     show_section(title, ["jobs", "reason", "what to do"], rows, len(reasons) - _SHOWN)
 
 
+def _slow_job(seconds: float, line: Line) -> list[object]:
+    source = (line.key or {}).get("source")
+    return [duration(seconds), _clipped(label(line)), source, line.arch, line.status, line.method]
+
+
 def _clipped(name: str) -> str:
-    return name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 3]}..."
+    """The instances of a template differ at their ends."""
+    return name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME // 2]}...{name[-_MAX_NAME // 2 :]}"

@@ -1,6 +1,7 @@
 """The commands that look at this machine: `doctor`, `targets` and `cache`."""
 
 import json
+import os
 from argparse import Namespace
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from .. import Target
 from .._base.numbers import format_size, parse_size
 from .._cache import open_store
 from .._cuda.hardware import MULTIPROCESSORS
+from .._joblog import writer
 from .._triage.doctor import Examination
 from . import shared
 from .terminal import BROKEN, say, show_table
@@ -21,6 +23,7 @@ def doctor(
     given: Namespace, as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False
 ) -> None:
     """Show what was found and why, try a compile and a crash, and say how to fix what is wrong."""
+    os.environ.pop(writer.VARIABLE, None)  # its deliberate crash is none of the user's jobs
     exam = Examination()
     exam.run(given.nvrtc)
     if as_json:

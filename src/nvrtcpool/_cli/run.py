@@ -37,6 +37,8 @@ def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def run(words: Sequence[str]) -> NoReturn:
     given, command = _read(words)
+    if given.timeout == shared.DEFAULT_TIMEOUT:  # spelling out a default is allowed beside --server
+        given.timeout = None
     if given.server and shared.pool_options_in(given):
         raise ConfigError("with --server, the pool's options are the server's: give them to `nvrtcpool serve`")
     shared.configure_log(given)
@@ -59,9 +61,9 @@ def _last_line(finished: Finished) -> str:
     counts = finished.counts
     line = counts_text(vars(counts))
     if not finished.loaded_nvrtc:
-        causes = "links NVRTC statically, as NVIDIA Warp does, or uses a compiler other than NVRTC"
+        causes = "links NVRTC statically, as NVIDIA Warp does, uses a compiler other than NVRTC, or drops LD_PRELOAD"
         return f"{line}. No process loaded libnvrtc: perhaps the program {causes}"
     if not (counts.spawned or counts.compiled or counts.cache_hits or counts.crashes or counts.timeouts):
-        causes = "its own cache had every kernel, or it uses a compiler other than NVRTC"
-        return f"{line}. The program loaded libnvrtc and sent no compile: perhaps {causes}"
+        causes = "its own cache may have had every kernel, or it may use a compiler other than NVRTC"
+        return f"{line}. The program loaded libnvrtc. If it asked for no compile, {causes}"
     return line

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import math
+import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Mapping
@@ -14,10 +15,11 @@ from .. import ConfigError, Pool
 from .._joblog import writer
 from .._pool.base import BasePool
 from .._pool.config import PoolConfig
+from .terminal import complain
 
 Command = Callable[..., None]
 
-_TIMEOUT = 300
+DEFAULT_TIMEOUT = 300
 RUN_SUMMARY = "Run COMMAND with every NVRTC compile in it going through one pool, and exit as it does."
 
 
@@ -37,7 +39,7 @@ SOURCE = {
 }
 POOL = {
     "workers": Shared("-j --jobs", "N", int, None, "The most compiles at once. Default: the CPUs."),
-    "timeout": Shared("--timeout", "SECONDS", float, None, f"For each compile, or 'inf'. Default: {_TIMEOUT}."),
+    "timeout": Shared("--timeout", "SECONDS", float, None, f"For each compile, or 'inf'. Default: {DEFAULT_TIMEOUT}."),
     "memory_limit": Shared("--memory-limit", "SIZE", str, "auto", "For each worker: such as 4GiB, 'auto' or 'none'."),
     "cache": Shared("--cache/--no-cache", None, bool, True, "Use the binary cache."),
     "nvrtc": Shared("--nvrtc", "PATH", Path, None, "The library. Default: NVRTC_PATH, or else it is found."),
@@ -90,7 +92,7 @@ def add_to(parser: argparse.ArgumentParser, options: Mapping[str, Shared]) -> li
 def pool_arguments(given: Namespace) -> dict[str, Any]:
     return {
         "workers": given.workers,
-        "timeout": _TIMEOUT if given.timeout is None else None if given.timeout == math.inf else given.timeout,
+        "timeout": DEFAULT_TIMEOUT if given.timeout is None else None if given.timeout == math.inf else given.timeout,
         "memory_limit": None if given.memory_limit.lower() == "none" else given.memory_limit,
         "cache": given.cache,
         "nvrtc": given.nvrtc,
@@ -100,17 +102,20 @@ def pool_arguments(given: Namespace) -> dict[str, Any]:
 
 def pool_options_in(given: Namespace) -> list[str]:
     """The names of the pool's options that are not at their defaults."""
-    defaults = {name: option.default for name, option in POOL.items()}
-    changed = (name for name, default in defaults.items() if getattr(given, name) != default)
-    return [name for name in changed if (name, given.timeout) != ("timeout", _TIMEOUT)]
+    return [name for name, option in POOL.items() if getattr(given, name) != option.default]
 
 
 def configure_log(given: Namespace) -> None:
+    """A variable that is set for a whole shell must not stop every command in it."""
     try:
-        if given.log:
-            writer.configure_log(given.log)
+        if path := given.log or os.environ.get(writer.VARIABLE):
+            writer.configure_log(path)
     except OSError as error:
-        raise ConfigError(f"cannot write the log {given.log}: {error.strerror}") from None
+        message = f"cannot write the log {path}: {error.strerror}"
+        if given.log:
+            raise ConfigError(message) from None
+        complain(message)
+        del os.environ[writer.VARIABLE]
 
 
 def server_config(given: Namespace) -> PoolConfig:

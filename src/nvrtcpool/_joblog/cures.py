@@ -1,35 +1,44 @@
-"""What to do about each reason for a miss, and for a plain compile. The first pattern that matches decides."""
+"""What to do about each reason for a miss, and for a plain compile. The first pattern that matches decides.
+
+Logs keep the wordings of the release that wrote them. So when a wording changes, keep the old pattern too.
+"""
 
 import re
 
+_NOT_KEPT, _FILE_CHANGED, _NO_ENTRY = "its result cannot be kept", "has changed, appeared or gone", "no entry"
 _NO_CLOCK = "Avoid __DATE__, __TIME__, #embed and a computed __has_include"
 _MISSES = {
-    "result cannot be kept": f"{_NO_CLOCK}, and edit no header during a compile",
-    "has changed, appeared or gone": "If a tool writes this file, keep dates and paths out of it",
-    "^the flag .* cannot be cached": "Leave the flag out, except when you need what it does",
+    _NOT_KEPT: f"{_NO_CLOCK}, and edit no header during a compile",
+    _FILE_CHANGED: "If a tool writes this file, keep dates and paths out of it",
+    "^the flag .* cannot be cached": "Leave the flag out unless you need it",
     "may record the path": "Build at one path, or avoid -G, -lineinfo, assert and __FILE__",
-    "accelerate is off": "Use the same `accelerate` in all pools that share the cache",
+    "a path that .* records": "Normal the first time. Else build in one folder, or leave the flag out",
+    "accelerate is off": "Use one `accelerate` in all pools",
     "the cache is off": "Leave out --no-cache or cache=False",
-    "^no entry": "Normal the first time. Otherwise keep the cache's folder, or raise NVRTCPOOL_CACHE_SIZE",
+    _NO_ENTRY: "Normal the first time. Else keep the cache's folder, or raise NVRTCPOOL_CACHE_SIZE",
     "earlier release": "Nothing: the next compile replaces the entry",
-    "the server has not said": "Look in the server's own log",
+    "the server did not say": "Give the server a log too",
     "": "See docs/cache.md",
 }
 _PLAIN = {
     "includes nothing|includes are too small|too little time|source is too long|cost more time|it is a link": (
         "Nothing: a checkpoint would save no time"
     ),
-    "the first job|a core was free|can all start at once": "Nothing: later jobs with these includes share a checkpoint",
+    "the first job|a core was free|can all start at once|^a header has changed": (
+        "Nothing: later jobs can share a checkpoint"
+    ),
     "reused a precompiled header": "Nothing: its headers were not parsed again",
     "accelerate is off": "Leave out accelerate=False",
-    "^checkpoints are not used with|makes errors of the warnings": "Leave the flag out while you search",
+    "^checkpoints are not used with|^-.* makes errors": "Leave the flag out while you search",
     "as many checkpoints|gave way|needs more memory": "Submit jobs with the same includes together, or free memory",
     "do not work here|could not be forked|gave no fork|other threads": "Run `nvrtcpool doctor`",
-    "could tell that": "Move that construct into a header that is included first",
+    "^line .* could tell that": "Move that line before the last include",
     "depends on the clock": _NO_CLOCK,
-    "no include at which|do not compile by themselves": "Begin the source with its includes",
-    "macro": "Define the macro once, in the same way in every job",
-    "": "See Checkpoints in docs/performance.md",
+    "no include at which|do not compile by themselves|code before the includes": "Begin the source with its includes",
+    "redefines the macro": "Give the macro that differs another name",
+    "would have changed its messages|messages point at": "Mend the warnings or errors in its log",
+    "header beside the source": "Keep that header in an include folder",
+    "": "Remove the cause if you can: see Checkpoints in docs/performance.md",
 }
 # Some explanations end with a cure of their own.
 _OWN_CURE = re.compile(r"(.*): ((?:begin|define|give|include|keep|let|move|only|put|submit) .*)", re.DOTALL)
@@ -45,6 +54,19 @@ def for_plain_compile(explanation: str) -> tuple[str, str]:
     if own := _OWN_CURE.fullmatch(explanation):
         return own[1], own[2].capitalize()
     return explanation, _look_up(_PLAIN, explanation)
+
+
+def was_not_kept(miss: str | None) -> bool:
+    return miss is not None and miss.endswith(_NOT_KEPT)
+
+
+def despite_the_same_key(miss: str | None, *, was_kept: bool) -> str:
+    """Why a job missed though an earlier job had its key."""
+    if miss and _FILE_CHANGED in miss:
+        return f"headers: {miss}"
+    if miss and not miss.startswith(_NO_ENTRY):
+        return f"nothing, but {miss}"
+    return "nothing, but its entry is gone" if was_kept else "nothing, but no result was kept"
 
 
 def _look_up(cures: dict[str, str], reason: str) -> str:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 from nvrtcpool_worker.common import files, wire
 
 from .._base.errors import Error, describe_exit
-from .._cache import key_parts
+from .._cache import Table, key_parts
 from .._cache.libraries import digests_of
 from .._cuda.toolkit import Library
 from .._resolve.resolver import ResolvedJob
@@ -22,11 +23,11 @@ from .._workers.account import Account, Span
 from .._workers.submission import Death, Reply
 
 _MAX_TEXT = 1000
-_FIRST_ERROR = re.compile(r"^(\S.*?\(\d+\)): (?:catastrophic )?error", re.MULTILINE)
+_FIRST_ERROR = re.compile(r"^([^\s:][^:\n]*\(\d+\)): (?:catastrophic )?error", re.MULTILINE)
 _FIRST_KERNEL = re.compile(rb"\.entry ([\w$]+)")
 
 
-def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account, cache: Path | None) -> bytes:
+def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account, table: Table | None) -> bytes:
     now, (status, detail) = time.time(), _status(ending)
     result = ending if isinstance(ending, wire.Result) else None
     cached = bool(result and result.cached)
@@ -49,7 +50,7 @@ def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account
         "waited": round(max((own.began if own else now) - job.submitted, 0.0), 6),
         "seconds": round(seconds, 6),
         "worker": own and own.worker,
-        "key": {name: _short(part) for name, part in key_parts(job).items()} | {"nvrtc": _library(job, cache)},
+        "key": {name: _short(part) for name, part in key_parts(job, table).items()} | {"nvrtc": _library(job, table)},
     }
     if_any = {
         "pool": own and own.pool,
@@ -62,22 +63,24 @@ def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
-@lru_cache(maxsize=16)
-def library_digest(library: Library, cache: Path | None) -> str | None:
+def nvrtc_digest(library: Library, table: Table | None) -> str | None:
     """The first call on a machine takes 0.15 s."""
-    try:
+    return _nvrtc_digest(library, table.store.folder if table else None)
+
+
+@lru_cache(maxsize=16)
+def _nvrtc_digest(library: Library, cache: Path | None) -> str | None:
+    with suppress(OSError):
         return _short(digests_of(files.library_files(library.path, library.builtins), cache))
-    except OSError:
-        return None
+    return None
 
 
-def _library(job: ResolvedJob, cache: Path | None) -> str | None:
+def _library(job: ResolvedJob, table: Table | None) -> str | None:
     if isinstance(job.request, wire.Compile):
-        return library_digest(job.toolkit.nvrtc, cache)
-    try:
-        return _short(digests_of([job.request.library], cache))
-    except OSError:
-        return None
+        return nvrtc_digest(job.toolkit.nvrtc, table)
+    with suppress(OSError):
+        return _short(digests_of([job.request.library], table.store.folder if table else None))
+    return None
 
 
 def _status(ending: Reply | Exception | None) -> tuple[str, str | None]:

@@ -18,7 +18,7 @@ from .._base.errors import ConfigError
 _START = '{"time":'  # of every line that we write
 _BATCH = 1 << 15  # characters
 _MAX_LINE = 1 << 20
-_MAX_SECONDS = 1e11  # a later date cannot be printed
+_MAX_SECONDS = 5e10  # so that the end of any job has a date that can be printed
 _NO_JOB = ValueError, TypeError, KeyError, RecursionError
 
 

@@ -13,9 +13,9 @@ from .reader import Line, other_work
 
 T = TypeVar("T", bound=Hashable)
 
-_Earlier = tuple[tuple[str | None, ...], str | None, str]  # a job's key, architecture and status
+_Earlier = tuple[tuple[str | None, ...], str | None, str, str | None]  # a job's key, arch, status and miss
 
-_KEY_PARTS = "source", "headers", "flags", "names", "nvrtc"
+_KEY_PARTS = "source", "headers", "flags", "names", "nvrtc", "directory", "cache_key"
 _SLOWEST = 5
 _MAX_DISTINCT = 4096
 _MAX_REMEMBERED = 30_000
@@ -84,7 +84,7 @@ class Changes:
                 if earlier := recent.get(filing) or older.get(filing):
                     self.found.add((kernel, _change(earlier, key, line)))
                     break
-        recent[by_key] = recent[by_source] = recent[by_kernel] = key, line.arch, line.status
+        recent[by_key] = recent[by_source] = recent[by_kernel] = key, line.arch, line.status, line.miss
         if len(recent) > _MAX_REMEMBERED:
             self._older, self._recent = recent, {}
 
@@ -109,8 +109,8 @@ class Summary:
     def add(self, line: Line) -> None:
         if line.time < self.first:
             self.first = line.time
-        if line.time > self.last:
-            self.last = line.time
+        if (end := line.time + line.waited + line.seconds * (line.worker is not None)) > self.last:
+            self.last = end
         self.statuses[line.status] += 1
         if line.key and not line.shared:
             self.changes.add(label(line), line)
@@ -150,14 +150,10 @@ def label(line: Line) -> str:
     return line.kernel or line.name.rpartition("/")[2]
 
 
-def _change(earlier: _Earlier, key: tuple[object, ...], line: Line) -> str:
-    old_key, old_arch, old_status = earlier
-    if parts := ", ".join(compress(_KEY_PARTS, map(ne, old_key, key))):
-        return parts if old_arch == line.arch else f"{parts} ({old_arch} to {line.arch})"
-    if (miss := line.miss or "").endswith("appeared or gone"):
-        return f"headers: {miss}"
-    if not miss.startswith("no entry") or miss.endswith("cannot be kept"):
-        return f"the same key, but {miss}"
-    if old_status != "ok":
-        return "the same key, but the earlier job gave no binary to keep"
-    return "the same key, but its entry is gone, or is in another cache"
+def _change(earlier: _Earlier, key: tuple[str | None, ...], line: Line) -> str:
+    old_key, old_arch, old_status, old_miss = earlier
+    if not (parts := ", ".join(compress(_KEY_PARTS, map(ne, old_key, key)))):
+        return cures.despite_the_same_key(line.miss, was_kept=old_status == "ok" and not cures.was_not_kept(old_miss))
+    if old_arch != line.arch:
+        parts += f" ({old_arch} to {line.arch})"
+    return f"{parts}, unless it only has the same name" if old_key[0] != key[0] else parts

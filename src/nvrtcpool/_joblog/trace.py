@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import TextIO
 
 from .reader import Line, other_work
 from .summary import label
 
+_FACTS = "name", "arch", "pid", "status", "detail", "miss", "method", "explanation", "fallback", "waited", "seconds"
 _NO_WORKER = "without a worker"
 
 
@@ -15,7 +17,8 @@ class Trace:
     def __init__(self, file: TextIO) -> None:
         self._file, self._separator = file, ""
         self._pools: dict[str, int] = {}
-        self._tracks: set[tuple[int, int]] = set()
+        self._tracks: dict[tuple[str, int], int] = {}
+        self._ids = count(1)  # as in a real system, no two processes or threads have one id
 
     def add(self, line: Line) -> None:
         name, began = label(line), line.time + line.waited
@@ -36,21 +39,20 @@ class Trace:
         self._write(ph="X", ts=round(began * 1e6), dur=int(seconds * 1e6), **track, **fields)
 
     def _track(self, pool: str, worker: int, name: str) -> dict[str, int]:
-        """Perfetto takes thread 0 for the kernel's idle task, and wants no thread's number in two processes."""
         if pool not in self._pools:
-            self._pools[pool] = len(self._pools) + 1
+            self._pools[pool] = next(self._ids)
             self._write(ph="M", name="process_name", pid=self._pools[pool], args={"name": pool})
-        if (place := (self._pools[pool], worker)) not in self._tracks:
-            self._tracks.add(place)
-            self._write(ph="M", name="thread_name", pid=place[0], tid=worker + 1, args={"name": name})
-        return {"pid": place[0], "tid": worker + 1}
+        if is_new := (pool, worker) not in self._tracks:
+            self._tracks[pool, worker] = next(self._ids)
+        track = {"pid": self._pools[pool], "tid": self._tracks[pool, worker]}
+        if is_new:
+            self._write(ph="M", name="thread_name", args={"name": name}, **track)
+            self._write(ph="M", name="thread_sort_index", args={"sort_index": worker}, **track)
+        return track
 
     def _write(self, **event: object) -> None:
         self._file.write(self._separator + json.dumps(event))
         self._separator = ",\n"
-
-
-_FACTS = "name", "arch", "pid", "status", "detail", "miss", "method", "explanation", "fallback", "waited", "seconds"
 
 
 @contextmanager

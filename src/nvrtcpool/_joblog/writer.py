@@ -88,32 +88,38 @@ def configured_log() -> str | None:
     return str(path) if real.startswith("/proc/") else real  # a pipe has no path of its own
 
 
-def configure_log(given: os.PathLike[str]) -> None:
-    """For a command's `--log`. Raises OSError if the file cannot be written."""
+def configure_log(given: str | os.PathLike[str]) -> None:
+    """Makes this the log of a command and of its children. Raises OSError if the file cannot be written.
+
+    A pipe stays open, so that its reader sees no end before ours, and so that other processes can name it.
+    """
     descriptor = os.open(path := absolute(given), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+    is_nameless = (real := os.path.realpath(path)).startswith("/proc/")
+    os.environ[VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}" if is_nameless else real
     if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        for stream in (1, 2):  # which, if the log is /dev/stderr and that is a file, would overwrite our lines
+            with suppress(OSError):
+                if os.path.sameopenfile(stream, descriptor):
+                    fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
         os.close(descriptor)
-        os.environ[VARIABLE] = os.path.realpath(path)
-    else:  # we hold a pipe open, and name it so that a server or a child finds the same pipe
-        os.environ[VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def prepare(library: Library, table: Table | None) -> None:
     """Does now what would otherwise delay the first job."""
-    from .line import library_digest
+    from .line import nvrtc_digest
 
-    library_digest(library, table.store.folder if table else None)
+    nvrtc_digest(library, table)
 
 
 def add(job: ResolvedJob, ending: Reply | Exception | None, account: Account, table: Table | None) -> None:
     try:
         from .line import line_of
 
-        line = line_of(job, ending, account, table.store.folder if table else None)
+        line = line_of(job, ending, account, table)
     except Exception:
         log.exception("nvrtcpool cannot make the log's line for %s", job.name)
         return
-    for path in job.logs:
+    for path in job.log_files:
         _file_at(path, per_process.epoch).append(line)
 
 

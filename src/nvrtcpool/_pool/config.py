@@ -42,13 +42,13 @@ class PoolConfig:
         self.table = open_table(cache, cache_key)
         if self.table and not clients_bring_nvrtc:
             self.table.salt(toolkit.nvrtc)
-        logs = (log,) if (log := writer.configured_log()) else ()
-        if logs and not clients_bring_nvrtc:
+        log_files = (log,) if (log := writer.configured_log()) else ()
+        if log_files and not clients_bring_nvrtc:
             writer.prepare(toolkit.nvrtc, self.table)
         fields: dict[str, Any] = {"arch": arch, "options": options, "include_dirs": include_dirs, "timeout": timeout}
         job, checked = Job("", headers=headers or {}, std_headers=std_headers, **fields), checked_fallbacks(fallbacks)
         self.resolver = Resolver(
-            job, toolkit, limit, accelerate=accelerate, track=bool(self.table), fallbacks=checked, logs=logs
+            job, toolkit, limit, accelerate=accelerate, track=bool(self.table), fallbacks=checked, log_files=log_files
         )
         # All but `workers`, for a like pool in another process.
         self.arguments: dict[str, Any] = {

@@ -28,7 +28,7 @@ from .._cache import Miss, Table, Verdict, is_worth_keeping, why_uncacheable
 from .._joblog import writer
 from .._model.outcomes import Stats
 from .._resolve.resolver import ResolvedJob
-from .._workers.account import Account
+from .._workers.account import Account, Span
 from .._workers.backend import Backend
 from .._workers.submission import Cause, Death, Reply, Stored, Submission
 from .in_flight import InFlight, SharedCompile, Waiter, WaitingJob
@@ -48,7 +48,7 @@ class Engine(Loop):
         self.backend, self._table = backend, table
         self.in_flight = InFlight(backend, lambda compile, reply: self.post(partial(self._deliver, compile, reply)))
         self.accepts_jobs = True
-        self.logs = Helpers("log", 1)
+        self.for_logger = Helpers("log", 1)
         self._pruning = Helpers("prune", 1, daemon=False)  # or a short program would never finish pruning
         self._counts: Counter[str] = Counter()
         self._unstored: dict[str, tuple[SharedCompile, wire.Result]] = {}  # answered already, by key
@@ -93,7 +93,7 @@ class Engine(Loop):
         self.backend.join()
         super().join()
         self._pruning.join()
-        self.logs.join(_GRACE_SECONDS)
+        self.for_logger.join(_GRACE_SECONDS)
         writer.flush()
 
     def _end(self, job: ResolvedJob, ending: Reply | Exception | None, account: Account) -> None:
@@ -102,7 +102,7 @@ class Engine(Loop):
             self._count(ending)
         elif not account.miss:
             account.miss = why_uncacheable(job) if self._table else "the cache is off"
-        if job.logs:
+        if job.log_files:
             writer.add(job, ending, account, self._table)
 
     def _count(self, reply: Reply) -> None:
@@ -124,12 +124,12 @@ class Engine(Loop):
             step = exception
         still_holds = None
         for index, (waiter, waiting) in enumerate(self.in_flight.finish(compile).items()):
-            account = compile.shared_account() if index else compile.account
+            account = Account(compile.account.miss, shared=True) if index else compile.account  # one job has the work
             try:
                 if waiting.late and still_holds is None:
                     still_holds = _still_holds(compile.job, step)
                 if waiting.late and not still_holds:
-                    self._begin_again(waiter, waiting, compile)
+                    self._begin_again(waiter, waiting, compile, account.spans)
                 else:
                     self._answer(waiter, waiting.job, step, account)
             except Exception as exception:
@@ -179,16 +179,16 @@ class Engine(Loop):
         except Exception as exception:
             waiter.fail(exception)
 
-    def _begin_again(self, waiter: Waiter, waiting: WaitingJob, compile: SharedCompile) -> None:
+    def _begin_again(self, waiter: Waiter, waiting: WaitingJob, compile: SharedCompile, spans: list[Span]) -> None:
         assert self._table and compile.claim
         if isinstance(found := self._table.get(compile.claim.miss.key, waiting.job), wire.Result):
-            self._answer(waiter, waiting.job, found, Account())
+            self._answer(waiter, waiting.job, found, Account(spans=spans))
             return
         with self.in_flight.lock:
             if waiter in self.in_flight.waiters:
-                self.in_flight.join(waiter, waiting.job, waiting.priority, found)
+                self.in_flight.join(waiter, waiting.job, waiting.priority, found).account.spans[:0] = spans
                 return
-        self._end(waiting.job, None, Account(found.reason))
+        self._end(waiting.job, None, Account(found.reason, spans))
 
     def _store(self, compile: SharedCompile, reply: wire.Result) -> None:
         if not (self._table and compile.claim):
@@ -198,9 +198,9 @@ class Engine(Loop):
                 self._table.put(compile.claim.miss.key, compile.job, reply)
             elif log.isEnabledFor(logging.DEBUG):
                 message = "%s is not kept: its files changed, or cannot all be known"
-                self.logs.run(partial(log.debug, message, compile.job.name))
+                self.for_logger.run(partial(log.debug, message, compile.job.name))
         if self._table.store.has_trouble:
-            self.logs.run(self._table.store.report_trouble)
+            self.for_logger.run(self._table.store.report_trouble)
         if self._table.store.needs_pruning:
             self._pruning.run(self._table.store.keep_within_limit)
 

@@ -61,10 +61,6 @@ class SharedCompile:
         self._counts[waiting.priority] -= 1
         return waiting
 
-    def shared_account(self) -> Account:
-        """For every job but one, so that the workers' time is counted once."""
-        return Account(self.account.miss, shared=True)
-
 
 class InFlight:
     def __init__(self, backend: Backend, deliver: Callable[[SharedCompile, Reply | Stored], object]) -> None:
@@ -74,7 +70,7 @@ class InFlight:
         self._joinable: dict[Hashable, SharedCompile] = {}
         self._awaiting_none: list[queue.SimpleQueue[None]] = []
 
-    def join(self, waiter: Waiter, job: ResolvedJob, priority: int, miss: Miss | None) -> None:
+    def join(self, waiter: Waiter, job: ResolvedJob, priority: int, miss: Miss | None) -> SharedCompile:
         """Joins an equal compile, or else submits a new compile."""
         new = SharedCompile(job, miss)
         with self.lock:
@@ -86,6 +82,7 @@ class InFlight:
                 self.submit(compile, job)
             elif compile.priority != before:
                 self._backend.promote(compile.submission, priority)
+        return compile
 
     def submit(self, compile: SharedCompile, attempt: ResolvedJob) -> None:
         """A fallback is a new submission, with the first submission's claim, rank and account."""
@@ -103,7 +100,7 @@ class InFlight:
             if compile := self.waiters.pop(waiter, None):
                 before = compile.priority
                 job = compile.leave(waiter).job
-                unanswered = job, compile.shared_account() if compile.waiting else compile.account
+                unanswered = job, Account(compile.account.miss) if compile.waiting else compile.account
                 if not compile.waiting:
                     self._close(compile, is_running=True)
                 elif compile.submission and compile.priority != before:

@@ -38,7 +38,7 @@ class Settler:
         outcome = to_result(future.job, job, reply, self.engine.backend.hellos.get(job.toolkit.library))
         if wants_log(job, outcome):
             self.engine.call_later(_LOG_SECONDS, partial(self.settle, future, outcome))
-            self.engine.logs.run(partial(self._write_log, future, job, outcome))
+            self.engine.for_logger.run(partial(self._write_log, future, job, outcome))
         else:
             self.settle(future, outcome)
 

@@ -40,7 +40,7 @@ class ResolvedJob:
     fallbacks: Fallbacks = ()
     memory_limit: MemoryLimit = MemoryLimit()
     client: int = 0  # in a server, whose job it is
-    logs: tuple[str, ...] = ()  # the job logs that get its line
+    log_files: tuple[str, ...] = ()  # the job logs that get its line
     submitted: float = field(default_factory=time.time)
 
     @property
@@ -49,7 +49,7 @@ class ResolvedJob:
         request = self.request
         if isinstance(request, Compile):
             request = request._replace(submitted_ns=0, headers=tuple(request.headers.items()))  # type: ignore[arg-type]
-        return replace(self, request=request, client=0, logs=(), submitted=0.0)
+        return replace(self, request=request, client=0, log_files=(), submitted=0.0)
 
     @property
     def directory(self) -> str:
@@ -70,10 +70,10 @@ class Resolver:
         accelerate: bool,
         track: bool,
         fallbacks: Fallbacks,
-        logs: tuple[str, ...] = (),
+        log_files: tuple[str, ...] = (),
     ) -> None:
         """`defaults` holds the pool's arguments that apply to every job."""
-        self.toolkit, self.limit, self.logs = toolkit, limit, logs
+        self.toolkit, self.limit, self.log_files = toolkit, limit, log_files
         self.timeout = math.inf if defaults.timeout is None else float(defaults.timeout)
         self._options = given(defaults.options)
         self._arch = agreed_arch(defaults.arch, self._options)
@@ -115,7 +115,9 @@ class Resolver:
         if settings.has_lines and (folder := os.environ.get("NVRTCPOOL_KEEP_SOURCES")):
             request = with_kept_sources(request, folder)
         timeout = self.timeout if job.timeout is None else float(job.timeout)
-        return ResolvedJob(request, arch, timeout, settings, self.toolkit, self.fallbacks, self.limit, logs=self.logs)
+        return ResolvedJob(
+            request, arch, timeout, settings, self.toolkit, self.fallbacks, self.limit, log_files=self.log_files
+        )
 
 
 def check_words(words: tuple[str, ...]) -> None:

@@ -54,6 +54,8 @@ class ConnectedPool(PoolWithWorkers):
         theirs["std_headers"] = bool(hello.number("std_headers", int))
         config = PoolConfig(cache=False, nvrtc=library, **theirs | defaults)
         config.resolver.toolkit = config.resolver.toolkit._replace(include_dirs=hello.texts("include_dir"))
+        if config.resolver.log_files == (hello.text("log", ""),):  # the server writes our lines, even if we are killed
+            config.resolver.log_files = ()
         super().__init__(config, partial(Remote, path, hello.number("workers", int), library))
         self.stats()  # which connects: a server must not find itself idle under an open pool
 
@@ -72,7 +74,7 @@ class Remote(Backend):
         self._last_stats = Stats()
 
     def submit(self, submission: Submission) -> None:
-        submission.account.miss = "the server has not said why"
+        submission.account.miss = "the server did not say"
         super().submit(submission)
 
     def stats(self) -> Stats:

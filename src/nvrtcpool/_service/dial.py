@@ -62,6 +62,8 @@ def _receive(connection: Connection, kind: str) -> Message:
 def _talking_to(path: str) -> Iterator[None]:
     try:
         yield
+    except TimeoutError:
+        raise WorkerStartError(f"no server answers on {path} (timed out): it may be suspended") from None
     except (OSError, ProtocolError) as error:
         raise WorkerStartError(f"no server answers on {path} ({error}): start one with `nvrtcpool serve`") from None
 

@@ -41,10 +41,10 @@ def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
     variables = {name: wire.from_c(value) for name, value in message.pairs("variable_name", "variable")}
     overridden = tuple(overrides.read(variables).items())
     flags, arch, settings = _read_flags(request.flags, overridden, isinstance(request, wire.Link))
-    logs = _logs(message, ours.logs, variables.get(writer.VARIABLE))
+    log_files = _log_files(message, ours.log_files, variables.get(writer.VARIABLE))
     if isinstance(request, wire.Link):
         check_words((_path(message, "linker"), request.device_runtime))
-        return ResolvedJob(request, arch, timeout, settings, toolkit, (), ours.limit, client, logs)
+        return ResolvedJob(request, arch, timeout, settings, toolkit, (), ours.limit, client, log_files)
     check_words((request.name, *flags, *request.name_expressions, *request.headers, *variables.values()))
     if len(request.source) + sum(map(len, request.headers.values())) > MAX_TEXT_BYTES:
         raise ConfigError(f"the source and headers are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
@@ -54,7 +54,7 @@ def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
     if settings.has_lines and (folder := variables.get("NVRTCPOOL_KEEP_SOURCES")):
         request = with_kept_sources(request, os.path.join(directory, os.path.expanduser(folder)))
     fallbacks = checked_fallbacks(messages.read_fallbacks(message)) if "fallback" in message else ours.fallbacks
-    return ResolvedJob(request, arch, timeout, settings, toolkit, fallbacks, ours.limit, client, logs)
+    return ResolvedJob(request, arch, timeout, settings, toolkit, fallbacks, ours.limit, client, log_files)
 
 
 def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Reply:
@@ -77,12 +77,12 @@ def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> 
     return reply
 
 
-def _logs(message: Message, ours: tuple[str, ...], asked_for: str | None) -> tuple[str, ...]:
-    """Each file gets one line, though the server and the client may both have been given the same file."""
-    if asked_for:
-        check_words((path := os.path.join(message.text("directory", "/"), os.path.expanduser(asked_for)),))
-        ours = (*ours, os.path.normpath(path))
-    return tuple(each for each in dict.fromkeys(ours) if each not in message.texts("own_log"))
+def _log_files(message: Message, ours: tuple[str, ...], asked_for: str | None) -> tuple[str, ...]:
+    """A program under `run` cannot write a log without waiting for the disk, so we write its log too."""
+    if not asked_for:
+        return ours
+    check_words((path := os.path.join(message.text("directory", "/"), os.path.expanduser(asked_for)),))
+    return tuple({*ours, os.path.normpath(path)})
 
 
 def _toolkit(message: Message, ours: Toolkit) -> Toolkit:

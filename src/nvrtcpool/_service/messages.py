@@ -24,7 +24,7 @@ def submission_fields(submission: Submission) -> Fields:
     yield from (("timeout", submission.timeout), ("priority", submission.priority))
     yield from fallback_fields(submission.job.fallbacks or ((),))
     yield from (("flag", flag) for flag in request.flags)
-    yield from (("own_log", path) for path in submission.job.logs)
+    yield "account", bool(submission.job.log_files)
     if isinstance(request, wire.Link):
         yield from (("linker", request.library), ("device_runtime", request.device_runtime))
         for kind, data in request.inputs:

@@ -236,7 +236,7 @@ class Server(Loop):
         if not client.greeted:
             self._greet(client, message)
             return
-        request = _Request(self, client, message.one("id"), message.size, "own_log" in message)
+        request = _Request(self, client, message.one("id"), message.size, bool(message.number("account", int, 0)))
         try:
             self._act(request, message)
         except Error as error:
@@ -249,6 +249,7 @@ class Server(Loop):
         toolkit, arguments = self.config.resolver.toolkit, self.config.arguments
         fields = {"version": frames.VERSION, "workers": self.engine.backend.width, "library": toolkit.library}
         fields |= {"timeout": arguments["timeout"], "std_headers": arguments["std_headers"]}
+        fields["log"] = "".join(self.config.resolver.log_files)
         folders = (("include_dir", each) for each in toolkit.include_dirs)
         fallbacks = messages.fallback_fields(arguments["fallbacks"])
         client.queue(frames.encode("hello", [*fields.items(), *fallbacks, *folders]))
