@@ -7,13 +7,13 @@ key itself, and names the earlier entries. docs/cache.md describes the format.
 
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
 from nvrtcpool_worker.common import files, printed, wire
 from nvrtcpool_worker.common.files import identity, library_files
-from nvrtcpool_worker.common.flag_table import CACHE
+from nvrtcpool_worker.common.flag_table import CACHE, Facts
 from nvrtcpool_worker.common.flags import parse
 
 from .._base.errors import ConfigError, NvrtcUnavailable
@@ -170,8 +170,7 @@ def open_table(cache: object, name: object) -> Table | None:
 
 
 def why_uncacheable(job: ResolvedJob) -> str:
-    flag = next(each for each in parse(job.settings.flags) if CACHE not in each.facts.safe)
-    return f"the flag {' '.join(flag.words)} cannot be cached"
+    return f"the flag {_first_flag(job, lambda facts: CACHE not in facts.safe)} cannot be cached"
 
 
 def key_parts(job: ResolvedJob, table: Table | None) -> dict[str, object]:
@@ -200,9 +199,13 @@ def is_worth_keeping(job: ResolvedJob, result: wire.Result) -> bool:
 def _no_entry(job: ResolvedJob) -> str:
     reason = "no entry has this source, these flags and this NVRTC"
     if job.settings.records_paths and isinstance(job.request, wire.Compile):
-        flag = next(each for each in parse(job.settings.flags) if each.facts.paths)
-        return f"{reason} in {job.directory}, a path that {flag.words[0]} records"
+        return f"{reason} in {job.directory}, a path that {_first_flag(job, lambda facts: facts.paths)} records"
     return reason
+
+
+def _first_flag(job: ResolvedJob, test: Callable[[Facts], bool]) -> str:
+    """A flag that lacks its value may have taken the flag that we look for."""
+    return next((" ".join(each.words) for each in parse(job.settings.flags) if test(each.facts)), "(unknown)")
 
 
 def _is_verbatim(job: ResolvedJob) -> bool:
