@@ -232,3 +232,24 @@ def test_an_exit_handler_can_still_compile():
     """)
         == "k1"
     )
+
+
+def test_a_ctrl_c_that_does_not_interrupt_the_wait_still_ends_it():
+    """A signal to another thread stands for a signal that comes just before the wait."""
+    run_host("""
+        def interrupt(pool):
+            busy_worker(pool)
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        for wait in (
+            lambda: pool.compile(HANG),
+            lambda: pool.submit(HANG).exception(),
+            lambda: next(pool.map([HANG], ordered=False)),
+            lambda: (pool.submit(HANG), pool.close()),
+        ):
+            threading.Thread(target=interrupt, args=[pool := new_pool()]).start()
+            try:
+                wait()
+                sys.exit("it was not interrupted")
+            except KeyboardInterrupt:
+                pool.close(cancel=True)
+    """)

@@ -23,7 +23,7 @@ from typing import TypeVar
 from . import per_process, syscalls
 from .errors import CLOSED, Error, PoolClosed, WorkerStartError
 from .room import with_room
-from .threads import new_queue, survive, unpatched
+from .threads import new_queue, survive, take, unpatched
 
 T = TypeVar("T")
 Command = Callable[[], object]
@@ -72,7 +72,7 @@ class Loop:
         """Starts the loop, posts the command, and waits until the command has responded or raised."""
         responses: queue.SimpleQueue[T | Exception] = new_queue()  # a Future has a lock that Ctrl-C can leave held
         self.send(command, responses.put)
-        if isinstance(response := responses.get(), Exception):
+        if isinstance(response := take(responses), Exception):
             raise response
         return response
 

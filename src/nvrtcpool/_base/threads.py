@@ -9,9 +9,15 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 log = logging.getLogger("nvrtcpool")
+
+# A signal that comes just before a wait begins, or to another thread, does not end the wait. So a caller's thread wakes
+# this often, to let Python run the handler.
+SIGNAL_SECONDS = 0.25
 
 
 def unpatched(module: ModuleType, name: str) -> Any:
@@ -28,6 +34,13 @@ def unpatched(module: ModuleType, name: str) -> Any:
 def new_queue() -> "queue.SimpleQueue[Any]":
     made: queue.SimpleQueue[Any] = unpatched(queue, "SimpleQueue")()
     return made
+
+
+def take(items: "queue.SimpleQueue[T]") -> T:
+    """Waits for an item on a caller's thread."""
+    while True:
+        with suppress(queue.Empty):
+            return items.get(timeout=SIGNAL_SECONDS)
 
 
 def survive(call: Callable[[], object]) -> None:

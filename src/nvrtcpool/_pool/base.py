@@ -14,7 +14,7 @@ from nvrtcpool_worker.common import wire
 from .._base import per_process
 from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
 from .._base.numbers import whole_number
-from .._base.threads import new_queue
+from .._base.threads import new_queue, take
 from .._model.binary import Binary
 from .._model.errors import CompileError
 from .._model.job import Job, as_job
@@ -144,7 +144,7 @@ class BasePool:
                     return
                 if not ordered and finished.empty():
                     settler.check_can_wait()
-                future = next(iter(window)) if ordered else finished.get()
+                future = next(iter(window)) if ordered else take(finished)
                 outcome = _outcome(window[future], future)
                 del window[future]
                 yield outcome

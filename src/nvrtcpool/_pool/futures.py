@@ -6,12 +6,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .._base.errors import PoolClosed
-from .._base.threads import log
+from .._base.threads import SIGNAL_SECONDS, log
 from .._model.binary import Binary
 from .._model.job import Job
 from .._resolve.resolver import ResolvedJob
@@ -101,14 +102,14 @@ class JobFuture(Future[Binary]):
         return cancelled
 
     def result(self, timeout: float | None = None) -> Binary:
-        self._check_can_wait(timeout)
+        self._wait_unless_limited(timeout)
         try:
             return super().result(timeout)
         finally:
             del self  # the error's traceback would otherwise hold this future in a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._check_can_wait(timeout)
+        self._wait_unless_limited(timeout)
         return super().exception(timeout)
 
     def _announce_cancel(self) -> None:
@@ -119,9 +120,13 @@ class JobFuture(Future[Binary]):
         self._settler.engine.withdraw(self)
         self.set_running_or_notify_cancel()  # without this, `wait` and `as_completed` would sleep on
 
-    def _check_can_wait(self, timeout: float | None) -> None:
+    def _wait_unless_limited(self, timeout: float | None) -> None:
         if timeout is None and self._settler.pauses and not self.done():
             self._settler.check_can_wait()
+        while timeout is None:
+            with suppress(futures.TimeoutError):
+                super().exception(SIGNAL_SECONDS)
+                return
 
 
 def _can_be_set(event: object) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple, Protocol
 
-from .._base.threads import new_queue
+from .._base.threads import new_queue, take
 from .._cache import Claim, Miss
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account
@@ -144,7 +144,7 @@ class InFlight:
             if not self.waiters:
                 return
             self._awaiting_none.append(done)
-        done.get()
+        take(done)
 
     def _close(self, compile: SharedCompile, *, is_running: bool) -> None:
         if self._joinable.get(compile.identity) is compile:
