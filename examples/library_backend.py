@@ -1,8 +1,16 @@
-"""How a library that generates kernels can compile them: one pool, its own table in the cache, and its own errors."""
+"""A library that generates kernels: one pool, its own table in the cache, its own errors, and a pack.
+
+The folder `wheel` builds it with its usual kernels compiled ahead. Its users then need NVRTC only for other kernels.
+"""
 
 import functools
+from pathlib import Path
 
 import nvrtcpool
+
+PACK = Path(__file__).with_name("kernels.pack")  # only the wheel has it
+USUAL = ("x * x + 1", "tanhf(x)", "x > 0 ? x : 0")
+ARCHS = ("sm_80", "sm_90")
 
 SOURCE = """
 #include "expression.h"
@@ -17,21 +25,37 @@ class BadExpression(ValueError):
     pass
 
 
+def new_pool(**more):
+    """A pack serves only the jobs that it was built from, so both pools get their settings here."""
+    options = nvrtcpool.Options(std=17, fast_math=True)
+    return nvrtcpool.Pool(cache_key="example-library", options=options, timeout=30, **more)
+
+
 @functools.cache
 def pool():
     """It starts no process before the first miss, survives a fork, and needs no closing."""
-    return nvrtcpool.Pool(cache_key="example-library", options=nvrtcpool.Options(std=17, fast_math=True), timeout=30)
+    return new_pool(packs=[PACK] if PACK.exists() else [])
+
+
+def job_for(expression, element):
+    headers = {"expression.h": f"#define EXPRESSION ({expression})"}
+    return nvrtcpool.Job(SOURCE, headers=headers, name_expressions=[f"elementwise<{element}>"], tag=expression)
+
+
+def build_pack(path):
+    jobs = [job_for(expression, element) for expression in USUAL for element in ("float", "double")]
+    with new_pool() as builder:
+        for failed in builder.pack(jobs, path, archs=ARCHS):
+            raise BadExpression(f"{failed.job.tag!r} does not compile for {failed.job.arch}") from failed.error
 
 
 def elementwise(expression, element="float", arch="sm_90"):
     """The cubin for `out = expression(x)`, and its kernel's symbol."""
-    name = f"elementwise<{element}>"
-    headers = {"expression.h": f"#define EXPRESSION ({expression})"}
     try:
-        binary = pool().compile(SOURCE, arch=arch, headers=headers, name_expressions=[name])
+        binary = pool().compile(job_for(expression, element), arch=arch)
     except nvrtcpool.CompileError as error:  # a broken machine is no CompileError, and passes through
         raise BadExpression(f"{expression!r} does not compile:\n{error.log}") from error
-    return binary.cubin, binary.lowered_names[name]
+    return binary.cubin, *binary.lowered_names.values()
 
 
 if __name__ == "__main__":
@@ -41,4 +65,4 @@ if __name__ == "__main__":
             print(f"{text}: {symbol}, {len(cubin)} bytes")
         except BadExpression as error:
             print(error)
-    print(f"{pool().stats().cache_hits} served from the cache")
+    print(f"{pool().stats().cache_hits} served without a compile")

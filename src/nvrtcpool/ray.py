@@ -21,7 +21,7 @@ __all__ = ["RayPool"]
 
 
 class RayPool(BasePool):
-    """Has `Pool`'s compile, submit, acompile, map, stats and close, and takes its arguments.
+    """Has `Pool`'s compile, submit, acompile, map, pack, stats and close, and takes its arguments.
 
     Args:
         address: As for `ray.init`. By default, the instance that is already connected, or else a new local one.
@@ -46,11 +46,13 @@ class RayPool(BasePool):
         nvrtc: StrPath | None = None,
         std_headers: bool = False,
         fallbacks: FallbackOptions = (),
+        packs: Sequence[StrPath] = (),
     ) -> None:
         config = PoolConfig(
             *(workers, arch, options, include_dirs, headers, timeout, memory_limit),
-            *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks),
+            *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks, packs),
         )
+        config.require_nvrtc("a RayPool cannot be made")
         super().__init__(config, partial(Cluster, config))
         _connect(address)
 

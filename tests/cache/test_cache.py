@@ -122,13 +122,13 @@ def test_an_upgrade_keeps_the_cache_unless_it_raises_the_number(make_pool, tmp_p
     script = f"assert sys.modules['nvrtcpool_worker'].__path__ == [{str(worker)!r}]\n"
     script += "print(new_pool().compile(tiny(0)).cached)"
     assert run_host(script, PYTHONPATH=os.pathsep.join([str(worker.parent), *filter(None, sys.path)])) == "True"
-    monkeypatch.setattr("nvrtcpool._cache.table.RESULTS_VERSION", 0)
+    monkeypatch.setattr("nvrtcpool._cache.keys.RESULTS_VERSION", 0)
     assert not make_pool().compile(tiny(0)).cached
 
 
 def test_entries_of_the_release_that_could_spoil_them_miss(make_pool, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("nvrtcpool._cache.table.RESULTS_VERSION", 1)
+        patch.setattr("nvrtcpool._cache.keys.RESULTS_VERSION", 1)
         make_pool().compile(tiny(0))
     assert not make_pool().compile(tiny(0)).cached
 

@@ -77,7 +77,7 @@ def test_nvrtc_11_gives_its_lto_ir():
 
     config = PoolConfig(arch="compute_80", nvrtc=library)  # an earlier release kept such a result without its bytes
     job = config.resolver.resolve(nvrtcpool.Job(tiny(0), name="k.cu", options=["-dlto"]))
-    config.table.put(key := config.table.key(job), job, wire.Result(None, "", {}, {}, 1.0, ()))
+    config.table.put(key := config.keys.of(job), job, wire.Result(None, "", {}, {}, 1.0, ()))
     assert isinstance(config.table.get(key, job), Miss)
     with nvrtcpool.Pool(1, arch="compute_80", nvrtc=library) as pool:
         assert pool.compile(tiny(0), name="k.cu", options=["-dlto"]).ltoir

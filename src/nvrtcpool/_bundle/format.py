@@ -1,28 +1,23 @@
 """A failed job in one file: a ZIP archive that holds only data. docs/failures.md describes the format."""
 
-import io
 import json
 import math
 import os
 import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nvrtcpool_worker.common.wire import Compile, Link
 
-from .._base.errors import ConfigError
-from .._base.files import write_atomically
 from .._base.threads import log
 from .._model.errors import CompileError
-from .._model.job import MAX_TEXT_BYTES
 from . import snapshot
+from .archive import checked_text, manifest_of, reading, write
 from .reproducer import Reproducer
 
 _FORMAT = 1
 _MANIFEST = "bundle.json"
-_OF_A_BAD_MANIFEST = EOFError, RuntimeError, LookupError, TypeError, ValueError, AttributeError
 _NOT_KNOWN = (
     "It is not known which headers the compile read. The bundle holds every header that an include spells out, "
     "and none that a macro names."
@@ -66,11 +61,7 @@ def save(path: str | os.PathLike[str], error: CompileError, reproducer: Reproduc
             "headers": {name: add(f"headers/{n}", text) for n, (name, text) in enumerate(request.headers.items())},
             "files": {name: add(f"files/{n}", text) for n, (name, text) in enumerate(sorted(files.items()))},
         }
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for member, data in {_MANIFEST: json.dumps(manifest, indent=2).encode(), **members}.items():
-            archive.writestr(member, data)
-    write_atomically(path, buffer.getvalue(), 0o666)
+    write(path, {_MANIFEST: json.dumps(manifest, indent=2).encode(), **members})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,26 +77,16 @@ class Bundle:
 
     @classmethod
     def load(cls, path: Path) -> "Bundle":
-        try:
-            with zipfile.ZipFile(path) as archive:
-                if sum(member.file_size for member in archive.infolist()) > 3 * MAX_TEXT_BYTES:
-                    raise ValueError("it unpacks to more than any job may hold")
-                manifest = json.loads(archive.read(_MANIFEST))
-                if manifest["format"] != _FORMAT:
-                    raise ValueError(f"it has format {manifest['format']!r}, which needs a newer nvrtcpool")
-                return cls._read(archive, manifest)
-        except OSError as error:
-            raise ConfigError(f"cannot read {path}: {error.strerror or error}") from None
-        except (zipfile.BadZipFile, zlib.error, *_OF_A_BAD_MANIFEST) as error:
-            raise ConfigError(f"{path} is not a bundle that can be replayed: {error}") from None
+        with reading(path, "a bundle that can be replayed"), zipfile.ZipFile(path) as archive:
+            return cls._read(archive, manifest_of(archive, _MANIFEST, _FORMAT, archive.infolist()))
 
     @classmethod
     def _read(cls, archive: zipfile.ZipFile, manifest: Any) -> "Bundle":
         def contents(key: str) -> dict[str, bytes]:
-            return {_text(name): archive.read(member) for name, member in manifest.get(key, {}).items()}
+            return {checked_text(name): archive.read(member) for name, member in manifest.get(key, {}).items()}
 
         request: Compile | Link
-        flags = tuple(map(_text, manifest["flags"]))
+        flags = tuple(map(checked_text, manifest["flags"]))
         if "inputs" in manifest:
             request = Link(
                 "", tuple((name.rpartition(".")[2], archive.read(name)) for name in manifest["inputs"]), flags
@@ -113,12 +94,12 @@ class Bundle:
         else:
             request = Compile(
                 source=archive.read(manifest["source"]),
-                name=_text(manifest["name"]),
+                name=checked_text(manifest["name"]),
                 headers=contents("headers"),
-                name_expressions=tuple(map(_text, manifest["name_expressions"])),
+                name_expressions=tuple(map(checked_text, manifest["name_expressions"])),
                 flags=flags,
                 toolkit_dirs=(),
-                directory=_text(manifest["directory"]),
+                directory=checked_text(manifest["directory"]),
                 std_headers=bool(manifest.get("std_headers")),
             )
         return cls(
@@ -131,9 +112,3 @@ class Bundle:
             log=str(manifest["log"]),
             note=str(manifest.get("note", "")),
         )
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str) or "\0" in value:
-        raise ValueError(f"{value!r:.60} stands where a name or a flag should")
-    return value

@@ -1,7 +1,7 @@
 """Rebuilds a job's files below another root, and points the job at them."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from nvrtcpool_worker.common.flags import parse
@@ -9,6 +9,7 @@ from nvrtcpool_worker.common.scanner import quoted_paths
 from nvrtcpool_worker.common.wire import Compile
 
 from .._base.text import labelled
+from .._model.job import StrPath
 
 
 class RelocatedTree:
@@ -20,14 +21,16 @@ class RelocatedTree:
     def path_of(self, path: str) -> Path:
         return self._root / os.path.normpath(os.path.join("/", self._directory, path)).lstrip("/")
 
-    def write(self, path: str, data: bytes) -> Path:
+    def make_folder(self, path: str) -> None:
         steps = path.split("/")
         for index, step in enumerate(steps):
             if step == "..":  # the folder that it climbs out of must exist, though it may hold nothing of ours
                 self.path_of("/".join(steps[:index])).mkdir(parents=True, exist_ok=True)
-        moved = self.path_of(path)
-        moved.parent.mkdir(parents=True, exist_ok=True)
-        moved.write_bytes(data)
+        self.path_of(path).mkdir(parents=True, exist_ok=True)
+
+    def write(self, path: str, data: bytes) -> Path:
+        self.make_folder(os.path.dirname(path))
+        (moved := self.path_of(path)).write_bytes(data)
         return moved
 
     def write_headers(self, files: Mapping[str, bytes]) -> None:
@@ -47,15 +50,22 @@ class RelocatedTree:
         """The request for `write_headers(files)`. `__FILE__` and diagnostics keep the original paths."""
         for folder in (self.path_of(""), self.path_of(request.name).parent):
             folder.mkdir(parents=True, exist_ok=True)
-        # An include that gives an absolute path would not look below the root, but in-memory headers come first.
-        texts = [request.source, *request.headers.values(), *files.values(), os.fsencode(" ".join(request.flags))]
-        named = {os.fsdecode(path.rpartition(b"<")[2]) for text in texts for path in quoted_paths(text)}
-        named = {path for path in named & files.keys() if path.startswith("/")}
-        absolute = {path: b'#include "%s"\n' % os.fsencode(self.path_of(path)) for path in named}
         return request._replace(
             source=labelled(request.name, request.source),
             name=str(self.path_of(request.name)),
             flags=tuple(self.flags(request.flags, files)),
-            headers=absolute | request.headers,
+            headers=redirections([*texts_of(request), *files.values()], files, self.path_of) | request.headers,
             directory=str(self.path_of("")),
         )
+
+
+def texts_of(request: Compile) -> list[bytes]:
+    return [request.source, *request.headers.values(), os.fsencode(" ".join(request.flags))]
+
+
+def redirections(
+    texts: Iterable[bytes], files: Mapping[str, bytes], moved: Callable[[str], StrPath]
+) -> dict[str, bytes]:
+    """An include that gives an absolute path would not look below the root, but in-memory headers come first."""
+    named = {os.fsdecode(path.rpartition(b"<")[2]) for text in texts for path in quoted_paths(text)}
+    return {path: b'#include "%s"\n' % os.fsencode(moved(path)) for path in named & files.keys() if path[:1] == "/"}

@@ -20,12 +20,16 @@ from .._model.job import MAX_TEXT_BYTES
 
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".def", ".cu")
 _MAX_FOLDERS = 2000  # to look through for the file that a macro may name
+_MAX_SCANS = 8192
+
+_scans: dict[bytes, tuple[set[str], bool, bool]] = {}
 
 
 @dataclass(frozen=True)
 class Snapshot:
     files: dict[str, bytes]  # the user's files, by the path that NVRTC would print
     dependencies: tuple[Dependency, ...] | None  # every path that was looked at; None if a compile may depend on more
+    looked_at: dict[str, bytes]  # those paths and their digests, in any case
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,11 @@ class Search:
             volatile=any(scanner.hidden_inputs(text).unknowable for text in (macros, *texts.values())),
         )
 
+    @property
+    def starts(self) -> list[str]:
+        """The paths at which the job's own includes look."""
+        return [path for beside, each in self.operands for path in scanner.candidates(each, [beside], self.folders)]
+
 
 def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
     """The user's files among `read`, and an empty file for each file that only `__has_include` has found."""
@@ -76,14 +85,17 @@ def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
     return {path: b"" for full, path in full_paths.items() if os.path.isfile(full)} | own
 
 
-def take(search: Search, *, guess: bool = True) -> Snapshot:
-    """Where a macro names an include, `guess` adds every header that the macro could name."""
+def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Snapshot:
+    """Where a macro names an include, `guess` adds every header that the macro could name.
+
+    The search starts from the paths in `also` too.
+    """
     seen: dict[str, tuple[bytes, tuple[int, ...] | None]] = {}
     own: dict[str, bytes] = {}
     computed, volatile, size = search.computed, search.volatile, 0
     followed = set(search.operands)
-    waiting = [path for beside, operand in followed for path in scanner.candidates(operand, [beside], search.folders)]
-    guessed = not guess
+    waiting = [*search.starts, *also]
+    guessed, toolkit_dirs = not guess, tuple(f"{folder}/" for folder in search.toolkit_dirs)
     while waiting or (computed and not guessed):
         if not waiting:
             waiting, guessed = list(_likely_headers(search)), True
@@ -94,28 +106,37 @@ def take(search: Search, *, guess: bool = True) -> Snapshot:
         digest, _ = seen[path] = files.look(full)
         if not files.is_contents(digest):
             continue
-        if path.startswith(search.toolkit_dirs):
+        if path.startswith(toolkit_dirs):
             operands: Iterable[str] = _toolkit_operands(full, digest)
         else:
             if (size := size + os.path.getsize(full)) > MAX_TEXT_BYTES:
                 raise ConfigError(f"the headers of {search.name} are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
             text = own[path] = Path(full).read_bytes()
             seen[path] = files.digest_of(text), None
-            operands = _own_operands(text)
-            computed |= bool(scanner.computed_includes(text))
-            volatile |= scanner.hidden_inputs(text).unknowable
+            operands, is_computed, is_volatile = _scan(text)
+            computed, volatile = computed or is_computed, volatile or is_volatile
         fresh = {(os.path.dirname(path) if each[0] == '"' else "", each) for each in operands} - followed
         followed |= fresh
         waiting += (each for beside, operand in fresh for each in scanner.candidates(operand, [beside], search.folders))
     listed = tuple((path, *seen[path]) for path in sorted(seen))
-    return Snapshot(own, None if computed or volatile else listed)
+    return Snapshot(own, None if computed or volatile else listed, {path: each[0] for path, each in seen.items()})
 
 
 def _own_operands(text: bytes) -> set[str]:
     return {*scanner.operands(text), *scanner.operands_in_macros(text)}
 
 
-@lru_cache(maxsize=8192)
+def _scan(text: bytes) -> tuple[set[str], bool, bool]:
+    """A header's operands, whether a macro names an include, and whether it depends on what cannot be known."""
+    if (found := _scans.get(digest := files.digest_of(text))) is None:
+        if len(_scans) >= _MAX_SCANS:
+            _scans.clear()
+        found = _own_operands(text), bool(scanner.computed_includes(text)), scanner.hidden_inputs(text).unknowable
+        _scans[digest] = found
+    return found
+
+
+@lru_cache(maxsize=_MAX_SCANS)
 def _toolkit_operands(path: str, _digest: bytes) -> frozenset[str]:
     return frozenset(scanner.operands(Path(path).read_bytes()))
 

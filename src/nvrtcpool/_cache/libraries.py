@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nvrtcpool_worker.common import files
 from nvrtcpool_worker.common.files import temporary_folder
+from nvrtcpool_worker.common.wire import pack
 
 from .._base.files import trusted_folder, write_atomically
 
@@ -22,6 +23,11 @@ _known: dict[tuple[int, ...], bytes] = {}
 def digests_of(paths: Iterable[str], cache: Path | None = None) -> list[bytes]:
     """Raises OSError if a file cannot be read."""
     return sorted({_digest(path, cache) for path in paths})
+
+
+def short_digest(value: object) -> str:
+    """Enough for a person to tell two values apart."""
+    return files.digest_of(pack(value))[:5].hex()
 
 
 def _digest(path: str, cache: Path | None) -> bytes:

@@ -5,8 +5,9 @@ it hands the whole string to the runtime, so the path is in the outputs if it ma
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from nvrtcpool_worker.common import files
@@ -18,6 +19,8 @@ from nvrtcpool_worker.common.scanner import (
     readable_length,
     spliced,
 )
+
+TextOf = Callable[[bytes], bytes]  # a header's contents, by their digest
 
 # `__FILE__` gives the path of the file where it is expanded. The other names can give any file's path.
 _OWN_PATH, _ANY_PATH = b"__FILE__", (b"__BASE_FILE__", b"__builtin_FILE", b"source_location")
@@ -57,13 +60,12 @@ class Headers(NamedTuple):
 
 
 @lru_cache(maxsize=32)
-def read_headers(headers: tuple[tuple[str, str, bytes], ...]) -> Headers | None:
+def read_headers(headers: tuple[tuple[str, str, bytes], ...], text_of: TextOf | None) -> Headers | None:
     """Each is a root, a path below it and a digest. None if they could learn any path."""
     texts = []
     for root, path, digest in headers:
         try:
-            with open(f"{root}/{path}", "rb") as file:
-                text = file.read()
+            text = text_of(digest) if text_of else Path(f"{root}/{path}").read_bytes()
         except OSError:
             return None
         if files.digest_of(text) != digest:

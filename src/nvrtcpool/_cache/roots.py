@@ -16,7 +16,7 @@ from nvrtcpool_worker.common.scanner import spliced
 from nvrtcpool_worker.common.wire import to_c
 
 from .._resolve.resolver import ResolvedJob
-from .path_uses import read_headers
+from .path_uses import TextOf, read_headers
 
 Pins = tuple[str | None, ...]
 Grouped = tuple[tuple[wire.Dependency, ...], ...]  # for each root, and last for the working directory
@@ -48,6 +48,12 @@ def _folders(source_folder: str, words: tuple[str, ...], toolkit_dirs: tuple[str
     return Folders(roots, len(of_toolkit), wire.pack((relative(source_folder), others, [*map(relative, toolkit_dirs)])))
 
 
+def with_made_up_roots(toolkit_dirs: tuple[str, ...]) -> tuple[str, ...]:
+    """Folders that give the same key, and tell nothing of this machine."""
+    located = ((each, _locate(each, _outermost(toolkit_dirs))) for each in toolkit_dirs)
+    return tuple("/toolkit-{}{}".format(*found) if found else each for each, found in located)
+
+
 def grouped(dependencies: Iterable[wire.Dependency], folders: Folders) -> Grouped:
     groups: list[list[wire.Dependency]] = [[] for _ in range(len(folders.roots) + 1)]
     for path, digest, signature in dependencies:
@@ -57,16 +63,24 @@ def grouped(dependencies: Iterable[wire.Dependency], folders: Folders) -> Groupe
     return tuple(map(tuple, groups))
 
 
-def pins(job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Result) -> Pins:
+def pins(job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Result, text_of: TextOf | None) -> Pins:
     request, roots = job.request, folders.roots
     if isinstance(request, wire.Link) or job.settings.records_paths:
         return roots
-    known = _roots_known_to(request._replace(flags=(*request.flags, *(result.fallback or ()))), folders, groups)
+    request = request._replace(flags=(*request.flags, *(result.fallback or ())))
+    pinned = {*_roots_known_to(request, folders, groups, text_of), *paths_in(result, roots)}
+    return tuple(root if root in pinned else None for root in roots)
+
+
+def paths_in(result: wire.Result, paths: Iterable[str]) -> list[str]:
+    """The paths that the result spells out."""
     made = b"\n".join([*result.outputs.values(), to_c(result.log), *map(to_c, result.lowered_names.values())])
-    return tuple(root if root in known or any(form in made for form in _forms(root)) else None for root in roots)
+    return [path for path in paths if any(form in made for form in _forms(path))]
 
 
-def _roots_known_to(request: wire.Compile, folders: Folders, groups: Grouped) -> Collection[str]:
+def _roots_known_to(
+    request: wire.Compile, folders: Folders, groups: Grouped, text_of: TextOf | None
+) -> Collection[str]:
     """The roots whose paths the user's code could compute with.
 
     Toolkit headers only copy `__FILE__` into the output, where `pins` finds it.
@@ -79,7 +93,7 @@ def _roots_known_to(request: wire.Compile, folders: Folders, groups: Grouped) ->
     paths = tuple(map(to_c, (*folders.roots, *inner)))
     own = zip((*of_user, request.directory), groups[folders.toolkit_roots :], strict=True)
     headers = read_headers(
-        tuple((root, *each[:2]) for root, group in own for each in group if files.is_contents(each[1]))
+        tuple((root, *each[:2]) for root, group in own for each in group if files.is_contents(each[1])), text_of
     )
 
     flags = parse(request.flags)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from . import bundles, log, machine, serve, shared, status, sweep
+from . import bundles, log, machine, pack, serve, shared, status, sweep
 from .compile import SUMMARY
 from .terminal import say, without_tracebacks
 
@@ -44,7 +44,7 @@ def _show_version(wanted: bool) -> None:
 compile.__doc__, run.__doc__ = SUMMARY, shared.RUN_SUMMARY
 app = _group(
     "Compile CUDA C++ with NVRTC in a pool of worker processes.",
-    *(compile, sweep.sweep, run, serve.serve, status.status, log.log, bundles.replay, bundles.shrink),
+    *(compile, sweep.sweep, run, pack.pack, serve.serve, status.status, log.log, bundles.replay, bundles.shrink),
     *(machine.doctor, machine.targets),
 )
 app.add_typer(_group("Look at the cache, or shrink it.", machine.info, machine.prune, machine.clear), name="cache")

@@ -15,13 +15,13 @@ from typer import Option
 from .. import CompileError, ConfigError, Error, Pool
 from .._base.machine import usable_cpus
 from .._bundle.format import Bundle
+from .._bundle.harmless import dropped_flags
 from .._bundle.unpack import Unpacked, make_empty
-from .._triage.replay import dropped_flags
 from .._triage.replay import replay as replay_bundle
 from .._triage.report import write_report
 from .._triage.shrink import Shrinker, shrinker
 from . import shared
-from .compile import contents_of, kind_of
+from .outputs import contents_of, kind_of
 from .terminal import JOB_FAILED, clock, complain, note, say
 
 _LINE_SECONDS = 3
@@ -54,7 +54,7 @@ def replay(
     say(f"Saved with NVRTC {saved.nvrtc}: {saved.message}")
     if saved.note:
         say(saved.note)
-    if dropped := dropped_flags(saved):
+    if dropped := dropped_flags(saved.request.flags):
         say(f"Left out, because they are not known to be harmless: {shlex.join(dropped)}")
     if unpack:
         unpacked = Unpacked(saved, unpack)
@@ -77,7 +77,7 @@ def replay(
             raise typer.Exit(JOB_FAILED) from None
     say(f"It compiled in {binary.seconds:.2f} s\n{binary.log}".rstrip())
     if output:
-        output.write_bytes(contents_of(binary, kind_of(output)))
+        output.write_bytes(contents_of([binary], kind_of(output), output.name, ()))
 
 
 @shared.takes("workers", "memory_limit", "nvrtc")

@@ -13,14 +13,21 @@ from typing import Any
 
 from nvrtcpool_worker.common import flags
 
-from .. import Binary, CompileError, ConfigError, Job, Options, Outcome
+from .. import CompileError, ConfigError, Job, Options, Outcome
+from .._cuda import fatbin
 from .._model.errors import status_of
 from . import shared
+from .outputs import KINDS, contents_of, kind_of, rule
 from .terminal import BROKEN, JOB_FAILED, complain, note, progress, say
 
 SUMMARY = "Compile each FILE to DIR/STEM.cubin. A file that fails does not stop the others."
-_KINDS = ("cubin", "ptx", "ltoir", "sass")
 _STREAM = Path("-")
+
+
+@dataclasses.dataclass
+class _Source:
+    outputs: dict[str, Path]  # by kind
+    outcomes: list[Outcome] = dataclasses.field(default_factory=list)  # of its architectures, so far
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
@@ -39,8 +46,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
 
     many: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="A source, or - for standard input.")
-    option("--arch", "Such as sm_90. Default: the first GPU's.", metavar="A", **many)
-    option("--emit", f"One or more of {', '.join(_KINDS)}.", metavar="KIND", choices=_KINDS, **many)
+    option("--arch", "Such as sm_90, or several for a fatbin. Default: the first GPU's.", metavar="A[,A]", **many)
+    option("--emit", f"One or more of {', '.join(KINDS)}.", metavar="KIND", choices=KINDS, **many)
     option("--out", "Where to write.", metavar="DIR", type=Path)
     option("-o", "Write the one output here, or with - to standard output.", metavar="FILE", dest="output", type=Path)
     option("--depfile", "Write a rule for make with the headers read.", metavar="FILE", type=Path)
@@ -74,50 +81,53 @@ def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 def compile(words: Sequence[str]) -> int:
     given, own_flags = _read(words)
     kinds = list(dict.fromkeys(given.emit)) or [kind_of(given.output)]
-    fields: dict[str, Any] = shared.job_fields(given) | {"options": _options(given, own_flags, kinds)}
-    jobs = [
-        Job(sys.stdin.buffer.read(), name="stdin.cu", tag=outputs, **fields)
+    variants, fields = _options(given, own_flags, kinds), shared.job_fields(given)
+    sources = [
+        Job(sys.stdin.buffer.read(), name="stdin.cu", tag=_Source(outputs), **fields)
         if file == _STREAM
-        else Job.from_file(file, tag=outputs, **fields)
+        else Job.from_file(file, tag=_Source(outputs), **fields)
         for file, outputs in _outputs(given, kinds).items()
     ]
+    jobs = [dataclasses.replace(job, options=options) for job in sources for options in variants]
+    if "fatbin" in kinds:
+        fatbin.library()  # its lack is best heard of now
     if given.out:
         given.out.mkdir(parents=True, exist_ok=True)
 
     status, complaints, rules = 0, set(), []
     with shared.open_pool(given) as pool, progress(len(jobs)) as advance:
         for outcome in pool.map(jobs, ordered=False):
-            message = ""
-            if outcome.binary is not None:
-                _write(outcome.job.tag, outcome.binary, quietly=given.json, named=given.output is not None)
-                rules += [_rule(outcome.job, outcome.binary)] if given.depfile else []
-            else:
+            source: _Source = outcome.job.tag
+            source.outcomes.append(outcome)
+            if not outcome.ok:
                 status = max(status, BROKEN if isinstance(outcome.error, ConfigError) else JOB_FAILED)
-                message = f"{outcome.error}{_save_if_died(outcome)}"
-                if message not in complaints and not given.json:  # a bad option is the same for every file
+                message = f"{outcome.error}{_save_if_died(outcome, is_one_of_several=len(variants) > 1)}"
+                if given.json:
+                    print(json.dumps(_record(outcome, message=message)), flush=True)
+                elif message not in complaints:  # a bad option is the same for every file
                     complaints.add(message)
                     complain(message)
-            if given.json:
-                print(json.dumps(_record(outcome, message)), flush=True)
+            if len(source.outcomes) == len(variants):
+                rules += _finish(source, variants, given)
             advance("ok" if outcome.ok else "failed")
     if rules:
         given.depfile.write_bytes(os.fsencode("".join(sorted(rules))))
     return status
 
 
-def kind_of(output: Path | None) -> str:
-    return output.suffix[1:] if output and output.suffix[1:] in _KINDS else "cubin"
-
-
-def _options(given: argparse.Namespace, own_flags: list[str], kinds: list[str]) -> Options:
+def _options(given: argparse.Namespace, own_flags: list[str], kinds: list[str]) -> list[Options]:
+    """For each architecture."""
     text, parsed = ",".join(given.options), flags.parse(own_flags)
-    named = [*given.arch, *flags.values(parsed, "gpu-architecture")]
-    if len(archs := list(dict.fromkeys(Options(arch=each).arch for each in named))) > 1:
-        raise ConfigError(f"compile takes one architecture, not {' and '.join(map(str, archs))}: run it for each")
-    typed = Options.parse(text, archs[0] if archs else shared.arch_in(text) or "native")
-    extra = (*typed.extra, *flags.spell(flag for flag in parsed if flag.name != "gpu-architecture"))
+    named = [*shared.listed(given.arch), *flags.values(parsed, "gpu-architecture")]
+    if len(archs := list(dict.fromkeys(Options(arch=each).arch for each in named))) > 1 and kinds != ["fatbin"]:
+        raise ConfigError(
+            f"compile takes one architecture, not {' and '.join(map(str, archs))}, unless it writes only a fatbin: "
+            "give -o FILE.fatbin, or run it for each"
+        )
+    typed = [Options.parse(text, arch) for arch in archs or [shared.arch_in(text) or "native"]]
+    extra = (*typed[0].extra, *flags.spell(flag for flag in parsed if flag.name != "gpu-architecture"))
     wants_lto = "ltoir" in kinds and not flags.values(parsed, "dlink-time-opt")
-    return dataclasses.replace(typed, extra=extra, lto=True if wants_lto else typed.lto)
+    return [dataclasses.replace(each, extra=extra, lto=True if wants_lto else each.lto) for each in typed]
 
 
 def _outputs(given: argparse.Namespace, kinds: list[str]) -> dict[Path, dict[str, Path]]:
@@ -141,50 +151,36 @@ def _outputs(given: argparse.Namespace, kinds: list[str]) -> dict[Path, dict[str
     return outputs
 
 
-def _write(outputs: dict[str, Path], binary: Binary, *, quietly: bool, named: bool) -> None:
-    if binary.log.strip() and not quietly:
-        note(binary.log.rstrip())
+def _finish(source: _Source, variants: list[Options], given: argparse.Namespace) -> list[str]:
+    """Writes the source's outputs, unless a compile has failed. Returns its rule for make, if one is wanted."""
+    outcomes = [next(each for each in source.outcomes if each.job.options is options) for options in variants]
+    source.outcomes.clear()
+    name, binaries = outcomes[0].job.name, [each.binary for each in outcomes if each.binary]
+    outputs = source.outputs if len(binaries) == len(variants) else {}
+    for log in dict.fromkeys(each.log.rstrip() for each in binaries if each.log.strip() and not given.json):
+        note(log)
     for kind, path in outputs.items():
-        contents = contents_of(binary, kind)
+        contents = contents_of(binaries, kind, name, variants[0].flags())
         if path == _STREAM:
             sys.stdout.buffer.write(contents)
             sys.stdout.flush()
         else:
             path.write_bytes(contents)
-        if not (quietly or named):
+        if not (given.json or given.output):
             say(str(path))
+    for outcome in (each for each in outcomes if each.ok and given.json):
+        print(json.dumps(_record(outcome, outputs={kind: str(path) for kind, path in outputs.items()})), flush=True)
+    return [rule(name, outputs.values(), binaries)] if outputs and given.depfile else []
 
 
-def contents_of(binary: Binary, kind: str) -> bytes:
-    if kind == "sass":
-        return binary.disassemble().encode()
-    contents: bytes | None = getattr(binary, kind)
-    if contents is None:
-        made = " or ".join(f"--emit {each}" for each in ("cubin", "ptx", "ltoir") if getattr(binary, each))
-        raise ConfigError(f"{binary.arch} with these options gives no {kind}" + (f": use {made}" if made else ""))
-    return contents
-
-
-def _rule(job: Job, binary: Binary) -> str:
-    """As a C compiler's -MMD -MP: without the toolkit's headers, and with an empty rule for each of the user's."""
-    if (headers := binary._headers) is None:
-        raise ConfigError(f"it is not known which headers {job.name} read, so there can be no --depfile")
-
-    def escaped(path: object) -> str:
-        return re.sub(r"([ #:])", r"\\\1", str(path)).replace("$", "$$")
-
-    needs = [*[job.name] * os.path.isabs(job.name), *headers]
-    rule = f"{' '.join(map(escaped, job.tag.values()))}: {' '.join(map(escaped, needs))}\n"
-    return rule + "".join(f"{escaped(header)}:\n" for header in headers)
-
-
-def _save_if_died(outcome: Outcome) -> str:
+def _save_if_died(outcome: Outcome, *, is_one_of_several: bool) -> str:
     """What to add to the error's message."""
     if not isinstance(outcome.error, CompileError) or status_of(outcome.error) == "error":
         return ""
-    output: Path = next(iter(outcome.job.tag.values()))
+    output: Path = next(iter(outcome.job.tag.outputs.values()))
     stem = Path(Path(outcome.job.name).stem) if output == _STREAM or output.is_char_device() else output.with_suffix("")
-    bundle = f"{stem}.failure.zip"
+    assert isinstance(outcome.job.options, Options)
+    bundle = f"{stem}{f'.{outcome.job.options.arch}' * is_one_of_several}.failure.zip"
     try:
         outcome.error.save(bundle)
     except OSError as error:
@@ -196,12 +192,11 @@ def _save_if_died(outcome: Outcome) -> str:
     )
 
 
-def _record(outcome: Outcome, message: str) -> dict[str, object]:
-    record: dict[str, object] = {"file": outcome.job.name, "status": status_of(outcome.error)}
+def _record(outcome: Outcome, **more: object) -> dict[str, object]:
+    record: dict[str, object] = {"file": outcome.job.name, "status": status_of(outcome.error), **more}
     if (binary := outcome.binary) is None:
-        return record | {"message": message, "log": getattr(outcome.error, "log", "")}
+        return record | {"log": getattr(outcome.error, "log", "")}
     return record | {
-        "outputs": {kind: str(path) for kind, path in outcome.job.tag.items()},
         "lowered_names": dict(binary.lowered_names),
         "resources": {kernel.symbol: dataclasses.asdict(kernel) for kernel in binary.kernels.values()},
         **{name: getattr(binary, name) for name in ("log", "arch", "seconds", "cached", "method", "fallback")},

@@ -11,7 +11,7 @@ from . import shared
 from .terminal import note
 
 
-@shared.takes(*shared.POOL, *shared.LOG)
+@shared.takes(*shared.POOL, *shared.LOG, *shared.PACKS)
 def serve(
     given: Namespace,
     socket: Annotated[Path, Option("--socket", metavar="PATH", help="Where to listen.")],

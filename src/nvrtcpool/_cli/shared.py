@@ -6,7 +6,7 @@ import math
 import os
 import re
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -48,8 +48,10 @@ POOL = {
 }
 LOG = {"log": Shared("--log", "FILE", Path, None, "Append a line for each job. Default: NVRTCPOOL_LOG.")}
 SERVER = {"server": Shared("--server", "PATH", Path, None, "Use the server on this socket.")}
+PACKS = {"packs": Shared("--pack", "FILE", list[str], [], "Take binaries from this pack. It may be repeated.")}
 ALL = SOURCE | POOL | LOG | SERVER
 ALL["ray"] = Shared("--ray", "ADDRESS", str, None, "Compile on a Ray cluster; 'local' starts a cluster.")
+_KNOWN = ALL | PACKS
 
 
 def takes(*names: str) -> Callable[[Command], Command]:
@@ -57,7 +59,7 @@ def takes(*names: str) -> Callable[[Command], Command]:
     from typer import Option
 
     def parameter(name: str) -> inspect.Parameter:
-        flags, metavar, kind, default, help = ALL[name]
+        flags, metavar, kind, default, help = _KNOWN[name]
         option = Option(*flags.split(), metavar=metavar, help=help, min=1 if kind is int else None)
         return inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
@@ -66,7 +68,7 @@ def takes(*names: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @wraps(command, assigned=("__name__", "__doc__"))
         def call(**arguments: Any) -> None:
-            given = {name: arguments.pop(name) if name in names else each.default for name, each in ALL.items()}
+            given = {name: arguments.pop(name) if name in names else each.default for name, each in _KNOWN.items()}
             command(Namespace(**given), **arguments)
 
         parameters = [*list(inspect.signature(command).parameters.values())[1:], *map(parameter, names)]
@@ -118,8 +120,9 @@ def configure_log(given: Namespace) -> None:
         del os.environ[writer.VARIABLE]
 
 
-def server_config(given: Namespace) -> PoolConfig:
-    return PoolConfig(**pool_arguments(given), std_headers=given.std_headers, clients_bring_nvrtc=True)
+def server_config(given: Namespace, record: str | None = None) -> PoolConfig:
+    arguments: dict[str, Any] = pool_arguments(given) | {"std_headers": given.std_headers, "packs": tuple(given.packs)}
+    return PoolConfig(**arguments, clients_bring_nvrtc=True, record=record)
 
 
 def open_pool(given: Namespace, *, has_fallbacks: bool = True) -> BasePool:
@@ -154,6 +157,11 @@ def job_fields(given: Namespace) -> dict[str, Any]:
     fields = {name: getattr(given, name) for name in ("include_dirs", "name_expressions")}
     fields["std_headers"] = given.std_headers or (None if given.server else False)  # None leaves it to the server
     return fields | {"defines": {name: value if equals else None for name, equals, value in parts}}
+
+
+def listed(values: Iterable[str] | None) -> list[str]:
+    """The items of an option that may be repeated, and may have commas."""
+    return [each for text in values or () for each in text.split(",")]
 
 
 def arch_in(options: str) -> str | None:

@@ -54,7 +54,7 @@ def sweep(
     if report and report.resolve() in {path.resolve() for path in (file, configs) if path}:
         raise ConfigError(f"the report would overwrite {report}: name another file")
     options = ",".join(given.options)
-    archs = [each for text in arch or [shared.arch_in(options) or "native"] for each in text.split(",")]
+    archs = shared.listed(arch or [shared.arch_in(options) or "native"])
     fields = shared.job_fields(given)
     space = Space(
         _parameters("--param", params),

@@ -80,6 +80,10 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def counts_text(stats: Mapping[str, Any]) -> str:
     form = "{compiled:,} compiled, {cache_hits:,} from the cache, {crashes:,} crashed, {timeouts:,} timed out"
     return form.format_map(stats)

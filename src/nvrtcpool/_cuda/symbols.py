@@ -35,6 +35,11 @@ class Kernels(FrozenMap[str, "Kernel"]):
         return name if name == symbol else f"{name} ({symbol})"
 
 
+def first_kernel(ptx: bytes) -> str:
+    """Its symbol, or nothing."""
+    return found[1].decode() if (found := re.search(rb"\.entry ([\w$]+)", ptx)) else ""
+
+
 def plain_name(symbol: str) -> str:
     """`ns::axpy` for `_ZN2ns4axpyIfEEvPT_`. A kernel is never a member, so nothing but namespaces precedes its name."""
     if not (start := re.search(r"^(?:__nv_static_\w+?_)?_Z(N?)", symbol)):

@@ -8,6 +8,9 @@ import re
 _NOT_KEPT, _FILE_CHANGED, _NO_ENTRY = "its result cannot be kept", "has changed, appeared or gone", "no entry"
 _NO_CLOCK = "Avoid __DATE__, __TIME__, #embed and a computed __has_include"
 _MISSES = {
+    "the binaries are of another NVRTC": "Rebuild the pack with this NVRTC: `nvrtcpool pack --nvrtc`",
+    "the binaries are for": "Rebuild the pack for this architecture: `nvrtcpool pack --arch`",
+    "copies of a pack's files": "Nothing: the pack gets the result",
     _NOT_KEPT: f"{_NO_CLOCK}, and edit no header during a compile",
     _FILE_CHANGED: "If a tool writes this file, keep dates and paths out of it",
     "^the flag .* cannot be cached": "Leave the flag out unless you need it",
@@ -64,7 +67,7 @@ def despite_the_same_key(miss: str | None, *, was_kept: bool) -> str:
     """Why a job missed though an earlier job had its key."""
     if miss and _FILE_CHANGED in miss:
         return f"headers: {miss}"
-    if miss and not miss.startswith(_NO_ENTRY):
+    if miss and not miss.rpartition("; ")[2].startswith(_NO_ENTRY):
         return f"nothing, but {miss}"
     return "nothing, but its entry is gone" if was_kept else "nothing, but no result was kept"
 

@@ -16,7 +16,9 @@ from nvrtcpool_worker.common import files, wire
 
 from .._base.errors import Error, describe_exit
 from .._cache import Table, key_parts
-from .._cache.libraries import digests_of
+from .._cache.keys import DEFAULT_NAME
+from .._cache.libraries import digests_of, short_digest
+from .._cuda.symbols import first_kernel
 from .._cuda.toolkit import Library
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account, Span
@@ -24,7 +26,6 @@ from .._workers.submission import Death, Reply
 
 _MAX_TEXT = 1000
 _FIRST_ERROR = re.compile(r"^([^\s:][^:\n]*\(\d+\)): (?:catastrophic )?error", re.MULTILINE)
-_FIRST_KERNEL = re.compile(rb"\.entry ([\w$]+)")
 
 
 def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account, table: Table | None) -> bytes:
@@ -36,6 +37,7 @@ def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account
     seconds = ending.seconds if isinstance(ending, (wire.Result, Death)) else 0.0
     if own:  # if no fallback helped, the reply is that of the first attempt
         seconds = min(seconds, _length(own)) if status == "ok" else _length(own)
+    parts = key_parts(job, table.keys.name if table else DEFAULT_NAME)
     fields = {
         "time": round(job.submitted, 6),
         "pid": job.client or os.getpid(),
@@ -50,7 +52,7 @@ def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account
         "waited": round(max((own.began if own else now) - job.submitted, 0.0), 6),
         "seconds": round(seconds, 6),
         "worker": own and own.worker,
-        "key": {name: _short(part) for name, part in key_parts(job, table).items()} | {"nvrtc": _library(job, table)},
+        "key": {name: short_digest(part) for name, part in parts.items()} | {"nvrtc": _library(job, table)},
     }
     if_any = {
         "pool": own and own.pool,
@@ -71,7 +73,7 @@ def nvrtc_digest(library: Library, table: Table | None) -> str | None:
 @lru_cache(maxsize=16)
 def _nvrtc_digest(library: Library, cache: Path | None) -> str | None:
     with suppress(OSError):
-        return _short(digests_of(files.library_files(library.path, library.builtins), cache))
+        return short_digest(digests_of(files.library_files(library.path, library.builtins), cache))
     return None
 
 
@@ -79,7 +81,7 @@ def _library(job: ResolvedJob, table: Table | None) -> str | None:
     if isinstance(job.request, wire.Compile):
         return nvrtc_digest(job.toolkit.nvrtc, table)
     with suppress(OSError):
-        return _short(digests_of([job.request.library], table.store.folder if table else None))
+        return short_digest(digests_of([job.request.library], table.store.folder if table else None))
     return None
 
 
@@ -101,7 +103,7 @@ def _first_kernel(job: ResolvedJob, result: wire.Result | None) -> str | None:
     """A user of `run` cannot name the jobs, and many programs give all of theirs one name."""
     if not (result and isinstance(job.request, wire.Compile) and job.request.verbatim):
         return None
-    return found[1][:_MAX_TEXT].decode() if (found := _FIRST_KERNEL.search(result.outputs.get("ptx", b""))) else None
+    return first_kernel(result.outputs.get("ptx", b""))[:_MAX_TEXT]
 
 
 def _within(span: Span, start: float, end: float) -> Span:
@@ -117,7 +119,3 @@ def _length(span: Span) -> float:
 def _other_work(span: Span) -> dict[str, object]:
     times = {"time": round(span.began, 6), "seconds": round(_length(span), 6)}
     return {"what": span.what, **times, "pool": span.pool, "worker": span.worker}
-
-
-def _short(part: object) -> str:
-    return files.digest_of(wire.pack(part))[:5].hex()

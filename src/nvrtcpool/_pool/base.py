@@ -9,20 +9,18 @@ from itertools import islice
 from numbers import Integral
 from typing import Any, TypeVar
 
-from nvrtcpool_worker.common import wire
-
 from .._base import per_process
 from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
 from .._base.numbers import whole_number
 from .._base.threads import new_queue, take
 from .._model.binary import Binary
 from .._model.errors import CompileError
-from .._model.job import Job, as_job
+from .._model.job import Job, StrPath, as_job
 from .._model.outcomes import Outcome, Stats
 from .._resolve.resolver import ResolvedJob
 from .._workers.backend import Backend
 from .config import PoolConfig
-from .engine import Engine
+from .engine import AtOnce, Engine
 from .futures import JobFuture
 from .results import to_result, write_log
 from .settler import Settler
@@ -38,7 +36,7 @@ class BasePool:
     def __init__(self, config: PoolConfig, make_backend: Callable[[], Backend]) -> None:
         self._config, self._resolver = config, config.resolver
         self._closed = False  # unlike the engine, this is inherited by a forked child
-        self._settlers = per_process.PerProcess(lambda: Settler(Engine(make_backend(), config.table)))
+        self._settlers = per_process.PerProcess(lambda: Settler(Engine(make_backend(), config)))
         # There is nothing to do at exit: workers die with the process, and the pool's threads are daemons.
         weakref.finalize(self, _abandon, self._settlers).atexit = False
 
@@ -87,6 +85,17 @@ class BasePool:
         if prefetch is not None:
             prefetch = whole_number(prefetch, "prefetch", 1)
         return self._map(iter(jobs), self._settler(), ordered, prefetch, _checked_priority(priority), per_process.epoch)
+
+    def pack(
+        self, jobs: Iterable[str | bytes | Job], path: StrPath, *, archs: Iterable[str | int] | None = None
+    ) -> list[Outcome]:
+        """Compiles each job, for its own architecture or for each of `archs`, and writes a pack for `Pool(packs=...)`.
+
+        Returns the outcomes of the jobs that failed, which the pack lacks.
+        """
+        from .packing import pack
+
+        return pack(self._config, self._settler(), jobs, path, archs)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -154,7 +163,7 @@ class BasePool:
 
     def _wait_for(self, job: Job | None, resolved: ResolvedJob) -> Binary:
         settler = self._settler()
-        if isinstance(found := settler.engine.look_up(resolved), wire.Result):
+        if isinstance(found := settler.engine.look_up(resolved), AtOnce):
             if isinstance(hit := _hit(job, resolved, found), Error):
                 raise hit
             return hit
@@ -172,7 +181,7 @@ class BasePool:
         assert future.job is not None
         engine = self._settler().engine  # a closed pool says so before it finds fault with the job
         resolved = self._resolver.resolve(future.job)
-        if isinstance(found := engine.look_up(resolved), wire.Result):
+        if isinstance(found := engine.look_up(resolved), AtOnce):
             future.settle(_hit(future.job, resolved, found))
             return
         try:
@@ -182,7 +191,7 @@ class BasePool:
             raise
 
 
-def _hit(job: Job | None, resolved: ResolvedJob, result: wire.Result) -> Binary | Error:
+def _hit(job: Job | None, resolved: ResolvedJob, result: AtOnce) -> Binary | Error:
     outcome = to_result(job, resolved, result, None)
     if resolved.settings.log_level:
         write_log(resolved, outcome)

@@ -1,13 +1,14 @@
 """A pool's arguments, checked once, for every kind of pool."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .._base.errors import NvrtcUnavailable
 from .._base.machine import usable_cpus
 from .._base.numbers import whole_number
 from .._base.room import with_room
-from .._cache import open_table
-from .._cuda.toolkit import find_toolkit
+from .._cache import Keys, open_table
+from .._cuda.toolkit import INSTALL_NVRTC, find_toolkit
 from .._joblog import writer
 from .._model.job import AnyOptions, Job, StrPath
 from .._resolve.memory import MemoryLimit
@@ -15,6 +16,10 @@ from .._resolve.resolver import Resolver
 from .._workers.checkpoint_set import POOL_KEEPS_SECONDS
 from .._workers.manager import Manager
 from .fallbacks import FallbackOptions, checked_fallbacks
+
+if TYPE_CHECKING:
+    from .._pack.lookup import Packs
+    from .._pack.recorder import Recorder
 
 
 class PoolConfig:
@@ -33,18 +38,23 @@ class PoolConfig:
         nvrtc: StrPath | None = None,
         std_headers: bool = False,
         fallbacks: FallbackOptions = (),
+        packs: Sequence[StrPath] = (),
         *,
         clients_bring_nvrtc: bool = False,
+        record: StrPath | None = None,
     ) -> None:
         self.workers = None if workers is None else whole_number(workers, "workers", 1)
         self._width, limit = self.workers or usable_cpus(), MemoryLimit.parse(memory_limit)
-        toolkit = with_room(lambda: find_toolkit(nvrtc, optional=clients_bring_nvrtc))
         self.table = open_table(cache, cache_key)
-        if self.table and not clients_bring_nvrtc:
-            self.table.salt(toolkit.nvrtc)
+        self.keys = self.table.keys if self.table else Keys(cache_key, None)
+        self.packs, self.recorder = _open_packs(packs, self.keys), _open_recorder(record, self.keys)
+        toolkit = with_room(lambda: find_toolkit(nvrtc, optional=clients_bring_nvrtc or bool(self.packs)))
         log_files = (log,) if (log := writer.configured_log()) else ()
-        if log_files and not clients_bring_nvrtc:
-            writer.prepare(toolkit.nvrtc, self.table)
+        if toolkit.library and not clients_bring_nvrtc:
+            if self.table or self.packs:
+                self.keys.digests(toolkit.nvrtc)
+            if log_files:
+                writer.prepare(toolkit.nvrtc, self.table)
         fields: dict[str, Any] = {"arch": arch, "options": options, "include_dirs": include_dirs, "timeout": timeout}
         job, checked = Job("", headers=headers or {}, std_headers=std_headers, **fields), checked_fallbacks(fallbacks)
         self.resolver = Resolver(
@@ -57,10 +67,36 @@ class PoolConfig:
             "cache": self.table.store.folder if self.table else False,
             "cache_key": cache_key,
             "accelerate": accelerate,
-            "nvrtc": toolkit.library,
+            "nvrtc": toolkit.library or None,
             "std_headers": bool(std_headers),
             "fallbacks": checked,
+            "packs": self.packs.paths if self.packs else (),
         }
+
+    def require_nvrtc(self, what_fails: str) -> None:
+        if not self.resolver.toolkit.library:
+            raise no_nvrtc(what_fails)
 
     def local_backend(self, keep_seconds: float = POOL_KEEPS_SECONDS) -> Manager:
         return Manager(self._width, self.resolver.toolkit.nvrtc, self.resolver.limit, self.table, keep_seconds)
+
+
+def no_nvrtc(what_fails: str) -> NvrtcUnavailable:
+    return NvrtcUnavailable(f"{what_fails}. NVRTC was not found: {INSTALL_NVRTC}, or set NVRTC_PATH to the library")
+
+
+def _open_packs(paths: Sequence[StrPath] | None, keys: Keys) -> "Packs | None":
+    if paths is None or paths == ():
+        return None
+    from .._pack.lookup import Packs  # it brings zipfile and json, which few programs need
+
+    packs = Packs(paths, keys)
+    return packs if packs.paths else None
+
+
+def _open_recorder(path: StrPath | None, keys: Keys) -> "Recorder | None":
+    if path is None:
+        return None
+    from .._pack.recorder import Recorder
+
+    return Recorder(path, keys)

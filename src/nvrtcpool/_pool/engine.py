@@ -1,8 +1,8 @@
-"""From a resolved job to its reply: the cache, a backend, and the fallbacks. Pools and servers each have an engine.
+"""From a resolved job to its reply: packs, the cache, a backend, and the fallbacks. Each pool or server has an engine.
 
-The caller's thread looks in the cache and submits. The engine's own thread, the delivery thread, takes each reply. It
-submits the next fallback, or stores the result and answers the waiters. So once a caller has a binary, the cache has it
-too. That thread reads and writes the cache's files, but runs none of the user's code.
+The caller's thread looks in the packs and the cache, and submits. The engine's own thread, the delivery thread, takes
+each reply. It submits the next fallback, or stores the result and answers the waiters. So once a caller has a binary,
+the cache has it too. That thread reads and writes the cache's files, but runs none of the user's code.
 
 A program under `run` compiles one job after another, and knows nothing of the cache. So it is answered first, and its
 result is stored a moment later. The job's claim lasts until then, and an equal job that comes sooner brings it forward.
@@ -21,17 +21,20 @@ from typing import Any
 
 from nvrtcpool_worker.common import files, scanner, wire
 
-from .._base.errors import CLOSED, Error, PoolClosed
+from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
 from .._base.loop import Loop
 from .._base.threads import Helpers, log, survive
-from .._cache import Miss, Table, Verdict, is_worth_keeping, why_uncacheable
+from .._cache import Miss, Verdict, is_worth_keeping, why_uncacheable
 from .._joblog import writer
 from .._model.outcomes import Stats
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account, Span
 from .._workers.backend import Backend
 from .._workers.submission import Cause, Death, Reply, Stored, Submission
+from .config import PoolConfig, no_nvrtc
 from .in_flight import InFlight, SharedCompile, Waiter, WaitingJob
+
+AtOnce = wire.Result | Error  # a hit, or why the job cannot even be submitted
 
 _COUNTERS = "compiled", "cache_hits", "crashes", "timeouts"
 _DEATH_COUNTERS = {Cause.CRASH: "crashes", Cause.TIMEOUT: "timeouts"}
@@ -43,9 +46,9 @@ class Engine(Loop):
     name = "delivery"
     watches_descriptors = False
 
-    def __init__(self, backend: Backend, table: Table | None) -> None:
+    def __init__(self, backend: Backend, config: PoolConfig) -> None:
         super().__init__()
-        self.backend, self._table = backend, table
+        self.backend, self._table, self._packs, self._recorder = backend, config.table, config.packs, config.recorder
         self.in_flight = InFlight(backend, lambda compile, reply: self.post(partial(self._deliver, compile, reply)))
         self.accepts_jobs = True
         self.for_logger = Helpers("log", 1)
@@ -53,12 +56,15 @@ class Engine(Loop):
         self._counts: Counter[str] = Counter()
         self._unstored: dict[str, tuple[SharedCompile, wire.Result]] = {}  # answered already, by key
 
-    def look_up(self, job: ResolvedJob) -> wire.Result | Miss | None:
+    def look_up(self, job: ResolvedJob) -> AtOnce | Miss | None:
         """None if the cache cannot keep the job's result."""
+        if answer := self._ask_packs(job):
+            self._end(job, answer, Account("it could not be compiled"))
+            return answer
         if self._table and not job.settings.cacheable:
             log.debug("%s misses the cache: %s", job.name, why_uncacheable(job))
         elif self._table:
-            if isinstance(found := self._table.get(self._table.key(job), job), Miss):
+            if isinstance(found := self._table.get(self._table.keys.of(job), job), Miss):
                 log.debug("%s misses the cache: %s", job.name, found.reason)
                 self._table.store.report_trouble()
             else:
@@ -96,14 +102,37 @@ class Engine(Loop):
         self.for_logger.join(_GRACE_SECONDS)
         writer.flush()
 
+    def _ask_packs(self, job: ResolvedJob) -> AtOnce | None:
+        if not self._packs:
+            return None
+        try:
+            if isinstance(found := self._packs.look_up(job), wire.Result):
+                return found
+        except ConfigError as damage:
+            return damage
+        if not job.toolkit.library:
+            return no_nvrtc(f"{job.name} for {job.arch} needs compiling, because {found}")
+        log.debug("%s misses the packs: %s", job.name, found)
+        return None
+
     def _end(self, job: ResolvedJob, ending: Reply | Exception | None, account: Account) -> None:
         """`ending` is None for a cancelled job."""
         if isinstance(ending, wire.Result) and ending.cached:
             self._count(ending)
         elif not account.miss:
             account.miss = why_uncacheable(job) if self._table else "the cache is off"
+        if self._recorder and isinstance(ending, wire.Result):
+            self._recorder.add(job, ending)
         if job.log_files:
-            writer.add(job, ending, account, self._table)
+            writer.add(job, ending, self._with_packs_reason(job, ending, account), self._table)
+
+    def _with_packs_reason(self, job: ResolvedJob, ending: object, account: Account) -> Account:
+        """The packs are asked again, which spares every job without a log from carrying their reason."""
+        if self._packs and not (isinstance(ending, wire.Result) and ending.cached):
+            with suppress(Error):
+                if isinstance(reason := self._packs.look_up(job), str) and reason not in account.miss:
+                    return dataclasses.replace(account, miss=f"{reason}; {account.miss}")
+        return account
 
     def _count(self, reply: Reply) -> None:
         counter = _DEATH_COUNTERS.get(reply.cause) if isinstance(reply, Death) else None

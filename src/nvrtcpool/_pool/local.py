@@ -68,10 +68,12 @@ class PoolWithWorkers(BasePool):
 
     @property
     def nvrtc(self) -> NvrtcInfo:
+        self._config.require_nvrtc("the pool has only its packs")
         library = self._resolver.toolkit.library
         return NvrtcInfo(library, lambda: self._settlers.get().engine.backend.hellos.get(library) or self._warm(1))
 
     def _warm(self, count: int) -> Hello:
+        self._config.require_nvrtc("no worker can start")
         backend = self._settler().engine.backend
         if not backend.is_warm(count):
             self._settler().check_can_wait()
@@ -95,6 +97,7 @@ class Pool(PoolWithWorkers):
         nvrtc: The library's path. By default NVRTC_PATH, or else it is found.
         std_headers: Whether to supply stand-ins for the C and C++ standard headers, to jobs that do not say.
         fallbacks: Options to try in turn when NVRTC dies on a job, or "auto" for lower optimisation.
+        packs: The paths of packs, which are asked before the cache. With any, NVRTC is needed only for a miss.
     """
 
     def __init__(
@@ -113,10 +116,11 @@ class Pool(PoolWithWorkers):
         nvrtc: StrPath | None = None,
         std_headers: bool = False,
         fallbacks: FallbackOptions = (),
+        packs: Sequence[StrPath] = (),
     ) -> None:
         config = PoolConfig(
             *(workers, arch, options, include_dirs, headers, timeout, memory_limit),
-            *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks),
+            *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks, packs),
         )
         super().__init__(config, config.local_backend)
 

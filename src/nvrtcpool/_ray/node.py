@@ -69,7 +69,8 @@ class Node:
 
     async def compile(self, job: ResolvedJob, key: str, priority: int, _after: None) -> NodeReply:
         assert isinstance(job.request, wire.Compile)
-        tree, folders = self._trees[key], self._toolkit.folders(job.request.std_headers)
+        tree = self._trees[key]
+        folders = self._toolkit.folders(job.request.std_headers) if job.request.toolkit_dirs else ()  # as under `run`
         request = job.request._replace(headers=self._texts(tree.in_memory), toolkit_dirs=folders, track=False)
         try:
             if not (in_place := job.settings.records_paths and tree.is_here()):

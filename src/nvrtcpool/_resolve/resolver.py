@@ -23,6 +23,7 @@ from .settings import Given, Settings, agreed_arch, merge
 
 MAX_WORDS = 100_000  # flags, name expressions and headers
 MAX_WORD_BYTES = 16 << 20
+DEFAULT_ARCH = "the default architecture"  # of a program under `run` that names none
 
 Fallbacks = tuple[tuple[str, ...], ...]  # the flags of each fallback
 
@@ -41,6 +42,7 @@ class ResolvedJob:
     memory_limit: MemoryLimit = MemoryLimit()
     client: int = 0  # in a server, whose job it is
     log_files: tuple[str, ...] = ()  # the job logs that get its line
+    for_pack: bool = False  # its result should list its dependencies, even if it is a hit or comes from a server
     submitted: float = field(default_factory=time.time)
 
     @property
@@ -87,13 +89,14 @@ class Resolver:
         arch = arch if arch is None else str(arch)
         return _merge(arch, given(options), include_dirs, self._options, self._include_dirs, self._arch)
 
-    def resolve(self, job: Job) -> ResolvedJob:
+    def resolve(self, job: Job, arch: str | None = None) -> ResolvedJob:
+        """`arch` overrules the architecture of the job and of the pool."""
         if len(job.source) + sum(map(len, job.headers.values())) > MAX_TEXT_BYTES:
             raise ConfigError(f"the source and headers of {job.name} are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
         if isinstance(job.options, tuple):
             check_words(job.options)
         settings = self.settings(job.arch, job.options, job.include_dirs)
-        arch = settings.arch if settings.arch and settings.arch != NATIVE else devices.gpu(0).arch
+        arch = arch or (settings.arch if settings.arch and settings.arch != NATIVE else devices.gpu(0).arch)
         flags = (f"--gpu-architecture={arch}", *settings.flags, *(_define(*item) for item in job.defines.items()))
         headers = self._headers | _encode_headers(job.headers) if job.headers else self._headers
         name, std_headers = _name(job), bool(self._std_headers if job.std_headers is None else job.std_headers)

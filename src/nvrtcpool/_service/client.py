@@ -13,8 +13,8 @@ from nvrtcpool_worker.common import wire
 from .._base import per_process
 from .._base.errors import ConfigError, Error, WorkerStartError
 from .._base.loop import Respond
-from .._model.job import StrPath
-from .._model.outcomes import Stats
+from .._model.job import Job, StrPath
+from .._model.outcomes import Outcome, Stats
 from .._pool.config import PoolConfig
 from .._pool.local import PoolWithWorkers
 from .._workers.backend import Backend
@@ -57,7 +57,15 @@ class ConnectedPool(PoolWithWorkers):
         if config.resolver.log_files == (hello.text("log", ""),):  # the server writes our lines, even if we are killed
             config.resolver.log_files = ()
         super().__init__(config, partial(Remote, path, hello.number("workers", int), library))
+        self._tells_dependencies = "dependencies" in hello
         self.stats()  # which connects: a server must not find itself idle under an open pool
+
+    def pack(
+        self, jobs: Iterable[str | bytes | Job], path: StrPath, *, archs: Iterable[str | int] | None = None
+    ) -> list[Outcome]:
+        if not self._tells_dependencies:
+            raise ConfigError("the server is of a release that cannot build packs: start it again")
+        return super().pack(jobs, path, archs=archs)
 
 
 class Remote(Backend):

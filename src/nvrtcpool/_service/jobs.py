@@ -19,7 +19,7 @@ from .._pool.fallbacks import checked_fallbacks
 from .._pool.results import fallback_warning, to_result
 from .._resolve import overrides
 from .._resolve.headers import with_kept_sources
-from .._resolve.resolver import ResolvedJob, check_words
+from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, check_words
 from .._resolve.settings import Settings, lane, settings_of, without_automatic_pch
 from .._workers.submission import Death, Reply
 from . import messages
@@ -48,13 +48,14 @@ def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
     check_words((request.name, *flags, *request.name_expressions, *request.headers, *variables.values()))
     if len(request.source) + sum(map(len, request.headers.values())) > MAX_TEXT_BYTES:
         raise ConfigError(f"the source and headers are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
-    track, pch = ours.track and settings.cacheable, settings.asks_for_pch and request.accelerate
+    for_pack = bool(config.recorder or message.number("dependencies", int, 0))
+    track, pch = (ours.track or for_pack) and settings.cacheable, settings.asks_for_pch and request.accelerate
     request = request._replace(flags=flags, track=track, submitted_ns=time.time_ns(), pch=pch)
     directory = _path(message, "directory")
     if settings.has_lines and (folder := variables.get("NVRTCPOOL_KEEP_SOURCES")):
         request = with_kept_sources(request, os.path.join(directory, os.path.expanduser(folder)))
     fallbacks = checked_fallbacks(messages.read_fallbacks(message)) if "fallback" in message else ours.fallbacks
-    return ResolvedJob(request, arch, timeout, settings, toolkit, fallbacks, ours.limit, client, log_files)
+    return ResolvedJob(request, arch, timeout, settings, toolkit, fallbacks, ours.limit, client, log_files, for_pack)
 
 
 def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Reply:
@@ -125,7 +126,7 @@ def _read_flags(
     check_words(words)
     flags, asks_for_pch = without_automatic_pch(parse(words))
     flags = overrides.apply(flags, dict(overridden))
-    arch = ["the default architecture", *values(flags, "gpu-architecture")][-1]
+    arch = [DEFAULT_ARCH, *values(flags, "gpu-architecture")][-1]
     settings = settings_of([flag for flag in flags if flag.name != "gpu-architecture"])
     settings = settings._replace(asks_for_pch=asks_for_pch)
     return spell(flags), arch, settings._replace(lane=lane(flags, LINK)) if is_link else settings

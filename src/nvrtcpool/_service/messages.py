@@ -30,7 +30,7 @@ def submission_fields(submission: Submission) -> Fields:
         for kind, data in request.inputs:
             yield from (("input_kind", kind), ("input", data))
         return
-    yield from [("flag", "--pch")] * request.pch
+    yield from [("flag", "--pch")] * request.pch + [("dependencies", True)] * submission.job.for_pack
     yield from (("source", request.source), ("name", request.name), ("directory", request.directory))
     yield from (("name_expression", expression) for expression in request.name_expressions)
     for name, text in request.headers.items():
@@ -89,6 +89,13 @@ def reply_fields(reply: Reply) -> Fields:
         yield from (("read", path) for path in reply.read)
 
 
+def dependency_fields(reply: Reply | None) -> Fields:
+    if isinstance(reply, wire.Result) and reply.dependencies is not None:
+        yield "dependencies", True
+        for path, digest, _ in reply.dependencies:
+            yield from (("dependency_path", path), ("dependency", digest))
+
+
 def read_reply(message: Message) -> Reply:
     if "error" in message:
         return read_error(message)
@@ -97,7 +104,9 @@ def read_reply(message: Message) -> Reply:
         status = message.number("exit_status", int) if "exit_status" in message else None
         cause = Cause[message.text("death").upper()]
         return Death(cause, message.text("detail"), status, message.one("last_output"), seconds, message.texts("tried"))
+    dependencies = tuple((*each, None) for each in message.pairs("dependency_path", "dependency"))
     return wire.Result(
+        dependencies=dependencies if "dependencies" in message else None,
         status=message.text("status", "") or None,
         log=message.text("log"),
         outputs={kind: message.one(kind) for kind in OUTPUTS if kind in message},

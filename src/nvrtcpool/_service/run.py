@@ -74,16 +74,16 @@ def _serve(command: Command, config: PoolConfig, listener: socket.socket) -> tup
     except (OSError, RuntimeError):  # the command has started, and can compile for itself
         listener.close()
         return command.wait(), Stats()
-    if table := config.table:
+    if config.table or config.packs:
         with suppress(RuntimeError):
-            threading.Thread(target=_hash_libraries, args=[table.store.folder], daemon=True).start()
+            threading.Thread(target=_hash_libraries, args=[config.keys.cache], daemon=True).start()
     status, counts = command.wait(), server.engine.stats()
     server.stop()
     thread.join()
     return status, counts
 
 
-def _hash_libraries(cache: Path) -> None:
+def _hash_libraries(cache: Path | None) -> None:
     """A cache's first job waits 0.1 s for the digest of its NVRTC, unless that was taken while the command started."""
     with suppress(OSError, MemoryError):
         for library in list(dict.fromkeys(map(os.path.realpath, libraries_at_hand())))[:_MAX_HASHED]:

@@ -23,7 +23,7 @@ from .._base.room import with_room
 from .._base.threads import survive
 from .._cuda.toolkit import Library
 from .._pool.config import PoolConfig
-from .._pool.engine import Engine
+from .._pool.engine import AtOnce, Engine
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account
 from .._workers.process import DESCRIPTORS
@@ -69,6 +69,7 @@ class _Request:
     id: bytes
     size: int
     wants_account: bool
+    wants_dependencies: bool
     wanted: bool = True
 
     def answer(self, job: ResolvedJob, reply: Reply, account: Account) -> None:
@@ -77,6 +78,10 @@ class _Request:
 
     def fail(self, exception: Exception) -> None:
         self.server.post(partial(self.server.reply, self, _unforeseen(exception)))
+
+    def fields_for(self, reply: Reply | None) -> messages.Fields:
+        yield from messages.reply_fields(reply) if reply else ()
+        yield from messages.dependency_fields(reply) if self.wants_dependencies else ()
 
     def warmed(self, outcome: object = None) -> None:
         if isinstance(outcome, Exception):
@@ -92,7 +97,7 @@ class Server(Loop):
     def __init__(self, config: PoolConfig, listener: socket.socket, idle_exit: float | None = None) -> None:
         super().__init__()
         self._manager = config.local_backend(keep_seconds=math.inf)
-        self.engine = Engine(self._manager, config.table)
+        self.engine = Engine(self._manager, config)
         self.config, self._listener, self._idle_exit = config, listener, idle_exit
         self._clients: set[_Client] = set()
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -127,7 +132,7 @@ class Server(Loop):
     ) -> None:
         if request.wanted:
             self._withdraw(request)
-            fields = [*(messages.reply_fields(reply) if reply else ()), *messages.hello_fields(hello)]
+            fields = [*request.fields_for(reply), *messages.hello_fields(hello)]
             fields += messages.account_fields(account) if account and request.wants_account else ()
             request.client.backlog.append(partial(_reply, request, fields))
             self._attend(request.client)
@@ -236,7 +241,8 @@ class Server(Loop):
         if not client.greeted:
             self._greet(client, message)
             return
-        request = _Request(self, client, message.one("id"), message.size, bool(message.number("account", int, 0)))
+        wants = (bool(message.number(name, int, 0)) for name in ("account", "dependencies"))
+        request = _Request(self, client, message.one("id"), message.size, *wants)
         try:
             self._act(request, message)
         except Error as error:
@@ -249,7 +255,7 @@ class Server(Loop):
         toolkit, arguments = self.config.resolver.toolkit, self.config.arguments
         fields = {"version": frames.VERSION, "workers": self.engine.backend.width, "library": toolkit.library}
         fields |= {"timeout": arguments["timeout"], "std_headers": arguments["std_headers"]}
-        fields["log"] = "".join(self.config.resolver.log_files)
+        fields |= {"log": "".join(self.config.resolver.log_files), "dependencies": True}
         folders = (("include_dir", each) for each in toolkit.include_dirs)
         fallbacks = messages.fallback_fields(arguments["fallbacks"])
         client.queue(frames.encode("hello", [*fields.items(), *fallbacks, *folders]))
@@ -293,9 +299,9 @@ class Server(Loop):
 
     def _submit(self, request: _Request, job: ResolvedJob, priority: Any) -> None:
         try:
-            if isinstance(found := self.engine.look_up(job), wire.Result):
+            if isinstance(found := self.engine.look_up(job), AtOnce):
                 self._withdraw(request)
-                _reply(request, messages.reply_fields(found))
+                _reply(request, request.fields_for(found))
             else:
                 self.engine.submit(request, job, priority, found)
         except Error as error:

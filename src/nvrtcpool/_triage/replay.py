@@ -1,28 +1,19 @@
 """Compiles a saved failure again."""
 
-import re
 import tempfile
 from pathlib import Path
 
-from nvrtcpool_worker.common.flag_table import REPLAY
-from nvrtcpool_worker.common.flags import Flag, parse, spell, values
+from nvrtcpool_worker.common.flags import parse, spell, values
 from nvrtcpool_worker.common.wire import Compile, Link, from_c
 
 from .._bundle.format import Bundle
+from .._bundle.harmless import harmless
 from .._bundle.relocated import RelocatedTree
 from .._model.binary import Binary
 from .._model.job import Job
 from .._model.options import Options
 from .._pool.local import Pool
 from .._resolve.settings import overruled, parse_options
-
-
-def dropped_flags(bundle: Bundle) -> tuple[str, ...]:
-    return spell(flag for flag in parse(bundle.request.flags) if not _is_harmless(flag))
-
-
-def harmless(words: tuple[str, ...]) -> tuple[str, ...]:
-    return spell(filter(_is_harmless, parse(words)))
 
 
 def for_front_end(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -60,10 +51,3 @@ def job_of(request: Compile, timeout: float) -> Job:
         timeout=timeout,
         std_headers=request.std_headers,
     )
-
-
-def _is_harmless(flag: Flag) -> bool:
-    """A bundle may come from anyone. Even a value can hold further flags, which an inner tool would split off."""
-    if flag.facts.value == "free":
-        return bool(flag.value)
-    return REPLAY in flag.facts.safe and re.fullmatch(r"(?:[\w$+]+(?:[-,][\w$+]+)*)?", flag.value) is not None

@@ -11,18 +11,19 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from nvrtcpool_worker.common.flags import parse, values
+from nvrtcpool_worker.common.flags import for_ptxas, parse, values
 from nvrtcpool_worker.common.wire import Compile
 
 from .._base.arch import real
 from .._base.errors import Error, ToolUnavailable, describe_exit
 from .._base.machine import usable_memory
 from .._bundle.format import Bundle
+from .._bundle.harmless import harmless
 from .._bundle.unpack import Unpacked
 from .._cuda.toolkit import STD_HEADERS, find_tool, find_toolkit
 from .._model.errors import CompileError
 from .._pool.local import Pool
-from .replay import for_front_end, harmless, replay
+from .replay import for_front_end, replay
 
 _FULL_VERSION = re.compile(r"release [\d.]+, V([\d.]+)")
 
@@ -100,11 +101,7 @@ def _findings(folder: Path, bundle: Bundle, request: Compile, unpacked: Unpacked
 def _ptxas_flags(words: tuple[str, ...]) -> Iterator[str]:
     flags = parse(words)
     yield from (f"-arch={real(arch)}" for arch in values(flags, "gpu-architecture")[-1:])
-    for flag in flags:
-        if flag.name.startswith("ptxas:"):
-            yield f"--{flag.name.removeprefix('ptxas:')}={flag.value}".removesuffix("=")
-        elif flag.facts.ptxas:
-            yield flag.facts.ptxas.format(flag.value)
+    yield from for_ptxas(flags)
 
 
 def _tried(command: list[str], program: str, folder: Path, bundle: Bundle) -> tuple[bool, list[str]]:

@@ -18,6 +18,7 @@ from nvrtcpool_worker.common.wire import Compile, from_c, to_c
 
 from .._base.errors import ConfigError
 from .._bundle.format import Bundle
+from .._bundle.harmless import harmless
 from .._bundle.relocated import RelocatedTree
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileTimeout, diagnostics
@@ -25,7 +26,7 @@ from .._model.job import DEFAULT_NAME
 from .._pool.local import Pool
 from . import cuts
 from .inline import inlined
-from .replay import for_front_end, harmless, job_of
+from .replay import for_front_end, job_of
 
 T = TypeVar("T")
 

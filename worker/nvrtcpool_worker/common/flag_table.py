@@ -10,7 +10,7 @@ C  a checkpoint. The outputs of -G and -dlto hold names that count all lines and
 M  --minimal. The outputs of -rdc and -G are known to differ under it.
 K  keeping in the cache: it touches no file but those that a result's dependencies list.
 L  a shared worker, in a link. nvJitLink is another library, with its own state.
-R  a replay: it touches no file, so it may come from a stranger's bundle.
+R  a replay or a rebuild: it touches no file, so it may come from a stranger's bundle or pack.
 
 The value is `-` for none, a `bool`, a `word`, `free` text, or the `flags` of an inner tool. `Facts` explains the notes.
 """
@@ -153,6 +153,7 @@ WCMKLR word  entry -e
 WCMKLR word  gpu-name -arch
 .CMK.R -     device-debug -g                   sets=optimization
 .CMK.R word  Ofast-compile -Ofc                sets=optimization
+.CMK.R word  register-usage-level -regUsageLevel
 .CM... word  output-file -o
 .CM... word  options-file -optf
 .CMK.R -     compile-as-tools-patch -astoolspatch

@@ -4,7 +4,7 @@ NVRTC takes each word whole (it neither unquotes nor splits), strips the spaces 
 word.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .flag_table import NVRTC, PTXAS, Facts, facts_of
@@ -59,6 +59,15 @@ def search_path(flags: Iterable[Flag]) -> list[str]:
     """The folders that these flags have NVRTC search for headers, in order."""
     endings = {"include-path": ("",), "use-bundled-headers": ("", "/cccl")}
     return [flag.value + ending for flag in flags for ending in endings.get(flag.name, ())]
+
+
+def for_ptxas(flags: Iterable[Flag]) -> Iterator[str]:
+    """What NVRTC hands on to ptxas for these flags, but for the architecture."""
+    for flag in flags:
+        if flag.name.startswith("ptxas:"):
+            yield f"--{flag.name.removeprefix('ptxas:')}={flag.value}".removesuffix("=")
+        elif flag.facts.ptxas:
+            yield flag.facts.ptxas.format(flag.value)
 
 
 def awaits_value(word: str) -> bool:

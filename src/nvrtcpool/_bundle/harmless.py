@@ -1,0 +1,26 @@
+"""The flags that may come from a stranger's bundle or pack, since they touch no file."""
+
+import re
+
+from nvrtcpool_worker.common.flag_table import REPLAY
+from nvrtcpool_worker.common.flags import Flag, parse, spell
+
+from .._resolve.overrides import without_lists
+
+
+def harmless(words: tuple[str, ...]) -> tuple[str, ...]:
+    return spell(filter(_is_harmless, parse(words)))
+
+
+def dropped_flags(words: tuple[str, ...]) -> tuple[str, ...]:
+    return spell(flag for flag in parse(words) if not _is_harmless(flag))
+
+
+def _is_harmless(flag: Flag) -> bool:
+    """Even a value can hold further flags, which an inner tool would split off."""
+    if flag.facts.value == "free":
+        return bool(flag.value)
+    return all(
+        REPLAY in each.facts.safe and re.fullmatch(r"(?:[\w$+]+(?:[-,][\w$+]+)*)?", each.value)
+        for each in (without_lists(flag) if len(flag.words) == 1 else [flag])
+    )

@@ -1,0 +1,133 @@
+"""`nvrtcpool pack`."""
+
+import os
+from argparse import Namespace
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from .. import ConfigError, Job, Options
+from .._base.numbers import format_size
+from .._cuda.symbols import plain_name
+from . import shared
+from .terminal import JOB_FAILED, complain, count_of, duration, progress, say, show_table
+
+if TYPE_CHECKING:
+    from .._pack.jobs import PackedJob
+    from .._pool.packing import Packer, Task
+
+_COLUMNS = "job", "kernel", "arch", "headers", "size", "recorded in", "only at"
+
+
+@shared.takes(*shared.SOURCE, *shared.POOL, *shared.LOG, "ray")
+def pack(
+    given: Namespace,
+    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Packs and CUDA C++ sources.")],
+    arch: Annotated[
+        list[str] | None, Option(metavar="A[,A]", help="Default: each job's own, and for a source the first GPU's.")
+    ] = None,
+    output: Annotated[Path | None, Option("-o", metavar="FILE", help="The pack to write.")] = None,
+    only_list: Annotated[bool, Option("--list", help="Show what the packs hold, and compile nothing.")] = False,
+) -> None:
+    """Compile the jobs of packs, and sources, into one pack. It needs neither a GPU nor the recorded program."""
+    from .._pack.format import Pack
+    from .._pool.packing import Packer, checked_archs, tasks_for
+
+    if only_list == (output is not None) or (only_list and arch):
+        raise ConfigError("give either -o FILE, to build a pack, or --list alone")
+    sources = [] if only_list else [path for path in inputs if not _is_pack(path)]
+    packs = {path: Pack(str(path)).jobs() for path in inputs if path not in sources}
+    if output is None:
+        for path, jobs in packs.items():
+            _list(path, jobs)
+        return
+    if output.resolve() in map(Path.resolve, sources):
+        raise ConfigError(f"{output} is a source, and would be overwritten: choose another output")
+    archs = checked_archs(shared.listed(arch) or None)
+    tasks = tasks_for([*_jobs_of(sources, given), *(job for jobs in packs.values() for job in jobs)], archs)
+
+    with shared.open_pool(given) as pool:
+        packer = Packer(pool._config, pool._settler(), output)
+        failed = _compile(packer, tasks)
+    if failed and output.resolve() in map(Path.resolve, packs):
+        complain(f"{output} is left as it was, since it would lose jobs: choose another output")
+    else:
+        packer.write()
+        _doubt(packs, packer, tasks)
+        say(f"{output}: {count_of(len(packer.contents.items), 'job')}" + f", and {failed:,} left out" * bool(failed))
+    raise typer.Exit(JOB_FAILED if failed else 0)
+
+
+def _is_pack(path: Path) -> bool:
+    if path.suffix.lower() == ".pack" or not path.is_file():
+        return path.suffix.lower() == ".pack"
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+
+
+def _jobs_of(sources: list[Path], given: Namespace) -> list[Job]:
+    if not sources and (named := [name for name in (*shared.SOURCE, "std_headers") if getattr(given, name)]):
+        flag = shared.ALL[named[0]].flags.split()[0]
+        raise ConfigError(f"{flag} is for sources, and there is none: a pack's jobs keep their own flags")
+    text = ",".join(given.options)
+    options = Options.parse(text, shared.arch_in(text) or "native")
+    return [Job.from_file(path, options=options, **shared.job_fields(given)) for path in sources]
+
+
+def _compile(packer: "Packer", tasks: "list[Task]") -> int:
+    """The number of jobs that failed."""
+    failed = 0
+    with closing(packer.compile(tasks)) as ended, progress(len(tasks)) as advance:
+        for task, error in ended:
+            if error:
+                failed += 1
+                complain(f"left out {task.name}{f' for {task.arch}' * bool(task.arch)}: {error}")
+            advance("failed" if error else "ok")
+    return failed
+
+
+def _doubt(packs: "dict[Path, list[PackedJob]]", packer: "Packer", tasks: "list[Task]") -> None:
+    """Says why the new pack may not serve the program for which the old packs were made."""
+    from .._pack.rebuild import doubts
+
+    ours = {item.compiler.name for item in packer.contents.items.values()}
+    for path, jobs in packs.items():
+        if ours and (others := {job.nvrtc for job in jobs} - ours):
+            complain(
+                f"{path} was made with NVRTC {', '.join(sorted(others))}. The new pack serves only programs that load "
+                f"NVRTC {min(ours)}: to build for another library, give --nvrtc"
+            )
+    doubted: dict[str, list[Task]] = defaultdict(list)
+    for task in tasks:
+        for reason in () if isinstance(task.origin, Job) else doubts(task.origin, task.arch):
+            doubted[reason].append(task)
+    for reason, some in doubted.items():
+        archs = ", ".join(sorted({str(task.arch) for task in some}))
+        complain(
+            f"{count_of(len(some), 'job')} for {archs}, such as {some[0].name}, may never hit: {reason}. "
+            "If so, they cannot hit until you record the program on such a GPU"
+        )
+
+
+def _list(path: Path, jobs: "list[PackedJob]") -> None:
+    made_with = ", ".join(sorted({job.nvrtc for job in jobs}))
+    size = format_size(os.path.getsize(path))
+    say(f"{path}: {count_of(len(jobs), 'job')}, {size}" + f", made with NVRTC {made_with}" * bool(jobs))
+    rows = (
+        (
+            os.path.basename(job.request.name),
+            "(stops at a missing header)" if job.fails else plain_name(job.kernel) or None,
+            job.arch,
+            len(job.tree.files) + len(job.request.headers),
+            format_size(job.size),
+            duration(job.seconds) if job.seconds else None,
+            ", ".join(job.pinned) or None,
+        )
+        for job in jobs
+    )
+    if jobs:
+        show_table(_COLUMNS, sorted(rows, key=lambda row: tuple(map(str, row[:3]))))

@@ -1,0 +1,1 @@
+"""Packs: jobs, their headers and their binaries in one file. docs/packs.md describes them."""

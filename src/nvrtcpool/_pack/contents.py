@@ -1,0 +1,125 @@
+"""Collects results for a pack, each distinct job once."""
+
+import os
+import re
+from dataclasses import replace
+
+from nvrtcpool_worker.common import files, wire
+
+from .._base.errors import ConfigError
+from .._base.files import write_atomically
+from .._cache import Entry, Keys, why_uncacheable
+from .._cache.libraries import short_digest
+from .._cache.path_uses import TextOf
+from .._cache.roots import folders_of, with_made_up_roots
+from .._cuda.symbols import first_kernel
+from .._model.binary import OUTPUTS
+from .._resolve.resolver import ResolvedJob
+from . import format
+from .format import Compiler, Item
+from .jobs import PackedJob, Tree
+from .lookup import checked_path
+from .trees import Trees
+
+
+class LeftOut(Exception):
+    """A job cannot be in a pack. The argument says why."""
+
+
+def check_cacheable(job: ResolvedJob) -> None:
+    if not job.settings.cacheable:
+        raise LeftOut(why_uncacheable(replace(job, for_pack=False)))
+
+
+class Contents:
+    def __init__(self, path: object, keys: Keys) -> None:
+        """Raises ConfigError if the file could not be written, so that no work is done in vain."""
+        self.path, self._keys = os.path.realpath(checked_path(path)), keys
+        self.items: dict[tuple[str, str], Item] = {}  # by their entries' keys and variants
+        self._trees = Trees()
+        if os.path.exists(self.path) and not os.path.isfile(self.path):
+            raise ConfigError(f"cannot write the pack {self.path}: it is not a file")
+        try:
+            write_atomically(probe := f"{self.path}.{os.urandom(6).hex()}.tmp", b"")
+            os.unlink(probe)
+        except OSError as error:
+            raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
+
+    def add(
+        self,
+        job: ResolvedJob,
+        result: wire.Result,
+        earlier: PackedJob | None = None,
+        text_of: TextOf | None = None,
+        *,
+        first_stays: bool = False,
+    ) -> bool:
+        """Whether the job is new. `earlier` is the job as another pack held it. Raises LeftOut."""
+        assert isinstance(job.request, wire.Compile)
+        check_cacheable(job)
+        if result.dependencies is None:
+            raise LeftOut("its result depends on the clock, or on files that changed or cannot all be known")
+        name = earlier.cache_key if earlier else self._keys.name
+        # The `stat` figures are this machine's, and a hit lists its dependencies in another order than a compile.
+        dependencies = tuple(sorted((*each[:2], None) for each in result.dependencies))
+        result = result._replace(dependencies=dependencies)
+        entry = Entry.of(self._keys.of(job, name=name), job, result, text_of)
+        if (known := self.items.get(place := (entry.key, entry.variant))) and first_stays:
+            return False
+        try:
+            trees = (earlier.tree, earlier.nearby) if earlier else self._trees.of(job.request, dependencies)
+        except (OSError, ConfigError) as error:
+            raise LeftOut(str(error)) from None
+        compiler = self._compiler(job)
+        item = Item(_packed(job, name, trees, entry, result, compiler), compiler, entry.key, format.compressed(entry))
+        self.items[place] = min(item, known or item, key=_rank)
+        return not known
+
+    def write(self) -> None:
+        """Other threads may add meanwhile."""
+        try:
+            format.write(self.path, [item for _, item in sorted(self.items.copy().items())])
+        except OSError as error:
+            raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
+
+    def _compiler(self, job: ResolvedJob) -> Compiler:
+        nvrtc = job.toolkit.nvrtc
+        digests = self._keys.digests(nvrtc)
+        versions = re.findall(r"builtins\.so\.(\d+\.\d+)", " ".join(files.library_files(nvrtc.path, nvrtc.builtins)))
+        name = f"{' '.join(versions[-1:])} ({short_digest(digests)})".strip()
+        return Compiler(name, digests, with_made_up_roots(job.toolkit.include_dirs))
+
+
+def _packed(
+    job: ResolvedJob, name: str, trees: tuple[Tree, Tree], entry: Entry, result: wire.Result, nvrtc: Compiler
+) -> PackedJob:
+    request = job.request
+    assert isinstance(request, wire.Compile)
+    needs_directory = job.settings.records_paths or any(each.has_relative_paths for each in trees)
+    directory = request.directory if needs_directory else "/"
+    pinned = [*entry.pins[folders_of(job).toolkit_roots :], directory if job.settings.records_paths else None]
+    return PackedJob(
+        request=request._replace(toolkit_dirs=(), directory=directory, submitted_ns=0),
+        cache_key=name,
+        tree=trees[0],
+        nearby=trees[1],
+        seconds=entry.seconds,
+        fails=bool(result.status),
+        nvrtc=nvrtc.name,
+        kernel=first_kernel(entry.outputs.get("ptx", b"")),
+        size=sum(len(entry.outputs.get(kind, b"")) for kind in OUTPUTS),
+        pinned=tuple(dict.fromkeys(filter(None, pinned))),
+    )
+
+
+def _rank(item: Item) -> tuple[object, ...]:
+    """Jobs in different folders can have one entry. Which of them stays must not depend on which came first."""
+    request = item.job.request
+    return (
+        -item.job.seconds,
+        request.name,
+        request.directory,
+        request.flags,
+        item.job.tree.identity,
+        item.job.nearby.identity,
+    )

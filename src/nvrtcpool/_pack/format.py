@@ -1,0 +1,217 @@
+"""A pack's file, in format 1. docs/packs.md describes it.
+
+`zipfile` takes time for each member of an archive. So there are five members however many jobs there are, and a hit
+reads only the manifest, the index and its own entry.
+"""
+
+import io
+import json
+import math
+import os
+import struct
+import weakref
+import zipfile
+import zlib
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from nvrtcpool_worker.common import wire
+
+from .._base.errors import ConfigError
+from .._bundle import archive
+from .._bundle.archive import checked_text
+from .._cache import Entry
+from .._cache.keys import Digests
+from .._model.job import MAX_TEXT_BYTES
+from .jobs import PackedJob, Tree
+
+_FORMAT = 1
+_MANIFEST, _INDEX, _ENTRIES, _JOBS, _TEXTS = "pack.json", "index", "entries", "jobs.json", "texts"
+_RECORD = struct.Struct("<32sQI")  # of the index: a key, and its entry's offset and length
+_LOCAL_HEADER = struct.Struct(
+    "<26xHH"
+)  # what ZIP puts before a member. A name and extra fields of these lengths follow
+
+
+class Compiler(NamedTuple):
+    """An NVRTC that made some of the entries."""
+
+    name: str
+    digests: Digests
+    include_dirs: tuple[str, ...]  # its toolkit's, with made-up roots
+
+
+class Item(NamedTuple):
+    job: PackedJob
+    compiler: Compiler
+    key: str
+    entry: bytes  # from `compressed`
+
+
+def compressed(entry: Entry) -> bytes:
+    return zlib.compress(wire.pack(entry))
+
+
+def write(path: str, items: Sequence[Item]) -> None:
+    """The items are in the order of their keys."""
+    manifest = {
+        "format": _FORMAT,
+        "compilers": [
+            {"name": name, "digests": [each.hex() for each in digests], "include_dirs": folders}
+            for name, digests, folders in sorted({item.compiler for item in items})
+        ],
+        "archs": sorted({arch for item in items if (arch := item.job.arch)}),
+        "cache_keys": sorted({item.job.cache_key for item in items}),
+    }
+    index, offset = [], 0
+    for item in items:
+        index.append(_RECORD.pack(bytes.fromhex(item.key), offset, len(item.entry)))
+        offset += len(item.entry)
+    jobs, texts = _describe([item.job for item in items])
+    members = {_MANIFEST: json.dumps(manifest, indent=2).encode(), _INDEX: b"".join(index), _JOBS: jobs, _TEXTS: texts}
+    if sum(map(len, members.values())) > archive.MAX_UNPACKED:
+        raise ConfigError(f"the jobs of {path} are over a pack's limit of {archive.MAX_UNPACKED >> 20} MiB: make two")
+    archive.write(path, members | {_ENTRIES: b"".join(item.entry for item in items)}, stored=(_INDEX, _ENTRIES))
+
+
+class Pack:
+    """The file stays open, so it may be replaced or deleted. `entries` is safe from any thread, and after a fork."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with self.reading():
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            with open(self._descriptor, "rb", closefd=False) as file, zipfile.ZipFile(file) as members:
+                to_unpack = [each for each in members.infolist() if each.filename != _ENTRIES or each.compress_type]
+                manifest = archive.manifest_of(members, _MANIFEST, _FORMAT, to_unpack)
+                self._index, self._read = members.read(_INDEX), self._reader(members)
+            self.compilers = [
+                Compiler(str(each["name"]), tuple(map(bytes.fromhex, each["digests"])), _texts(each["include_dirs"]))
+                for each in manifest["compilers"]
+            ]
+            self.archs, self.cache_keys = _texts(manifest["archs"]), _texts(manifest["cache_keys"])
+
+    def reading(self) -> AbstractContextManager[None]:
+        return archive.reading(self.path, "a pack that can be used")
+
+    def entries(self, key: str) -> Iterator[Entry]:
+        """Call it within `reading`."""
+        wanted, starts = bytes.fromhex(key), range(0, len(self._index), _RECORD.size)
+        for start in starts[bisect_left(starts, wanted, key=lambda start: self._index[start : start + 32]) :]:
+            found, offset, length = _RECORD.unpack_from(self._index, start)
+            if found != wanted:
+                return
+            if (entry := self._entry(offset, length)).key != key:
+                raise ValueError("it is damaged: its index leads to the wrong entry")
+            yield entry
+
+    def jobs(self) -> list[PackedJob]:
+        """This checks the whole file."""
+        with self.reading(), open(self._descriptor, "rb", closefd=False) as file, zipfile.ZipFile(file) as members:
+            with members.open(_ENTRIES) as entries:
+                while entries.read(1 << 20):  # which compares its CRC at the end
+                    pass
+            return _read_jobs(json.loads(members.read(_JOBS)), members.read(_TEXTS))
+
+    def _reader(self, members: zipfile.ZipFile) -> Callable[[int, int], bytes]:
+        descriptor, info = self._descriptor, members.getinfo(_ENTRIES)
+        if info.compress_type != zipfile.ZIP_STORED:  # someone has unpacked the pack, and zipped it again
+            data = members.read(info)
+            return lambda offset, length: data[offset : offset + length]
+        header = os.pread(descriptor, _LOCAL_HEADER.size, info.header_offset)
+        start = info.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(header))
+        return lambda offset, length: os.pread(descriptor, min(length, info.file_size), start + offset)
+
+    def _entry(self, offset: int, length: int) -> Entry:
+        try:
+            payload = (stream := zlib.decompressobj()).decompress(self._read(offset, length), wire.MAX_PAYLOAD)
+        except zlib.error as error:
+            raise ValueError(f"it is damaged ({error})") from None
+        if not stream.eof:
+            raise ValueError("an entry is cut short, or is too large")
+        return Entry(*wire.unpack(payload))
+
+
+def _describe(jobs: Sequence[PackedJob]) -> tuple[bytes, bytes]:
+    """The members `jobs.json` and `texts`. Each text and each tree is there once, and is known by its number."""
+    texts: dict[bytes, int] = {}
+    trees = {tree.identity: tree for job in jobs for tree in (job.tree, job.nearby)}
+    tree_numbers = {identity: number for number, identity in enumerate(trees)}
+
+    def numbered(named: dict[str, bytes]) -> dict[str, int]:
+        return {name: texts.setdefault(text, len(texts)) for name, text in named.items()}
+
+    def fields(job: PackedJob) -> dict[str, object]:
+        names = "name", "directory", "flags", "name_expressions", "pch", "std_headers", "verbatim"
+        return {
+            **{name: getattr(job.request, name) for name in names},
+            **numbered({"source": job.request.source}),
+            "headers": numbered(job.request.headers),
+            "tree": tree_numbers[job.tree.identity],
+            "nearby": tree_numbers[job.nearby.identity],
+            **{name: value for name, value in vars(job).items() if name not in ("request", "tree", "nearby")},
+        }
+
+    described = {
+        "jobs": list(map(fields, jobs)),
+        "trees": [
+            {"files": numbered(each.files), "folders": each.folders, "absent": each.absent} for each in trees.values()
+        ],
+        "text_lengths": list(map(len, texts)),
+    }
+    return json.dumps(described, indent=1).encode(), b"".join(texts)
+
+
+def _read_jobs(described: Any, all_texts: bytes) -> list[PackedJob]:
+    stream = io.BytesIO(all_texts)
+    texts = [stream.read(length) for length in described["text_lengths"]]
+
+    def named(numbers: Any) -> dict[str, bytes]:
+        found = {checked_text(name): texts[number] for name, number in numbers.items()}
+        if sum(map(len, found.values())) > MAX_TEXT_BYTES:
+            raise ValueError(f"it is too large: a job's headers are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        return found
+
+    def tree(fields: Any) -> Tree:
+        made = Tree(named(fields["files"]), _texts(fields["folders"]), _texts(fields["absent"]))
+        if "" in (*made.files, *made.absent):
+            raise ValueError("a path is empty")
+        return made
+
+    def job(fields: Any) -> PackedJob:
+        request = wire.Compile(
+            source=texts[fields["source"]],
+            name=checked_text(fields["name"]),
+            headers=named(fields["headers"]),
+            name_expressions=_texts(fields["name_expressions"]),
+            flags=_texts(fields["flags"]),
+            toolkit_dirs=(),
+            directory=os.path.join("/", checked_text(fields["directory"])),
+            pch=bool(fields["pch"]),
+            std_headers=bool(fields["std_headers"]),
+            verbatim=bool(fields["verbatim"]),
+        )
+        if not math.isfinite(seconds := float(fields["seconds"])):
+            raise ValueError(f"a job took {seconds} seconds")
+        return PackedJob(
+            request=request,
+            cache_key=checked_text(fields["cache_key"]),
+            tree=trees[fields["tree"]],
+            nearby=trees[fields["nearby"]],
+            seconds=seconds,
+            fails=bool(fields["fails"]),
+            nvrtc=str(fields["nvrtc"]),
+            kernel=str(fields["kernel"]),
+            size=int(fields["size"]),
+            pinned=_texts(fields["pinned"]),
+        )
+
+    trees = list(map(tree, described["trees"]))
+    return list(map(job, described["jobs"]))
+
+
+def _texts(values: Any) -> tuple[str, ...]:
+    return tuple(map(checked_text, values))

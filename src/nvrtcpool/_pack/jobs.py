@@ -1,0 +1,73 @@
+"""A job as a pack holds it: all that it takes to compile it again, with no other file but the toolkit's."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common.flags import parse, values
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """What the job's includes could find in the user's folders, by the paths as NVRTC would spell them.
+
+    An entry's absent paths are shortened to the first folder that is missing. So a rebuild needs the same folders.
+    """
+
+    files: dict[str, bytes]
+    folders: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()
+
+    @cached_property
+    def digests(self) -> dict[str, bytes]:
+        return {path: files.digest_of(text) for path, text in self.files.items()}
+
+    @cached_property
+    def identity(self) -> bytes:
+        return files.digest_of(wire.pack((self.digests, self.folders, self.absent)))
+
+    @property
+    def has_relative_paths(self) -> bool:
+        return any(path and not os.path.isabs(path) for path in (*self.files, *self.folders))
+
+    def other_files_in(self, request: wire.Compile, dependencies: Iterable[wire.Dependency]) -> Iterator[str]:
+        """The files that a compile read, and that are neither ours nor the toolkit's."""
+        ours = {(files.tidy(path), digest) for path, digest in self.digests.items()}
+        for path, digest, _ in dependencies:
+            if files.is_contents(digest) and not is_toolkits(path, request) and (files.tidy(path), digest) not in ours:
+                yield path
+
+    def is_at(self, directory: str) -> bool:
+        folders = dict.fromkeys((".", *filter(None, self.folders)), files.FOLDER)
+        expected = dict.fromkeys(self.absent, files.ABSENT) | folders | self.digests
+        return files.unchanged([(path, digest, None) for path, digest in expected.items()], directory)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedJob:
+    request: wire.Compile  # without a toolkit
+    cache_key: str
+    tree: Tree  # which many jobs may share
+    nearby: Tree  # where else this job looked, such as beside its source. It has no files
+    seconds: float  # that its compile took when it was recorded; 0 if it never was
+    fails: bool  # its entry is a failure, for want of a header
+    nvrtc: str  # this field and the rest describe its entry, for a person
+    kernel: str
+    size: int
+    pinned: tuple[str, ...]  # the user's folders that must not move
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.nearby.is_at(self.request.directory) and self.tree.is_at(self.request.directory)
+
+    @property
+    def arch(self) -> str | None:
+        """None if the program left it to NVRTC."""
+        return [None, *values(parse(self.request.flags), "gpu-architecture")][-1]
+
+
+def is_toolkits(path: str, request: wire.Compile) -> bool:
+    """As the cache sees it: by the start of the path, even if ".." follows."""
+    return f"{path}/".startswith(tuple(f"{folder}/" for folder in request.toolkit_dirs))

@@ -1,0 +1,76 @@
+"""Serves jobs from packs, by the cache's rules."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain
+
+from nvrtcpool_worker.common import wire
+
+from .._base.errors import ConfigError
+from .._base.machine import absolute
+from .._cache import Keys, why_uncacheable
+from .._cache.entries import first_to_serve, keys_to_try, why_no_entry
+from .._resolve.resolver import ResolvedJob
+from .format import Compiler, Pack
+
+
+class Packs:
+    def __init__(self, paths: object, keys: Keys) -> None:
+        if isinstance(paths, (str, bytes, os.PathLike)) or not isinstance(paths, Iterable):
+            raise ConfigError(f"packs must be a sequence such as ['kernels.pack'], not {paths!r}")
+        self.paths = tuple(map(checked_path, paths))
+        self._packs, self._keys = list(map(Pack, self.paths)), keys
+
+    def look_up(self, job: ResolvedJob) -> wire.Result | str:
+        """A result, or the reason why there is none. Raises ConfigError if a pack is damaged."""
+        if isinstance(job.request, wire.Link):
+            return "packs hold no links"
+        if not job.settings.cacheable:
+            return why_uncacheable(job)
+        reasons = []
+        for pack in self._packs:
+            with pack.reading():
+                found = self._find(pack, job)
+            if isinstance(found, wire.Result):
+                return found
+            reasons.append(f"in the pack {pack.path}, {found}")
+        return "; ".join(reasons)
+
+    def _find(self, pack: Pack, job: ResolvedJob) -> wire.Result | str:
+        if job.toolkit.library:
+            digests = self._keys.digests(job.toolkit.nvrtc)
+            jobs = [(job, digests)] * any(each.digests == digests for each in pack.compilers)
+        else:
+            jobs = [(_with_toolkit_of(each, job), each.digests) for each in pack.compilers]
+        objection = None
+        for candidate, digests in jobs:
+            keys = keys_to_try(self._keys.of(candidate, digests), candidate)
+            found = first_to_serve(chain.from_iterable(map(pack.entries, keys)), keys[0], candidate)
+            if isinstance(found, wire.Result):
+                return found
+            objection = objection or found
+        return objection or self._why_no_entry(pack, job, has_its_nvrtc=bool(jobs))
+
+    def _why_no_entry(self, pack: Pack, job: ResolvedJob, *, has_its_nvrtc: bool) -> str:
+        if not pack.compilers:
+            return "there are no jobs"
+        if not has_its_nvrtc:
+            return f"the binaries are of another NVRTC: {', '.join(sorted({each.name for each in pack.compilers}))}"
+        if pack.archs and job.arch not in pack.archs:
+            return f"the binaries are for {', '.join(pack.archs)}, and not for {job.arch}"
+        if self._keys.name not in pack.cache_keys:
+            return f"the jobs have another cache_key: {', '.join(map(repr, pack.cache_keys))}"
+        return why_no_entry(job, "no entry has this source with this name and these flags")
+
+
+def checked_path(path: object) -> str:
+    if not isinstance(path, (str, os.PathLike)) or "\0" in (text := os.fsdecode(path)) or not text:
+        raise ConfigError(f"{path!r} is not the path of a pack (for a zipped package, use importlib.resources.as_file)")
+    return str(absolute(text))
+
+
+def _with_toolkit_of(compiler: Compiler, job: ResolvedJob) -> ResolvedJob:
+    assert isinstance(job.request, wire.Compile)
+    folders = job.toolkit._replace(include_dirs=compiler.include_dirs).folders(job.request.std_headers)
+    return replace(job, request=job.request._replace(toolkit_dirs=folders))

@@ -1,0 +1,84 @@
+"""Turns a pack's jobs into the jobs that their program would send for another architecture, or to another NVRTC."""
+
+import re
+import shlex
+from collections.abc import Hashable, Iterator
+
+from nvrtcpool_worker.common.flags import parse, spell
+from nvrtcpool_worker.common.wire import to_c
+
+from .._bundle.harmless import dropped_flags
+from .._resolve import overrides
+from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, Resolver, check_words
+from .._resolve.settings import settings_of
+from .contents import LeftOut
+from .jobs import PackedJob
+
+_ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
+_DIGEST = re.compile("[0-9a-f]{32}")
+
+
+def arch_for(packed: PackedJob, wanted: str | None) -> str | None:
+    """A recorded program that asked for PTX will do so on any GPU, and for the same GPU it will ask as it did."""
+    own, asked = _ARCH.fullmatch(packed.arch or ""), _ARCH.fullmatch(wanted or "")
+    if not (own and asked):
+        return packed.arch
+    if not packed.request.verbatim or asked[1] == "compute":
+        return wanted
+    return f"{own[1]}_{asked[2]}{asked[3] or (own[3] if own[2] == asked[2] else '')}"
+
+
+def identity(packed: PackedJob, arch: str | None) -> Hashable:
+    """Equal for packed jobs that become the same job."""
+    request = packed.request._replace(flags=_flags_for(packed, arch), headers={})
+    return (
+        *request[:2],
+        *request[3:],
+        *packed.request.headers.items(),
+        packed.cache_key,
+        packed.tree.identity,
+        packed.nearby.identity,
+    )
+
+
+def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> ResolvedJob:
+    """Raises LeftOut and ConfigError."""
+    request = packed.request
+    check_words((request.name, *request.flags, *request.name_expressions, *request.headers))
+    if dropped := dropped_flags(request.flags):
+        raise LeftOut(f"{shlex.join(dropped)} is not known to touch no file, and a pack may come from anyone")
+    flags = overrides.apply(parse(_flags_for(packed, arch)), overrides.overrides())
+    settings = settings_of([flag for flag in flags if flag.name != "gpu-architecture"])
+    has_toolkit = request.std_headers or not request.verbatim
+    folders = resolver.toolkit.folders(request.std_headers) if has_toolkit else ()
+    request = request._replace(flags=spell(flags), toolkit_dirs=folders)
+    pools = resolver.toolkit, resolver.fallbacks, resolver.limit
+    return ResolvedJob(request, arch or DEFAULT_ARCH, resolver.timeout, settings, *pools, log_files=resolver.log_files)
+
+
+def doubts(packed: PackedJob, arch: str | None) -> Iterator[str]:
+    """The signs that for this architecture, the program would send another job than the job in the pack."""
+    own, new, request = _ARCH.fullmatch(packed.arch or ""), _ARCH.fullmatch(arch or ""), packed.request
+    if not (own and new) or own[2] == new[2]:
+        return
+    if _DIGEST.search(request.name.rpartition("/")[2]):
+        yield "the name is a digest. If that covers the architecture, as CuPy's does, the program sends another name"
+    mention = re.compile(rb"(?i)(?:sm|compute|arch|cc)_?%s(?!\d)" % own[2].encode())
+    macros = to_c(" ".join(flag.value for flag in parse(request.flags) if flag.macro))
+    if mention.search(to_c(request.name.rpartition("/")[2])):
+        yield f"the name spells out {packed.arch}, so the program may send another name"
+    if any(map(mention.search, (request.source, *request.headers.values(), *map(to_c, request.name_expressions)))):
+        yield f"the source spells out {packed.arch}, so the program may send another source"
+    if mention.search(macros) or re.search(rb"(?i)(?:sm|compute|arch|cc|cap)\w*=%s0?\b" % own[2].encode(), macros):
+        yield f"a macro spells out {packed.arch}, so the program may send another value"
+    if request.verbatim and own[3] and not new[3]:
+        yield f"the program asked for {packed.arch}, so it may ask for {arch}{own[3]}"
+
+
+def _flags_for(packed: PackedJob, arch: str | None) -> tuple[str, ...]:
+    """The flags keep their order and their spellings, which the key holds."""
+    return tuple(
+        word.replace(flag.value, arch) if arch and flag.name == "gpu-architecture" else word
+        for flag in parse(packed.request.flags)
+        for word in flag.words
+    )

@@ -1,0 +1,56 @@
+"""Records a server's jobs in a pack. The file is written again from time to time, in case `run` itself is killed."""
+
+import os
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+
+from nvrtcpool_worker.common import wire
+
+from .._base.errors import ConfigError
+from .._base.threads import Helpers
+from .._cache import Keys, is_worth_keeping
+from .._resolve.resolver import ResolvedJob
+from .contents import Contents, LeftOut
+
+_REST = 20  # times as long as a write took, before the next write
+
+
+class Recorder:
+    def __init__(self, path: object, keys: Keys) -> None:
+        self._contents = Contents(path, keys)
+        self.path = self._contents.path
+        self.left_out: Counter[str] = Counter()  # by the reason
+        self._adding, self._writing = threading.Lock(), threading.Lock()
+        self._thread, self._written = Helpers("record", 1), 0
+        if not os.path.exists(self.path):
+            self._contents.write()
+
+    def add(self, job: ResolvedJob, result: wire.Result) -> None:
+        """Call it before the program has its answer, since the program may then delete the job's headers."""
+        if isinstance(job.request, wire.Link) or not is_worth_keeping(job, result):
+            return
+        with self._adding:
+            try:
+                if self._contents.add(job, result, first_stays=True):
+                    self._thread.run(self._write_meanwhile)
+            except Exception as exception:  # the program must get its binary all the same
+                self.left_out[str(exception) if isinstance(exception, LeftOut) else repr(exception)] += 1
+
+    def finish(self) -> int:
+        """The number of jobs. Without any, an earlier pack stays as it is. Raises ConfigError."""
+        self._write()
+        return self._written
+
+    def _write_meanwhile(self) -> None:
+        began = time.monotonic()
+        with suppress(ConfigError):  # `finish` tries again
+            self._write()
+        time.sleep(_REST * (time.monotonic() - began))
+
+    def _write(self) -> None:
+        with self._writing:
+            if (count := len(self._contents.items)) > self._written:
+                self._contents.write()
+                self._written = count
