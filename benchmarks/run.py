@@ -12,6 +12,7 @@ import bench_generated
 import bench_hosts
 import bench_limits
 import bench_log
+import bench_packs
 import bench_ray
 import bench_service
 import bench_sweeps
@@ -43,6 +44,8 @@ ON_REQUEST = {
     "make": bench_service.make,
     "log": bench_log.log,
     "million": bench_limits.million,
+    "large-pack": bench_packs.large,
+    "torch-pack": bench_packs.torch,
     "ray": bench_ray.cluster,
     "kernel-tuner": bench_hosts.kernel_tuner,
     "cupy": bench_hosts.cupy,

@@ -177,6 +177,20 @@ class PoolContract:
         (tmp_path / "value.h").write_text("#define VALUE 2\n")
         assert pool.compile(job).cubin != first.cubin
 
+    def test_it_builds_a_pack_that_a_local_pool_can_use(self, make_pool, tmp_path):
+        (tmp_path / "value.h").write_text("#define VALUE 1\n")
+        source = '#include <value.h>\n#include <cuda_fp16.h>\nextern "C" __global__ void k(int *o) { *o = VALUE; }'
+        job, pool = Job(source, include_dirs=[tmp_path]), make_pool()
+        for _ in ("compiles", "hits"):
+            failed = pool.pack([job, "nonsense"], path := tmp_path / "k.pack", archs=["sm_80"])
+            assert [(each.job.source, type(each.error)) for each in failed] == [("nonsense", CompileError)]
+            with nvrtcpool.Pool(1, arch="sm_80", packs=[path], cache=False) as reader:
+                binary = reader.compile(job)
+                assert binary.cached and outputs(binary) == outputs(direct(source, [f"-I{tmp_path}"], arch="sm_80"))
+        (tmp_path / "value.h").write_text("#define VALUE 2\n")
+        with nvrtcpool.Pool(1, arch="sm_80", packs=[path], cache=False) as reader:
+            assert not reader.compile(job).cached
+
     def test_each_job_gets_one_line_in_the_log(self, make_pool, monkeypatch, tmp_path, needs):
         needs(12, 4)
         make_pool().close()  # a server that starts for this must not inherit the variable

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from differences import call_of, job_fields, pool_fields, source_of
+from differences import call_of, job_of, pool_fields
 
 import nvrtcpool
 from direct import locate
@@ -25,6 +25,7 @@ _SERVERS_FLAGS = {
     "memory_limit": lambda size: ["--memory-limit", size] * (size != "auto"),
     "cache": lambda on: ["--no-cache"] * (not on),
     "nvrtc": lambda path: ["--nvrtc", path] * bool(path),
+    "packs": lambda paths: [word for path in paths for word in ("--pack", path)],
 }
 _RUNS_FLAGS = _SERVERS_FLAGS | {
     "timeout": lambda seconds: ["--timeout", seconds],
@@ -86,7 +87,15 @@ class Local:
     def submit(self, case, twin):
         """A `twin` is a second pool with the same settings."""
         os.chdir(case["directory"])
-        return self.pool(case, twin).submit(source_of(case), **job_fields(case))
+        return self.pool(case, twin).submit(job_of(case))
+
+    def pack(self, cases):
+        """The paths of new packs, which hold the cases that can be packed."""
+        paths = [self._new_path() for _ in cases]
+        for case, path in zip(cases, paths, strict=True):
+            os.chdir(case["directory"])
+            self.pool(case, twin=False).pack([job_of(case)], path)
+        return paths
 
     def pool(self, case, twin):
         settings = pool_fields(case)
@@ -125,7 +134,7 @@ class Local:
             self._opened[repr(identity)] = make()
         return self._opened[repr(identity)]
 
-    def _new_socket(self):
+    def _new_path(self):
         return self._folder / os.urandom(4).hex()
 
 
@@ -142,7 +151,7 @@ class Connected(Local):
         )
 
     def _serve(self, flags):
-        command = [*COMMAND, "serve", "--socket", path := self._new_socket(), *flags]
+        command = [*COMMAND, "serve", "--socket", path := self._new_path(), *flags]
         server = self._stack.enter_context(subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE))
         self._stack.callback(server.send_signal, signal.SIGTERM)
         assert server.stderr.readline().startswith(b"Listening")
@@ -161,6 +170,21 @@ class Run(Local):
         server = self._host(case, twin).server
         return self._once(server, lambda: self._closing(nvrtcpool.connect(server)))
 
+    def pack(self, cases):
+        with ExitStack() as stack:
+            wrapper = [
+                *COMMAND,
+                "run",
+                *flags_for(pool_fields(cases[0]), _RUNS_FLAGS),
+                "--record",
+                path := self._new_path(),
+                "--",
+            ]
+            host = Host(self._new_path(), stack, wrapper)
+            for future in [host.submit(call_of(case | {"pool.std_headers": False})) for case in cases]:
+                future.result(PATIENCE)
+        return [path]
+
     def answer(self, future, case):
         return future.result(PATIENCE)
 
@@ -173,4 +197,4 @@ class Run(Local):
     def _host(self, case, twin):
         flags = flags_for(pool_fields(case), _RUNS_FLAGS)
         wrapper = [*COMMAND, "run", *flags, "--"]
-        return self._once((flags, twin), lambda: Host(self._new_socket(), self._stack, wrapper))
+        return self._once((flags, twin), lambda: Host(self._new_path(), self._stack, wrapper))

@@ -6,6 +6,7 @@ and the parts of the source. "{root}" stands for a folder with two projects, `a`
 
 from typing import NamedTuple
 
+import nvrtcpool
 from direct import locate
 from nvrtcpool._cuda.toolkit import STD_HEADERS
 from support import ARCH, COSTLY, CRASH, late
@@ -130,6 +131,7 @@ DIFFERENCES = {
         Difference("pool.nvrtc", (None, "{root}/other_nvrtc")),
         Difference("pool.std_headers", (False, True), {"body": "probes"}),
         Difference("pool.fallbacks", ((), (CURE,)), _CRASHES),
+        Difference("pool.packs", ((), ("{root}/usual.pack",))),
     ],
     "places": [
         Difference("include_dirs", (("{root}/a/inc",), ("{root}/b/inc",), ("{root}/a/crashing",)), _FOLDERS),
@@ -146,7 +148,7 @@ DIFFERENCES = {
 }
 # The settings that must change no answer, unless a limit is reached.
 NEUTRAL = {"timeout", "tag", *(f"pool.{name}" for name in ("workers", "timeout", "memory_limit", "cache", "cache_key"))}
-NEUTRAL |= {"pool.accelerate", "pool.nvrtc"}
+NEUTRAL |= {"pool.accelerate", "pool.nvrtc", "pool.packs"}
 
 _NOT_OF_A_JOB = {"directory", "includes", "costly", "shape", "heavy", "body"}
 
@@ -164,6 +166,10 @@ def source_of(case):
     heavy = f"{HEAVY}// {case['heavy']}\n" if case["heavy"] else ""
     includes = COSTLY * case["costly"] + INCLUDES[case["includes"]]
     return SHAPES[case["shape"]].format(includes, heavy + KERNEL % BODIES[case["body"]])
+
+
+def job_of(case):
+    return nvrtcpool.Job(source_of(case), **job_fields(case))
 
 
 def job_fields(case):

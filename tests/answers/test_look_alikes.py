@@ -23,7 +23,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from world import World
 
 import nvrtcpool
+from command import invoke
 from nvrtcpool._cache import open_store
+from packing import jobs_in
 from support import is_gone, wait_until
 
 EVERY_DIFFERENCE = [each for group in DIFFERENCES.values() for each in group]
@@ -141,6 +143,19 @@ class LookAlikes(RuleBasedStateMachine):
             job.right = self.world.right_answers(job.case, may_die=True)
         self.check()
 
+    def meanwhile_they_are_packed_and_rebuilt_without_their_files(self, cases):
+        self.check()
+        packs, project = self.clients.pack(cases), self.world.root / "a"
+        away = project.rename(self.world.root / "away")
+        done = invoke("pack", *packs, "-o", rebuilt := f"{packs[0]}.rebuilt")
+        assert done.returncode in (0, 1), done.stderr
+        away.rename(project)
+        self.counts["rebuilt"] += len(jobs_in(rebuilt))
+        packed = [case | {"pool.packs": (rebuilt, *map(str, packs)), "pool.cache": False} for case in cases]
+        self.submit(packed)
+        self.check()
+        self.edit(packed, "a/inc")
+
     def edit(self, cases, folder):
         self.check(lambda job: job.saw_an_edit)  # after two edits, a job could have seen a part of each
         self.submit(cases)
@@ -200,7 +215,7 @@ def test_every_job_gets_its_own_answer(kind, group, request):
         machine,
         settings=settings(
             max_examples=runs or 1,
-            stateful_step_count=1 + max(len(differences), 8),  # the shuffle, and enough for each difference and event
+            stateful_step_count=1 + max(len(differences), 9),  # the shuffle, and enough for each difference and event
             phases=[Phase.generate],  # a run depends on timing, so it cannot be shrunk
             deadline=None,
             database=None,

@@ -4,8 +4,9 @@ import tempfile
 from pathlib import Path
 
 from clients import DIED, Host
-from differences import CURE, HEADERS, SHORT, SMALL, USUAL, call_of, placed
+from differences import CURE, HEADERS, SHORT, SMALL, USUAL, call_of, job_of, placed, pool_fields
 
+import nvrtcpool
 from direct import locate
 from support import PATIENCE, ROOT
 
@@ -21,6 +22,9 @@ class World:
         # `make soak` and CI install another release. Without one, the same release by another path has to do.
         other = max(ROOT.glob(".toolkits/13*/*/*/lib/libnvrtc.so.*"), default=locate()[0])
         (self.root / "other_nvrtc").symlink_to(other)
+        usual = placed(USUAL, self.root)
+        with nvrtcpool.Pool(**pool_fields(usual), cache=False) as pool:
+            assert pool.pack([job_of(usual)], self.root / "usual.pack") == []
 
     def look_alikes(self, difference, background):
         shared = USUAL | background | difference.shows_with

@@ -43,6 +43,23 @@ def test_a_linked_lto_kernel_runs():
     """)
 
 
+@pytest.mark.parametrize("archs", ["sm_80,{},compute_80", "compute_80"])
+def test_a_fatbin_loads_and_runs(tmp_path, archs):
+    """The driver takes the cubin if there is one for its GPU. Else it assembles the PTX, which must be no newer."""
+    (tmp_path / "k.cu").write_text('extern "C" __global__ void k(int *o) { *o = __CUDA_ARCH__; }')
+    run_host(f"""{PRELUDE}
+        from support import cli
+        from types import SimpleNamespace
+        from cuda.core import ObjectCode
+        os.chdir("{tmp_path}")
+        native = nvrtcpool.Target.native().arch
+        done = cli("compile", "k.cu", "--arch", "{archs}".format(native), "-maxrregcount=32", "-o", "k.fatbin")
+        assert done.returncode == 0, done.stderr
+        loaded = SimpleNamespace(to_object_code=lambda: ObjectCode.from_fatbin(open("k.fatbin", "rb").read()))
+        assert run(loaded, "k")[0] == ({"{}" in archs} and int(native[3:]) * 10 or 800)
+    """)
+
+
 def test_native_starts_cuda_neither_in_the_host_nor_in_a_worker():
     run_host("""
         pool = nvrtcpool.Pool(cache=False)

@@ -19,6 +19,7 @@ from marks import choose
 from nvrtcpool import CompileError, CompileTimeout, ConfigError, WorkerStartError
 from nvrtcpool._service import frames
 from support import (
+    CRASH,
     ARCH,
     COSTLY,
     HANG,
@@ -62,6 +63,20 @@ class TestConnectedPool(PoolContract):
     def worker_has_ended(self, pid):
         """The server ends it, in its own time."""
         return wait_until(lambda: is_gone(pid))
+
+
+def test_a_servers_packs_serve_its_clients(serve, connect, pool, tmp_path):
+    pool.pack([tiny(0)], tmp_path / "k.pack")
+    remote = connect(serve("--no-cache", "--pack", tmp_path / "k.pack"))
+    assert remote.compile(tiny(0)).cached and remote.stats().spawned == 0
+    assert remote.pack([tiny(0), tiny(1)], tmp_path / "more.pack") == [] and remote.stats().compiled == 1
+
+
+def test_a_servers_fallback_stays_out_of_a_pack(serve, connect, tmp_path, needs):
+    needs(12, 4)
+    remote = connect(serve(), fallbacks=[["-DCURED"]])
+    (failed,) = remote.pack([f"#ifndef CURED\n{CRASH}\n#endif"], tmp_path / "k.pack")
+    assert "only under the server's limits" in str(failed.error)
 
 
 def test_it_has_the_rest_of_a_pools_methods(serve, connect, pool):

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import struct
 import zipfile
 import zlib
@@ -10,15 +9,16 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from nvrtcpool_worker.common.wire import to_c
+
 from .._base.errors import ConfigError, Error
-from .._base.files import write_atomically
 from .._model.job import MAX_TEXT_BYTES
 
 MAX_UNPACKED = 3 * MAX_TEXT_BYTES
 _OF_A_BAD_MANIFEST = EOFError, RuntimeError, LookupError, TypeError, ValueError, AttributeError, OverflowError
 
 
-def write(path: str | os.PathLike[str], members: Mapping[str, bytes], stored: Container[str] = ()) -> None:
+def zipped(members: Mapping[str, bytes], stored: Container[str] = ()) -> bytes:
     """The members in `stored` are not compressed. No member has a date, so equal members give an equal file."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -26,7 +26,7 @@ def write(path: str | os.PathLike[str], members: Mapping[str, bytes], stored: Co
             archive.writestr(
                 zipfile.ZipInfo(name), data, zipfile.ZIP_STORED if name in stored else zipfile.ZIP_DEFLATED
             )
-    write_atomically(path, buffer.getvalue(), 0o666)
+    return buffer.getvalue()
 
 
 @contextmanager
@@ -54,6 +54,6 @@ def manifest_of(archive: zipfile.ZipFile, name: str, version: int, to_unpack: It
 
 
 def checked_text(value: object) -> str:
-    if not isinstance(value, str) or "\0" in value:
+    if not isinstance(value, str) or b"\0" in to_c(value):
         raise ValueError(f"{value!r:.60} stands where a name or a flag should")
     return value

@@ -10,10 +10,11 @@ from typing import Any
 
 from nvrtcpool_worker.common.wire import Compile, Link
 
+from .._base.files import write_atomically
 from .._base.threads import log
 from .._model.errors import CompileError
 from . import snapshot
-from .archive import checked_text, manifest_of, reading, write
+from .archive import checked_text, manifest_of, reading, zipped
 from .reproducer import Reproducer
 
 _FORMAT = 1
@@ -61,7 +62,7 @@ def save(path: str | os.PathLike[str], error: CompileError, reproducer: Reproduc
             "headers": {name: add(f"headers/{n}", text) for n, (name, text) in enumerate(request.headers.items())},
             "files": {name: add(f"files/{n}", text) for n, (name, text) in enumerate(sorted(files.items()))},
         }
-    write(path, {_MANIFEST: json.dumps(manifest, indent=2).encode(), **members})
+    write_atomically(path, zipped({_MANIFEST: json.dumps(manifest, indent=2).encode(), **members}), 0o666)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,6 @@ import re
 from nvrtcpool_worker.common.flag_table import REPLAY
 from nvrtcpool_worker.common.flags import Flag, parse, spell
 
-from .._resolve.overrides import without_lists
-
 
 def harmless(words: tuple[str, ...]) -> tuple[str, ...]:
     return spell(filter(_is_harmless, parse(words)))
@@ -20,7 +18,4 @@ def _is_harmless(flag: Flag) -> bool:
     """Even a value can hold further flags, which an inner tool would split off."""
     if flag.facts.value == "free":
         return bool(flag.value)
-    return all(
-        REPLAY in each.facts.safe and re.fullmatch(r"(?:[\w$+]+(?:[-,][\w$+]+)*)?", each.value)
-        for each in (without_lists(flag) if len(flag.words) == 1 else [flag])
-    )
+    return REPLAY in flag.facts.safe and re.fullmatch(r"(?:[\w$+]+(?:[-,][\w$+]+)*)?", flag.value) is not None

@@ -75,10 +75,13 @@ class Contents:
         self.items[place] = min(item, known or item, key=_rank)
         return not known
 
-    def write(self) -> None:
+    def encode(self) -> bytes:
         """Other threads may add meanwhile."""
+        return format.encode([item for _, item in sorted(self.items.copy().items())])
+
+    def write(self, data: bytes | None = None) -> None:
         try:
-            format.write(self.path, [item for _, item in sorted(self.items.copy().items())])
+            write_atomically(self.path, data or self.encode(), 0o666)
         except OSError as error:
             raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
 

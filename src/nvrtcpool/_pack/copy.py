@@ -24,6 +24,7 @@ from .._base.text import labelled
 from .._bundle.relocated import RelocatedTree, redirections, texts_of
 from .._cache import Entry
 from .._cache.entries import flag_that_records_paths
+from .._cache.path_uses import TextOf
 from .._cache.roots import folders_of, paths_in
 from .._resolve.resolver import ResolvedJob
 from .contents import LeftOut
@@ -65,7 +66,7 @@ class Copy:
         self.root = tempfile.mkdtemp(prefix="nvrtcpool-")
         weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
         self._tree, self._folder = tree, RelocatedTree(Path(self.root), directory)
-        self._texts = {tree.digests[path]: text for path, text in tree.files.items()}
+        self.text_of: TextOf = {tree.digests[path]: text for path, text in tree.files.items()}.__getitem__
         places = {path: self._folder.path_of(path) for path in tree.files}
         spellings = Counter(places.values())
         self._labels = {place: path for path, place in places.items() if spellings[place] == 1 and _can_label(path)}
@@ -76,9 +77,6 @@ class Copy:
         for path, text in tree.files.items():
             self._folder.write(path, data := labelled(path, text) if places[path] in self._labels else text)
             self._digests[places[path], files.digest_of(data)] = tree.digests[path]
-
-    def text_of(self, digest: bytes) -> bytes:
-        return self._texts[digest]
 
     def job_for(self, job: ResolvedJob) -> ResolvedJob:
         """The cache stays out of it, since a hit does not say how each path was spelled."""

@@ -54,7 +54,7 @@ def compressed(entry: Entry) -> bytes:
     return zlib.compress(wire.pack(entry))
 
 
-def write(path: str, items: Sequence[Item]) -> None:
+def encode(items: Sequence[Item]) -> bytes:
     """The items are in the order of their keys."""
     manifest = {
         "format": _FORMAT,
@@ -72,8 +72,10 @@ def write(path: str, items: Sequence[Item]) -> None:
     jobs, texts = _describe([item.job for item in items])
     members = {_MANIFEST: json.dumps(manifest, indent=2).encode(), _INDEX: b"".join(index), _JOBS: jobs, _TEXTS: texts}
     if sum(map(len, members.values())) > archive.MAX_UNPACKED:
-        raise ConfigError(f"the jobs of {path} are over a pack's limit of {archive.MAX_UNPACKED >> 20} MiB: make two")
-    archive.write(path, members | {_ENTRIES: b"".join(item.entry for item in items)}, stored=(_INDEX, _ENTRIES))
+        raise ConfigError(
+            f"the jobs' texts are over a pack's limit of {archive.MAX_UNPACKED >> 20} MiB: make two packs"
+        )
+    return archive.zipped(members | {_ENTRIES: b"".join(item.entry for item in items)}, stored=(_INDEX, _ENTRIES))
 
 
 class Pack:

@@ -4,7 +4,9 @@ import os
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 
 from nvrtcpool_worker.common import wire
 
@@ -15,6 +17,9 @@ from .._resolve.resolver import ResolvedJob
 from .contents import Contents, LeftOut
 
 _REST = 20  # times as long as a write took, before the next write
+_TICK_SECONDS = 0.01  # of the clock that stamps files
+
+WhileIdle = Callable[[], AbstractContextManager[None]]  # waits until no job is compiling, and keeps new jobs waiting
 
 
 class Recorder:
@@ -27,30 +32,35 @@ class Recorder:
         if not os.path.exists(self.path):
             self._contents.write()
 
-    def add(self, job: ResolvedJob, result: wire.Result) -> None:
+    def add(self, job: ResolvedJob, result: wire.Result, while_idle: WhileIdle) -> None:
         """Call it before the program has its answer, since the program may then delete the job's headers."""
         if isinstance(job.request, wire.Link) or not is_worth_keeping(job, result):
             return
         with self._adding:
             try:
                 if self._contents.add(job, result, first_stays=True):
-                    self._thread.run(self._write_meanwhile)
+                    self._thread.run(partial(self._write_meanwhile, while_idle))
             except Exception as exception:  # the program must get its binary all the same
                 self.left_out[str(exception) if isinstance(exception, LeftOut) else repr(exception)] += 1
 
     def finish(self) -> int:
         """The number of jobs. Without any, an earlier pack stays as it is. Raises ConfigError."""
-        self._write()
-        return self._written
-
-    def _write_meanwhile(self) -> None:
-        began = time.monotonic()
-        with suppress(ConfigError):  # `finish` tries again
-            self._write()
-        time.sleep(_REST * (time.monotonic() - began))
-
-    def _write(self) -> None:
         with self._writing:
             if (count := len(self._contents.items)) > self._written:
                 self._contents.write()
                 self._written = count
+            return count
+
+    def _write_meanwhile(self, while_idle: WhileIdle) -> None:
+        """A write changes the pack's folder. The result of a compile that probed it meanwhile could not be kept."""
+        if (count := len(self._contents.items)) <= self._written:
+            return
+        began = time.thread_time()
+        with suppress(ConfigError):  # `finish` tries again
+            data = self._contents.encode()
+            with while_idle(), self._writing:
+                if count > self._written:
+                    self._contents.write(data)
+                    self._written = count
+                    time.sleep(_TICK_SECONDS)
+        time.sleep(_REST * (time.thread_time() - began + _TICK_SECONDS))

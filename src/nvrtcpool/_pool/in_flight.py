@@ -4,7 +4,8 @@ import heapq
 import queue
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -145,6 +146,16 @@ class InFlight:
                 return
             self._awaiting_none.append(done)
         take(done)
+
+    @contextmanager
+    def while_idle(self) -> Iterator[None]:
+        """Waits until no job is in flight. None can join inside the block."""
+        while True:
+            self.wait_for_all()
+            with self.lock:
+                if not self.waiters:
+                    yield
+                    return
 
     def _close(self, compile: SharedCompile, *, is_running: bool) -> None:
         if self._joinable.get(compile.identity) is compile:

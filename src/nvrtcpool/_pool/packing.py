@@ -62,6 +62,7 @@ class _Attempt:
     job: ResolvedJob  # as its program would send it
     sent: ResolvedJob
     copy: Copy | None
+    is_first: bool
 
 
 class _ReplyFuture(JobFuture):
@@ -160,14 +161,16 @@ class Packer:
             except (LeftOut, ConfigError) as error:
                 yield task, _failure(task, error)
 
-    def _start(self, task: Task, job: ResolvedJob, copy: Copy | None, *, accelerate: bool = False) -> None:
+    def _start(
+        self, task: Task, job: ResolvedJob, copy: Copy | None, *, accelerate: bool = False, is_first: bool = True
+    ) -> None:
         check_cacheable(job)
         sent = copy.job_for(job) if copy else job
         assert isinstance(sent.request, wire.Compile)
         request = sent.request._replace(track=True, accelerate=accelerate, pch=False, submitted_ns=time.time_ns())
         sent = replace(sent, request=request, for_pack=True, submitted=time.time())
         future, engine = _ReplyFuture(_job_of(task), self._settler), self._settler.engine
-        self._running[future] = _Attempt(task, job, sent, copy)
+        self._running[future] = _Attempt(task, job, sent, copy, is_first)
         future.watch(self._finished.put)
         if isinstance(found := engine.look_up(sent), AtOnce):
             future.settle(found)  # type: ignore[arg-type]
@@ -190,6 +193,9 @@ class Packer:
             raise LeftOut("a fallback's result holds only under the server's limits: build the pack with a Pool")
         if reply.fallback and job.request.accelerate and not sent.request.accelerate:
             self._start(task, job, copy, accelerate=True)  # with a speed-up, it might have needed no fallback
+            return False
+        if reply.dependencies is None and attempt.is_first:  # a folder that it probed may have changed meanwhile
+            self._start(task, job, copy, accelerate=sent.request.accelerate, is_first=False)
             return False
         if copy:
             reply = copy.result_for(job, sent, reply)

@@ -1,0 +1,84 @@
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from command import invoke
+from nvrtcpool import ToolUnavailable
+from nvrtcpool._cuda.toolkit import find_tool
+from support import CRASH, direct
+
+SOURCE = (
+    '#if __CUDA_ARCH__ < 900\n#include "old.h"\n#endif\nextern "C" __global__ void k(int *o) { *o = __CUDA_ARCH__; }'
+)
+
+
+@pytest.fixture(autouse=True)
+def _sources(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("k.cu").write_text(SOURCE)
+    Path("old.h").touch()
+
+
+def cuobjdump(*arguments):
+    try:
+        return subprocess.check_output([find_tool("cuobjdump"), *arguments], text=True)
+    except (KeyError, ToolUnavailable):
+        pytest.skip("needs cuobjdump")
+
+
+def test_a_fatbin_holds_nvrtcs_bytes_for_each_architecture():
+    done = invoke("compile", "k.cu", "--arch", "sm_80,sm_90a,compute_90", "-maxrregcount=32", "-o", "k.fatbin")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    shown = cuobjdump("k.fatbin")
+    assert re.findall(r"Fatbin (\w+) code:\n=+\narch = (\w+)", shown) == [
+        ("elf", "sm_80"),
+        ("elf", "sm_90a"),
+        ("ptx", "sm_90"),
+    ]
+    assert "ptxasOptions = --maxrregcount=32" in shown and "900" in cuobjdump("-ptx", "k.fatbin")
+    cuobjdump("-xelf", "all", "k.fatbin")
+    for arch in ("sm_80", "sm_90a"):
+        reference = direct(SOURCE, ["-maxrregcount=32"], arch=arch, name=str(Path("k.cu").absolute()))
+        assert next(Path().glob(f"*{arch}.cubin")).read_bytes() == reference.cubin
+
+
+def test_several_files_json_and_a_depfile():
+    Path("j.cu").write_text("static_assert(__CUDA_ARCH__ == 900);")
+    done = invoke(
+        *[
+            "compile",
+            "k.cu",
+            "j.cu",
+            "-arch=sm_90",
+            "--arch",
+            "80",
+            "--emit",
+            "fatbin",
+            "--out",
+            "out",
+            "--json",
+            "--depfile",
+            "k.d",
+        ]
+    )
+    records = [json.loads(line) for line in done.stdout.splitlines()]
+    assert done.returncode == 1 and sorted(each["status"] for each in records) == ["error", "ok", "ok", "ok"]
+    assert [each["outputs"] for each in records if each.get("outputs")] == [{"fatbin": "out/k.fatbin"}] * 2
+    assert [path.name for path in Path("out").iterdir()] == ["k.fatbin"]
+    assert re.match(r"out/k.fatbin: \S+/k.cu \S+/old.h\n", Path("k.d").read_text())
+
+
+def test_lto_ir_goes_in_and_can_be_linked(pool):
+    assert invoke(*["compile", "k.cu", "--arch", "80,90", "-dlto", "-o", "k.fatbin"]).returncode == 0
+    assert cuobjdump("-all", "k.fatbin").count("nvvm code") == 2
+    assert pool.link(["k.fatbin"], options=["-lto"]).kernels["k"]
+
+
+def test_each_architecture_that_crashes_has_its_own_bundle(needs):
+    needs(12, 4)
+    Path("k.cu").write_text(CRASH)
+    assert invoke(*["compile", "k.cu", "--arch", "90,90a,compute_90", "-o", "k.fatbin"]).returncode == 1
+    assert sorted(path.name for path in Path().glob("k.[fs]*")) == ["k.sm_90.failure.zip", "k.sm_90a.failure.zip"]

@@ -1,0 +1,137 @@
+"""`run --record`, and packs under `run` and `serve`."""
+
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from command import invoke
+from packing import jobs_in, write_files
+from running import RUN, calling_nvrtc, output_of
+from support import CRASH, environment, wait_until
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+
+DIGESTS = """
+    import hashlib
+    def show(source, *flags):
+        status = compile(program := create(source), *flags)
+        made = b"".join(get(program, each) for each in ("CUBIN", "PTX", "ProgramLog"))
+        os.write(1, f"{status} {hashlib.md5(made).hexdigest()}\\n".encode())
+"""
+
+
+def program(script):
+    return calling_nvrtc(DIGESTS + "".join(f"    {line.strip()}\n" for line in script.strip().splitlines()))
+
+
+@pytest.mark.release
+def test_a_program_is_recorded_rebuilt_for_another_gpu_and_then_compiles_nothing():
+    inc = write_files("inc", {"v.h": "#define VALUE 1\n__device__ void f(int n) { assert(n); }"})
+    command = program(f"""
+        number = os.environ["GPU"]
+        show(tiny(0), f"--gpu-architecture=sm_{{number}}", "-std=c++17")
+        show(tiny(0), "-arch", f"compute_{{number}}")
+        show("#include <v.h>\\n__global__ void k() {{ f(VALUE); }}", "-I{inc}", f"-arch=sm_{{number}}")
+        show("#include <absent.h>", f"-arch=sm_{{number}}", "-I{inc}")
+        show(tiny(1), "-w")
+    """)
+    alone = {number: output_of(*command, GPU=number)[1] for number in (80, 90)}
+    assert output_of(*RUN, "--record", "app.pack", *command, GPU=90) == (0, alone[90], "")
+    inc.rename("away")
+    done = invoke("pack", "app.pack", "--arch", "sm_80,sm_90", "-o", "all.pack")
+    assert (done.returncode, done.stdout) == (0, "all.pack: 9 jobs\n"), done.stderr
+    Path("away").rename(inc)
+    for pack, number in (("app.pack", 90), ("all.pack", 90), ("all.pack", 80)):
+        status, output, errors = output_of(*RUN, "-v", "--no-cache", "--pack", pack, *command, GPU=number)
+        assert (status, output) == (0, alone[number]) and "0 compiled, 5 from the cache" in errors
+
+
+def test_each_distinct_job_is_there_once_from_all_processes_and_hits_too():
+    command = program("""
+        child = os.fork()
+        for n in (0, 1, 1, 2 + bool(child)): show(tiny(n))
+        os.wait() if child else os._exit(0)
+    """)
+    for more in (["--no-cache"], [], [], ["--no-cache", "--pack", "app.pack"]):
+        status, _, errors = output_of(*RUN, "-v", "--record", "app.pack", *more, *command)
+        assert status == 0 and "4 jobs recorded" in errors and len(jobs_in("app.pack")) == 4
+    assert "0 compiled" in errors and all(job["seconds"] > 0 for job in jobs_in("app.pack"))
+
+
+def test_a_header_that_the_program_deletes_at_once_is_recorded():
+    command = program("""
+        open(header := tempfile.mkdtemp(dir=os.getcwd()) + "/v.h", "w").write(tiny(0))
+        show("#include <v.h>", "-arch=sm_90", "-I" + os.path.dirname(header))
+        shutil.rmtree(os.path.dirname(header))
+    """)
+    assert output_of(*RUN, "--record", "app.pack", *command)[0] == 0
+    assert invoke("pack", "app.pack", "-o", "new.pack").returncode == 0
+    assert "0 compiled, 1 from" in output_of(*RUN, "-v", "--no-cache", "--pack", "new.pack", *command)[2]
+
+
+def test_writing_the_pack_disturbs_no_job_that_probes_its_folder():
+    command = program("for n in range(40): show('#if __has_include(\"absent.h\")\\n#endif\\n' + tiny(n))")
+    assert output_of(*RUN, "--record", "app.pack", *command)[2] == "" and len(jobs_in("app.pack")) == 40
+
+
+def test_failures_are_not_recorded_and_what_cannot_be_kept_is_counted(needs):
+    needs(12, 4)
+    command = program(f"for each in (tiny(0), 'nonsense', {CRASH!r}, '__device__ char t[] = __TIME__;'): show(each)")
+    status, _, errors = output_of(*RUN, "--record", "app.pack", *command)
+    assert status == 0 and len(jobs_in("app.pack")) == 1
+    assert errors.startswith("nvrtcpool: 1 compile could not be recorded: its result depends on the clock")
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("os.abort()", -signal.SIGABRT),
+        ("os.kill(os.getppid(), 15); signal.pause()", -signal.SIGTERM),
+        ("sys.exit(3)", 3),
+    ],
+)
+def test_a_program_that_ends_badly_leaves_a_whole_pack(ending, status):
+    command = program(
+        f"import resource, signal\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\nshow(tiny(0))\n{ending}"
+    )
+    assert output_of(*RUN, "--record", "app.pack", *command)[0] == status
+    assert "1 job" in invoke("pack", "app.pack", "--list").stdout
+
+
+def test_a_run_that_is_killed_leaves_what_it_had_recorded():
+    command = program("show(tiny(0)); show(tiny(1)); sys.stdin.read()")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*RUN, "--record", "app.pack", *command], env=environment(), **pipes) as run:
+        wait_until(lambda: os.path.exists("app.pack") and len(jobs_in("app.pack")) == 2)
+        run.kill()
+    assert "2 jobs" in invoke("pack", "app.pack", "--list").stdout
+
+
+def test_a_run_that_records_nothing_says_so_and_keeps_the_earlier_pack(pool):
+    assert "no job was recorded" in output_of(*RUN, "--record", "app.pack", "true")[2] and jobs_in("app.pack") == []
+    pool.pack([""], "app.pack")
+    assert "no job was recorded" in output_of(*RUN, "--record", "app.pack", "true")[2] and jobs_in("app.pack")
+
+
+def test_a_pack_that_cannot_be_written_at_the_end_is_a_failure():
+    os.mkdir("out")
+    status, _, errors = output_of(*RUN, "--record", "out/app.pack", *program("shutil.rmtree('out'); show(tiny(0))"))
+    assert status == 2 and "cannot write the pack" in errors
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--record absent/app.pack", "cannot write the pack"),
+        ("--pack absent.pack", "cannot read"),
+        ("--server s --record app.pack", "leave out --server"),
+        ("--server s --pack app.pack", "give them to `nvrtcpool serve`"),
+    ],
+)
+def test_bad_usage_does_not_start_the_command(words, message):
+    status, _, errors = output_of(*RUN, *words.split(), "touch", "started")
+    assert status == 2 and message in errors and os.listdir() == []

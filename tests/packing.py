@@ -1,0 +1,54 @@
+"""For tests of packs."""
+
+import json
+import os
+import sys
+import textwrap
+import zipfile
+from pathlib import Path
+
+import msgpack
+import psutil
+import pytest
+
+from running import output_of
+from support import ROOT
+
+
+def write_files(folder, texts):
+    for name, text in texts.items():
+        (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return Path(folder).absolute()
+
+
+def jobs_in(path):
+    with zipfile.ZipFile(path) as archive:
+        return json.loads(archive.read("jobs.json"))["jobs"]
+
+
+def edit_pack(path, member, edit):
+    """Zips it again, as a person would. `edit` changes the member's JSON in place."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    edit(value := json.loads(members[member]))
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in (members | {member: json.dumps(value)}).items():
+            archive.writestr(name, data)
+
+
+def without_nvrtc(script, *more_paths):
+    """The output of a script in a Python that has nvrtcpool and its two dependencies, and none of NVIDIA's wheels."""
+    (site := Path("site").absolute()).mkdir(exist_ok=True)
+    ours = ROOT / "src/nvrtcpool", ROOT / "worker/nvrtcpool_worker"
+    for package in (*ours, *(Path(each.__file__).parent for each in (msgpack, psutil))):
+        if not (site / package.name).exists():
+            (site / package.name).symlink_to(package)
+    prelude = f"import sys; sys.path[:0] = {list(map(str, (site, *more_paths)))}\nimport nvrtcpool\n"
+    prelude += "from nvrtcpool._cuda.toolkit import libraries_at_hand\nif any(libraries_at_hand()): sys.exit(77)\n"
+    hidden = dict.fromkeys(("NVRTC_PATH", "CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH"), "")
+    status, output, errors = output_of(sys.executable, "-I", "-S", "-c", prelude + textwrap.dedent(script), **hidden)
+    if status == 77:
+        pytest.skip("needs a machine with no NVRTC in its system folders")
+    assert (status, errors) == (0, ""), errors
+    return output.replace(os.getcwd(), ".")
