@@ -19,9 +19,9 @@ from marks import choose
 from nvrtcpool import CompileError, CompileTimeout, ConfigError, WorkerStartError
 from nvrtcpool._service import frames
 from support import (
-    CRASH,
     ARCH,
     COSTLY,
+    CRASH,
     HANG,
     PATIENCE,
     busy_worker,
