@@ -18,6 +18,8 @@ from contract import PoolContract
 from direct import locate
 from nvrtcpool import CompileError, ConfigError, Job, NvrtcUnavailable, WorkerStartError
 from nvrtcpool_worker.common.files import builtins_beside
+from packing import write_files
+from running import RUN, calling_nvrtc, output_of
 from support import ARCH, CRASH, HANG, busy_worker, cli, environment, run_host, tiny, wait_until
 
 if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"]:
@@ -153,6 +155,31 @@ def test_headers_reach_nodes_that_cannot_see_them(make_pool, pool, private):
     assert [outcome.binary for outcome in remote.map(jobs)] == [pool.compile(job) for job in jobs]
     Path("up.h").write_text("nonsense")
     assert str(remote.submit(jobs[0]).exception()) == str(pool.submit(jobs[0]).exception())
+
+
+def test_a_pack_is_the_same_file_as_a_local_pool_makes(make_pool, pool, private):
+    inc = write_files("inc", {"v.h": "__device__ void f(int n) { assert(n); }"})
+    source = "#define H(x) <x.h>\n#include H(v)\n#include <cuda_fp16.h>\n__global__ void k(int n) { f(n); }"
+    jobs = [Job(source, include_dirs=[inc]), tiny(0), Job(source, include_dirs=[inc], options=["-lineinfo"])]
+    assert pool.pack(jobs[:2], "local.pack") == []
+    (failed,) = (remote := make_pool(cache=False)).pack(jobs, "ray.pack")
+    assert "-lineinfo records paths" in str(failed.error)
+    assert Path("ray.pack").read_bytes() == Path("local.pack").read_bytes()
+    remote.close()
+
+
+def test_a_recorded_pack_is_rebuilt_without_its_files(cluster, private):
+    inc = write_files("inc", {"v.h": "__device__ void f(int n) { assert(n); }"})
+    command = calling_nvrtc(f"""
+        for source in ("#include <v.h>\\n__global__ void k(int n) {{ f(n); }}", "#include <cuda_fp16.h>"):
+            compile(create(source), "-arch=sm_90", "-I{inc}")
+    """)
+    assert output_of(*RUN, "--record", "app.pack", *command) == (0, "", "")
+    shutil.rmtree(inc)
+    for name, where in (("local.pack", []), ("ray.pack", ["--ray", ADDRESS])):
+        done = cli("pack", "app.pack", "--arch", "sm_80", "-o", name, "--no-cache", *where)
+        assert (done.returncode, done.stdout) == (0, f"{name}: 2 jobs\n"), done.stderr
+    assert Path("ray.pack").read_bytes() == Path("local.pack").read_bytes()
 
 
 def test_each_header_travels_once_for_each_content(make_pool, private):

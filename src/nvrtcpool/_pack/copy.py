@@ -48,9 +48,7 @@ class Copies:
         """None if the job's own files are here. Raises LeftOut."""
         if packed.is_in_place:
             return None
-        if job.settings.records_paths:
-            flag = flag_that_records_paths(job)
-            raise LeftOut(f"{flag} records paths, so it can be rebuilt only in {job.directory}, among its own files")
+        check_can_be_copied(job)
         if (copy := self._in_use.get(identity := (packed.tree.identity, job.directory))) is None:
             try:
                 copy = self._in_use[identity] = Copy(packed.tree, job.directory, self._folders[identity])
@@ -114,7 +112,8 @@ class Copy:
                 dependencies[self._original(path)] = self._original_digest(path, digest) if is_copy else digest
         if not self._is_exact(job.request, moved, result, redirected=bool(redirected)):
             raise LeftOut("its result may depend on the paths of its files, so it can be rebuilt only where they lie")
-        return result._replace(dependencies=tuple((*each, None) for each in dependencies.items()))
+        read = tuple(dict.fromkeys(map(self._original, result.read or ())))
+        return result._replace(dependencies=tuple((*each, None) for each in dependencies.items()), read=read)
 
     def _is_exact(self, request: wire.Compile, moved: ResolvedJob, result: wire.Result, *, redirected: bool) -> bool:
         assert isinstance(moved.request, wire.Compile)
@@ -141,6 +140,12 @@ class Copy:
         if is_ours and (found := self._digests.get((self._folder.path_of(self._original(path)), digest))):
             return found
         raise LeftOut(reads_another_file(self._original(path)))
+
+
+def check_can_be_copied(job: ResolvedJob) -> None:
+    if job.settings.records_paths:
+        flag = flag_that_records_paths(job)
+        raise LeftOut(f"{flag} records paths, so it can be rebuilt only in {job.directory}, among its own files")
 
 
 def reads_another_file(path: str) -> str:

@@ -30,16 +30,16 @@ class Trees:
         if (tree := self._known.get(identity := (search, frozenset(present.items())))) is None:
             found = snapshot.take(search, guess=False, also=present)
             texts = {path: self._texts.setdefault(text, text) for path, text in sorted(found.files.items())}
-            tree = Tree(texts, *_surroundings(request, found.looked_at))
+            tree = Tree(texts, *surroundings(request, found.looked_at))
             if changed := next(tree.other_files_in(request, dependencies), None):
                 raise OSError(f"{changed} has changed since the compile")
             self._known[identity] = tree
         in_tree = {*tree.folders, *tree.absent}
-        nearby = (tuple(path for path in paths if path not in in_tree) for paths in _surroundings(request, starts))
+        nearby = (tuple(path for path in paths if path not in in_tree) for paths in surroundings(request, starts))
         return tree, Tree({}, *nearby)
 
 
-def _surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The folders in which a search looked, and the first missing part of each path that it did not find."""
 
     def full(path: str) -> str:

@@ -5,17 +5,24 @@ import dataclasses
 import os
 import socket
 import tempfile
+import time
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from nvrtcpool_worker.common import files, printed, wire
 
 from .._base.errors import Error, NvrtcUnavailable
 from .._bundle.relocated import RelocatedTree
+from .._cache import is_worth_keeping
 from .._cache.libraries import digests_of
+from .._cache.roots import paths_in
 from .._cuda.toolkit import Toolkit, find_toolkit, header_version
 from .._model.outcomes import Stats
+from .._pack.contents import LeftOut
+from .._pack.copy import Copy, check_can_be_copied
+from .._pack.jobs import Tree as PackedTree
 from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account, Span
@@ -48,6 +55,7 @@ class Node:
         self._folder = tempfile.TemporaryDirectory(prefix="nvrtcpool-")
         self._trees: dict[str, Tree] = {}
         self._uncopied: dict[str, OSError] = {}
+        self._copies: WeakValueDictionary[str, Copy] = WeakValueDictionary()
         self._contents: dict[bytes, bytes] = {}
         try:
             is_here = os.path.isfile(library) and not os.environ.get("NVRTC_PATH")
@@ -72,6 +80,8 @@ class Node:
         tree = self._trees[key]
         folders = self._toolkit.folders(job.request.std_headers) if job.request.toolkit_dirs else ()  # as under `run`
         request = job.request._replace(headers=self._texts(tree.in_memory), toolkit_dirs=folders, track=False)
+        if job.for_pack:
+            return await self._compile_for_pack(job, request, key, priority)
         try:
             if not (in_place := job.settings.records_paths and tree.is_here()):
                 if key in self._uncopied:
@@ -82,15 +92,41 @@ class Node:
             return NodeReply(files_unavailable(message))
         account = Account()
         reply = await self._run(dataclasses.replace(job, request=request, toolkit=self._toolkit), priority, account)
-        if isinstance(reply, Death):  # our paths and our speed mean nothing to the submitter
+        if isinstance(reply, wire.Result) and reply.status:
+            reply = reply._replace(read=None)
+        return NodeReply(self._for_submitter(reply, request, job.name), in_place, tuple(account.spans))
+
+    async def _compile_for_pack(self, job: ResolvedJob, request: wire.Compile, key: str, priority: int) -> NodeReply:
+        """A pack needs just the paths on which a result depends, so the worker lists them, as in a local pool."""
+        assert isinstance(job.request, wire.Compile)
+        tree, account, copy = self._trees[key], Account(), None
+        here = dataclasses.replace(job, request=request, toolkit=self._toolkit)
+        try:
+            if not tree.is_here():
+                check_can_be_copied(job)
+                if (copy := self._copies.get(key)) is None:
+                    copy = self._copies[key] = Copy(PackedTree(self._texts(tree.files)), tree.directory, tree.folders)
+            sent = copy.job_for(here) if copy else here
+            assert isinstance(sent.request, wire.Compile)
+            request = sent.request._replace(track=True, submitted_ns=time.time_ns())
+            reply = await self._run(dataclasses.replace(sent, request=request), priority, account)
+            if isinstance(reply, wire.Result):
+                reply = copy.result_for(here, sent, reply) if copy and is_worth_keeping(here, reply) else reply
+                reply = _with_toolkit(reply, dict(zip(request.toolkit_dirs, job.request.toolkit_dirs, strict=True)))
+        except (OSError, LeftOut) as error:
+            reply = files_unavailable(f"{job.name} cannot be packed on {socket.gethostname()}: {error}")
+        return NodeReply(self._for_submitter(reply, request, job.name), not copy, tuple(account.spans))
+
+    def _for_submitter(self, reply: Reply, request: wire.Compile, name: str) -> Reply:
+        """Our paths and our speed mean nothing to the submitter."""
+        if isinstance(reply, Death):
             output = printed.split_trace(reply.printed, request.directory, request.headers)[2]
-            output = output.replace(wire.to_c(request.name), wire.to_c(job.name))
-            reply = reply._replace(printed=output, cpu_seconds=0.0)
-        elif isinstance(reply, wire.Result) and reply.status == wire.NO_BUILTINS:
-            reply = NvrtcUnavailable(f"{self._toolkit.library} cannot load its libnvrtc-builtins")
-        elif isinstance(reply, wire.Result) and reply.status:
-            reply = reply._replace(log=reply.log.replace(request.name, job.name), read=None)
-        return NodeReply(reply, in_place, tuple(account.spans))
+            return reply._replace(printed=output.replace(wire.to_c(request.name), wire.to_c(name)), cpu_seconds=0.0)
+        if isinstance(reply, wire.Result) and reply.status == wire.NO_BUILTINS:
+            return NvrtcUnavailable(f"{self._toolkit.library} cannot load its libnvrtc-builtins")
+        if isinstance(reply, wire.Result) and reply.status:
+            return reply._replace(log=reply.log.replace(request.name, name))
+        return reply
 
     async def stats(self) -> Stats:
         return self._manager.stats()
@@ -120,6 +156,19 @@ class Node:
 
     def _texts(self, digests: dict[str, bytes]) -> dict[str, bytes]:
         return {name: self._contents[digest] for name, digest in digests.items()}
+
+
+def _with_toolkit(result: wire.Result, folders: dict[str, str]) -> wire.Result:
+    """`folders` leads from each of our toolkit's folders to the submitter's."""
+    moves = {f"{ours}/": f"{theirs}/" for ours, theirs in folders.items() if ours != theirs}
+    if result.dependencies is None or paths_in(result, moves):
+        return result._replace(dependencies=None)
+
+    def moved(path: str) -> str:
+        return next((theirs + path[len(ours) :] for ours, theirs in moves.items() if path.startswith(ours)), path)
+
+    dependencies = tuple((moved(path), digest, None) for path, digest, _ in result.dependencies)
+    return result._replace(dependencies=dependencies, read=result.read and tuple(map(moved, result.read)))
 
 
 def files_unavailable(message: str) -> wire.Result:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nvrtcpool_worker.common import files, wire
 
 from .._bundle import snapshot
+from .._pack.trees import surroundings
 from .._resolve.resolver import ResolvedJob
 
 _MAX_REMEMBERED = 256
@@ -19,9 +20,11 @@ class Tree:
     files: dict[str, bytes]
     in_memory: dict[str, bytes]
     absent: tuple[str, ...]  # where the user's folders hold nothing, though an include would look
+    folders: tuple[str, ...]  # in which includes would look
 
     def is_here(self) -> bool:
         digests = dict.fromkeys(self.absent, files.ABSENT) | self.files
+        digests |= dict.fromkeys(filter(None, self.folders), files.FOLDER)
         expected = [(path, digest, None) for path, digest in digests.items()]
         return os.access(self.directory, os.X_OK) and files.unchanged(expected, self.directory)
 
@@ -36,11 +39,13 @@ class Shipment:
     def with_dependencies(self, result: wire.Result, job: ResolvedJob, in_place: bool) -> wire.Result:
         """Outputs that record a node's paths are not what a local pool gives, so they stay out of the cache."""
         assert isinstance(job.request, wire.Compile)
+        # A fallback's headers were collected anew, and may not be the headers on which the earlier attempts failed.
+        keep = job.request.track and not (job.request.failed and self.tree.files)
+        if job.for_pack:  # the node has listed them
+            return result if keep else result._replace(dependencies=None)
         if self.dependencies is None or (job.settings.records_paths and not in_place):
             return result._replace(read=None)
         read = tuple(path for path, digest, _ in self.dependencies if files.is_contents(digest))
-        # A fallback's headers were collected anew, and may not be the headers on which the earlier attempts failed.
-        keep = job.request.track and not (job.request.failed and self.tree.files)
         return result._replace(read=read, dependencies=self.dependencies if keep else None)
 
 
@@ -75,6 +80,7 @@ def _pack(request: wire.Compile, snapshot: snapshot.Snapshot) -> Shipment:
         directory=request.directory,
         files=by_digest(snapshot.files),
         in_memory=by_digest(request.headers),
+        folders=surroundings(request, snapshot.looked_at)[0],
         absent=tuple(path for path in absent if not path.startswith(request.toolkit_dirs)),
     )
     key = files.digest_of(wire.pack(vars(tree))).hex()
