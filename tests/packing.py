@@ -18,7 +18,12 @@ from support import ROOT
 def write_files(folder, texts):
     for name, text in texts.items():
         (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+        if text.startswith(("->", "=>")):  # a symbolic or a hard link
+            (path.symlink_to if text[0] == "-" else path.hardlink_to)(
+                text[2:] if text[0] == "-" else path.parent / text[2:]
+            )
+        else:
+            path.write_text(text)
     return Path(folder).absolute()
 
 

@@ -72,7 +72,7 @@ def test_several_files_json_and_a_depfile():
 
 
 def test_lto_ir_goes_in_and_can_be_linked(pool):
-    assert invoke(*["compile", "k.cu", "--arch", "80,90", "-dlto", "-o", "k.fatbin"]).returncode == 0
+    assert invoke(*["compile", "k.cu", "-arch=sm_80,sm_90", "-dlto", "-o", "k.fatbin"]).returncode == 0
     assert cuobjdump("-all", "k.fatbin").count("nvvm code") == 2
     assert pool.link(["k.fatbin"], options=["-lto"]).kernels["k"]
 

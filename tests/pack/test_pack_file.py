@@ -121,7 +121,10 @@ def test_a_file_of_the_building_machine_gets_into_no_binary(pool, tmp_path, in_p
 @pytest.mark.parametrize("value", [None, -1, 1e400, "\0", "", [], [None], {"": 0}, {"a": 99}, "\ud800"], ids=repr)
 def test_no_value_in_a_jobs_field_gives_a_traceback(job, value):
     shutil.copy("k.pack", "good.pack")
-    for kind, field in [*(("jobs", each) for each in jobs_in("k.pack")[0]), ("trees", "files"), ("trees", "absent")]:
+    for kind, field in [
+        *(("jobs", each) for each in jobs_in("k.pack")[0]),
+        *(("trees", each) for each in ("files", "absent", "same")),
+    ]:
         shutil.copy("good.pack", "k.pack")
         edit_pack("k.pack", "jobs.json", lambda described: described[kind][0].update({field: value}))  # noqa: B023
         for done in (rebuild(), invoke("pack", "k.pack", "--list")):

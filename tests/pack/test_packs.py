@@ -136,7 +136,8 @@ def test_equal_inputs_give_an_equal_file(make_pool, tmp_path):
 
 
 def test_it_holds_no_header_of_the_toolkit_nor_any_that_no_include_names(make_pool):
-    inc = write_files("inc", {"value.h": "#define VALUE 1 // ours\n", "private.h": "// a secret"})
+    inc = write_files("inc", {"value.h": '#define VALUE 1 // ours\n#define KEYS "keys.env"\n'})
+    write_files("inc", dict.fromkeys(("private.h", "keys.env"), "// a secret"))
     make_pool().pack([Job("#include <cuda_fp16.h>\n" + USES_VALUE, include_dirs=[inc])], "k.pack")
     with zipfile.ZipFile("k.pack") as archive:
         everything = b"".join(map(archive.read, archive.namelist()))

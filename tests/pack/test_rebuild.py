@@ -15,6 +15,8 @@ from support import CRASH, ROOT, cli, direct, lines_in, outputs, tiny
 KERNEL = '\nextern "C" __global__ void k(int *o) { *o = VALUE; }\n'
 LENGTH = "enum { VALUE = sizeof __FILE__ };\n"
 ONCE = "#pragma once\n"
+COUNTS_READINGS = f"{ONCE}#ifdef VALUE\n#undef VALUE\n#define VALUE 2\n#else\n#define VALUE 1\n#endif\n"
+UNUSED = '#include "v.h"\n#if __CUDA_ARCH__ < 900\nconstexpr int unused = 3;\n#endif\n'
 
 # What the source includes, the files in the project, and other fields of the job.
 EXACT = {
@@ -40,6 +42,17 @@ EXACT = {
         '#include "v.h"\n__global__ void j(int n) { int unused; assert(n); f(n); }',
         {"src/v.h": "#define VALUE 1\n#warning here\n__device__ void f(int n) { assert(n > 1); }"},
     ),
+    "an unused name in the source": (UNUSED, {"src/v.h": "#define VALUE 1"}),
+    "an unused name and an assert": (UNUSED + "__global__ void j() { assert(0); }", {"src/v.h": "#define VALUE 1"}),
+    "the source's path": ('#include "v.h"\n' + LENGTH, {"src/v.h": ""}),
+    "a linked folder": ('#include "v.h"\n#include "l/v.h"', {"src/v.h": COUNTS_READINGS, "src/l": "->."}),
+    "a linked file": ('#include "v.h"\n#include <w.h>', {"src/v.h": COUNTS_READINGS, "inc/w.h": "->../src/v.h"}),
+    "a hard link": ('#include "v.h"\n#include "w.h"', {"src/v.h": COUNTS_READINGS, "src/w.h": "=>v.h"}),
+    "two equal files": ('#include "v.h"\n#include "w.h"', {"src/v.h": COUNTS_READINGS, "src/w.h": COUNTS_READINGS}),
+    "a header that a macro chooses": (
+        '#if __CUDA_ARCH__ < 900\n#define H "old.h"\n#else\n#define H "new.h"\n#endif\n#include H',
+        {"inc/old.h": "#define VALUE 8", "inc/new.h": "#define VALUE 9"},
+    ),
     "a builtin's path": (
         '#include "v.h"',
         {"inc/v.h": "#define VALUE *file\n__device__ const char *file = __builtin_FILE();"},
@@ -57,6 +70,13 @@ ONLY_IN_PLACE = {
         {"inc/v.h": "enum { VALUE = __INCLUDE_LEVEL__ };"},
     ),
     "the path of a header with two": ('#include "../inc/v.h"\n#include <v.h>', {"inc/v.h": ONCE + LENGTH}),
+    "the source's path and an unused name": (UNUSED.replace("< 900", "") + LENGTH, {"src/v.h": ""}),
+    "a line that names the source": ('#line 9 "{app}/src/k.cu"\n' + UNUSED, {"src/v.h": "#define VALUE 1"}),
+    "a path that climbs out of a link": (
+        '#include "v.h"\n#include "l/../v.h"',
+        {"src/v.h": "", "real/sub/other.h": "", "real/v.h": "#define VALUE 1", "src/l": "->../real/sub"},
+    ),
+    "an absolute probe": ('#if __has_include("{app}/inc/v.h")\n#define VALUE 1\n#endif', {"inc/v.h": ""}),
     "a path that is not ASCII": ("#include <é.h>", {"inc/é.h": LENGTH}),
 }
 
@@ -89,7 +109,10 @@ def check_serves(make_pool, pack, job):
         assert binary.cached and outputs(binary) == outputs(reference) and binary.log == reference.log
 
 
-@pytest.mark.parametrize("case", choose(EXACT, release=["asserts and warnings", "a builtin's path"]))
+@pytest.mark.parametrize(
+    "case",
+    choose(EXACT, release=["an unused name and an assert", "a hard link", "asserts and warnings", "a builtin's path"]),
+)
 def test_a_job_is_rebuilt_without_its_files(make_pool, case):
     job = project(*EXACT[case])
     assert make_pool().pack([job], "../k.pack") == []
@@ -110,12 +133,20 @@ def test_a_job_that_a_copy_could_change_is_rebuilt_only_among_its_own_files(make
     check_serves(make_pool, "../all.pack", job)
 
 
+def test_a_warning_that_is_an_error_fails_a_rebuild_too(make_pool):
+    job = project(UNUSED, {"src/v.h": "#define VALUE 1"}, {"options": ["--diag-error=177"]})
+    assert make_pool().pack([job], "../k.pack") == []
+    done = rebuild_without_the_project("all.pack")
+    assert done.returncode == 1 and f"{job.name}(3): error" in done.stderr and len(jobs_in("../all.pack")) == 1
+
+
 def test_the_packs_headers_count_and_not_those_that_lie_there_now(make_pool):
     job = project('#include "v.h"', {"inc/v.h": "#define VALUE 1"})
     make_pool().pack([job], "../k.pack")
     for edited in ("inc/v.h", "src/v.h"):
         Path(edited).write_text("#define VALUE 2")
-        assert invoke("pack", "../k.pack", "--arch", "80,90", "-o", "../all.pack").returncode == 0
+        done = invoke("pack", "../k.pack", "--arch", "80,90", "-o", "../all.pack")
+        assert done.returncode == 0 and ("inc/v.h changed after" in done.stderr) == (edited == "inc/v.h")
         assert not make_pool(packs=["../all.pack"], cache=False).compile(job).cached
         Path(edited).unlink()
         Path("inc/v.h").write_text("#define VALUE 1")
@@ -147,6 +178,9 @@ def test_an_input_is_replaced_only_if_nothing_is_lost(pool):
     before = Path("k.pack").read_bytes()
     done = invoke("pack", "k.pack", "--arch", "75,80", "-o", "k.pack")
     assert done.returncode == 1 and "is left as it was" in done.stderr and Path("k.pack").read_bytes() == before
+    Path("earlier.pack").write_bytes(before)
+    assert invoke("pack", "k.pack", "--arch", "75", "-o", "earlier.pack").returncode == 1
+    assert Path("earlier.pack").read_bytes() == before
     assert invoke("pack", "k.pack", "--arch", "80,90", "-o", "k.pack").stdout == "k.pack: 2 jobs\n"
 
 
@@ -172,7 +206,7 @@ def test_it_rebuilds_for_another_nvrtc_and_says_so(make_pool):
 
 def test_an_override_applies_to_a_rebuild_as_to_any_job(pool):
     pool.pack([tiny(0)], "k.pack")
-    cli("pack", "k.pack", "-o", "new.pack", NVRTCPOOL_OPTIMIZATION=1)
+    assert "for good" in cli("pack", "k.pack", "-o", "new.pack", NVRTCPOOL_OPTIMIZATION=1).stderr
     assert jobs_in("new.pack")[0]["flags"][1:] == ["--ptxas-options=--opt-level=1"]
 
 
@@ -206,6 +240,8 @@ def test_the_list_shows_each_job_and_keeps_its_text_as_text(pool):
         ("k.pack", "give either -o FILE"),
         ("k.pack --list -o new.pack", "give either -o FILE"),
         ("k.cu --arch 90 -o k.cu", "would be overwritten"),
+        ("k.pack -o k.cu", "k.cu is no pack, and would be overwritten"),
+        ("k.pack -o -", "cannot go to standard output"),
         ("k.pack -DA -o new.pack", "-D is for sources"),
         ("absent.pack -o new.pack", "cannot read absent.pack"),
         ("absent.cu --arch 90 -o new.pack", "cannot read absent.cu"),

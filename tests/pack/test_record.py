@@ -11,7 +11,7 @@ import pytest
 from command import invoke
 from packing import jobs_in, write_files
 from running import RUN, calling_nvrtc, output_of
-from support import CRASH, environment, wait_until
+from support import CRASH, HANG, environment, lines_in, tiny, wait_until
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -56,9 +56,10 @@ def test_each_distinct_job_is_there_once_from_all_processes_and_hits_too():
         for n in (0, 1, 1, 2 + bool(child)): show(tiny(n))
         os.wait() if child else os._exit(0)
     """)
-    for more in (["--no-cache"], [], [], ["--no-cache", "--pack", "app.pack"]):
+    for more in (["--no-cache"], [], [], ["--no-cache", "--pack", "earlier.pack"]):
         status, _, errors = output_of(*RUN, "-v", "--record", "app.pack", *more, *command)
         assert status == 0 and "4 jobs recorded" in errors and len(jobs_in("app.pack")) == 4
+        shutil.copy("app.pack", "earlier.pack")
     assert "0 compiled" in errors and all(job["seconds"] > 0 for job in jobs_in("app.pack"))
 
 
@@ -111,6 +112,38 @@ def test_a_run_that_is_killed_leaves_what_it_had_recorded():
     assert "2 jobs" in invoke("pack", "app.pack", "--list").stdout
 
 
+@pytest.mark.parametrize("include", ["", "#include <v.h>"])
+def test_the_pack_is_written_while_other_jobs_compile(include):
+    inc = write_files("inc", {"v.h": ""})
+    command = program(f"""
+        hanging = create({include + chr(10) + HANG!r})
+        os.chdir("inc")
+        threading.Thread(target=compile, args=[hanging, "-arch=sm_90", "-I{inc}"], daemon=True).start()
+        for n in range(3): show(tiny(n))
+        sys.stdin.read()
+    """)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*RUN, "-j2", "--record", "app.pack", *command], env=environment(), **pipes) as run:
+        wait_until(lambda: os.path.exists("app.pack") and len(jobs_in("app.pack")) == 3)
+        run.kill()
+
+
+def test_a_file_that_is_no_pack_is_not_overwritten():
+    Path("train.py").write_text("pass")
+    status, _, errors = output_of(*RUN, "--record", "train.py", *program("show(tiny(0))"))
+    assert status == 2 and "is no pack" in errors and Path("train.py").read_text() == "pass"
+
+
+def test_a_command_that_cannot_start_leaves_no_pack():
+    assert output_of(*RUN, "--record", "python", "train.py")[0] == 127 and os.listdir() == []
+
+
+def test_the_log_says_that_only_recorded_jobs_serve_a_program(pool, log):
+    pool.pack([tiny(0)], "k.pack")
+    output_of(*RUN, "--pack", "k.pack", *program("show(tiny(0))"))
+    assert "only recorded jobs serve a program under `run`" in lines_in(log)[-1]["miss"]
+
+
 def test_a_run_that_records_nothing_says_so_and_keeps_the_earlier_pack(pool):
     assert "no job was recorded" in output_of(*RUN, "--record", "app.pack", "true")[2] and jobs_in("app.pack") == []
     pool.pack([""], "app.pack")
@@ -127,6 +160,7 @@ def test_a_pack_that_cannot_be_written_at_the_end_is_a_failure():
     ("words", "message"),
     [
         ("--record absent/app.pack", "cannot write the pack"),
+        ("--pack app.pack --record ./app.pack", "would lose the jobs"),
         ("--pack absent.pack", "cannot read"),
         ("--server s --record app.pack", "leave out --server"),
         ("--server s --pack app.pack", "give them to `nvrtcpool serve`"),

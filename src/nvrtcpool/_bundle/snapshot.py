@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from nvrtcpool_worker.common import files, scanner
 from nvrtcpool_worker.common.flags import parse, values
@@ -18,11 +19,19 @@ from nvrtcpool_worker.common.wire import Compile, Dependency, to_c
 from .._base.errors import ConfigError
 from .._model.job import MAX_TEXT_BYTES
 
-_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".def", ".cu")
+HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".def", ".cu")
 _MAX_FOLDERS = 2000  # to look through for the file that a macro may name
 _MAX_SCANS = 8192
 
-_scans: dict[bytes, tuple[set[str], bool, bool]] = {}
+
+class _Scan(NamedTuple):
+    operands: tuple[str, ...]
+    in_macros: tuple[str, ...]
+    computed: bool
+    volatile: bool
+
+
+_scans: dict[bytes, _Scan] = {}
 
 
 @dataclass(frozen=True)
@@ -43,15 +52,22 @@ class Search:
     operands: frozenset[tuple[str, str]]  # the folder of the includer, and the operand with its opening < or "
     computed: bool
     volatile: bool
+    endings: tuple[str, ...]  # a string in a macro may be a header's name if it has one of these
 
     @classmethod
-    def of(cls, request: Compile) -> "Search":
+    def of(cls, request: Compile, endings: tuple[str, ...] = ("",)) -> "Search":
         flags, beside = parse(request.flags), os.path.dirname(request.name)
         macros = b"\n".join(to_c(flag.value) for flag in flags if flag.macro)
         texts = {**request.headers, request.name: request.source}
-        operands = {(os.path.dirname(name), each) for name, text in texts.items() for each in _own_operands(text)}
+        operands = {
+            (os.path.dirname(name), each)
+            for name, text in texts.items()
+            for each in _operands(scanner.operands(text), scanner.operands_in_macros(text), endings)
+        }
         operands |= {(folder, f'"{name}') for name in values(flags, "pre-include") for folder in ("", beside)}
-        operands |= {(beside, each) for each in scanner.operands_in_macros(macros, are_values=True)}
+        operands |= {
+            (beside, each) for each in _operands((), scanner.operands_in_macros(macros, are_values=True), endings)
+        }
         return cls(
             request.name,
             request.directory,
@@ -60,6 +76,7 @@ class Search:
             frozenset(operands),
             computed=any(map(scanner.computed_includes, texts.values())),
             volatile=any(scanner.hidden_inputs(text).unknowable for text in (macros, *texts.values())),
+            endings=endings,
         )
 
     @property
@@ -113,8 +130,9 @@ def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Sna
                 raise ConfigError(f"the headers of {search.name} are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
             text = own[path] = Path(full).read_bytes()
             seen[path] = files.digest_of(text), None
-            operands, is_computed, is_volatile = _scan(text)
-            computed, volatile = computed or is_computed, volatile or is_volatile
+            scan = _scan(text)
+            operands = _operands(scan.operands, scan.in_macros, search.endings)
+            computed, volatile = computed or scan.computed, volatile or scan.volatile
         fresh = {(os.path.dirname(path) if each[0] == '"' else "", each) for each in operands} - followed
         followed |= fresh
         waiting += (each for beside, operand in fresh for each in scanner.candidates(operand, [beside], search.folders))
@@ -122,16 +140,16 @@ def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Sna
     return Snapshot(own, None if computed or volatile else listed, {path: each[0] for path, each in seen.items()})
 
 
-def _own_operands(text: bytes) -> set[str]:
-    return {*scanner.operands(text), *scanner.operands_in_macros(text)}
+def _operands(written: Iterable[str], in_macros: Iterable[str], endings: tuple[str, ...]) -> set[str]:
+    return {*written, *(each for each in in_macros if each.endswith(endings))}
 
 
-def _scan(text: bytes) -> tuple[set[str], bool, bool]:
-    """A header's operands, whether a macro names an include, and whether it depends on what cannot be known."""
+def _scan(text: bytes) -> _Scan:
     if (found := _scans.get(digest := files.digest_of(text))) is None:
         if len(_scans) >= _MAX_SCANS:
             _scans.clear()
-        found = _own_operands(text), bool(scanner.computed_includes(text)), scanner.hidden_inputs(text).unknowable
+        operands = tuple(scanner.operands(text)), tuple(scanner.operands_in_macros(text))
+        found = _Scan(*operands, bool(scanner.computed_includes(text)), scanner.hidden_inputs(text).unknowable)
         _scans[digest] = found
     return found
 
@@ -148,4 +166,4 @@ def _likely_headers(search: Search) -> Iterator[str]:
         top = os.path.join(search.directory, folder)
         for _, (parent, _, names) in zip(range(most), os.walk(top), strict=False):
             below = parent[len(top) :].lstrip("/")
-            yield from (os.path.join(folder, below, name) for name in names if name.endswith(_HEADER_SUFFIXES))
+            yield from (os.path.join(folder, below, name) for name in names if name.endswith(HEADER_SUFFIXES))

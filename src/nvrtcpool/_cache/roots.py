@@ -5,7 +5,7 @@ folders. The key holds only how they lie within each other, and an entry's paths
 to each root whose path could have got into its result.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -70,6 +70,13 @@ def pins(job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Resul
     request = request._replace(flags=(*request.flags, *(result.fallback or ())))
     pinned = {*_roots_known_to(request, folders, groups, text_of), *paths_in(result, roots)}
     return tuple(root if root in pinned else None for root in roots)
+
+
+def hidden_from_code(job: ResolvedJob, result: wire.Result) -> Callable[[str], bool]:
+    """Whether a file lies below a root whose path the code cannot compute with. The outputs may still hold the path."""
+    folders, nothing_made = folders_of(job), result._replace(log="", outputs={}, lowered_names={})
+    known = pins(job, folders, grouped(result.dependencies or (), folders), nothing_made, None)
+    return lambda path: (found := _locate(path, folders.roots)) is not None and known[found[0]] is None
 
 
 def paths_in(result: wire.Result, paths: Iterable[str]) -> list[str]:

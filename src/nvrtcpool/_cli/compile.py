@@ -118,7 +118,7 @@ def compile(words: Sequence[str]) -> int:
 def _options(given: argparse.Namespace, own_flags: list[str], kinds: list[str]) -> list[Options]:
     """For each architecture."""
     text, parsed = ",".join(given.options), flags.parse(own_flags)
-    named = [*shared.listed(given.arch), *flags.values(parsed, "gpu-architecture")]
+    named = shared.listed([*given.arch, *flags.values(parsed, "gpu-architecture")])
     if len(archs := list(dict.fromkeys(Options(arch=each).arch for each in named))) > 1 and kinds != ["fatbin"]:
         raise ConfigError(
             f"compile takes one architecture, not {' and '.join(map(str, archs))}, unless it writes only a fatbin: "

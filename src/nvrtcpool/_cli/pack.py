@@ -13,14 +13,16 @@ from typer import Option
 from .. import ConfigError, Job, Options
 from .._base.numbers import format_size
 from .._cuda.symbols import plain_name
+from .._resolve import overrides
 from . import shared
 from .terminal import JOB_FAILED, complain, count_of, duration, progress, say, show_table
 
 if TYPE_CHECKING:
     from .._pack.jobs import PackedJob
-    from .._pool.packing import Packer, Task
+    from .._pack.tasks import Task
+    from .._pool.packing import Packer
 
-_COLUMNS = "job", "kernel", "arch", "headers", "size", "recorded in", "only at"
+_COLUMNS = "job", "kernel", "arch", "headers", "size", "time", "only at"
 
 
 @shared.takes(*shared.SOURCE, *shared.POOL, *shared.LOG, "ray")
@@ -34,12 +36,14 @@ def pack(
     only_list: Annotated[bool, Option("--list", help="Show what the packs hold, and compile nothing.")] = False,
 ) -> None:
     """Compile the jobs of packs, and sources, into one pack. It needs neither a GPU nor the recorded program."""
+    from .._pack.contents import is_pack
     from .._pack.format import Pack
-    from .._pool.packing import Packer, checked_archs, tasks_for
+    from .._pack.tasks import checked_archs, tasks_for
+    from .._pool.packing import Packer
 
     if only_list == (output is not None) or (only_list and arch):
         raise ConfigError("give either -o FILE, to build a pack, or --list alone")
-    sources = [] if only_list else [path for path in inputs if not _is_pack(path)]
+    sources = [] if only_list else [path for path in inputs if not is_pack(path)]
     packs = {path: Pack(str(path)).jobs() for path in inputs if path not in sources}
     if output is None:
         for path, jobs in packs.items():
@@ -47,26 +51,23 @@ def pack(
         return
     if output.resolve() in map(Path.resolve, sources):
         raise ConfigError(f"{output} is a source, and would be overwritten: choose another output")
+    if output == Path("-"):
+        raise ConfigError("a pack cannot go to standard output: name a file")
+    if sources and not (arch or shared.arch_in(",".join(given.options))):
+        checked_archs(["native"])  # the lack of a GPU is best heard of now
     archs = checked_archs(shared.listed(arch) or None)
     tasks = tasks_for([*_jobs_of(sources, given), *(job for jobs in packs.values() for job in jobs)], archs)
 
     with shared.open_pool(given) as pool:
         packer = Packer(pool._config, pool._settler(), output)
         failed = _compile(packer, tasks)
-    if failed and output.resolve() in map(Path.resolve, packs):
-        complain(f"{output} is left as it was, since it would lose jobs: choose another output")
+    if failed and (output.resolve() in map(Path.resolve, packs) or (output.exists() and not packer.contents.items)):
+        complain(f"{output} is left as it was, since it would lose jobs")
     else:
         packer.write()
         _doubt(packs, packer, tasks)
         say(f"{output}: {count_of(len(packer.contents.items), 'job')}" + f", and {failed:,} left out" * bool(failed))
     raise typer.Exit(JOB_FAILED if failed else 0)
-
-
-def _is_pack(path: Path) -> bool:
-    if path.suffix.lower() == ".pack" or not path.is_file():
-        return path.suffix.lower() == ".pack"
-    with path.open("rb") as file:
-        return file.read(4) == b"PK\3\4"
 
 
 def _jobs_of(sources: list[Path], given: Namespace) -> list[Job]:
@@ -85,7 +86,7 @@ def _compile(packer: "Packer", tasks: "list[Task]") -> int:
         for task, error in ended:
             if error:
                 failed += 1
-                complain(f"left out {task.name}{f' for {task.arch}' * bool(task.arch)}: {error}")
+                complain(f"left out {task}: {error}")
             advance("failed" if error else "ok")
     return failed
 
@@ -101,6 +102,14 @@ def _doubt(packs: "dict[Path, list[PackedJob]]", packer: "Packer", tasks: "list[
                 f"{path} was made with NVRTC {', '.join(sorted(others))}. The new pack serves only programs that load "
                 f"NVRTC {min(ours)}: to build for another library, give --nvrtc"
             )
+        trees = {(job.tree, job.request.directory) for job in jobs}
+        if edited := sorted({file for tree, directory in trees for file in tree.edited(directory)}):
+            complain(
+                f"{edited[0]}{' and other headers' * (len(edited) > 1)} changed after {path} was made. The new pack "
+                "has the old text, and serves only that: to use the new text, record or pack the jobs again"
+            )
+    if packs and (names := " and ".join(map(overrides.variable, overrides.overrides()))):
+        complain(f"{names} changed the jobs' flags for good, so the new pack serves only programs with that setting")
     doubted: dict[str, list[Task]] = defaultdict(list)
     for task in tasks:
         for reason in () if isinstance(task.origin, Job) else doubts(task.origin, task.arch):
@@ -108,8 +117,8 @@ def _doubt(packs: "dict[Path, list[PackedJob]]", packer: "Packer", tasks: "list[
     for reason, some in doubted.items():
         archs = ", ".join(sorted({str(task.arch) for task in some}))
         complain(
-            f"{count_of(len(some), 'job')} for {archs}, such as {some[0].name}, may never hit: {reason}. "
-            "If so, they cannot hit until you record the program on such a GPU"
+            f"{count_of(len(some), 'job')} for {archs}, such as {some[0].name}, may be of no use: {reason}. "
+            "If so, they cannot hit: record the program on such a GPU"
         )
 
 

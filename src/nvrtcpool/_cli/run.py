@@ -48,6 +48,10 @@ def run(words: Sequence[str]) -> NoReturn:
         raise ConfigError("--record needs a server of its own, which has no other program's jobs: leave out --server")
     if given.server and (given.packs or shared.pool_options_in(given)):
         raise ConfigError("with --server, the pool's options are the server's: give them to `nvrtcpool serve`")
+    if given.record and os.path.realpath(given.record) in map(os.path.realpath, given.packs):
+        raise ConfigError(
+            f"{given.record} would lose the jobs that this run does not use: record another, and merge them"
+        )
     shared.configure_log(given)
 
     counted = given.verbose or os.isatty(2)
@@ -58,6 +62,8 @@ def run(words: Sequence[str]) -> NoReturn:
         else:
             finished = with_server(command, given.server, counted=counted)
     except CannotRun as error:
+        if config and config.recorder:
+            config.recorder.abandon()
         complain(f"cannot run {error.filename or repr('')}: {error.strerror}")
         sys.exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE)
     if counted:

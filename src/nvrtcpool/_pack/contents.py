@@ -17,13 +17,19 @@ from .._model.binary import OUTPUTS
 from .._resolve.resolver import ResolvedJob
 from . import format
 from .format import Compiler, Item
-from .jobs import PackedJob, Tree
+from .jobs import LeftOut, PackedJob, Tree
 from .lookup import checked_path
 from .trees import Trees
 
 
-class LeftOut(Exception):
-    """A job cannot be in a pack. The argument says why."""
+def is_pack(path: str | os.PathLike[str]) -> bool:
+    """Whether it is meant to be one. It may be damaged."""
+    if os.fspath(path).lower().endswith(".pack"):
+        return True
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return re.match(rb"(?s)PK\x03\x04.{26}(?:pack\.json|index|entries|jobs\.json|texts)", file.read(64)) is not None
 
 
 def check_cacheable(job: ResolvedJob) -> None:
@@ -40,6 +46,8 @@ class Contents:
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise ConfigError(f"cannot write the pack {self.path}: it is not a file")
         try:
+            if os.path.exists(self.path) and os.path.getsize(self.path) and not is_pack(self.path):
+                raise ConfigError(f"{self.path} is no pack, and would be overwritten: choose another name")
             write_atomically(probe := f"{self.path}.{os.urandom(6).hex()}.tmp", b"")
             os.unlink(probe)
         except OSError as error:

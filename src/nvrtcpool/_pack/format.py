@@ -63,6 +63,7 @@ def encode(items: Sequence[Item]) -> bytes:
             for name, digests, folders in sorted({item.compiler for item in items})
         ],
         "archs": sorted({arch for item in items if (arch := item.job.arch)}),
+        "verbatim": sorted({item.job.request.verbatim for item in items}),
         "cache_keys": sorted({item.job.cache_key for item in items}),
     }
     index, offset = [], 0
@@ -95,6 +96,7 @@ class Pack:
                 for each in manifest["compilers"]
             ]
             self.archs, self.cache_keys = _texts(manifest["archs"]), _texts(manifest["cache_keys"])
+            self.verbatim = tuple(manifest["verbatim"])
 
     def reading(self) -> AbstractContextManager[None]:
         return archive.reading(self.path, "a pack that can be used")
@@ -160,7 +162,8 @@ def _describe(jobs: Sequence[PackedJob]) -> tuple[bytes, bytes]:
     described = {
         "jobs": list(map(fields, jobs)),
         "trees": [
-            {"files": numbered(each.files), "folders": each.folders, "absent": each.absent} for each in trees.values()
+            {"files": numbered(each.files), "folders": each.folders, "absent": each.absent, "same": each.same}
+            for each in trees.values()
         ],
         "text_lengths": list(map(len, texts)),
     }
@@ -178,9 +181,13 @@ def _read_jobs(described: Any, all_texts: bytes) -> list[PackedJob]:
         return found
 
     def tree(fields: Any) -> Tree:
-        made = Tree(named(fields["files"]), _texts(fields["folders"]), _texts(fields["absent"]))
+        made = Tree(
+            named(fields["files"]), _texts(fields["folders"]), _texts(fields["absent"]), same=dict(fields["same"])
+        )
         if "" in (*made.files, *made.absent):
             raise ValueError("a path is empty")
+        if any(made.files[path] != made.files[first] or first in made.same for path, first in made.same.items()):
+            raise ValueError("paths that lead to one file do not agree")
         return made
 
     def job(fields: Any) -> PackedJob:

@@ -2,11 +2,16 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from nvrtcpool_worker.common import files, wire
 from nvrtcpool_worker.common.flags import parse, values
+
+
+class LeftOut(Exception):
+    """A job cannot be in a pack. The argument says why."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +24,7 @@ class Tree:
     files: dict[str, bytes]
     folders: tuple[str, ...] = ()
     absent: tuple[str, ...] = ()
+    same: dict[str, str] = field(default_factory=dict, kw_only=True)  # from `same_files`
 
     @cached_property
     def digests(self) -> dict[str, bytes]:
@@ -26,7 +32,7 @@ class Tree:
 
     @cached_property
     def identity(self) -> bytes:
-        return files.digest_of(wire.pack((self.digests, self.folders, self.absent)))
+        return files.digest_of(wire.pack((self.digests, self.folders, self.absent, self.same)))
 
     @property
     def has_relative_paths(self) -> bool:
@@ -39,10 +45,19 @@ class Tree:
             if files.is_contents(digest) and not is_toolkits(path, request) and (files.tidy(path), digest) not in ours:
                 yield path
 
-    def is_at(self, directory: str) -> bool:
-        folders = dict.fromkeys((".", *filter(None, self.folders)), files.FOLDER)
+    def difference(self, directory: str) -> str | None:
+        """The first path at which this machine has something else."""
+        folders = dict.fromkeys((directory, *filter(None, self.folders)), files.FOLDER)
         expected = dict.fromkeys(self.absent, files.ABSENT) | folders | self.digests
-        return files.unchanged([(path, digest, None) for path, digest in expected.items()], directory)
+        if path := files.first_change([(path, digest, None) for path, digest in expected.items()], directory):
+            return path
+        return min((path for path, _ in same_files(self.files, directory).items() ^ self.same.items()), default=None)
+
+    def edited(self, directory: str) -> Iterator[str]:
+        """The files that this machine has with other contents."""
+        for path, digest in self.digests.items():
+            if files.look(full := os.path.join(directory, path))[0] not in (digest, files.ABSENT):
+                yield full
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +73,9 @@ class PackedJob:
     size: int
     pinned: tuple[str, ...]  # the user's folders that must not move
 
-    @property
-    def is_in_place(self) -> bool:
-        return self.nearby.is_at(self.request.directory) and self.tree.is_at(self.request.directory)
+    def difference(self) -> str | None:
+        """None if its files are in place."""
+        return self.nearby.difference(self.request.directory) or self.tree.difference(self.request.directory)
 
     @property
     def arch(self) -> str | None:
@@ -71,3 +86,19 @@ class PackedJob:
 def is_toolkits(path: str, request: wire.Compile) -> bool:
     """As the cache sees it: by the start of the path, even if ".." follows."""
     return f"{path}/".startswith(tuple(f"{folder}/" for folder in request.toolkit_dirs))
+
+
+def same_files(paths: Iterable[str], directory: str) -> dict[str, str]:
+    """For each path that leads to the same file as an earlier path, the earliest such path."""
+    firsts: dict[tuple[int, int], str] = {}
+    same = {}
+    for path in sorted(paths):
+        with suppress(OSError):
+            info = os.stat(os.path.join(directory, path))
+            if (first := firsts.setdefault((info.st_dev, info.st_ino), path)) != path:
+                same[path] = first
+    return same
+
+
+def reads_another_file(path: str) -> LeftOut:
+    return LeftOut(f"it reads {path}, which its pack does not hold")

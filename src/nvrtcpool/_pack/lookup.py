@@ -59,6 +59,10 @@ class Packs:
             return f"the binaries are of another NVRTC: {', '.join(sorted({each.name for each in pack.compilers}))}"
         if pack.archs and job.arch not in pack.archs:
             return f"the binaries are for {', '.join(pack.archs)}, and not for {job.arch}"
+        if isinstance(job.request, wire.Compile) and job.request.verbatim not in pack.verbatim:
+            if job.request.verbatim:
+                return "no job was recorded, and only recorded jobs serve a program under `run`"
+            return "every job was recorded from a program under `run`, and such jobs serve no pool"
         if self._keys.name not in pack.cache_keys:
             return f"the jobs have another cache_key: {', '.join(map(repr, pack.cache_keys))}"
         return why_no_entry(job, "no entry has this source with this name and these flags")

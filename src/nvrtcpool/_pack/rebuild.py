@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Hashable, Iterator
 
+from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.files import digest_of
 from nvrtcpool_worker.common.flags import parse, spell
 from nvrtcpool_worker.common.wire import to_c
 
@@ -11,8 +13,7 @@ from .._bundle.harmless import dropped_flags
 from .._resolve import overrides
 from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, Resolver, check_words
 from .._resolve.settings import settings_of
-from .contents import LeftOut
-from .jobs import PackedJob
+from .jobs import LeftOut, PackedJob
 
 _ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
 _DIGEST = re.compile("[0-9a-f]{32}")
@@ -30,15 +31,8 @@ def arch_for(packed: PackedJob, wanted: str | None) -> str | None:
 
 def identity(packed: PackedJob, arch: str | None) -> Hashable:
     """Equal for packed jobs that become the same job."""
-    request = packed.request._replace(flags=_flags_for(packed, arch), headers={})
-    return (
-        *request[:2],
-        *request[3:],
-        *packed.request.headers.items(),
-        packed.cache_key,
-        packed.tree.identity,
-        packed.nearby.identity,
-    )
+    request = wire.pack(packed.request._replace(flags=_flags_for(packed, arch)))
+    return digest_of(request), packed.cache_key, packed.tree.identity, packed.nearby.identity
 
 
 def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> ResolvedJob:
@@ -59,6 +53,8 @@ def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> Resolved
 def doubts(packed: PackedJob, arch: str | None) -> Iterator[str]:
     """The signs that for this architecture, the program would send another job than the job in the pack."""
     own, new, request = _ARCH.fullmatch(packed.arch or ""), _ARCH.fullmatch(arch or ""), packed.request
+    if own and new and request.verbatim and own[1] != new[1]:
+        yield f"the program asked for {packed.arch}, so it may never ask for PTX alone"
     if not (own and new) or own[2] == new[2]:
         return
     if _DIGEST.search(request.name.rpartition("/")[2]):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from nvrtcpool_worker.common import files, wire
 
 from .._bundle import snapshot
-from .jobs import Tree, is_toolkits
+from .jobs import Tree, is_toolkits, same_files
 
 
 class Trees:
@@ -21,16 +21,17 @@ class Trees:
         """A `PackedJob`'s `tree` and `nearby`. Raises OSError and ConfigError.
 
         For another architecture, a compile may read other headers. So includes count whatever their conditions.
+        A pack is given away, so a string in a macro counts only if it looks like a header's name.
         """
-        search = snapshot.Search.of(request)
+        search = snapshot.Search.of(request, snapshot.HEADER_SUFFIXES)
         starts = {path: files.look(os.path.join(request.directory, path))[0] for path in search.starts}
         starts |= {path: digest for path, digest, _ in dependencies if not is_toolkits(path, request)}
         present = {path: digest for path, digest in starts.items() if files.is_contents(digest)}
-        search = replace(search, name="", operands=frozenset())
-        if (tree := self._known.get(identity := (search, frozenset(present.items())))) is None:
+        search = replace(search, operands=frozenset())
+        if (tree := self._known.get(identity := (replace(search, name=""), frozenset(present.items())))) is None:
             found = snapshot.take(search, guess=False, also=present)
             texts = {path: self._texts.setdefault(text, text) for path, text in sorted(found.files.items())}
-            tree = Tree(texts, *surroundings(request, found.looked_at))
+            tree = Tree(texts, *surroundings(request, found.looked_at), same=same_files(texts, request.directory))
             if changed := next(tree.other_files_in(request, dependencies), None):
                 raise OSError(f"{changed} has changed since the compile")
             self._known[identity] = tree

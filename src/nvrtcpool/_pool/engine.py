@@ -122,7 +122,7 @@ class Engine(Loop):
         elif not account.miss:
             account.miss = why_uncacheable(job) if self._table else "the cache is off"
         if self._recorder and isinstance(ending, wire.Result):
-            self._recorder.add(job, ending, self.in_flight.while_idle)
+            self._recorder.add(job, ending, self.in_flight.while_none)
         if job.log_files:
             writer.add(job, ending, self._with_packs_reason(job, ending, account), self._table)
 

@@ -70,6 +70,7 @@ class InFlight:
         self.waiters: dict[Waiter, SharedCompile | None] = {}  # None while a waiter is being answered
         self._joinable: dict[Hashable, SharedCompile] = {}
         self._awaiting_none: list[queue.SimpleQueue[None]] = []
+        self._awaiting_any: list[queue.SimpleQueue[None]] = []  # the next withdrawal
 
     def join(self, waiter: Waiter, job: ResolvedJob, priority: int, miss: Miss | None) -> SharedCompile:
         """Joins an equal compile, or else submits a new compile."""
@@ -108,6 +109,8 @@ class InFlight:
                     self._backend.promote(compile.submission, compile.priority)
             while self._awaiting_none and not self.waiters:
                 self._awaiting_none.pop().put(None)
+            while self._awaiting_any:
+                self._awaiting_any.pop().put(None)
         return unanswered
 
     def withdraw_if_waiting(self, waiter: Waiter) -> WaitingJob | None:
@@ -148,14 +151,15 @@ class InFlight:
         take(done)
 
     @contextmanager
-    def while_idle(self) -> Iterator[None]:
-        """Waits until no job is in flight. None can join inside the block."""
+    def while_none(self, test: Callable[[ResolvedJob], bool]) -> Iterator[None]:
+        """Waits until no job that passes the test is in flight. No job can join inside the block."""
         while True:
-            self.wait_for_all()
             with self.lock:
-                if not self.waiters:
+                if not any(compile and test(compile.job) for compile in self.waiters.values()):
                     yield
                     return
+                self._awaiting_any.append(withdrawn := new_queue())
+            take(withdrawn)
 
     def _close(self, compile: SharedCompile, *, is_running: bool) -> None:
         if self._joinable.get(compile.identity) is compile:

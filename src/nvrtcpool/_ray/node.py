@@ -15,14 +15,14 @@ from nvrtcpool_worker.common import files, printed, wire
 
 from .._base.errors import Error, NvrtcUnavailable
 from .._bundle.relocated import RelocatedTree
-from .._cache import is_worth_keeping
 from .._cache.libraries import digests_of
 from .._cache.roots import paths_in
 from .._cuda.toolkit import Toolkit, find_toolkit, header_version
 from .._model.outcomes import Stats
-from .._pack.contents import LeftOut
 from .._pack.copy import Copy, check_can_be_copied
+from .._pack.jobs import LeftOut
 from .._pack.jobs import Tree as PackedTree
+from .._pack.trial import Trial
 from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account, Span
@@ -99,23 +99,21 @@ class Node:
     async def _compile_for_pack(self, job: ResolvedJob, request: wire.Compile, key: str, priority: int) -> NodeReply:
         """A pack needs just the paths on which a result depends, so the worker lists them, as in a local pool."""
         assert isinstance(job.request, wire.Compile)
-        tree, account, copy = self._trees[key], Account(), None
-        here = dataclasses.replace(job, request=request, toolkit=self._toolkit)
+        here, account = dataclasses.replace(job, request=request, toolkit=self._toolkit), Account()
+        reply: Reply | None = None
         try:
-            if not tree.is_here():
-                check_can_be_copied(job)
-                if (copy := self._copies.get(key)) is None:
-                    copy = self._copies[key] = Copy(PackedTree(self._texts(tree.files)), tree.directory, tree.folders)
-            sent = copy.job_for(here) if copy else here
-            assert isinstance(sent.request, wire.Compile)
-            request = sent.request._replace(track=True, submitted_ns=time.time_ns())
-            reply = await self._run(dataclasses.replace(sent, request=request), priority, account)
+            trial = None if self._trees[key].is_here() else Trial(self._exact_copy_of(key, job), here)
+            while reply is None:
+                sent = trial.job if trial else here
+                assert isinstance(sent.request, wire.Compile)
+                request = sent.request._replace(track=True, submitted_ns=time.time_ns())
+                reply = await self._run(dataclasses.replace(sent, request=request), priority, account)
+                reply = trial.after(reply) if trial and isinstance(reply, wire.Result) else reply
             if isinstance(reply, wire.Result):
-                reply = copy.result_for(here, sent, reply) if copy and is_worth_keeping(here, reply) else reply
                 reply = _with_toolkit(reply, dict(zip(request.toolkit_dirs, job.request.toolkit_dirs, strict=True)))
         except (OSError, LeftOut) as error:
             reply = files_unavailable(f"{job.name} cannot be packed on {socket.gethostname()}: {error}")
-        return NodeReply(self._for_submitter(reply, request, job.name), not copy, tuple(account.spans))
+        return NodeReply(self._for_submitter(reply, request, job.name), spans=tuple(account.spans))
 
     def _for_submitter(self, reply: Reply, request: wire.Compile, name: str) -> Reply:
         """Our paths and our speed mean nothing to the submitter."""
@@ -153,6 +151,15 @@ class Node:
 
     def _copy_of(self, key: str) -> RelocatedTree:
         return RelocatedTree(Path(self._folder.name, key), self._trees[key].directory)
+
+    def _exact_copy_of(self, key: str, job: ResolvedJob) -> Copy:
+        check_can_be_copied(job, "this node cannot see them")
+        if (copy := self._copies.get(key)) is None:
+            tree = self._trees[key]
+            copy = self._copies[key] = Copy(
+                PackedTree(self._texts(tree.files), same=tree.same), tree.directory, tree.folders
+            )
+        return copy
 
     def _texts(self, digests: dict[str, bytes]) -> dict[str, bytes]:
         return {name: self._contents[digest] for name, digest in digests.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nvrtcpool_worker.common import files, wire
 
 from .._bundle import snapshot
+from .._pack.jobs import same_files
 from .._pack.trees import surroundings
 from .._resolve.resolver import ResolvedJob
 
@@ -21,6 +22,7 @@ class Tree:
     in_memory: dict[str, bytes]
     absent: tuple[str, ...]  # where the user's folders hold nothing, though an include would look
     folders: tuple[str, ...]  # in which includes would look
+    same: dict[str, str]  # the paths that lead to one file
 
     def is_here(self) -> bool:
         digests = dict.fromkeys(self.absent, files.ABSENT) | self.files
@@ -81,6 +83,7 @@ def _pack(request: wire.Compile, snapshot: snapshot.Snapshot) -> Shipment:
         files=by_digest(snapshot.files),
         in_memory=by_digest(request.headers),
         folders=surroundings(request, snapshot.looked_at)[0],
+        same=same_files(snapshot.files, request.directory),
         absent=tuple(path for path in absent if not path.startswith(request.toolkit_dirs)),
     )
     key = files.digest_of(wire.pack(vars(tree))).hex()

@@ -1,0 +1,61 @@
+"""What is to be compiled for a pack, and in which order."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from .._base.arch import NATIVE, normalise
+from .._base.errors import ConfigError
+from .._cuda import devices
+from .._cuda.symbols import plain_name
+from .._model.job import Job
+from . import rebuild
+from .jobs import PackedJob
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    origin: Job | PackedJob
+    arch: str | None  # None for the job's own
+
+    @property
+    def job(self) -> Job | None:
+        """None for a packed job."""
+        if isinstance(self.origin, PackedJob):
+            return None
+        return replace(self.origin, arch=self.arch) if self.arch else self.origin
+
+    @property
+    def name(self) -> str:
+        if isinstance(origin := self.origin, Job):
+            return origin.name
+        return origin.request.name + f" ({plain_name(origin.kernel)})" * bool(origin.kernel)
+
+    def __str__(self) -> str:
+        return self.name + f" for {self.arch}" * bool(self.arch)
+
+
+def checked_archs(archs: object) -> Sequence[str | None]:
+    if archs is None:
+        return [None]
+    if isinstance(archs, (str, bytes)) or not isinstance(archs, Iterable) or not (named := [*map(normalise, archs)]):
+        raise ConfigError(f"archs must be None, or a sequence such as ['sm_80', 'sm_90'], not {archs!r}")
+    return list(dict.fromkeys(devices.gpu(0).arch if each == NATIVE else each for each in named))
+
+
+def tasks_for(jobs: Iterable[Job | PackedJob], archs: Sequence[str | None]) -> list[Task]:
+    """The longest first. A job that several packs hold, or one pack for several architectures, is there once."""
+    tasks: dict[Hashable, Task] = {}
+    for number, job in enumerate(sorted(jobs, key=_expected_work, reverse=True)):
+        for arch in archs:
+            if isinstance(job, PackedJob):
+                arch = rebuild.arch_for(job, arch)
+                tasks.setdefault(rebuild.identity(job, arch), Task(job, arch))
+            else:
+                tasks[number, arch] = Task(job, arch)
+    return list(tasks.values())
+
+
+def _expected_work(job: Job | PackedJob) -> tuple[float, int]:
+    """A job that was never compiled may be the longest of all."""
+    return (job.seconds, job.size) if isinstance(job, PackedJob) else (math.inf, 0)
