@@ -157,6 +157,17 @@ def test_headers_reach_nodes_that_cannot_see_them(make_pool, pool, private):
     assert str(remote.submit(jobs[0]).exception()) == str(pool.submit(jobs[0]).exception())
 
 
+def test_a_node_warns_of_unused_names_and_knows_a_linked_header(make_pool, pool, private):
+    write_files(".", {"once.h": "#pragma once\nconstexpr int V = 1;", "link.h": "->once.h"})
+    source = '#include "once.h"\n#include "link.h"\nconstexpr int unused = 3;\n__global__ void k() { assert(!V); }'
+    remote = make_pool()
+    for job in (Job(source), Job(source, name=private / "k.cu")):
+        binary = remote.compile(job)
+        assert binary == pool.compile(job) and "never referenced" in binary.log and remote.compile(job).cached
+        errors = [each.submit(job, options=["--diag-error=177"]).exception() for each in (remote, pool)]
+        assert errors[0].log == errors[1].log
+
+
 def test_a_pack_is_the_same_file_as_a_local_pool_makes(make_pool, pool, private):
     inc = write_files("inc", {"v.h": "__device__ void f(int n) { assert(n); }"})
     source = "#define H(x) <x.h>\n#include H(v)\n#include <cuda_fp16.h>\n__global__ void k(int n) { f(n); }"

@@ -28,9 +28,9 @@ _PLAIN_PATH = re.compile(r"/[\w./+@=,~ -]*", re.ASCII)  # which a `#line` gives 
 class Copy:
     """Its folder lasts as long as it does."""
 
-    def __init__(self, tree: Tree, directory: str, more_folders: Iterable[str]) -> None:
+    def __init__(self, tree: Tree, directory: str, more_folders: Iterable[str], parent: str | None = None) -> None:
         """Raises OSError and LeftOut."""
-        self.tree, self.root = tree, (root := tempfile.mkdtemp(prefix="nvrtcpool-"))
+        self.tree, self.root = tree, (root := tempfile.mkdtemp(prefix="nvrtcpool-", dir=parent))
         weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
         self._folder = RelocatedTree(Path(root), directory)
         self.directory = str(self._folder.path_of(""))

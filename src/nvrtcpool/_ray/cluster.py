@@ -223,12 +223,12 @@ class Cluster(Backend):
     ) -> None:
         if member.calls.get(job) is not call:  # cancelled, or already sent elsewhere
             return
-        reply, in_place, spans = (failure, False, ()) if (failure := done.exception()) else done.result()
+        reply, is_exact, spans = (failure, False, ()) if (failure := done.exception()) else done.result()
         if isinstance(reply, BaseException):
             self._lose(member, reply)
             return
         del member.calls[job]
         job.account.spans += spans
         if isinstance(reply, wire.Result) and not reply.status:
-            reply = shipment.with_dependencies(reply, job.job, in_place)
+            reply = shipment.with_dependencies(reply, job.job, is_exact)
         self._jobs.end(job, reply)

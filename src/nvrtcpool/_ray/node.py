@@ -6,10 +6,10 @@ import os
 import socket
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 from nvrtcpool_worker.common import files, printed, wire
 
@@ -46,7 +46,7 @@ def fingerprint(toolkit: Toolkit) -> object:
 
 class NodeReply(NamedTuple):
     reply: Reply
-    in_place: bool = False  # it ran among the user's own files, as it does if they are here and it records paths
+    is_exact: bool = False  # whether it is known to be what a local pool gives
     spans: tuple[Span, ...] = ()
 
 
@@ -54,8 +54,8 @@ class Node:
     async def open(self, workers: int, library: str, memory_limit: int | str | None) -> Introduction | Error:
         self._folder = tempfile.TemporaryDirectory(prefix="nvrtcpool-")
         self._trees: dict[str, Tree] = {}
-        self._uncopied: dict[str, OSError] = {}
-        self._copies: WeakValueDictionary[str, Copy] = WeakValueDictionary()
+        self._copies: dict[str, Copy] = {}
+        self._relocated: dict[str, RelocatedTree] = {}
         self._contents: dict[bytes, bytes] = {}
         try:
             is_here = os.path.isfile(library) and not os.environ.get("NVRTC_PATH")
@@ -70,50 +70,48 @@ class Node:
         """Ray runs a call after the calls whose results it is passed, which is all that `_after` is for."""
         self._contents |= new_contents
         self._trees[key] = tree
-        try:
-            self._copy_of(key).write_headers(self._texts(tree.files))
-        except OSError as error:
-            self._uncopied[key] = error
 
     async def compile(self, job: ResolvedJob, key: str, priority: int, _after: None) -> NodeReply:
         assert isinstance(job.request, wire.Compile)
-        tree = self._trees[key]
+        tree, account = self._trees[key], Account()
         folders = self._toolkit.folders(job.request.std_headers) if job.request.toolkit_dirs else ()  # as under `run`
         request = job.request._replace(headers=self._texts(tree.in_memory), toolkit_dirs=folders, track=False)
-        if job.for_pack:
-            return await self._compile_for_pack(job, request, key, priority)
+
+        async def run(request: wire.Compile) -> Reply:
+            sent = dataclasses.replace(job, request=request, toolkit=self._toolkit)
+            return self._for_submitter(await self._run(sent, priority, account), request, job.name)
+
         try:
-            if not (in_place := job.settings.records_paths and tree.is_here()):
-                if key in self._uncopied:
-                    raise self._uncopied[key]
-                request = self._copy_of(key).request(request, self._texts(tree.files))
+            try:
+                reply, is_exact = await self._exactly(dataclasses.replace(job, request=request), key, run), True
+            except LeftOut as reason:
+                if job.for_pack:
+                    return NodeReply(files_unavailable(f"it cannot be packed on {socket.gethostname()}: {reason}"))
+                reply, is_exact = await run(self._relocation(key).request(request, self._texts(tree.files))), False
         except OSError as error:  # the job's own doing, such as a path that is too long, and no reason to lose a node
             message = f"cannot copy the files of {job.name} to {socket.gethostname()}: {error}"
             return NodeReply(files_unavailable(message))
-        account = Account()
-        reply = await self._run(dataclasses.replace(job, request=request, toolkit=self._toolkit), priority, account)
-        if isinstance(reply, wire.Result) and reply.status:
-            reply = reply._replace(read=None)
-        return NodeReply(self._for_submitter(reply, request, job.name), in_place, tuple(account.spans))
+        if isinstance(reply, wire.Result) and job.for_pack:
+            reply = _with_toolkit(reply, dict(zip(folders, job.request.toolkit_dirs, strict=True)))
+        elif isinstance(reply, wire.Result):
+            reply = reply._replace(read=None, dependencies=None)
+        return NodeReply(reply, is_exact, tuple(account.spans))
 
-    async def _compile_for_pack(self, job: ResolvedJob, request: wire.Compile, key: str, priority: int) -> NodeReply:
-        """A pack needs just the paths on which a result depends, so the worker lists them, as in a local pool."""
-        assert isinstance(job.request, wire.Compile)
-        here, account = dataclasses.replace(job, request=request, toolkit=self._toolkit), Account()
-        reply: Reply | None = None
-        try:
-            trial = None if self._trees[key].is_here() else Trial(self._exact_copy_of(key, job), here)
-            while reply is None:
-                sent = trial.job if trial else here
-                assert isinstance(sent.request, wire.Compile)
-                request = sent.request._replace(track=True, submitted_ns=time.time_ns())
-                reply = await self._run(dataclasses.replace(sent, request=request), priority, account)
-                reply = trial.after(reply) if trial and isinstance(reply, wire.Result) else reply
-            if isinstance(reply, wire.Result):
-                reply = _with_toolkit(reply, dict(zip(request.toolkit_dirs, job.request.toolkit_dirs, strict=True)))
-        except (OSError, LeftOut) as error:
-            reply = files_unavailable(f"{job.name} cannot be packed on {socket.gethostname()}: {error}")
-        return NodeReply(self._for_submitter(reply, request, job.name), spans=tuple(account.spans))
+    async def _exactly(self, job: ResolvedJob, key: str, run: Callable[[wire.Compile], Awaitable[Reply]]) -> Reply:
+        """Among the user's own files, or among copies that are found to make no difference. Raises LeftOut."""
+        tree = self._trees[key]
+        in_place = (job.for_pack or job.settings.records_paths) and tree.is_here()
+        trial = None if in_place else Trial(self._copy(key, job), job)
+        while True:
+            request = trial.job.request if trial else job.request
+            assert isinstance(request, wire.Compile)
+            reply = await run(request._replace(track=True, submitted_ns=time.time_ns()))
+            if not (trial and isinstance(reply, wire.Result)):
+                return reply
+            if reply.dependencies is None and not reply.status:
+                raise LeftOut("its result depends on the clock, or on files that cannot all be known")
+            if result := trial.after(reply):
+                return result
 
     def _for_submitter(self, reply: Reply, request: wire.Compile, name: str) -> Reply:
         """Our paths and our speed mean nothing to the submitter."""
@@ -149,17 +147,20 @@ class Node:
         assert isinstance(reply, (wire.Result, Death, Error))  # it has no claim
         return reply
 
-    def _copy_of(self, key: str) -> RelocatedTree:
-        return RelocatedTree(Path(self._folder.name, key), self._trees[key].directory)
-
-    def _exact_copy_of(self, key: str, job: ResolvedJob) -> Copy:
+    def _copy(self, key: str, job: ResolvedJob) -> Copy:
         check_can_be_copied(job, "this node cannot see them")
-        if (copy := self._copies.get(key)) is None:
+        if key not in self._copies:
             tree = self._trees[key]
-            copy = self._copies[key] = Copy(
-                PackedTree(self._texts(tree.files), same=tree.same), tree.directory, tree.folders
-            )
-        return copy
+            packed = PackedTree(self._texts(tree.files), tree.folders, same=tree.same)
+            self._copies[key] = Copy(packed, tree.directory, (), self._folder.name)
+        return self._copies[key]
+
+    def _relocation(self, key: str) -> RelocatedTree:
+        if key not in self._relocated:
+            relocated = RelocatedTree(Path(self._folder.name, key), self._trees[key].directory)
+            relocated.write_headers(self._texts(self._trees[key].files))
+            self._relocated[key] = relocated
+        return self._relocated[key]
 
     def _texts(self, digests: dict[str, bytes]) -> dict[str, bytes]:
         return {name: self._contents[digest] for name, digest in digests.items()}

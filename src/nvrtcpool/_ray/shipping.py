@@ -38,15 +38,15 @@ class Shipment:
     contents: dict[bytes, bytes]
     dependencies: tuple[wire.Dependency, ...] | None
 
-    def with_dependencies(self, result: wire.Result, job: ResolvedJob, in_place: bool) -> wire.Result:
-        """Outputs that record a node's paths are not what a local pool gives, so they stay out of the cache."""
+    def with_dependencies(self, result: wire.Result, job: ResolvedJob, is_exact: bool) -> wire.Result:
+        """A result that may not be what a local pool gives stays out of the cache."""
         assert isinstance(job.request, wire.Compile)
         # A fallback's headers were collected anew, and may not be the headers on which the earlier attempts failed.
         keep = job.request.track and not (job.request.failed and self.tree.files)
         if job.for_pack:  # the node has listed them
             return result if keep else result._replace(dependencies=None)
-        if self.dependencies is None or (job.settings.records_paths and not in_place):
-            return result._replace(read=None)
+        if self.dependencies is None or not is_exact:
+            return result
         read = tuple(path for path, digest, _ in self.dependencies if files.is_contents(digest))
         return result._replace(read=read, dependencies=self.dependencies if keep else None)
 
