@@ -113,7 +113,9 @@ def check_serves(make_pool, pack, job):
     "case",
     choose(EXACT, release=["an unused name and an assert", "a hard link", "asserts and warnings", "a builtin's path"]),
 )
-def test_a_job_is_rebuilt_without_its_files(make_pool, case):
+def test_a_job_is_rebuilt_without_its_files(make_pool, case, needs):
+    if case == "a builtin's path":
+        needs(12, 9)
     job = project(*EXACT[case])
     assert make_pool().pack([job], "../k.pack") == []
     done = rebuild_without_the_project("all.pack")

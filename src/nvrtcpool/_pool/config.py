@@ -86,7 +86,7 @@ def no_nvrtc(what_fails: str) -> NvrtcUnavailable:
 
 
 def _open_packs(paths: Sequence[StrPath] | None, keys: Keys) -> "Packs | None":
-    if paths is None or paths == ():
+    if paths in (None, (), []):
         return None
     from .._pack.lookup import Packs  # it brings zipfile and json, which few programs need
 
