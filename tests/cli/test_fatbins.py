@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -47,23 +48,7 @@ def test_a_fatbin_holds_nvrtcs_bytes_for_each_architecture():
 
 def test_several_files_json_and_a_depfile():
     Path("j.cu").write_text("static_assert(__CUDA_ARCH__ == 900);")
-    done = invoke(
-        *[
-            "compile",
-            "k.cu",
-            "j.cu",
-            "-arch=sm_90",
-            "--arch",
-            "80",
-            "--emit",
-            "fatbin",
-            "--out",
-            "out",
-            "--json",
-            "--depfile",
-            "k.d",
-        ]
-    )
+    done = invoke(*shlex.split("compile k.cu j.cu -arch=sm_90 --arch 80 --emit fatbin --out out --json --depfile k.d"))
     records = [json.loads(line) for line in done.stdout.splitlines()]
     assert done.returncode == 1 and sorted(each["status"] for each in records) == ["error", "ok", "ok", "ok"]
     assert [each["outputs"] for each in records if each.get("outputs")] == [{"fatbin": "out/k.fatbin"}] * 2
@@ -72,7 +57,7 @@ def test_several_files_json_and_a_depfile():
 
 
 def test_lto_ir_goes_in_and_can_be_linked(pool):
-    assert invoke(*["compile", "k.cu", "-arch=sm_80,sm_90", "-dlto", "-o", "k.fatbin"]).returncode == 0
+    assert invoke(*shlex.split("compile k.cu -arch=sm_80,sm_90 -dlto -o k.fatbin")).returncode == 0
     assert cuobjdump("-all", "k.fatbin").count("nvvm code") == 2
     assert pool.link(["k.fatbin"], options=["-lto"]).kernels["k"]
 
@@ -80,5 +65,5 @@ def test_lto_ir_goes_in_and_can_be_linked(pool):
 def test_each_architecture_that_crashes_has_its_own_bundle(needs):
     needs(12, 4)
     Path("k.cu").write_text(CRASH)
-    assert invoke(*["compile", "k.cu", "--arch", "90,90a,compute_90", "-o", "k.fatbin"]).returncode == 1
+    assert invoke(*shlex.split("compile k.cu --arch 90,90a,compute_90 -o k.fatbin")).returncode == 1
     assert sorted(path.name for path in Path().glob("k.[fs]*")) == ["k.sm_90.failure.zip", "k.sm_90a.failure.zip"]

@@ -129,8 +129,8 @@ def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Sna
             if (size := size + os.path.getsize(full)) > MAX_TEXT_BYTES:
                 raise ConfigError(f"the headers of {search.name} are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
             text = own[path] = Path(full).read_bytes()
-            seen[path] = files.digest_of(text), None
-            scan = _scan(text)
+            seen[path] = (digest := files.digest_of(text)), None
+            scan = _scan(text, digest)
             operands = _operands(scan.operands, scan.in_macros, search.endings)
             computed, volatile = computed or scan.computed, volatile or scan.volatile
         fresh = {(os.path.dirname(path) if each[0] == '"' else "", each) for each in operands} - followed
@@ -144,8 +144,8 @@ def _operands(written: Iterable[str], in_macros: Iterable[str], endings: tuple[s
     return {*written, *(each for each in in_macros if each.endswith(endings))}
 
 
-def _scan(text: bytes) -> _Scan:
-    if (found := _scans.get(digest := files.digest_of(text))) is None:
+def _scan(text: bytes, digest: bytes) -> _Scan:
+    if (found := _scans.get(digest)) is None:
         if len(_scans) >= _MAX_SCANS:
             _scans.clear()
         operands = tuple(scanner.operands(text)), tuple(scanner.operands_in_macros(text))

@@ -70,9 +70,8 @@ def is_worth_keeping(job: ResolvedJob, result: wire.Result) -> bool:
 
 
 def why_uncacheable(job: ResolvedJob) -> str:
-    if (flag := _first_flag(job, lambda facts: CACHE not in facts.safe)) is None and job.for_pack:
-        return "it is compiled among copies of a pack's files"
-    return f"the flag {flag or '(unknown)'} cannot be cached"
+    flag = _first_flag(job, lambda facts: CACHE not in facts.safe)
+    return job.settings.why_uncacheable or f"the flag {flag} cannot be cached"
 
 
 def why_no_entry(job: ResolvedJob, reason: str = "no entry has this source, these flags and this NVRTC") -> str:
@@ -82,12 +81,12 @@ def why_no_entry(job: ResolvedJob, reason: str = "no entry has this source, thes
 
 
 def flag_that_records_paths(job: ResolvedJob) -> str:
-    return _first_flag(job, lambda facts: facts.paths) or "(unknown)"
+    return _first_flag(job, lambda facts: facts.paths)
 
 
-def _first_flag(job: ResolvedJob, test: Callable[[Facts], bool]) -> str | None:
+def _first_flag(job: ResolvedJob, test: Callable[[Facts], bool]) -> str:
     """A flag that lacks its value may have taken the flag that we look for."""
-    return next((" ".join(each.words) for each in parse(job.settings.flags) if test(each.facts)), None)
+    return next((" ".join(each.words) for each in parse(job.settings.flags) if test(each.facts)), "(unknown)")
 
 
 def _is_verbatim(job: ResolvedJob) -> bool:

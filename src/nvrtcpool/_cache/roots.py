@@ -64,19 +64,17 @@ def grouped(dependencies: Iterable[wire.Dependency], folders: Folders) -> Groupe
 
 
 def pins(job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Result, text_of: TextOf | None) -> Pins:
-    request, roots = job.request, folders.roots
-    if isinstance(request, wire.Link) or job.settings.records_paths:
-        return roots
-    request = request._replace(flags=(*request.flags, *(result.fallback or ())))
-    pinned = {*_roots_known_to(request, folders, groups, text_of), *paths_in(result, roots)}
-    return tuple(root if root in pinned else None for root in roots)
+    known = _roots_known_to(job, folders, groups, result, text_of)
+    others = [root for root in folders.roots if root not in known]
+    shown = paths_in(result, others) if others else []
+    return tuple(root if root in known or root in shown else None for root in folders.roots)
 
 
 def hidden_from_code(job: ResolvedJob, result: wire.Result) -> Callable[[str], bool]:
     """Whether a file lies below a root whose path the code cannot compute with. The outputs may still hold the path."""
-    folders, nothing_made = folders_of(job), result._replace(log="", outputs={}, lowered_names={})
-    known = pins(job, folders, grouped(result.dependencies or (), folders), nothing_made, None)
-    return lambda path: (found := _locate(path, folders.roots)) is not None and known[found[0]] is None
+    folders = folders_of(job)
+    known = _roots_known_to(job, folders, grouped(result.dependencies or (), folders), result, None)
+    return lambda path: (found := _locate(path, folders.roots)) is not None and folders.roots[found[0]] not in known
 
 
 def paths_in(result: wire.Result, paths: Iterable[str]) -> list[str]:
@@ -86,12 +84,14 @@ def paths_in(result: wire.Result, paths: Iterable[str]) -> list[str]:
 
 
 def _roots_known_to(
-    request: wire.Compile, folders: Folders, groups: Grouped, text_of: TextOf | None
+    job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Result, text_of: TextOf | None
 ) -> Collection[str]:
     """The roots whose paths the user's code could compute with.
 
     Toolkit headers only copy `__FILE__` into the output, where `pins` finds it.
     """
+    if isinstance(request := job.request, wire.Link) or job.settings.records_paths:
+        return folders.roots
     if any(path.startswith("/") for path, _, _ in groups[-1]):  # an absolute include, or a folder spelled otherwise
         return folders.roots
     of_toolkit, of_user = folders.roots[: folders.toolkit_roots], folders.roots[folders.toolkit_roots :]
@@ -103,7 +103,7 @@ def _roots_known_to(
         tuple((root, *each[:2]) for root, group in own for each in group if files.is_contents(each[1])), text_of
     )
 
-    flags = parse(request.flags)
+    flags = parse((*request.flags, *(result.fallback or ())))
     words = [*request.name_expressions, *(flag.value for flag in flags if flag.name != "include-path")]
     given = spliced(b"\n".join([request.source, *request.headers.values(), *map(to_c, words)]))
     if headers is None or headers.learn_more_with(given, (to_c(flag.macro) for flag in flags if flag.macro)):

@@ -22,7 +22,7 @@ from .._triage.report import write_report
 from .._triage.shrink import Shrinker, shrinker
 from . import shared
 from .outputs import contents_of, kind_of
-from .terminal import JOB_FAILED, clock, complain, note, say
+from .terminal import JOB_FAILED, clock, complain, count_of, note, say
 
 _LINE_SECONDS = 3
 _BundleFile = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A file from error.save(), compile or a sweep.")]
@@ -121,5 +121,4 @@ class _Progress:
 
 
 def _size(search: Shrinker) -> str:
-    lines = len(search.source.splitlines())
-    return f"{lines:,} line{'s' * (lines != 1)}, {len(search.source):,} characters"
+    return f"{count_of(len(search.source.splitlines()), 'line')}, {len(search.source):,} characters"

@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import replace
 
 from nvrtcpool_worker.common import files, wire
 
@@ -13,6 +12,7 @@ from .._cache.libraries import short_digest
 from .._cache.path_uses import TextOf
 from .._cache.roots import folders_of, with_made_up_roots
 from .._cuda.symbols import first_kernel
+from .._cuda.toolkit import Toolkit
 from .._model.binary import OUTPUTS
 from .._resolve.resolver import ResolvedJob
 from . import format
@@ -34,7 +34,7 @@ def is_pack(path: str | os.PathLike[str]) -> bool:
 
 def check_cacheable(job: ResolvedJob) -> None:
     if not job.settings.cacheable:
-        raise LeftOut(why_uncacheable(replace(job, for_pack=False)))
+        raise LeftOut(why_uncacheable(job))
 
 
 class Contents:
@@ -43,6 +43,7 @@ class Contents:
         self.path, self._keys = os.path.realpath(checked_path(path)), keys
         self.items: dict[tuple[str, str], Item] = {}  # by their entries' keys and variants
         self._trees = Trees()
+        self._compilers: dict[Toolkit, Compiler] = {}
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise ConfigError(f"cannot write the pack {self.path}: it is not a file")
         try:
@@ -78,7 +79,8 @@ class Contents:
             trees = (earlier.tree, earlier.nearby) if earlier else self._trees.of(job.request, dependencies)
         except (OSError, ConfigError) as error:
             raise LeftOut(str(error)) from None
-        compiler = self._compiler(job)
+        if (compiler := self._compilers.get(job.toolkit)) is None:
+            compiler = self._compilers[job.toolkit] = self._compiler(job.toolkit)
         item = Item(_packed(job, name, trees, entry, result, compiler), compiler, entry.key, format.compressed(entry))
         self.items[place] = min(item, known or item, key=_rank)
         return not known
@@ -93,12 +95,12 @@ class Contents:
         except OSError as error:
             raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
 
-    def _compiler(self, job: ResolvedJob) -> Compiler:
-        nvrtc = job.toolkit.nvrtc
+    def _compiler(self, toolkit: Toolkit) -> Compiler:
+        nvrtc = toolkit.nvrtc
         digests = self._keys.digests(nvrtc)
         versions = re.findall(r"builtins\.so\.(\d+\.\d+)", " ".join(files.library_files(nvrtc.path, nvrtc.builtins)))
         name = f"{' '.join(versions[-1:])} ({short_digest(digests)})".strip()
-        return Compiler(name, digests, with_made_up_roots(job.toolkit.include_dirs))
+        return Compiler(name, digests, with_made_up_roots(toolkit.include_dirs))
 
 
 def _packed(

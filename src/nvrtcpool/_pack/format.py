@@ -30,9 +30,8 @@ from .jobs import PackedJob, Tree
 _FORMAT = 1
 _MANIFEST, _INDEX, _ENTRIES, _JOBS, _TEXTS = "pack.json", "index", "entries", "jobs.json", "texts"
 _RECORD = struct.Struct("<32sQI")  # of the index: a key, and its entry's offset and length
-_LOCAL_HEADER = struct.Struct(
-    "<26xHH"
-)  # what ZIP puts before a member. A name and extra fields of these lengths follow
+# What ZIP puts before a member. A name and extra fields of these two lengths follow.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 class Compiler(NamedTuple):

@@ -6,13 +6,13 @@ from collections.abc import Hashable, Iterator
 
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.files import digest_of
-from nvrtcpool_worker.common.flags import parse, spell
+from nvrtcpool_worker.common.flags import parse, spell, with_arch
 from nvrtcpool_worker.common.wire import to_c
 
 from .._bundle.harmless import dropped_flags
 from .._resolve import overrides
 from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, Resolver, check_words
-from .._resolve.settings import settings_of
+from .._resolve.settings import read_merged
 from .jobs import LeftOut, PackedJob
 
 _ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
@@ -41,8 +41,7 @@ def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> Resolved
     check_words((request.name, *request.flags, *request.name_expressions, *request.headers))
     if dropped := dropped_flags(request.flags):
         raise LeftOut(f"{shlex.join(dropped)} is not known to touch no file, and a pack may come from anyone")
-    flags = overrides.apply(parse(_flags_for(packed, arch)), overrides.overrides())
-    settings = settings_of([flag for flag in flags if flag.name != "gpu-architecture"])
+    flags, settings = read_merged(_flags_for(packed, arch), overrides.overrides())
     has_toolkit = request.std_headers or not request.verbatim
     folders = resolver.toolkit.folders(request.std_headers) if has_toolkit else ()
     request = request._replace(flags=spell(flags), toolkit_dirs=folders)
@@ -72,9 +71,4 @@ def doubts(packed: PackedJob, arch: str | None) -> Iterator[str]:
 
 
 def _flags_for(packed: PackedJob, arch: str | None) -> tuple[str, ...]:
-    """The flags keep their order and their spellings, which the key holds."""
-    return tuple(
-        word.replace(flag.value, arch) if arch and flag.name == "gpu-architecture" else word
-        for flag in parse(packed.request.flags)
-        for word in flag.words
-    )
+    return with_arch(packed.request.flags, lambda own: arch or own)

@@ -30,7 +30,9 @@ class Trial:
         self._redirections = copy.redirections | redirections(texts_of(job.request), copy.tree.files, self._moved)
         self._first: wire.Result | None = None  # without the source's label
         # The job to compile next. The cache stays out of it, since a hit does not say how each path was spelled.
-        self.job = replace(job, request=self._among_copies(), settings=job.settings._replace(cacheable=False))
+        why = "it is compiled among copies of a pack's files"
+        settings = job.settings._replace(cacheable=False, why_uncacheable=why)
+        self.job = replace(job, request=self._among_copies(), settings=settings)
 
     def after(self, result: wire.Result) -> wire.Result | None:
         """The job's own result, or None if `job` has changed and must be compiled. Raises LeftOut."""

@@ -5,7 +5,6 @@ and shows in the log. And nothing that was measured now goes into the pack.
 """
 
 import time
-from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
@@ -102,13 +101,11 @@ class Packer:
 
     def write(self) -> None:
         self.contents.write()
-        pinned = Counter(item.job.pinned for item in self.contents.items.values() if item.job.pinned)
-        if pinned:
-            message = "%d of the jobs in %s may record a path, as assert and -lineinfo do, and serve only at it: %s"
+        if pinned := [item.job.pinned for item in self.contents.items.values() if item.job.pinned]:
             folders = sorted({folder for each in pinned for folder in each})
-            log.warning(
-                message, pinned.total(), self.contents.path, ", ".join(folders[:3] + ["..."] * (len(folders) > 3))
-            )
+            listed = ", ".join(folders[:3] + ["..."] * (len(folders) > 3))
+            message = "%d of the jobs in %s may record a path, as assert and -lineinfo do, and serve only at it: %s"
+            log.warning(message, len(pinned), self.contents.path, listed)
 
     def _fill(self, waiting: Iterator[Task], copies: Copies) -> Iterator[tuple[Task, Failure]]:
         ahead = max(_MIN_AHEAD, _AHEAD_A_WORKER * self._settler.engine.backend.width)

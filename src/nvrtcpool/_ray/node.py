@@ -105,7 +105,7 @@ class Node:
         while True:
             request = trial.job.request if trial else job.request
             assert isinstance(request, wire.Compile)
-            reply = await run(request._replace(track=True, submitted_ns=time.time_ns()))
+            reply = await run(request._replace(track=job.for_pack or not in_place, submitted_ns=time.time_ns()))
             if not (trial and isinstance(reply, wire.Result)):
                 return reply
             if reply.dependencies is None and not reply.status:

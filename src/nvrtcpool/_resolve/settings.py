@@ -1,7 +1,7 @@
 """Merges a job's options with its pool's and the environment's, and says what the resulting flags mean for the pool."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from nvrtcpool_worker.common.flag_table import CACHE, WORKER
 from nvrtcpool_worker.common.flags import Flag, parse, spell, values
@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     ptx_version: int | None
     log_level: int
     asks_for_pch: bool = False
+    why_uncacheable: str = ""  # if no flag is to blame
 
 
 def merge(
@@ -45,6 +46,14 @@ def merge(
         log_level=next((int(each.log_level) for each in typed if each.log_level is not None), 0),
         asks_for_pch=asks_for_pch,
     )
+
+
+def read_merged(words: Iterable[str], overridden: Mapping[str, Any]) -> tuple[list[Flag], Settings]:
+    """For flags that were merged elsewhere, by a server's client or by a pack's builder. They keep the architecture."""
+    flags, asks_for_pch = without_automatic_pch(parse(words))
+    flags = overrides.apply(flags, overridden)
+    settings = settings_of([flag for flag in flags if flag.name != "gpu-architecture"])
+    return flags, settings._replace(asks_for_pch=asks_for_pch)
 
 
 def overruled(flags: Sequence[Flag], by: Sequence[Flag]) -> list[Flag]:

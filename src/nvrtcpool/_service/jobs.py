@@ -8,7 +8,7 @@ from functools import lru_cache
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.files import identity
 from nvrtcpool_worker.common.flag_table import LINK
-from nvrtcpool_worker.common.flags import parse, spell, values
+from nvrtcpool_worker.common.flags import spell, values
 
 from .._base.errors import ConfigError, Error
 from .._cuda.toolkit import Library, Toolkit
@@ -20,7 +20,7 @@ from .._pool.results import fallback_warning, to_result
 from .._resolve import overrides
 from .._resolve.headers import with_kept_sources
 from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, check_words
-from .._resolve.settings import Settings, lane, settings_of, without_automatic_pch
+from .._resolve.settings import Settings, lane, read_merged
 from .._workers.submission import Death, Reply
 from . import messages
 from .frames import Message, ProtocolError
@@ -124,9 +124,6 @@ def _read_flags(
     words: tuple[str, ...], overridden: tuple[tuple[str, object], ...], is_link: bool
 ) -> tuple[tuple[str, ...], str, Settings]:
     check_words(words)
-    flags, asks_for_pch = without_automatic_pch(parse(words))
-    flags = overrides.apply(flags, dict(overridden))
+    flags, settings = read_merged(words, dict(overridden))
     arch = [DEFAULT_ARCH, *values(flags, "gpu-architecture")][-1]
-    settings = settings_of([flag for flag in flags if flag.name != "gpu-architecture"])
-    settings = settings._replace(asks_for_pch=asks_for_pch)
     return spell(flags), arch, settings._replace(lane=lane(flags, LINK)) if is_link else settings

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from nvrtcpool_worker.common.flags import parse, spell, values
+from nvrtcpool_worker.common.flags import parse, spell, values, with_arch
 from nvrtcpool_worker.common.wire import Compile, Link, from_c
 
 from .._bundle.format import Bundle
@@ -18,11 +18,7 @@ from .._resolve.settings import overruled, parse_options
 
 def for_front_end(words: tuple[str, ...]) -> tuple[str, ...]:
     """The flags with a virtual architecture, for which NVRTC stops at PTX."""
-    return tuple(
-        word.replace("sm_", "compute_") if flag.name == "gpu-architecture" else word
-        for flag in parse(words)
-        for word in flag.words
-    )
+    return with_arch(words, lambda arch: arch.replace("sm_", "compute_"))
 
 
 def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = None) -> Binary:

@@ -4,7 +4,7 @@ NVRTC takes each word whole (it neither unquotes nor splits), strips the spaces 
 word.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from .flag_table import NVRTC, PTXAS, Facts, facts_of
@@ -59,6 +59,15 @@ def search_path(flags: Iterable[Flag]) -> list[str]:
     """The folders that these flags have NVRTC search for headers, in order."""
     endings = {"include-path": ("",), "use-bundled-headers": ("", "/cccl")}
     return [flag.value + ending for flag in flags for ending in endings.get(flag.name, ())]
+
+
+def with_arch(words: Iterable[str], change: Callable[[str], str]) -> tuple[str, ...]:
+    """The flags keep their order and their spellings."""
+    return tuple(
+        word.replace(flag.value, change(flag.value)) if flag.name == "gpu-architecture" and flag.value else word
+        for flag in parse(words)
+        for word in flag.words
+    )
 
 
 def for_ptxas(flags: Iterable[Flag]) -> Iterator[str]:
