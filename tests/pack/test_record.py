@@ -161,6 +161,7 @@ def test_a_pack_that_cannot_be_written_at_the_end_is_a_failure():
     [
         ("--record absent/app.pack", "cannot write the pack"),
         ("--pack app.pack --record ./app.pack", "would lose the jobs"),
+        ("--record app.pack --nvrtc absent.so", "which is not a file"),
         ("--pack absent.pack", "cannot read"),
         ("--server s --record app.pack", "leave out --server"),
         ("--server s --pack app.pack", "give them to `nvrtcpool serve`"),

@@ -47,7 +47,7 @@ class PoolConfig:
         self._width, limit = self.workers or usable_cpus(), MemoryLimit.parse(memory_limit)
         self.table = open_table(cache, cache_key)
         self.keys = self.table.keys if self.table else Keys(cache_key, None)
-        self.packs, self.recorder = _open_packs(packs, self.keys), _open_recorder(record, self.keys)
+        self.packs = _open_packs(packs, self.keys)
         toolkit = with_room(lambda: find_toolkit(nvrtc, optional=clients_bring_nvrtc or bool(self.packs)))
         log_files = (log,) if (log := writer.configured_log()) else ()
         if toolkit.library and not clients_bring_nvrtc:
@@ -72,6 +72,7 @@ class PoolConfig:
             "fallbacks": checked,
             "packs": self.packs.paths if self.packs else (),
         }
+        self.recorder = _open_recorder(record, self.keys)  # last, since it writes a file
 
     def require_nvrtc(self, what_fails: str) -> None:
         if not self.resolver.toolkit.library:
