@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from command import invoke
+from direct import locate
+from packing import write_files
 from support import CRASH, HANG, cli, direct, environment, tiny, wait_until
 
 
@@ -136,6 +138,14 @@ def test_it_fits_in_a_makefile():
     assert ".entry k0" in Path("k.ptx").read_text() and subprocess.run(["make", "--question"]).returncode == 0
     os.utime("a b.h", (2**31,) * 2)
     assert subprocess.run(["make", "--question"]).returncode == 1
+
+
+def test_a_folder_whose_name_begins_as_the_toolkits_does_is_the_users():
+    write_files("kit", {"lib/libnvrtc.so": f"->{locate()[0]}", "include/cuda_fp16.h": "", "include-mine/v.h": ""})
+    Path("k.cu").write_text("#include <cuda_fp16.h>\n#include <v.h>")
+    words = "compile k.cu --arch 90 --nvrtc kit/lib/libnvrtc.so -o k.ptx --depfile k.d"
+    assert invoke(*words.split(), "-I", Path("kit/include-mine").absolute()).returncode == 0
+    assert Path("k.d").read_text().startswith("k.ptx: {0}/k.cu {0}/kit/include-mine/v.h\n".format(Path.cwd()))
 
 
 def test_json_and_several_kinds():

@@ -42,7 +42,7 @@ class Tree:
         """The files that a compile read, and that are neither ours nor the toolkit's."""
         ours = {(files.tidy(path), digest) for path, digest in self.digests.items()}
         for path, digest, _ in dependencies:
-            if files.is_contents(digest) and not is_toolkits(path, request) and (files.tidy(path), digest) not in ours:
+            if files.is_contents(digest) and not request.is_toolkits(path) and (files.tidy(path), digest) not in ours:
                 yield path
 
     def difference(self, directory: str) -> str | None:
@@ -81,11 +81,6 @@ class PackedJob:
     def arch(self) -> str | None:
         """None if the program left it to NVRTC."""
         return [None, *values(parse(self.request.flags), "gpu-architecture")][-1]
-
-
-def is_toolkits(path: str, request: wire.Compile) -> bool:
-    """As the cache sees it: by the start of the path, even if ".." follows."""
-    return f"{path}/".startswith(tuple(f"{folder}/" for folder in request.toolkit_dirs))
 
 
 def same_files(paths: Iterable[str], directory: str) -> dict[str, str]:

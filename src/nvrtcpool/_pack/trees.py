@@ -7,7 +7,7 @@ from dataclasses import replace
 from nvrtcpool_worker.common import files, wire
 
 from .._bundle import snapshot
-from .jobs import Tree, is_toolkits, same_files
+from .jobs import Tree, same_files
 
 
 class Trees:
@@ -25,7 +25,7 @@ class Trees:
         """
         search = snapshot.Search.of(request, snapshot.HEADER_SUFFIXES)
         starts = {path: files.look(os.path.join(request.directory, path))[0] for path in search.starts}
-        starts |= {path: digest for path, digest, _ in dependencies if not is_toolkits(path, request)}
+        starts |= {path: digest for path, digest, _ in dependencies if not request.is_toolkits(path)}
         present = {path: digest for path, digest in starts.items() if files.is_contents(digest)}
         search = replace(search, operands=frozenset())
         if (tree := self._known.get(identity := (replace(search, name=""), frozenset(present.items())))) is None:
@@ -46,7 +46,7 @@ def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> tuple
     def full(path: str) -> str:
         return os.path.join(request.directory, path)
 
-    own = {path: digest for path, digest in looked_at.items() if not is_toolkits(path, request)}
+    own = {path: digest for path, digest in looked_at.items() if not request.is_toolkits(path)}
     folders = {path for path, digest in own.items() if digest == files.FOLDER}
     missing = {path for path, digest in own.items() if digest == files.ABSENT}
     absent: set[str] = set()

@@ -18,7 +18,7 @@ from .._cache import is_worth_keeping
 from .._cache.roots import hidden_from_code, paths_in
 from .._resolve.resolver import ResolvedJob
 from .copy import Copy, can_label
-from .jobs import LeftOut, is_toolkits, reads_another_file
+from .jobs import LeftOut, reads_another_file
 
 _ONLY_IN_PLACE = "its result may depend on the paths of its files, so it can be rebuilt only where they lie"
 
@@ -60,7 +60,7 @@ class Trial:
         return result._replace(dependencies=dependencies, read=tuple(read))
 
     def _moved(self, path: str) -> str:
-        return self.copy.root + path if path.startswith("/") and not is_toolkits(path, self._request) else path
+        return self.copy.root + path if path.startswith("/") and not self._request.is_toolkits(path) else path
 
     def _among_copies(self) -> wire.Compile:
         request, flags = self._request, list[str]()
@@ -73,7 +73,7 @@ class Trial:
         )
 
     def _is_copy(self, path: str) -> bool:
-        return not (path in self._redirections or path in self._request.headers or is_toolkits(path, self._request))
+        return not (path in self._redirections or path in self._request.headers or self._request.is_toolkits(path))
 
     def _without_root_in_log(self, result: wire.Result) -> wire.Result:
         root = self.copy.root
@@ -89,7 +89,7 @@ class Trial:
             original = self.copy.original_path(path)
             if digest == files.ABSENT and any(each.startswith(f"{path}/") for each in self._redirections):
                 raise LeftOut(_ONLY_IN_PLACE)  # it probed an absolute path, whose folder this machine lacks
-            if not files.is_contents(digest) or is_toolkits(path, self._request):
+            if not files.is_contents(digest) or self._request.is_toolkits(path):
                 found[original] = digest
             elif known := self.copy.original_digest(path, digest):
                 found[original] = known

@@ -64,7 +64,7 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
             return ConfigError(advice.ptx_too_new(isa, newest))
     own_headers = None
     if isinstance(request := job.request, wire.Compile) and result.read is not None:
-        own = (path for path in result.read if not path.startswith(request.toolkit_dirs))
+        own = (path for path in result.read if not request.is_toolkits(path))
         own_headers = tuple(path for path in own if path not in request.headers)
     return Binary(
         **outputs,
