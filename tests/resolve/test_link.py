@@ -190,3 +190,20 @@ def test_a_linker_that_is_upgraded_in_place_is_loaded_anew(make_pool, monkeypatc
     linker.write_text("another release")
     with pytest.raises(ToolUnavailable):
         pool.link([ptx])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-Xptxas=-regUsageLevel=3"],
+        ["-Xptxas=-suppress-debug-info"],
+        ["-Xptxas=-sp-bounds-check", "-G"],
+        ["-Xptxas=-m64"],
+        ["--ptxas-options=-m=64"],
+        ["-Xptxas", "-m", "-Xptxas", "64"],
+        ["-Xptxas", "--machine=64"],
+    ],
+)
+def test_a_ptxas_flag_that_compiles_also_links(make_pool, options):
+    pool = make_pool(options=options)
+    assert list(pool.link([pool.compile(tiny(0)).ptx]).kernels) == ["k0"]

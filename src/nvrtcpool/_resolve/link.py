@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nvrtcpool_worker.common.flag_table import LINK, LINKER, NVRTC
-from nvrtcpool_worker.common.flags import Flag, parse
+from nvrtcpool_worker.common.flags import Flag, parse, ptxas_word
 from nvrtcpool_worker.common.wire import Link
 
 from .._base.arch import NATIVE, real
@@ -110,5 +110,5 @@ def _translate(flag: Flag) -> list[str]:
         digits = {"true": "1", "false": "0"} if flag.facts.value == "bool" else {}
         return [flag.facts.link.format(digits.get(flag.value, flag.value))]
     if flag.name.startswith("ptxas:"):
-        return [f"-Xptxas=--{flag.name.removeprefix('ptxas:')}" + (f"={flag.value}" if flag.value else "")]
+        return [f"-Xptxas={ptxas_word(flag)}"]
     return list(flag.words) if flag.name in LINKER else []

@@ -74,9 +74,16 @@ def for_ptxas(flags: Iterable[Flag]) -> Iterator[str]:
     """What NVRTC hands on to ptxas for these flags, but for the architecture."""
     for flag in flags:
         if flag.name.startswith("ptxas:"):
-            yield f"--{flag.name.removeprefix('ptxas:')}={flag.value}".removesuffix("=")
+            yield ptxas_word(flag)
         elif flag.facts.ptxas:
             yield flag.facts.ptxas.format(flag.value)
+
+
+def ptxas_word(flag: Flag) -> str:
+    """A flag for ptxas, in one word. One that we do not know keeps its dashes, which ptxas counts."""
+    name = flag.name.removeprefix("ptxas:")
+    long = flag.name in PTXAS or any(f"--{name}" in word.removeprefix("--ptxas-options") for word in flag.words)
+    return f"{'--' if long else '-'}{name}={flag.value}".removesuffix("=")
 
 
 def awaits_value(word: str) -> bool:
