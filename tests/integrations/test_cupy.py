@@ -24,11 +24,20 @@ def test_outputs_logs_and_names_are_cupys_own():
                 program = compiler._NVRTCProgram(source, "k.cu", [b"#define A 3"], [b"a.h"], ["k<2>"], method)
                 results.append((program.compile(("-ftz=true", *flags), log := io.StringIO()), log.getvalue()))
             return results, compiler._preprocess("", (), "90", "nvrtc")
-        original, before = compiler._NVRTCProgram, compiled()
-        integration.install()
-        assert compiler._NVRTCProgram is not original and compiled() == before
+        before = compiled()
+        integration.install(pool := new_pool(cache=False))
+        assert compiled() == before and pool.stats().compiled == 4
         integration.uninstall()
-        assert compiler._NVRTCProgram is original
+        assert compiled() == before and pool.stats().compiled == 4
+    """)
+
+
+def test_a_module_that_imported_the_program_class_by_name_uses_the_pool():
+    run_host(f"""{PRELUDE}
+        from cupyx.jit._interface import _NVRTCProgram
+        integration.install(pool := new_pool())
+        ltoir, _ = _NVRTCProgram(tiny(0), "jit_device", (), (), method="lto").compile(("-dlto", "-arch=compute_90"))
+        assert ltoir and pool.stats().compiled == 1
     """)
 
 

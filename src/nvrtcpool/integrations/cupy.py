@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, TextIO
 
 from .. import CompileError, ConfigError, Pool
@@ -20,10 +19,18 @@ def install(pool: Pool | None = None) -> None:
     uninstall()
     compiler = _seam.module("cupy.cuda.compiler")
     parameters = "src", "name", "headers", "include_names", "name_expressions", "method"
-    _seam.require(_seam.require(compiler, "_NVRTCProgram", *parameters), "compile", "self", "options", "log_stream")
+    program = _seam.require(compiler, "_NVRTCProgram", *parameters)
+    _seam.require(program, "compile", "self", "options", "log_stream")
     failure = _seam.require(compiler, "CompileException", "msg", "source", "name", "options", "backend")
     _seam.require(compiler, "nvrtc").getVersion()  # which loads the library
-    _seam.replace(compiler, "_NVRTCProgram", partial(_Program, _seam.pool(pool, loaded_nvrtc()), failure))
+    pool = _seam.pool(pool, loaded_nvrtc())
+
+    def initialize(self: Any, *arguments: Any, **keywords: Any) -> None:
+        self.ptr = None  # CuPy's own program, which it would destroy
+        self.compile = _Program(pool, failure, *arguments, **keywords).compile
+
+    # The class itself is changed, because cupyx.jit and others import it by name.
+    _seam.replace(program, "__init__", initialize)
 
 
 def uninstall() -> None:
