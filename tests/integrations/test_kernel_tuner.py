@@ -74,6 +74,28 @@ def test_a_batch_is_compiled_ahead_from_kernel_tuners_own_sources(needs):
     """)
 
 
+def test_ptx_that_is_assembled_for_a_newer_gpu_keeps_its_options():
+    """Kernel Tuner compiles for compute_80 on sm_86."""
+    run_host(f"""{PRELUDE}
+        from types import SimpleNamespace as Bag
+        from kernel_tuner.backends import nvcuda
+        source = '''extern "C" __global__ void k(float *p) {{
+          float a[48];
+          for (int i = 0; i < 48; i++) a[i] = p[i * 33];
+          __syncthreads();
+          for (int i = 0; i < 48; i++) p[i * 35] = a[i] * a[47 - i];
+        }}'''
+        tuner = integration._Tuner(pool := new_pool(arch=None), nvcuda)
+        def kernel(*options):
+            job = tuner._job(Bag(cc="86", compiler_options=options), Bag(kernel_string=source, name="k", params={{}}))
+            return tuner._binary(job, "sm_86").kernels["k"]
+        assert kernel().registers > 24
+        assert kernel("-Xptxas=-maxrregcount=24").registers == kernel("-maxrregcount=24").registers == 24
+        assert kernel("-Xptxas=-O0").code_digest != kernel().code_digest == kernel("-lineinfo").code_digest
+        assert all(kernel(flag).registers for flag in ("-G", "-rdc=true", "--fmad=false", "-use_fast_math"))
+    """)
+
+
 @pytest.mark.parametrize("strategy", ["brute_force", "genetic_algorithm"])
 def test_tuning_on_a_gpu_survives_crashes_and_errors(gpu, strategy):
     run_host(f"""{PRELUDE}

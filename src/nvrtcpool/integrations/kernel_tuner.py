@@ -1,11 +1,11 @@
 """Makes Kernel Tuner 1.5 compile in a pool, ahead of its measurements, for its cuda-python backend."""
 
 import logging
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
-from nvrtcpool_worker.common.flags import parse, values
+from nvrtcpool_worker.common.flags import for_ptxas, parse, values
 
 from .. import Binary, CompileError, ConfigError, Job, Outcome, Pool
 from ._seam import Seam, loaded_nvrtc, split_arch
@@ -110,7 +110,9 @@ class _Tuner:
         binary = outcome.binary if outcome and outcome.binary else self.pool.compile(job)
         if binary.arch.rstrip("af") == arch:
             return binary
-        cubin = self.pool.link([binary.ptx or b""], arch=arch).cubin
+        flags = parse(cast("Sequence[str]", job.options))
+        options = [f"--ptxas-options={word}" for word in for_ptxas(flags)]
+        cubin = self.pool.link([binary.ptx or b""], arch=arch, options=options).cubin
         return Binary(arch=arch, cubin=cubin, lowered_names=binary.lowered_names)
 
     def _jobs(self, runner: Any, batch: list[Any], tuning_options: Any) -> Iterator[Job]:
