@@ -1,7 +1,9 @@
 import dataclasses
 import os
+import pickle
 import random
 import re
+import struct
 import sys
 from pathlib import Path
 
@@ -194,3 +196,40 @@ def test_a_kernel_is_found_by_its_plain_name(pool, options):
         kernels["twin"]
     with pytest.raises(KeyError, match=r"no kernel 'axp'; there are: .*blas::l2::gemv"):
         kernels["axp"]
+
+
+def test_a_kernel_in_an_inline_namespace_is_found_as_the_source_names_it(pool):
+    source = """namespace a { inline namespace v2 { __global__ void k() {} namespace b { __global__ void deep() {} } } }
+    namespace c { __global__ void k() {} inline namespace v2 { __global__ void k(int) {} } }"""
+    kernels = pool.compile(source).kernels
+    assert kernels["a::k"] is kernels["::a::k"] is kernels["a::v2::k"] and kernels["a::k"].name == "a::v2::k"
+    assert kernels["a::b::deep"] is kernels["deep"] and kernels["c::k"].name == "c::k"
+    assert not any(name in kernels for name in ("b::k", "b::a::deep", "a::", "a.*::k", ""))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("options", [[], ["-rdc=true"], ["-G"]])
+def test_constants_are_read_without_a_gpu(pool, options):
+    source = """struct Storage { float tile[70][256]; };
+    __constant__ int smem = sizeof(Storage), unset;
+    __constant__ float table[] = {1, 2, 3};
+    namespace a { inline namespace v2 { __constant__ long long big = -1ll << 40; } }
+    template <int N> __constant__ short twice = 2 * N;
+    __device__ int not_constant = 1;"""
+    binary = pool.compile(source, options=options, name_expressions=["&twice<3>", "&twice<4>"])
+    constants = binary.constants
+    assert constants["smem"] == struct.pack("<i", 71_680) and constants["unset"] == bytes(4)
+    assert constants["table"] == struct.pack("<3f", 1, 2, 3) and constants["&twice<4>"] == struct.pack("<h", 8)
+    assert constants["big"] == constants["a::big"] == constants["_ZN1a2v23bigE"] == struct.pack("<q", -1 << 40)
+    assert len(constants) == 8 and pickle.loads(pickle.dumps(binary)).constants == constants
+    for name, message in ("not_constant", "no constant 'not_constant'; there are"), ("twice", "any of: &twice<"):
+        with pytest.raises(KeyError, match=message):
+            constants[name]
+
+
+def test_constants_need_a_whole_cubin(pool):
+    source = "__constant__ int one = 1;"
+    assert pool.compile(source, arch="compute_80").constants == {}
+    assert pool.link([pool.compile(source, options=["-rdc=true"])]).constants == {"one": b"\1\0\0\0"}
+    with pytest.raises(ConfigError, match="cubin is damaged"):
+        _ = Binary(arch="sm_80", cubin=pool.compile(source).cubin[:200]).constants

@@ -1,10 +1,11 @@
-"""Reads kernels' resources from a cubin. Asking ptxas for them (-v) would change the cubin's bytes."""
+"""Reads kernels' resources and constants from a cubin. Asking ptxas (-v) would change the cubin's bytes."""
 
 import hashlib
 import math
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .._base.errors import ConfigError
@@ -14,6 +15,7 @@ from .hardware import threads_that_fit
 from .symbols import plain_name
 
 _ENTRY = 0x10  # in a symbol's `other`
+_CONSTANTS = ".nv.constant3"  # the section of the program's own __constant__ variables
 
 # Attributes in the .nv.info sections, under the names that `cuobjdump -elf` prints after EIATTR_.
 _MAX_THREADS, _REQNTID, _FRAME_SIZE, _MIN_STACK_SIZE, _REGCOUNT, _NUM_BARRIERS = 0x05, 0x10, 0x11, 0x12, 0x2F, 0x4C
@@ -51,8 +53,24 @@ def read_kernels(cubin: bytes, log: str) -> dict[str, Kernel]:
         entry = compiling or entry
         if function:  # a kernel may have its own copy of a function, whose symbol is then $KERNEL$FUNCTION
             spills[function] = spills[f"${entry}${function}"] = int(count)
+    with _reading(cubin) as elf:
+        return {kernel.symbol: kernel for kernel in _kernels(elf, spills)}
+
+
+def read_constants(cubin: bytes) -> dict[str, bytes]:
+    with _reading(cubin) as elf:
+        data = elf.data(_CONSTANTS)
+        return {
+            symbol.name: data[symbol.value : symbol.value + symbol.size]
+            for symbol in elf.symbols
+            if symbol.section and symbol.section.name == _CONSTANTS != symbol.name
+        }
+
+
+@contextmanager
+def _reading(cubin: bytes) -> Iterator[Elf]:
     try:
-        return {kernel.symbol: kernel for kernel in _kernels(Elf(cubin), spills)}
+        yield Elf(cubin)
     except (ValueError, LookupError, struct.error) as error:
         reason = error if type(error) is ValueError else "its tables contradict each other"
         raise ConfigError(f"the cubin is damaged ({reason}): compile it again") from None
@@ -80,7 +98,7 @@ def _kernels(elf: Elf, spills: dict[str, int]) -> Iterator[Kernel]:
             registers=registers,
             shared_bytes=shared,
             stack_bytes=figures.get((_FRAME_SIZE, index), 0) if stack == _UNKNOWN else stack,
-            constant_bytes=elf.size(".nv.constant3"),
+            constant_bytes=elf.size(_CONSTANTS),
             max_threads=min([threads_that_fit(elf.sm, registers), *bounds]),
             barriers=own[_NUM_BARRIERS][0] if _NUM_BARRIERS in own else symbol.section.flags >> 20 & 0x1F,
             code_digest=_digest(elf, symbol.name, registers, shared),

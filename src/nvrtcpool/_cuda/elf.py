@@ -26,6 +26,7 @@ class Symbol:
     other: int
     section: Section | None
     value: int
+    size: int
 
 
 class Elf:
@@ -61,8 +62,9 @@ class Elf:
                 other=other,
                 section=sections[index] if 0 < index < count else None,
                 value=value,
+                size=size,
             )
-            for name, _, other, index, value, _ in _SYMBOL.iter_unpack(symbols)
+            for name, _, other, index, value, size in _SYMBOL.iter_unpack(symbols)
         ]
 
     def data(self, name: str) -> bytes:

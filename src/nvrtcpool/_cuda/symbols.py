@@ -1,38 +1,52 @@
-"""Finds a kernel by the name that it has in the source."""
+"""Finds a kernel or a variable by the name that it has in the source."""
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
 
-from .._base.records import FrozenMap
-
-if TYPE_CHECKING:
-    from .cubin import Kernel
+from .._base.records import FrozenMap, V
 
 
-class Kernels(FrozenMap[str, "Kernel"]):
+class ByName(FrozenMap[str, V]):
     """Its keys are symbols and name expressions. It also finds a plain name, with or without namespaces."""
 
-    def __getitem__(self, name: str) -> "Kernel":
+    def __init__(self, kind: str, by_symbol: Mapping[str, V], lowered_names: Mapping[str, str]) -> None:
+        expressions = {name: symbol for name, symbol in lowered_names.items() if symbol in by_symbol}
+        super().__init__({**by_symbol, **{name: by_symbol[symbol] for name, symbol in expressions.items()}})
+        self._kind, self._symbols, self._expressions = kind, list(by_symbol), expressions
+
+    def __getitem__(self, name: str) -> V:
         if name in self._items:
             return self._items[name]
-        names = {kernel.symbol: f"::{plain_name(kernel.symbol)}" for kernel in self._items.values()}
-        wanted = f"::{str(name).removeprefix('::')}"
-        exact = [symbol for symbol, each in names.items() if each == wanted]
-        found = exact or [symbol for symbol, each in names.items() if each.endswith(wanted) and name[:2] != "::"]
+        found = _named(str(name), self._symbols)
         if len(found) == 1:
             return self._items[found[0]]
-        listed = ", ".join(self._described(symbol) for symbol in found or names) or "none"
-        raise KeyError(
-            f"{name!r} could be any of: {listed}" if found else f"there is no kernel {name!r}; there are: {listed}"
-        )
+        listed = ", ".join(map(self._described, found or self._symbols)) or "none"
+        problem = f"{name!r} could be any of" if found else f"there is no {self._kind} {name!r}; there are"
+        raise KeyError(f"{problem}: {listed}")
 
-    def __reduce__(self) -> tuple[type, tuple[dict[str, "Kernel"]]]:
+    def __reduce__(self) -> tuple[type, tuple[dict[str, V]]]:
         return dict, (self._items,)
 
     def _described(self, symbol: str) -> str:
-        expressions = (name for name, kernel in self._items.items() if kernel.symbol == symbol and name != symbol)
+        expressions = (name for name, lowered in self._expressions.items() if lowered == symbol != name)
         name = next(expressions, plain_name(symbol))
         return name if name == symbol else f"{name} ({symbol})"
+
+
+def _named(name: str, symbols: Iterable[str]) -> list[str]:
+    """The symbols that a plain name fits best.
+
+    The whole name fits best, and then its end. Last, namespaces in the middle may be left out, since a symbol does not
+    say which of them are inline.
+    """
+    parts = [re.escape(part) for part in name.removeprefix("::").split("::")]
+    whole, with_gaps = "::".join(parts), "::(?:.+::)?".join(parts)
+    outer = "" if name.startswith("::") else "(?:.+::)?"
+    names = {symbol: plain_name(symbol) for symbol in symbols}
+    for pattern in whole, outer + whole, outer + with_gaps:
+        if found := [symbol for symbol, each in names.items() if re.fullmatch(pattern, each)]:
+            return found
+    return []
 
 
 def first_kernel(ptx: bytes) -> str:
@@ -41,7 +55,7 @@ def first_kernel(ptx: bytes) -> str:
 
 
 def plain_name(symbol: str) -> str:
-    """`ns::axpy` for `_ZN2ns4axpyIfEEvPT_`. A kernel is never a member, so nothing but namespaces precedes its name."""
+    """`ns::axpy` for `_ZN2ns4axpyIfEEvPT_`. Nothing but namespaces precedes a kernel's name, or a variable's."""
     if not (start := re.search(r"^(?:__nv_static_\w+?_)?_Z(N?)", symbol)):
         return symbol
     parts: list[str] = []

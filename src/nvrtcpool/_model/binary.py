@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._base.errors import ConfigError
-from .._base.records import FrozenMap, public
+from .._base.records import FrozenMap, V, public
 
 if TYPE_CHECKING:
     from .._cuda.cubin import Kernel
@@ -45,15 +45,25 @@ class Binary:
     def kernels(self) -> Mapping[str, Kernel]:
         """Each kernel's resources, by symbol, name expression or plain name, read from the cubin. Empty without one."""
         from .._cuda.cubin import read_kernels
-        from .._cuda.symbols import Kernels
+
+        return self._by_name("kernel", lambda cubin: read_kernels(cubin, self.log))
+
+    @property
+    def constants(self) -> Mapping[str, bytes]:
+        """The initial bytes of each `__constant__` variable, by the same kinds of name as `kernels`."""
+        from .._cuda.cubin import read_constants
+
+        return self._by_name("constant", read_constants)
+
+    def _by_name(self, kind: str, read: Callable[[bytes], Mapping[str, V]]) -> Mapping[str, V]:
+        from .._cuda.symbols import ByName
 
         # Not cached_property, whose lock (before Python 3.12) a fork could leave held.
-        kernels: Mapping[str, Kernel] | None = vars(self).get("_by_name")
-        if kernels is None:
-            found = {} if self.cubin is None else read_kernels(self.cubin, self.log)
-            found |= {name: found[symbol] for name, symbol in self.lowered_names.items() if symbol in found}
-            kernels = vars(self)["_by_name"] = Kernels(found)
-        return kernels
+        found: Mapping[str, V] | None = vars(self).get(f"_{kind}s")
+        if found is None:
+            by_symbol = {} if self.cubin is None else read(self.cubin)
+            found = vars(self)[f"_{kind}s"] = ByName(kind, by_symbol, self.lowered_names)
+        return found
 
     def disassemble(self) -> str:
         """The machine code as SASS. PTX alone is assembled first."""
