@@ -2,6 +2,8 @@ import os
 import shutil
 import signal
 import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,15 @@ def pytest_addoption(parser):
 def thinned(request):
     """Thins out an exhaustive sweep to every nth item, and the last. `make test-full` also runs the whole of it."""
     return lambda items, nth: list(items)[:: -1 if request.param == "all" else -nth][::-1]
+
+
+@pytest.fixture(scope="session")
+def nvcc():
+    """The one that the extra cu13 installs."""
+    found = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin/nvcc")
+    if not (found.exists() and shutil.which("c++")):
+        pytest.skip("needs nvcc and c++")
+    return found
 
 
 @pytest.fixture(scope="session")

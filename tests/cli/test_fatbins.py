@@ -67,3 +67,21 @@ def test_each_architecture_that_crashes_has_its_own_bundle(needs):
     Path("k.cu").write_text(CRASH)
     assert invoke(*shlex.split("compile k.cu --arch 90,90a,compute_90 -o k.fatbin")).returncode == 1
     assert sorted(path.name for path in Path().glob("k.[fs]*")) == ["k.sm_90.failure.zip", "k.sm_90a.failure.zip"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-arch=sm_80",
+        "-arch=compute_80 -code=sm_80,sm_86",
+        "-gencode arch=compute_80,code=[sm_86,compute_80] -gencode=arch=compute_90a,code=sm_90a",
+        "-gencode arch=compute_80,code=lto_80 -gencode arch=compute_90,code=sm_90 -rdc=true",
+    ],
+)
+def test_a_fatbin_has_the_pieces_that_nvccs_has(nvcc, flags):
+    subprocess.run([nvcc, "-fatbin", "k.cu", *flags.split(), "-o", "nvcc.fatbin"], check=True)
+    done = invoke("compile", "-fatbin", "k.cu", *flags.split())
+    ours, theirs = (
+        re.findall(r"Fatbin (\w+) code:\n=+\narch = (\w+)", cuobjdump(f"{n}.fatbin")) for n in ("k", "nvcc")
+    )
+    assert done.stderr == "" and ours and sorted(ours) == sorted(theirs) and "gpu-name" not in cuobjdump("k.fatbin")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from . import bundles, log, machine, pack, serve, shared, status, sweep
-from .compile import SUMMARY
+from .compile_arguments import SUMMARY
 from .terminal import say, without_tracebacks
 
 

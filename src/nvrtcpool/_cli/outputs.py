@@ -12,15 +12,25 @@ from .._cuda.fatbin import Code, fatbin
 
 KINDS = ("cubin", "ptx", "ltoir", "sass", "fatbin")
 
+_OTHER_KINDS = re.compile(r"o|obj|a|lib|so|dll|exe|optixir|tileir|bc|ll|s|ii?|d|cuh?|[ch](pp|xx)?|cc")
+
 
 def kind_of(output: Path | None) -> str:
-    return output.suffix[1:] if output and output.suffix[1:] in KINDS else "cubin"
+    """An ending that names no kind, such as .bin, gets a cubin."""
+    ending = output.suffix[1:].lower() if output else ""
+    if _OTHER_KINDS.fullmatch(ending):
+        raise ConfigError(
+            f"the ending of {output} names a kind of file that compile does not make: "
+            f"choose one of .{', .'.join(KINDS)}, or keep the name and give --emit"
+        )
+    return ending if ending in KINDS else "cubin"
 
 
 def contents_of(binaries: Sequence[Binary], kind: str, name: str, words: Iterable[str]) -> bytes:
     """Only a fatbin takes several binaries. It also records the source's name, and those flags that are for ptxas."""
     if kind == "fatbin":
-        return fatbin(map(_code_in, binaries), os.path.basename(name), list(flags.for_ptxas(flags.parse(words))))
+        for_driver = flags.for_ptxas(flag for flag in flags.parse(words) if flag.name != "ptxas:gpu-name")
+        return fatbin(map(_code_in, binaries), os.path.basename(name), list(for_driver))
     (binary,) = binaries
     if kind == "sass":
         return binary.disassemble().encode()
@@ -31,8 +41,11 @@ def contents_of(binaries: Sequence[Binary], kind: str, name: str, words: Iterabl
     return contents
 
 
-def rule(name: str, outputs: Iterable[Path], binaries: Sequence[Binary]) -> str:
-    """As a C compiler's -MMD -MP: without the toolkit's headers, and with an empty rule for each of the user's."""
+def rule(name: str, outputs: Iterable[Path], binaries: Sequence[Binary], target: str | None) -> str:
+    """As a C compiler's -MMD -MP: without the toolkit's headers, and with an empty rule for each of the user's.
+
+    A `target` takes the place of the outputs, and is not escaped.
+    """
     if any(each._headers is None for each in binaries):
         raise ConfigError(f"it is not known which headers {name} read, so there can be no --depfile")
 
@@ -41,7 +54,7 @@ def rule(name: str, outputs: Iterable[Path], binaries: Sequence[Binary]) -> str:
 
     headers = dict.fromkeys(header for each in binaries for header in each._headers or ())
     needs = [*[name] * os.path.isabs(name), *headers]
-    first = f"{' '.join(map(escaped, outputs))}: {' '.join(map(escaped, needs))}\n"
+    first = f"{target or ' '.join(map(escaped, outputs))}: {' '.join(map(escaped, needs))}\n"
     return first + "".join(f"{escaped(header)}:\n" for header in headers)
 
 

@@ -22,6 +22,8 @@ Command = Callable[..., None]
 DEFAULT_TIMEOUT = 300
 RUN_SUMMARY = "Run COMMAND with every NVRTC compile in it going through one pool, and exit as it does."
 
+_LIST_FOR_NVCC = re.compile(r"\\,|^[^,]*(,[A-Za-z_]\w*(=[^,]*)?)+$")
+
 
 class Shared(NamedTuple):
     flags: str
@@ -153,8 +155,18 @@ def _connect(given: Namespace, has_fallbacks: bool) -> BasePool:
 
 
 def job_fields(given: Namespace) -> dict[str, Any]:
-    parts = (define.partition("=") for define in given.defines)
-    fields = {name: getattr(given, name) for name in ("include_dirs", "name_expressions")}
+    """The value of "-D A=1" or "-I inc", given as one word, begins with a space."""
+    parts = [define.lstrip().partition("=") for define in given.defines]
+    for name, _, value in parts:
+        if _LIST_FOR_NVCC.search(value):
+            complain(
+                f"warning: {name} is defined as {value}, where nvcc would read the comma differently. "
+                "Give each macro its own -D, and write no backslash before a comma."
+            )
+    fields = {
+        "include_dirs": [each.lstrip() for each in given.include_dirs],
+        "name_expressions": given.name_expressions,
+    }
     fields["std_headers"] = given.std_headers or (None if given.server else False)  # None leaves it to the server
     return fields | {"defines": {name: value if equals else None for name, equals, value in parts}}
 

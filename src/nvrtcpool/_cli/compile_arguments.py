@@ -1,0 +1,89 @@
+"""The arguments of `nvrtcpool compile`. It reads them itself, so that it takes any flag and starts without Typer."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nvrtcpool_worker.common import flags
+
+from . import nvcc_flags, shared
+from .nvcc_flags import Word
+from .outputs import KINDS
+
+SUMMARY = "Compile each FILE to DIR/STEM.cubin. A file that fails does not stop the others."
+
+_SYNONYMS = {
+    **dict.fromkeys(("--define", "--define-macro"), "-D"),
+    "--include-path": "-I",
+    "--output-file": "-o",
+    **dict.fromkeys(("-odir", "--output-directory"), "--out"),
+    **dict.fromkeys(("-MF", "--dependency-output"), "--depfile"),
+    **dict.fromkeys(("--generate-dependencies-with-compile", "--generate-nonsystem-dependencies-with-compile"), "-MD"),
+    **{f"-{name}": name for name in ("-cubin", "-ptx", "-fatbin", "-ltoir", "-x")},
+    "--generate-code": "-gencode",
+    "--gpu-code": "-code",
+    "--system-include": "-isystem",
+    "--dependency-target-name": "-MT",
+}
+
+
+def read(line: Sequence[str]) -> argparse.Namespace:
+    """Besides our own options, it has NVRTC's `flags`, and the `fields` of each job."""
+    parser, arity = _parser()
+    items = list(nvcc_flags.split(line, arity | {old: arity[new] for old, new in _SYNONYMS.items()}))
+    files = [str(item) for item in items if isinstance(item, Path)]
+    words = [item._replace(name=_SYNONYMS.get(item.name, item.name)) for item in items if isinstance(item, Word)]
+    ours = [str(word) for word in words if word.name in arity]
+    given = parser.parse_args([*ours, *["--"] * bool(files), *files])
+
+    folders = [*given.include_dirs, *given.isystem]
+    given.include_dirs = [each for text in folders for each in nvcc_flags.listed_paths(text)]
+    given.fields, given.wants_ptx_too = shared.job_fields(given), "-fatbin" in ours
+    given.flags = flags.parse(nvcc_flags.for_nvrtc([each for each in words if each.name not in arity.keys() - {"-D"}]))
+    macros = [flag.macro for flag in given.flags if flag.macro]
+    if len(set(macros)) < len(macros):
+        given.fields["defines"] = {}  # they would come after every flag, and here the order counts
+    else:  # as `defines`, they give the same job as in a sweep or a pack
+        given.flags = [flag for flag in given.flags if flag.name != "define-macro"]
+    return given
+
+
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
+    """The parser, and whether each of its options takes a value."""
+    parser = argparse.ArgumentParser(
+        prog="nvrtcpool compile",
+        usage="%(prog)s FILE... [options] [NVRTC's or nvcc's flags]",
+        description=SUMMARY,
+        epilog="Other flags go to NVRTC, as in: nvrtcpool compile k.cu -arch=sm_80 -std=c++17 -lineinfo -o k.cubin",
+        allow_abbrev=False,
+    )
+    as_nvcc = parser.add_argument_group("as in nvcc")
+    actions = []
+
+    def option(names: str, help: str, **how: Any) -> None:
+        actions.append(parser.add_argument(*names.split(), help=help, **how))
+
+    def nvcc_option(names: str, help: str, **how: Any) -> None:
+        actions.append(as_nvcc.add_argument(*names.split(), help=help, **how))
+
+    many: dict[str, Any] = {"action": "append", "default": []}
+    parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="A source, or - for standard input.")
+    option("--arch", "Such as sm_90, or several for a fatbin. Default: the first GPU's.", metavar="A[,A]", **many)
+    option("--emit", f"One or more of {', '.join(KINDS)}.", metavar="KIND", choices=KINDS, **many)
+    option("--out", "Where to write.", metavar="DIR", type=Path)
+    option("-o", "Write the one output here, or with - to standard output.", metavar="FILE", dest="output", type=Path)
+    option("--depfile", "Write a rule for make with the headers read. Also -MF.", metavar="FILE", type=Path)
+    option("--json", "Print a line of JSON for each file.", action="store_true")
+    actions += shared.add_to(parser, shared.ALL)
+
+    for kind in ("cubin", "ptx", "fatbin", "ltoir"):
+        nvcc_option(f"-{kind}", f"As --emit {kind}.", action="append_const", const=kind, dest="emit")
+    nvcc_option("-gencode", "Such as arch=compute_80,code=sm_80.", metavar="SPEC", **many)
+    nvcc_option("-code", "What to make for -arch=compute_NN.", metavar="A[,A]", **many)
+    nvcc_option("-isystem", "Search here for headers, after the folders of -I.", metavar="DIR", **many)
+    nvcc_option("-MD -MMD", "Write a rule for make beside each output.", action="store_true", dest="wants_rules")
+    nvcc_option("-MT", "The target of that rule.", metavar="TARGET", dest="rule_target")
+    nvcc_option("-x", "Every source is CUDA C++, whatever its ending.", choices=["cu"])
+    arity = {name: action.nargs != 0 for action in actions for name in action.option_strings}
+    return parser, arity | {"-h": False, "--help": False}

@@ -1,0 +1,167 @@
+"""Reads a command line that may have been written for nvcc, and puts its flags into NVRTC's words."""
+
+import os
+import re
+import shlex
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from nvrtcpool_worker.common import flags
+from nvrtcpool_worker.common.flag_table import TABLE
+
+from .. import ConfigError
+
+# Flags of nvcc's that NVRTC lacks. A final = marks one that takes a value.
+_RESPELLED = {
+    "-res-usage --resource-usage": "-Xptxas=-v",
+    "-e= --entries=": "-Xptxas=--entry={}",
+    "-lto --lto": "-dlto",
+    "-nohdinitlist --no-host-device-initializer-list": "--builtin-initializer-list=false",
+    "-nohdmoveforward --no-host-device-move-forward": "--builtin-move-forward=false",
+    "-Wno-deprecated-declarations --Wno-deprecated-declarations": "--diag-suppress=1215,1444",
+}
+_WITHOUT_EFFECT = """
+    -O= --optimize= -g --debug -pg --profile -m64 --m64 -noeh --no-exceptions -default-stream= --default-stream=
+    -ccbin= --compiler-bindir= -allow-unsupported-compiler --allow-unsupported-compiler -arbin= --archiver-binary=
+    -l= --library= -L= --library-path= -Xlinker= --linker-options= -Xarchive= --archive-options= -cudart= --cudart=
+    -forward-unknown-to-host-linker --forward-unknown-to-host-linker -t= --threads= -v --verbose
+    -MP --generate-dependency-targets -Xfatbin= -no-compress --no-compress -compress-mode= --compress-mode=
+    -expt-relaxed-constexpr --expt-relaxed-constexpr -extended-lambda --extended-lambda -expt-extended-lambda
+    --expt-extended-lambda -ftemplate-backtrace-limit= --ftemplate-backtrace-limit= -ftemplate-depth= --ftemplate-depth=
+    -Wno-deprecated-gpu-targets --Wno-deprecated-gpu-targets -Wdefault-stream-launch --Wdefault-stream-launch
+    -Wext-lambda-captures-this --Wext-lambda-captures-this
+"""
+_OTHER_STAGES = """
+    -c --compile -cuda --cuda -E --preprocess -M --generate-dependencies -MM --generate-nonsystem-dependencies
+    -dlink --device-link -link --link -lib --lib -shared --shared -run --run
+"""
+_FOR_THE_HOST, _OPTIONS_FILE = "-Xcompiler= --compiler-options=", "-optf= --options-file="
+_FORWARDING = """
+    -forward-unknown-to-host-compiler --forward-unknown-to-host-compiler -forward-unknown-opts --forward-unknown-opts
+"""
+_ARITY = {
+    spelling.rstrip("="): spelling.endswith("=")
+    for group in (*_RESPELLED, _WITHOUT_EFFECT, _OTHER_STAGES, _FOR_THE_HOST, _OPTIONS_FILE, _FORWARDING)
+    for spelling in group.split()
+}
+
+# Of -l, only the usual libraries are known, so that a mistyped -lineinfo is still refused.
+_ATTACHED = re.compile(r"-[DUIL].|-[Ojt]\d|-l(cu\w+|nv\w+|nccl|m|dl|rt|pthread|stdc\+\+)$", re.DOTALL)
+_HOST_FLAG = re.compile(r"-([Wfm]|g\d?$|ggdb|pthread$|pedantic)")
+_REACHES_THE_DEVICE = re.compile(r"-([DUI]|i[a-z]+|-?std=|Wp$|f(un)?signed-char|fshort-|fpack-struct)")
+_HOST_WARNINGS = ("cross-execution-space-call", "default-stream-launch", "ext-lambda-captures-this")
+
+
+class Word(NamedTuple):
+    """A flag with its value."""
+
+    name: str  # with its dashes
+    value: str | None
+
+    def __str__(self) -> str:
+        return self.name if self.value is None else f"{self.name}={self.value}"
+
+    def is_in(self, group: str) -> bool:
+        return self.name in group.replace("=", "").split()
+
+
+def split(line: Iterable[str], arity: Mapping[str, bool], within: tuple[Path, ...] = ()) -> Iterator[Word | Path]:
+    """Its flags and its files. `arity` says which of the command's own options take a value."""
+    rest, arity = deque(line), _ARITY | dict(arity)
+    while rest:
+        text = rest.popleft()
+        if text == "--":
+            yield from map(Path, rest)
+            return
+        if text == "-" or not text.startswith("-"):
+            yield Path(text)
+        elif not (word := _take(text, rest, arity)).is_in(_OPTIONS_FILE):
+            yield word
+        else:
+            for file in map(Path, listed_paths(word.value or "")):
+                yield from split(_words_in(file, within), arity, (*within, file.resolve()))
+
+
+def for_nvrtc(words: list[Word]) -> Iterator[str]:
+    """A flag that nobody knows is left for NVRTC to refuse, since a later release may take it."""
+    forwards = any(word.is_in(_FORWARDING) for word in words)
+    for word in words:
+        if word.is_in(_OTHER_STAGES):
+            raise ConfigError(
+                f"{word.name} asks for a stage of nvcc that compile lacks, as it makes device code alone: "
+                "give -cubin, -ptx or -fatbin"
+            )
+        if word.is_in(_FOR_THE_HOST):
+            _check_for_the_host(word.name, re.split(r"[,\s]+", word.value or ""))
+        elif word.name in _ARITY:
+            yield from (new.format(word.value) for group, new in _RESPELLED.items() if word.is_in(group))
+        elif forwards and _HOST_FLAG.match(word.name) and not _is_nvrtcs(word.name):
+            _check_for_the_host("the host compiler", str(word).split(","))
+        else:
+            yield from _opened(word)
+
+
+def listed_paths(text: str) -> list[str]:
+    """nvcc reads a comma as the end of a path."""
+    return [text] if os.path.exists(text) else text.strip(",").split(",")
+
+
+def _take(text: str, rest: deque[str], arity: Mapping[str, bool]) -> Word:
+    """The flag that begins with `text`. If its value is the next word, that is taken from `rest`."""
+    name, equals, value = text.partition("=")
+    if name not in arity and len(name) > 2 and _ATTACHED.match(text):
+        return Word(text[:2], text[2:].lstrip())
+    if equals:
+        return Word(name, value)
+    if name not in arity and not _is_nvrtcs(name):
+        return Word(name, rest.popleft() if rest and not _is_flag_or_source(rest[0]) else None)
+    if not arity.get(name, flags.awaits_value(name)):
+        return Word(name, None)
+    if not rest:
+        raise ConfigError(f"{name} needs a value, after = or as the next word")
+    return Word(name, rest.popleft())
+
+
+def _is_nvrtcs(name: str) -> bool:
+    return flags.parse([name])[0].name in TABLE
+
+
+def _is_flag_or_source(text: str) -> bool:
+    return text.startswith("-") or text.endswith(".cu") or (os.path.exists(text) and not os.path.isdir(text))
+
+
+def _words_in(file: Path, within: tuple[Path, ...]) -> list[str]:
+    if file.resolve() in within:
+        raise ConfigError(f"the options file {file} names itself")
+    try:
+        return shlex.split(file.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read the options file {file} ({getattr(error, 'strerror', error)})") from None
+
+
+def _check_for_the_host(receiver: str, words: Iterable[str]) -> None:
+    """nvcc has the host compiler preprocess device code too."""
+    if word := next(filter(_REACHES_THE_DEVICE.match, words), None):
+        raise ConfigError(
+            f"{word}, given to {receiver}, would change device code, but compile runs no host compiler: "
+            "give it as a flag of its own, or remove it"
+        )
+
+
+def _opened(word: Word) -> list[str]:
+    """nvcc takes lists where NVRTC takes one item."""
+    name, value = flags.parse([word.name])[0].name, (word.value or "").strip()
+    if name in ("ptxas:", "Xcudafe"):
+        # Only a dash begins an item, because a value may have commas too, as in --maxntid=32,4.
+        items = (re.sub(r"^(-[\w-]+)[,\s]+", r"\1=", each) for each in re.split(r"[,\s]+(?=-)", value.strip(",")))
+        return [f"{word.name}={item}" for item in items if item]
+    if name == "define-macro":
+        return [f"-D{value}"]
+    if name == "undefine-macro":
+        return [f"-U{macro}" for macro in value.split(",")]
+    if name == "warning-as-error":
+        kinds = [kind for kind in value.split(",") if kind not in _HOST_WARNINGS]
+        return [f"{word.name}={','.join(kinds)}"] if kinds else []
+    return [str(word)]

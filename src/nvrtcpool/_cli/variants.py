@@ -1,0 +1,97 @@
+"""The architectures that `compile` is asked for, each with the options of its job."""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from nvrtcpool_worker.common import flags
+
+from .. import ConfigError, Options, Outcome
+from .._base.arch import normalise, real
+from . import shared
+
+_SECOND_GPU_NAME = re.compile(r"^ptxas warning *: incompatible redefinition for option 'gpu-name'.*\n?", re.MULTILINE)
+
+
+class Code(NamedTuple):
+    """One piece of a fatbin, as in nvcc's -gencode."""
+
+    arch: str  # whose features the source may use
+    kind: str  # the GPU that it is assembled for, or compute_NN for PTX, or lto_NN for LTO IR
+
+
+class Variant(NamedTuple):
+    options: Options
+    later_gpu: str | None  # if ptxas assembles for another GPU than NVRTC compiled for
+
+    @property
+    def name(self) -> str:
+        return self.later_gpu or str(self.options.arch)
+
+    def corrected(self, outcome: Outcome) -> Outcome:
+        """ptxas takes the later of two GPUs, with a warning that the user has not earned."""
+        if not (self.later_gpu and (binary := outcome.binary)):
+            return outcome
+        return replace(outcome, binary=replace(binary, arch=self.later_gpu, log=_SECOND_GPU_NAME.sub("", binary.log)))
+
+
+def variants_of(given: Namespace, kinds: list[str]) -> list[Variant]:
+    text = ",".join(given.options)
+    has_lto = bool(flags.values(given.flags, "dlink-time-opt"))
+    codes = _needed(list(_codes(given)), kinds, has_lto)
+    if len(codes) > 1 and kinds != ["fatbin"]:
+        raise ConfigError(
+            f"compile takes one architecture, not {' and '.join(each.kind for each in codes)}, unless it writes only a "
+            "fatbin: give -o FILE.fatbin, or run it for each"
+        )
+    own = flags.spell(flag for flag in given.flags if flag.name != "gpu-architecture")
+
+    def variant(arch: str, kind: str) -> Variant:
+        is_assembled = kind.startswith("sm_")
+        later_gpu = kind if is_assembled and kind != real(arch) else None
+        typed = Options.parse(text, real(arch) if is_assembled else arch)
+        extra = (*typed.extra, *own, *[f"-Xptxas=--gpu-name={later_gpu}"] * bool(later_gpu))
+        adds_lto = ("ltoir" in kinds or kind.startswith("lto_")) and not has_lto
+        return Variant(replace(typed, extra=extra, lto=True if adds_lto else typed.lto), later_gpu)
+
+    return [variant(*code) for code in codes or [Code(shared.arch_in(text) or "native", "")]]
+
+
+def _codes(given: Namespace) -> Iterator[Code]:
+    yield from (Code(_virtual(arch), arch) for arch in map(normalise, shared.listed(given.arch)))
+    archs = [normalise(each) for each in shared.listed(flags.values(given.flags, "gpu-architecture"))]
+    if given.code:
+        if len(archs) != 1 or not archs[0].startswith("compute_"):
+            raise ConfigError("-code needs one -arch=compute_NN, as in -arch=compute_80 -code=sm_80,sm_86")
+        yield from _generated(f"arch={archs.pop()},code={','.join(given.code)}")
+    for arch in archs:
+        yield Code(_virtual(arch), arch)
+        if given.wants_ptx_too:
+            yield Code(_virtual(arch), _virtual(arch))
+    for text in given.gencode:
+        yield from _generated(text)
+
+
+def _needed(codes: list[Code], kinds: list[str], has_lto: bool) -> list[Code]:
+    """PTX and LTO IR do not depend on the GPU that they are assembled for, and a cubin has no use for PTX."""
+    if has_lto or set(kinds) <= {"ptx", "ltoir"}:
+        return list({code.arch: code for code in codes}.values())
+    assembled = {code.arch for code in codes if code.kind.startswith("sm_") and kinds != ["fatbin"]}
+    return [code for code in dict.fromkeys(codes) if code.kind.startswith("sm_") or code.arch not in assembled]
+
+
+def _generated(text: str) -> list[Code]:
+    found = re.fullmatch(r"arch=(compute_\w+),code=([\w,]+)", re.sub(r"""[][\\"'\s]""", "", text))
+    if not found:
+        raise ConfigError(f"cannot read the -gencode {text!r}: write one like arch=compute_80,code=[sm_80,compute_80]")
+    arch, kinds = normalise(found[1]), found[2].split(",")
+    for kind in kinds:
+        if kind not in (arch, arch.replace("compute_", "lto_")) and not re.fullmatch(r"sm_\d+[af]?", kind):
+            raise ConfigError(f"code={kind} cannot be made for arch={arch}: write code={real(arch)} or code={arch}")
+    return [Code(arch, kind) for kind in kinds]
+
+
+def _virtual(arch: str) -> str:
+    return arch.replace("sm_", "compute_")
