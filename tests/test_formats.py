@@ -12,7 +12,6 @@ import pytest
 import nvrtcpool
 from nvrtcpool import Job, Options, Target
 from nvrtcpool.sweep import Space, sweep
-from nvrtcpool.sweep._fingerprint import fingerprint
 from support import HERE, lines_in, tiny
 
 
@@ -72,17 +71,23 @@ def test_a_sweep_report_resumes(make_pool, tmp_path, form):
     assert pool.stats().compiled == 1
 
 
-@pytest.mark.parametrize("name", ["report-v1.csv", "report-v1.jsonl", "report-v1.html", "report-v2.csv"])
+@pytest.mark.parametrize(
+    "name", ["report-v1.csv", "report-v1.jsonl", "report-v1.html", "report-v2.csv", "report-v3.csv"]
+)
 def test_a_sweep_report_gives_its_configurations(name):
     assert list(Space(configs=HERE / "formats" / name)) == [{"A": "1"}, {"A": "2"}]
 
 
-def test_a_reports_fingerprint_is_what_the_release_of_format_2_stored(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in "abc":
-        (tmp_path / f"{name}.h").write_text(f"// {name}")
-    job = Job('// include "b.h"\n#if __has_include("c.h")\n#include "a.h"\n#endif')
-    assert fingerprint(job, None, (), None) == "f7348a154d89"
+@pytest.mark.parametrize("name", ["report-v2.csv", "report-v3.csv"])
+def test_a_failure_whose_fingerprint_is_not_todays_is_compiled_once_more(make_pool, tmp_path, name):
+    pool, report = make_pool(), shutil.copy(HERE / "formats" / name, tmp_path)
+    source = 'extern "C" __global__ void k(int *o) { static_assert(A != 2, "two"); *o = A; }'
+    for is_old in False, True:
+        rows = sweep(pool, source, Space({"A": "1..2"}), archs=[90], report=report, resume=True)
+        assert {(row.status, row.message, row.resumed) for row in rows} == {
+            ("error", 'static assertion failed with "two"', is_old),
+            ("ok", None, False),
+        }
 
 
 def test_a_job_has_the_fields_and_digests_that_it_had_in_a_log_of_format_1(log, make_pool):

@@ -2,13 +2,12 @@
 
 import csv
 import json
-from dataclasses import replace
+import re
 from pathlib import Path
 
 import pytest
 
 from command import invoke
-from nvrtcpool import Job
 from nvrtcpool.sweep import Space, Summary, sweep
 
 BODY = "float a[{0}]; for (int i = 0; i < {0}; i++) a[i] = o[i * 99]; __syncthreads();"
@@ -82,14 +81,49 @@ def test_a_bare_carriage_return_stays_in_its_cell():
         assert [row[0] for row in csv.reader(file)] == ["P", "a\r=1+1"]
 
 
-@pytest.mark.parametrize("change", ["nothing", "source", "header", "macro", "options", "pool"])
-def test_resuming_notices_what_has_changed(make_pool, change):
-    Path("h.h").write_text("")
-    job, pool, options = Job('#include "h.h"\n#error always'), make_pool(), None
-    list(sweep(pool, job, Space({"N": "1"}), archs=[90], report="r.csv"))
-    Path("h.h").write_text("//" * (change == "header"))
-    job = replace(job, source=job.source + " " * (change == "source"), defines={"M": 1} if change == "macro" else {})
-    pool = make_pool(options=["-DM"] if change == "pool" else ())
-    options = "ftz" if change == "options" else None
-    (row,) = sweep(pool, job, Space({"N": "1"}), archs=[90], options=options, report="r.csv", resume=True)
-    assert (row.status, pool.stats().spawned > 0) == ("error", change != "nothing")
+SIZED = """struct Storage { float tile[N][256]; };
+namespace config { __constant__ int smem = sizeof(Storage); __constant__ dim3 shape = {32, N / 10, 1}; }
+__constant__ char text[5];
+__global__ void k(float *x) { extern __shared__ Storage s[]; s->tile[0][threadIdx.x] = *x; }"""
+
+
+def test_a_launch_may_be_sized_by_the_sources_constants(pool):
+    rows = sweep(pool, SIZED, Space({"N": "20,70,300"}), block="shape", dynamic_shared="smem + N", archs=[90])
+    assert sorted((row.dynamic_shared_bytes, row.block_threads, row.blocks_per_sm) for row in rows) == [
+        (20_500, 64, 10),
+        (71_750, 224, 3),
+        (307_500, 960, 0),
+    ]
+    done = run(SIZED, "--param N=20,70 --dynamic-shared smem --keep dynamic_shared_bytes>50000 --block 128")
+    assert "1 are kept" in done.stdout and re.search(r"70 +19% +shared\w* +\d+ +71,?680", done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--block smen", "uses smen, which is not a parameter (N), and there is no constant 'smen'; there are: "),
+        ("--block text", "uses text, which has 5 bytes"),
+        ("--dynamic-shared shape", "it must be one number"),
+        ("--where smem>1", "uses smem, which is not a parameter"),
+    ],
+)
+def test_a_constant_that_gives_no_size_is_named(arguments, message):
+    done = run(SIZED, f"--param N=20 {arguments}")
+    assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize("option", ["--where", "--keep"])
+def test_a_comma_does_not_join_conditions(option):
+    done = run("", f"--param A=1..8 {option} A>1 {option} A<=4,A>1")
+    assert done.returncode == 2 and "is neither true nor false" in done.stderr
+
+
+def test_a_row_without_warnings_has_an_empty_text_for_them(pool):
+    source = "__global__ void k() {\n#if N\nint idle;\n#endif\n}"
+    assert [row.params for row in sweep(pool, source, Space({"N": "0,1"}), keep="warnings == ''")] == [{"N": "0"}]
+
+
+def test_a_space_too_sparse_to_estimate_gets_a_bound():
+    space = "--param A=1..1000 --param B=1..1000 --param C=1..1000 --count --where"
+    assert run("", f"{space} A==B==C").stdout == "probably at most 70000\n"
+    assert re.fullmatch(r"about (49|50)\d{7}\n", run("", f"{space} A+B+C>1501").stdout)

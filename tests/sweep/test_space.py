@@ -4,10 +4,14 @@ import json
 import tracemalloc
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from nvrtcpool import ConfigError
 from nvrtcpool._base.text import macro_text
-from nvrtcpool.sweep import Space
+from nvrtcpool.sweep import Row, Space
+from nvrtcpool.sweep._resume import EarlierFailures, Records
+from nvrtcpool.sweep._row import COLUMNS
 
 CLEAN = "TILE,SCALE,T\n16,1.0f,float\n007,-2e3,unsigned int\n"
 EXPECTED = [{"TILE": "16", "SCALE": "1.0f", "T": "float"}, {"TILE": "007", "SCALE": "-2e3", "T": "unsigned int"}]
@@ -185,3 +189,73 @@ def test_a_sample_is_even_repeatable_and_within_the_space():
     assert all(60 < sum(config["B"] == value for config in drawn) < 140 for value in "1289")
     assert huge.sample(1).templates == ("T",)
     assert sorted(config["N"] for config in Space({"N": "1..9"}, where="N > 6").sample(5)) == ["7", "8", "9"]
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "A <= 4, A > 1",
+        "A == 1,2",
+        "A > 2,5",
+        "A in 1,2",
+        "A > 1,",
+        "[A > 1]",
+        "A > 1 and (A < 3, A < 4)",
+        "not (A, 1)",
+        "A == 1 or 2",
+        "T == 'int' or 'float'",
+        "T",
+        "A > 1 && !T",
+        "A == (1, 2)",
+        "[1, 2] != A",
+    ],
+)
+def test_a_condition_that_is_no_truth_value_is_refused(where):
+    with pytest.raises(ConfigError, match=r"neither true nor false|one value with a list"):
+        list(Space({"A": "1..8", "T": "int"}, where=where))
+
+
+@pytest.mark.parametrize(
+    ("where", "count"), [("A % 2", 4), ("!(A & 3) || 0", 2), ("1", 8), ("A in (1, 2)", 2), ("(A, T) == (1, 'int')", 1)]
+)
+def test_a_number_is_a_truth_value_as_in_c(where, count):
+    assert Space({"A": "1..8", "T": "int"}, where=where).count() == count
+
+
+AWKWARD = ["32,4", "1 024", "1.000.000", "", "# x", "#", "sep=;", "TRUE", "true", "WAHR", "=1", "-1", "'a'", '"', "A"]
+PIECES = st.sampled_from([*AWKWARD, *" \t\r\n,;|\ufeff\u200b\xa0\x1c\u2028"]) | st.characters(
+    min_codepoint=1, codec="utf-8"
+)
+NAMES = st.lists(st.sampled_from(["A", "maxntid", "int", "true", "resumed", *COLUMNS]), unique=True, max_size=4)
+VALUES = st.lists(PIECES, max_size=3).map("".join)
+
+
+@pytest.mark.parametrize("name", ["r.csv", "r.jsonl", "r.html"])
+@settings(deadline=None, database=None)
+@given(
+    configs=NAMES.flatmap(
+        lambda names: st.lists(
+            st.fixed_dictionaries(dict.fromkeys(names, VALUES)),
+            min_size=1,
+            unique_by=lambda config: frozenset(config.items()),
+        )
+    ),
+    message=VALUES,
+)
+@example(configs=[{"maxntid": value} for value in (*AWKWARD, "caf\udce9", "\udca0")], message="long" * 50_000)
+def test_whatever_a_report_holds_is_read_back(tmp_path_factory, name, configs, message):
+    report, names = tmp_path_factory.getbasetemp() / name, list(configs[0])
+    with Records(report, "k.cu", names, resuming=False) as records:
+        for config, arch in itertools.product(configs, ["sm_80", "sm_90"]):
+            records.write(Row(params=config, arch=arch, status="error", seconds=0.5, message=message), is_kept=True)
+    assert list(Space(configs=report)) == configs
+    earlier = EarlierFailures(report, names)
+    assert all(earlier.find(config, "sm_90").message == message for config in configs)
+
+
+@pytest.mark.parametrize("line", ['"1,5",sm_90,ok,8,"0,25"', "1,5;sm_90;ok;8;0"])
+def test_a_report_that_a_spreadsheet_saved_with_decimal_commas_is_refused(tmp_path, line):
+    header = ["A", "arch", "status", "registers", "seconds"]
+    (tmp_path / "r.csv").write_text(f"{(';' if ';' in line else ',').join(header)}\n{line}\n")
+    with pytest.raises(ConfigError, match="write numbers as C does"):
+        Space(configs=tmp_path / "r.csv")

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from ..sweep import Row, Space, Summary
-from .terminal import say, show_table, tally
+from .terminal import count_of, say, show_table, tally
 
 _CAUSES_SHOWN = 10
 _METHODS_SHOWN = 3
@@ -30,6 +30,8 @@ class Findings:
     def show(self, space: Space, report: Path | None) -> None:
         summary, methods = self.summary, self._methods
         say(f"{summary.counts.total():,} configurations: {tally(+summary.counts)}")
+        if summary.resumed:
+            say(f"Not compiled again: {count_of(summary.resumed, 'old failure')} from {report}")
         if self._rejected:
             say(f"{summary.counts.total() - self._rejected:,} are kept")
         if self._kernel:
@@ -62,5 +64,6 @@ def _show_causes(title: str, causes: Counter[str]) -> None:
 
 def _cells(row: Row) -> list[object]:
     occupancy = None if row.occupancy is None else f"{row.occupancy:.0%}"
-    resources = row.limited_by, row.registers, row.shared_bytes, row.stack_bytes, row.spill_bytes
+    shared = (row.shared_bytes or 0) + (row.dynamic_shared_bytes or 0)
+    resources = row.limited_by, row.registers, shared, row.stack_bytes, row.spill_bytes
     return [row.arch, *row.params.values(), occupancy, *resources]

@@ -11,6 +11,7 @@ from typer import Option
 from .. import ConfigError, Job
 from ..sweep import Row, Space
 from ..sweep import sweep as run_sweep
+from ..sweep._resume import left_out_of
 from . import shared
 from .findings import Findings
 from .terminal import JOB_FAILED, progress, say
@@ -51,8 +52,9 @@ def sweep(
     report = reports[0] if reports else None
     if reports and len(reports) > 1:
         raise ConfigError("a sweep writes one report: give --report once, and run it again from the cache for another")
-    if report and report.resolve() in {path.resolve() for path in (file, configs) if path}:
-        raise ConfigError(f"the report would overwrite {report}: name another file")
+    for written in (report, left_out_of(report)) if report else ():
+        if written.resolve() in {path.resolve() for path in (file, configs) if path}:
+            raise ConfigError(f"the report would overwrite {written}: name another file")
     options = ",".join(given.options)
     archs = shared.listed(arch or [shared.arch_in(options) or "native"])
     fields = shared.job_fields(given)
@@ -64,10 +66,9 @@ def sweep(
         constants=fields["defines"],
     )
     space = space.sample(sample, seed) if sample else space
-    job = Job.from_file(file, **fields | {"include_dirs": list(map(Path, given.include_dirs))})
+    job = Job.from_file(file, **fields)
     if only_count:
-        exact = space.count(_EFFORT_WHEN_ASKED)
-        say(f"about {space.estimate()}" if exact is None else str(exact))
+        say(space._size_in_words(_EFFORT_WHEN_ASKED))
         return
     if (count := space.count(_EFFORT_FOR_PROGRESS)) == 0:
         raise ConfigError("--where leaves no configuration")

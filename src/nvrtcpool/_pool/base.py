@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from itertools import islice
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._base import per_process
 from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
@@ -24,6 +24,9 @@ from .engine import AtOnce, Engine
 from .futures import JobFuture
 from .results import to_result, write_log
 from .settler import Settler
+
+if TYPE_CHECKING:
+    from .fingerprints import Fingerprints
 
 P = TypeVar("P", bound="BasePool")
 
@@ -119,6 +122,12 @@ class BasePool:
 
     def __reduce__(self) -> Any:
         raise TypeError("a pool cannot be pickled or copied: make one in each process, from its `arguments`")
+
+    def _fingerprints(self) -> "Fingerprints":
+        """For sweeps."""
+        from .fingerprints import Fingerprints
+
+        return Fingerprints(self._config)
 
     def _settler(self) -> Settler:
         if self._closed:

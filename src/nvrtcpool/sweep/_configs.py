@@ -10,6 +10,7 @@ from statistics import mode
 from typing import Any, TextIO
 
 from .. import ConfigError
+from .._base.text import macro_text
 from . import _report
 from ._row import is_report, parameter_columns
 from ._scratch import Scratch
@@ -51,7 +52,7 @@ def read_configs(path: Path) -> Iterator[dict[str, str]]:
                     )
                 # A report has a configuration once for each architecture.
                 if not from_report or seen.add(json.dumps(config, sort_keys=True)):
-                    yield {name: as_in_cpp(config[name]) for name in names}
+                    yield {name: config[name] for name in names}
     except _Fault as fault:
         raise ConfigError(f"{path}, line {fault.args[0]}: {fault.args[1]}") from None
     except (OSError, UnicodeError) as error:
@@ -64,16 +65,21 @@ class _Fault(Exception):
     """A line's number, and what is wrong with it."""
 
 
-def _rows(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(file: TextIO, delimiter: str, from_report: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """In a report, an apostrophe marks a cell that is meant just as it stands."""
     file.seek(0)
     reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
-            cells = [cell.strip().strip("\ufeff\u200b\udca0") for cell in row]
+            cells = [cell if from_report and cell[:1] == "'" else _trimmed(cell) for cell in row]
             if any(cells) and not re.match(r"#(\s|$)|sep=", cells[0]):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise _Fault(reader.line_num, f"this is not CSV ({error}): save it as CSV, JSON or JSON Lines") from None
+
+
+def _trimmed(cell: str) -> str:
+    return cell.strip().strip("\ufeff\u200b\udca0")
 
 
 def _csv(file: TextIO) -> Numbered:
@@ -89,23 +95,33 @@ def _csv(file: TextIO) -> Numbered:
     if not from_report:
         _check_header(first, names, [row for row in heads[delimiter] if row[0] > first and row[1] != names])
 
-    for line, cells in _rows(file, delimiter):
+    for line, cells in _rows(file, delimiter, from_report):
         if line <= first or cells == names:  # the header is repeated where files have been joined
             continue
         if any(cell for index, cell in enumerate(cells) if index >= len(names) or not names[index]):
             raise _Fault(line, f"it has a value in a column that line {first} gives no name")
         row = dict(zip(names, cells, strict=False))
-        config = {name: row.get(column, "").removeprefix("'" * from_report) for column, name in wanted.items()}
-        for name, value in config.items():
-            if not value:
-                raise _Fault(line, f"it has no value for {name}")
-            if "\n" in value or "\0" in value:
-                raise _Fault(line, f"the value of {name} spans lines or holds a NUL: is a quote left open?")
-            if _LOCAL_NUMBER.fullmatch(value):
-                raise _Fault(line, f"{name} is {value!r}: write numbers as C does, such as 1.5 or 1024")
-            if value in _LOCAL_TRUTH:
-                raise _Fault(line, f"{name} is {value}, a spreadsheet's word for true or false: write 1 or 0")
-        yield line, config, from_report
+        config = {name: row.get(column, "") for column, name in wanted.items()}
+        # Unless a spreadsheet has saved a report in its own way, the values are those that a sweep was given.
+        if not (from_report and delimiter == "," and len(row) == len(names) and "," not in row.get("seconds", "")):
+            for name, value in config.items():
+                _check_value(line, name, value)
+        yield (
+            line,
+            {name: as_in_cpp(each).removeprefix("'" * from_report) for name, each in config.items()},
+            from_report,
+        )
+
+
+def _check_value(line: int, name: str, value: str) -> None:
+    if not value:
+        raise _Fault(line, f"it has no value for {name}")
+    if "\n" in value or "\0" in value:
+        raise _Fault(line, f"the value of {name} spans lines or holds a NUL: is a quote left open?")
+    if _LOCAL_NUMBER.fullmatch(value):
+        raise _Fault(line, f"{name} is {value!r}: write numbers as C does, such as 1.5 or 1024")
+    if value in _LOCAL_TRUTH:
+        raise _Fault(line, f"{name} is {value}, a spreadsheet's word for true or false: write 1 or 0")
 
 
 def _header(head: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
@@ -163,15 +179,20 @@ def _json(file: TextIO) -> Numbered:
             pairs, end = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
             raise _Fault(line + text.count("\n", position, error.pos), f"this is not JSON ({error.msg})") from None
-        if from_report := is_report(record := dict(pairs)):
-            pairs = [(name, record[column]) for column, name in parameter_columns(record).items()]
-        yield line, _config(line, pairs), from_report
+        if is_report(record := dict(pairs)):
+            yield line, _parameters_in(record), True
+        else:
+            yield line, _config(line, pairs), False
         line, position = line + text.count("\n", position, end), end
 
 
 def _page(path: Path) -> Numbered:
     for number, record in enumerate(_report.read(path), 1):
-        yield number, {name: record[column] for column, name in parameter_columns(record).items()}, True
+        yield number, _parameters_in(record), True
+
+
+def _parameters_in(record: _report.Record) -> dict[str, str]:
+    return {name: macro_text(record[column]) for column, name in parameter_columns(record).items()}
 
 
 def _config(line: int, pairs: list[tuple[str, Any]]) -> dict[str, str]:
@@ -181,7 +202,7 @@ def _config(line: int, pairs: list[tuple[str, Any]]) -> dict[str, str]:
             raise _Fault(line, f"{name!r} is there twice, or cannot be a macro's name")
         if not isinstance(value, (str, bool)):
             raise _Fault(line, f"the value of {name} must be a number, a string, true or false")
-        config[name] = str(int(value)) if isinstance(value, bool) else value
+        config[name] = str(int(value)) if isinstance(value, bool) else as_in_cpp(value)
     if not config:
         raise _Fault(line, "the configuration is empty")
     return config

@@ -12,9 +12,10 @@ from .._base.text import macro_text
 from ._text import PLACEHOLDER
 
 Config = Mapping[str, str]
-_Value = Callable[[Config], Any]
+_Value = Callable[[Mapping[str, Any]], Any]
 
 _MAX_BITS = 4096
+_LISTS = (ast.Tuple, ast.List)
 _C_OPERATORS = {"&&": " and ", "||": " or ", "!": " not "}
 _C_INTEGER = re.compile(r"([-+]?)(0[xX][0-9a-fA-F]+|0[bB][01]+|0[0-7]*|[1-9]\d*)[uUlL]{0,3}")
 _C_FLOAT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[fFlL]?")
@@ -71,25 +72,35 @@ def value_of(text: str) -> int | float | str:
 
 
 class Expression:
+    takes_other_names = False  # whose values come with each call
+
     def __init__(self, text: str, names: Collection[str], what: str, constants: Config | None = None) -> None:
-        self._what, self._names, self._constants = f"{what} {text!r}", names, constants or {}
+        self.what, self._names, self._constants = f"{what} {text!r}", names, constants or {}
         self.used: set[str] = set()
+        self.other_names: set[str] = set()
         # C's logical operators, outside strings; and {NAME}, as a name expression has it.
         python = re.sub(r"""('[^']*'|"[^"]*")|&&|\|\||!(?!=)""", lambda m: m[1] or _C_OPERATORS[m[0]], text)
         python = PLACEHOLDER.sub(r"\1", python)
         try:
-            self._value = self._build(ast.parse(python.strip(), mode="eval").body)
+            self._value = self._whole(ast.parse(python.strip(), mode="eval").body)
         except ConfigError:
             raise
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            raise ConfigError(f"{self._what} is not an expression: {getattr(error, 'msg', error)}") from None
+            raise ConfigError(f"{self.what} is not an expression: {getattr(error, 'msg', error)}") from None
 
-    def __call__(self, config: Config) -> Any:
+    def __call__(self, config: Config, others: Mapping[str, object] | None = None) -> Any:
         try:
-            return self._value(config)
+            return self._value({**config, **others} if others else config)
         except (ArithmeticError, TypeError, ValueError) as error:
             at = ", ".join(f"{name}={value}" for name, value in config.items())
-            raise ConfigError(f"{self._what} fails at {at}: {error}") from None
+            raise ConfigError(f"{self.what} fails at {at}: {error}") from None
+
+    def unknown(self, name: str) -> str:
+        known = ", ".join([*self._names, *self._constants]) or "none"
+        return f"{self.what} uses {name}, which is not a parameter ({known})"
+
+    def _whole(self, node: ast.expr) -> _Value:
+        return self._build(node)
 
     def _build(self, node: ast.expr) -> _Value:
         match node:
@@ -102,14 +113,16 @@ class Expression:
                 return lambda _: value_of(self._constants[name])
             case ast.Name(id="true" | "false" as word):
                 return lambda _: value_of(word)
+            case ast.Name(id=name) if self.takes_other_names:
+                self.other_names.add(name)
+                return lambda config: config[name]
             case ast.Name(id=name):
-                known = ", ".join([*self._names, *self._constants]) or "none"
-                raise ConfigError(f"{self._what} uses {name}, which is not a parameter ({known}); text needs quotes")
+                raise ConfigError(f"{self.unknown(name)}; text needs quotes")
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 parts = list(map(self._build, items))
                 return lambda config: tuple(part(config) for part in parts)
             case ast.UnaryOp(op=ast.Not(), operand=operand):
-                inner = self._build(operand)
+                inner = self._truth(operand)
                 return lambda config: not inner(config)
             case ast.UnaryOp(op=sign, operand=operand) if type(sign) in _ARITHMETIC:
                 return self._arithmetic(_ARITHMETIC[type(sign)], [operand])
@@ -118,14 +131,36 @@ class Expression:
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
                 return self._arithmetic(_FUNCTIONS[name], arguments)
             case ast.BoolOp(op=logic, values=terms):
-                combine, parts = all if isinstance(logic, ast.And) else any, list(map(self._build, terms))
+                combine, parts = all if isinstance(logic, ast.And) else any, list(map(self._truth, terms))
                 return lambda config: combine(part(config) for part in parts)
             case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _COMPARISONS for op in ops):
-                tests, parts = [_COMPARISONS[type(op)] for op in ops], list(map(self._build, [left, *rest]))
-                return lambda config: all(test(parts[i](config), parts[i + 1](config)) for i, test in enumerate(tests))
+                return self._comparison(ops, [left, *rest])
         raise ConfigError(
-            f"{self._what} may hold only arithmetic, comparisons, min, max and abs, not {ast.unparse(node)}"
+            f"{self.what} may hold only arithmetic, comparisons, min, max and abs, not {ast.unparse(node)}"
         )
+
+    def _truth(self, node: ast.expr) -> _Value:
+        """As in C, a number is true unless it is 0. A list or a text would nearly always be true."""
+        if isinstance(node, _LISTS) or (isinstance(node, ast.Constant) and node.value not in (0, 1)):
+            raise ConfigError(
+                f"in {self.what}, {ast.unparse(node)} is neither true nor false: "
+                "join conditions with 'and' or 'or', and list values as in 'A in (1, 2)'"
+            )
+        part = self._build(node)
+
+        def test(config: Config) -> bool:
+            if isinstance(value := part(config), str):
+                raise TypeError(f"the text {value!r} is neither true nor false: compare it with ==")
+            return bool(value)
+
+        return test
+
+    def _comparison(self, ops: list[ast.cmpop], operands: list[ast.expr]) -> _Value:
+        for op, left, right in zip(ops, operands, operands[1:], strict=False):
+            if isinstance(op, (ast.Eq, ast.NotEq)) and isinstance(left, _LISTS) != isinstance(right, _LISTS):
+                raise ConfigError(f"{self.what} compares one value with a list: write 'in' or 'not in'")
+        tests, parts = [_COMPARISONS[type(op)] for op in ops], list(map(self._build, operands))
+        return lambda config: all(test(parts[i](config), parts[i + 1](config)) for i, test in enumerate(tests))
 
     def _arithmetic(self, function: Callable[..., Any], operands: list[ast.expr]) -> _Value:
         parts = list(map(self._build, operands))
@@ -138,3 +173,8 @@ class Expression:
             return function(*numbers)
 
         return compute
+
+
+class Condition(Expression):
+    def _whole(self, node: ast.expr) -> _Value:
+        return self._truth(node)

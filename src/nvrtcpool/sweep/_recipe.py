@@ -11,10 +11,11 @@ from .. import Binary, CompileError, ConfigError, Job, Options, Outcome, Target
 from .._base.text import macro_text
 from .._model.binary import OUTPUTS
 from .._model.errors import status_of
-from ._expression import Config, Expression, macro_values
+from ._expression import Condition, Config, macro_values
 from ._kernel import KernelChoice
 from ._messages import cause_of, warnings_in
 from ._row import COLUMNS, Row
+from ._size import Size
 from ._space import Space
 from ._text import PLACEHOLDER, fill
 
@@ -44,12 +45,12 @@ class Recipe:
             raise ConfigError(f"{min(clash)} is both a parameter and a fixed macro: keep one")
         self._job, self._templates, self._out = job, space.templates, out
         self.kernel = KernelChoice(job, kernel)
-        self._keep = Expression(keep, [*names, *COLUMNS], "the condition on results", constants) if keep else None
+        self._keep = Condition(keep, [*names, *COLUMNS], "the condition on results", constants) if keep else None
         self._options = ",".join(
             [options or "", *(f"{name}={{{name}}}" for name in _OPTION_PARAMETERS if name in names)]
         )
-        self._block = None if block is None else Expression(str(block), names, "the block size", constants)
-        self._dynamic_shared = Expression(str(dynamic_shared), names, "the dynamic shared memory", constants)
+        self._block = None if block is None else Size(str(block), names, "the block size", constants)
+        self._dynamic_shared = Size(str(dynamic_shared), names, "the dynamic shared memory", constants)
         # What holds no parameter is the same for all, so a mistake in it stops the sweep before it starts.
         fixed = [item for item in re.split(r",(?!\s*[\d{])", self._options) if not PLACEHOLDER.search(item)]
         self._fixed_options = ",".join(fixed)
@@ -93,7 +94,10 @@ class Recipe:
         if isinstance(kernel := self.kernel.of(outcome), str):
             return {"message": kernel}
         job = outcome.job
-        block = _sizes(self._block(job.tag)) if self._block else (kernel.max_threads,)
+        block = self._block.of(job.tag, binary) if self._block else (kernel.max_threads,)
+        shared, *more = self._dynamic_shared.of(job.tag, binary)
+        if more:
+            raise ConfigError(f"the dynamic shared memory came to {(shared, *more)}: it must be one number")
         resources: dict[str, Any] = {
             "kernel": kernel.symbol,
             "registers": kernel.registers,
@@ -102,12 +106,12 @@ class Recipe:
             "spill_bytes": kernel.spill_bytes,
             "code_digest": kernel.code_digest[:16],
             "block_threads": math.prod(block),
+            "dynamic_shared_bytes": shared,
         }
         try:
             target = Target.of(binary.arch)
         except ConfigError:  # an architecture newer than our figures
             return resources
-        (shared,) = _sizes(self._dynamic_shared(job.tag))
         if violations := target.violations(kernel, kernel.cluster_dims or 1, block, shared):
             return resources | {"blocks_per_sm": 0, "occupancy": 0.0, "message": f"cannot launch: {violations[0]}"}
         occupancy = target.occupancy(kernel, block, shared)
@@ -122,11 +126,19 @@ class Recipe:
         if self._keep is None:
             return True
         results = {name: macro_text(value) for name in COLUMNS if (value := getattr(row, name)) is not None}
-        results = {name: text for name, text in results.items() if name not in row.params}
+        results["warnings"] = " | ".join(row.warnings)
         try:
-            return bool(self._keep({**row.params, **results}))
+            return bool(self._keep({**results, **row.params}))
         except KeyError:
             return False
+
+    def has_files_of(self, failure: Row) -> bool:
+        """Whether nothing is missing from `out` that compiling it again would write."""
+        endings = ("log",) if failure.status == "error" else ("log", "zip")
+        stem = self._file_stem(failure)
+        return self._out is None or (
+            bool(failure.file) and all((self._out / f"{stem}.{each}").exists() for each in endings)
+        )
 
     def _save(self, row: Row, outcome: Outcome) -> str | None:
         if self._out is None:
@@ -159,10 +171,3 @@ def _combined(own: Any, swept: Options) -> Options:
         return dataclasses.replace(own, **given)
     flags = own if isinstance(own, tuple) else [flag.decode() for flag in own.as_bytes("nvrtc")]
     return dataclasses.replace(swept, extra=(*flags, *swept.extra))
-
-
-def _sizes(value: Any) -> tuple[int, ...]:
-    sizes = value if isinstance(value, tuple) else (value,)
-    if not all(isinstance(size, (int, float)) and size == int(size) for size in sizes):
-        raise ConfigError(f"a block size or an amount of shared memory came to {value!r}, which is not a whole number")
-    return tuple(map(int, sizes))

@@ -14,11 +14,17 @@ from .. import ConfigError
 from ._text import open_text
 
 Record = dict[str, Any]
+Writer = Callable[[Record], None]
 
 _FORMATS = (".csv", ".jsonl", ".html")
 _ROWS_BEGIN = '<script id="rows" type="application/x-ndjson">\n'
 # A spreadsheet takes these for the start of a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
+# The apostrophe also tells our own reader that this is no comment, stray space, or spreadsheet's way to write true.
+_FRAGILE = re.compile(
+    r"[\s\ufeff\u200b\udca0#]|sep=|.*[\s\ufeff\u200b\udca0]\Z|(?!true|false)(?i:true|false)\Z", re.DOTALL
+)
+_UNWRITABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # nor could NVRTC be given them
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -29,12 +35,10 @@ def format_of(path: Path) -> str:
 
 
 @contextmanager
-def writing(
-    path: Path, form: str, title: str, params: Sequence[str], columns: Sequence[str]
-) -> Iterator[Callable[[Record], None]]:
+def writing(path: Path, form: str, title: str, params: Sequence[str], columns: Sequence[str]) -> Iterator[Writer]:
     """The file is valid however the block is left."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8", errors="replace", newline="", buffering=1) as file:
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="", buffering=1) as file:
         if form == ".csv":
             # The module quotes only the line breaks that its terminator has, so it is given both.
             writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n")))
@@ -45,7 +49,7 @@ def writing(
         else:
             # The rows come last, so that even a page whose writer was killed has all its code.
             page = Path(__file__).with_name("report.html").read_text("utf-8")
-            file.write(page.replace("{title}", html.escape(title)) + _ROWS_BEGIN)
+            file.write(page.replace("{title}", html.escape(title.encode(errors="replace").decode())) + _ROWS_BEGIN)
             _write_line(file, {"params": params, "columns": columns})
             try:
                 yield lambda record: _write_line(file, list(record.values()))
@@ -72,7 +76,10 @@ def read(path: Path) -> Iterator[Record]:
 def _cell(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+    if not isinstance(value, str):
+        return value
+    is_marked = _FRAGILE.match(value) or (_FORMULA.match(value) and not _NUMBER.fullmatch(value))
+    return "'" * bool(is_marked) + _UNWRITABLE.sub("?", value)
 
 
 def _write_line(file: TextIO, value: object) -> None:

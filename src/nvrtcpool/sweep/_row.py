@@ -31,11 +31,14 @@ class Row:
     file: str | None = None  # the binary, bundle or log, within the sweep's `out`
     message: str | None = None  # the cause of a failure, or why the launch would fail
     warnings: tuple[str, ...] = ()
-    fingerprint: str | None = None  # of the source, headers, macros and options that all rows share
+    fingerprint: str | None = None  # in a report, of all that a failure could depend on
+    dynamic_shared_bytes: int | None = None
+    resumed: bool = field(default=False, compare=False)  # whether it is a failure from the earlier report
     binary: Binary | None = field(default=None, repr=False, compare=False)
 
 
-COLUMNS = tuple(each.name for each in dataclasses.fields(Row) if each.name not in ("params", "binary"))
+COLUMNS = tuple(each.name for each in dataclasses.fields(Row) if each.name not in ("params", "resumed", "binary"))
+_LATER_COLUMNS = set(COLUMNS[COLUMNS.index("warnings") :])  # which the first release lacked
 
 
 def column_of(parameter: str) -> str:
@@ -57,5 +60,5 @@ def parameter_columns(columns: Collection[str]) -> dict[str, str]:
 
     A report from before a column existed may have a parameter of that name, which then stands before `arch`.
     """
-    before = set(itertools.takewhile(lambda column: column != "arch", columns)) & {"warnings", "fingerprint"}
+    before = set(itertools.takewhile(lambda column: column != "arch", columns)) & _LATER_COLUMNS
     return {column: column.removeprefix("param.") for column in columns if column in before or column not in COLUMNS}

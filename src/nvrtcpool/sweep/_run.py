@@ -1,23 +1,21 @@
 """Runs a sweep."""
 
-import json
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from .. import Binary, CompileError, ConfigError, Job, Options, Outcome, Target
 from . import _report
-from ._fingerprint import fingerprint
 from ._recipe import Recipe
-from ._row import COLUMNS, Row, as_record, column_of, parameter_columns
+from ._resume import EarlierFailures, Records, key_of
+from ._row import Row
 from ._scratch import Scratch
 from ._space import Space
 
-_FAILED = ("error", "crash", "timeout", "memory")
 _MAX_REFUSED = 64  # rows of refused configurations that may wait for their turn
 
 
@@ -25,6 +23,14 @@ class AnyPool(Protocol):
     def compile(self, source_or_job: str, **fields: Any) -> Binary: ...
 
     def map(self, jobs: Iterable[Job], *, ordered: bool) -> Generator[Outcome, None, None]: ...
+
+
+class Fingerprints(Protocol):
+    """What our own pools know of a job. With another pool, no failure is known to stand."""
+
+    def of(self, job: Job) -> str | None: ...
+
+    def after(self, job: Job, error: CompileError) -> str | None: ...
 
 
 def sweep(
@@ -51,13 +57,14 @@ def sweep(
         archs: By default, the job's or else the pool's.
         options: Text for `Options.parse`, added to the job's own options.
         block: The block for occupancy, such as "BX, BY". By default, the largest that the kernel can launch.
-        dynamic_shared: Bytes of dynamic shared memory for occupancy, such as "TILE * TILE * 4".
+        dynamic_shared: Bytes of dynamic shared memory for occupancy, such as "TILE * TILE * 4". It and `block`
+            may also name the source's `__constant__` variables.
         kernel: Whose resources to report. By default the first name expression's, else the kernel that the
             parameters change most.
         out: A folder for the binaries, each failure's log, and a bundle of each crash, time-out and memory error.
         report: A .csv, .jsonl or .html file, which is valid however the sweep ends.
         resume: Whether to repeat the failures in an existing `report` rather than compile them again. A failure
-            of another source, or of other headers, macros or options, is compiled again.
+            is compiled again if its source, headers, flags, limits or NVRTC have changed, or if `out` lacks its files.
         keep: A condition such as "registers <= 64". Only rows that meet it are yielded and reported.
         on_rejected: Is called with each of the other rows.
     """
@@ -74,52 +81,39 @@ def sweep(
     )
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
-    shared = fingerprint(job, options, space.templates, pool)
-    return _Sweep(pool, recipe, space, targets, shared, on_rejected or (lambda _: None)).rows(
-        Path(job.name).name, None if report is None else Path(report), resume
-    )
+    run = _Sweep(pool, recipe, space, targets, on_rejected or (lambda _: None))
+    return run.rows() if report is None else run.reported(Path(report), Path(job.name).name, resume)
 
 
 class _Sweep:
     def __init__(
-        self,
-        pool: AnyPool,
-        recipe: Recipe,
-        space: Space,
-        archs: list[str],
-        shared: str,
-        on_rejected: Callable[[Row], object],
+        self, pool: AnyPool, recipe: Recipe, space: Space, archs: list[str], on_rejected: Callable[[Row], object]
     ) -> None:
-        self._fingerprint, self._on_rejected = shared, on_rejected
         self._pool, self._recipe, self._space, self._archs = pool, recipe, space, archs
-        self._failed_before: Scratch | None = None
+        self._on_rejected = on_rejected
+        self._records: Records | None = None
+        self._fingerprints: Fingerprints | None = None
+        self._carried: Scratch | None = None
 
-    def rows(self, title: str, report: Path | None, resume: bool) -> Generator[Row, None, None]:
-        if report is None:
-            with closing(self._compiled()) as rows:
-                yield from self._kept(rows)
-            return
-        resuming = resume and report.exists()
-        if resuming:
-            self._read_failures(report)
-        # The old report stays until all that is carried over from it is in the new report.
-        path = report.with_name(f"{report.name}.partial") if resuming else report
-        params = [column_of(name) for name in self._space.names]
-        with ExitStack() as stack:
-            write = stack.enter_context(_report.writing(path, _report.format_of(report), title, params, COLUMNS))
-            if resuming:
-                stack.callback(path.unlink, missing_ok=True)
-                for row in self._kept(self._carried_over()):
-                    write(as_record(row))
-                    yield row
-                path.replace(report)
-            for row in self._kept(stack.enter_context(closing(self._compiled()))):
-                write(as_record(row))
-                yield row
+    def rows(self) -> Generator[Row, None, None]:
+        with closing(self._compiled()) as rows:
+            yield from self._kept(rows)
+
+    def reported(self, report: Path, title: str, resume: bool) -> Generator[Row, None, None]:
+        self._fingerprints = getattr(self._pool, "_fingerprints", lambda: None)()
+        earlier = EarlierFailures(report, self._space.names) if resume and report.exists() else None
+        with Records(report, title, self._space.names, resuming=bool(earlier)) as self._records:
+            if earlier:
+                yield from self._kept(self._carried_over(earlier))
+                self._records.replace_old()
+            yield from self.rows()
 
     def _kept(self, rows: Iterable[Row]) -> Iterator[Row]:
-        for row in (replace(row, fingerprint=self._fingerprint) for row in rows):
-            if self._recipe.keeps(row):
+        for row in rows:
+            is_kept = self._recipe.keeps(row)
+            if self._records:
+                self._records.write(row, is_kept=is_kept)
+            if is_kept:
                 yield row
             else:
                 self._on_rejected(row)
@@ -128,7 +122,8 @@ class _Sweep:
         return ((config, arch) for config in self._space for arch in self._archs)
 
     def _compiled(self) -> Generator[Row, None, None]:
-        points = (point for point in self._points() if self._earlier_failure(*point) is None)
+        points = (point for point in self._points() if not self._carried or self._carried.get(key_of(*point)) is None)
+        before: dict[str, str | None] = {}  # the fingerprints of the jobs that are under way
         refused: deque[Row] = deque()
         exhausted, usable = False, set()
 
@@ -136,7 +131,9 @@ class _Sweep:
             nonlocal exhausted
             for config, arch in points:
                 try:
-                    yield self._recipe.job(config, arch)
+                    job = self._recipe.job(config, arch)
+                    before[key_of(config, arch)] = self._fingerprint(job)
+                    yield job
                 except ConfigError as error:
                     refused.append(Row(params=config, arch=arch, status="error", message=str(error)))
                     if len(refused) >= _MAX_REFUSED:
@@ -149,7 +146,8 @@ class _Sweep:
                     if isinstance(outcome.error, ConfigError) and outcome.job.arch not in usable:
                         self._check_common_flags(str(outcome.job.arch))
                         usable.add(outcome.job.arch)
-                    yield self._recipe.row(outcome)
+                    fingerprint = before.pop(key_of(outcome.job.tag, outcome.job.arch), None)
+                    yield replace(self._recipe.row(outcome), fingerprint=self._confirmed(fingerprint, outcome))
                     while refused:
                         yield refused.popleft()
             while refused:
@@ -163,39 +161,26 @@ class _Sweep:
             if isinstance(error, ConfigError):
                 raise
 
-    def _read_failures(self, report: Path) -> None:
-        self._failed_before = Scratch()
-        for record in _report.read(report):
-            columns = parameter_columns(record)
-            if set(columns.values()) != set(self._space.names):
-                raise ConfigError(
-                    f"{report} is not a report of these parameters, so it cannot be resumed: name another"
-                )
-            config = {name: record.pop(column) for column, name in columns.items()}
-            # The first release's reports have no fingerprint.
-            if record.get("status") in _FAILED and record.get("fingerprint", self._fingerprint) == self._fingerprint:
-                self._failed_before.add(_key(config, record.get("arch")), json.dumps(record))
+    def _fingerprint(self, job: Job) -> str | None:
+        return self._fingerprints.of(job) if self._fingerprints else None
 
-    def _earlier_failure(self, config: Mapping[str, str], arch: str) -> str | None:
-        return self._failed_before.get(_key(config, arch)) if self._failed_before else None
+    def _confirmed(self, fingerprint: str | None, outcome: Outcome) -> str | None:
+        """A header may have been edited while the job waited."""
+        if not (self._fingerprints and isinstance(outcome.error, CompileError)):
+            return fingerprint
+        return fingerprint if fingerprint == self._fingerprints.after(outcome.job, outcome.error) else None
 
-    def _carried_over(self) -> Iterator[Row]:
+    def _carried_over(self, earlier: EarlierFailures) -> Iterator[Row]:
+        self._carried = Scratch()
         for config, arch in self._points():
-            if earlier := self._earlier_failure(config, arch):
-                record = json.loads(earlier)
-                yield Row(
-                    params=config,
-                    arch=arch,
-                    status=record["status"],
-                    seconds=float(record.get("seconds") or 0),
-                    file=record.get("file") or None,
-                    message=record.get("message"),
-                    warnings=tuple(filter(None, (record.get("warnings") or "").split(" | "))),
-                )
-
-
-def _key(config: Mapping[str, str], arch: object) -> str:
-    return json.dumps([arch, sorted(config.items())])
+            if (row := earlier.find(config, arch)) and self._recipe.has_files_of(row):
+                try:
+                    now = self._fingerprint(self._recipe.job(config, arch))
+                except ConfigError:  # it is refused again, at no cost
+                    continue
+                if row.fingerprint in (None, now):
+                    self._carried.add(key_of(config, arch))
+                    yield replace(row, fingerprint=now)
 
 
 def _architectures(pool: AnyPool, job: Job, archs: Sequence[str | int]) -> list[str]:

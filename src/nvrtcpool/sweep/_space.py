@@ -12,10 +12,11 @@ from pathlib import Path
 from .. import ConfigError
 from .._base.text import macro_text
 from ._configs import NAME, read_configs
-from ._expression import Expression, macro_values
+from ._expression import Condition, macro_values
 from ._text import as_in_cpp
 
-_MAX_DRAWS = 1_000_000
+_DRAWS, _ENOUGH_KEPT = 100_000, 30  # for an estimate
+_MAX_DRAWS = 1_000_000  # for a sample
 _RANGE = re.compile(r"(-?\d+)\s*\.\.\s*(-?\d+)\s*(?:([:*])\s*(\d+))?")
 
 
@@ -69,7 +70,7 @@ class Space:
             raise ConfigError(
                 f"the template parameter {missing[0]} has no values, and is no column of the configurations"
             )
-        self._where = Expression(where, self._names, "the condition", macro_values(constants or {})) if where else None
+        self._where = Condition(where, self._names, "the condition", macro_values(constants or {})) if where else None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -91,13 +92,10 @@ class Space:
             return None
         return free * sum(bool(self._where(config)) for each in self._given() for config in _product(each, bound))
 
-    def estimate(self, draws: int = 100_000) -> int:
+    def estimate(self, draws: int = _DRAWS) -> int:
         """About what `count` would give, from the share of random combinations that `where` keeps."""
-        total, combination = self._numbered()
-        generator, where = random.Random(0), self._where or (lambda _: True)
-        return (
-            total and total * sum(bool(where(combination(generator.randrange(total)))) for _ in range(draws)) // draws
-        )
+        total, kept = self._tried(draws)
+        return total * kept // draws
 
     def sample(self, size: int, seed: int = 0) -> "Space":
         """A space of `size` configurations drawn evenly from this space, or of all if it has fewer."""
@@ -111,6 +109,21 @@ class Space:
         sample = copy.copy(self)
         sample._params, sample._configs, sample._where = {}, drawn, None
         return sample
+
+    def _size_in_words(self, effort: float) -> str:
+        """Where few draws are kept, an estimate is mostly chance. The bound holds 999 times in 1,000."""
+        if (exact := self.count(effort)) is not None:
+            return str(exact)
+        total, kept = self._tried(_DRAWS)
+        if kept >= _ENOUGH_KEPT:
+            return f"about {total * kept // _DRAWS}"
+        return f"probably at most {total * math.ceil(kept + 3 * math.sqrt(kept) + 7) // _DRAWS}"
+
+    def _tried(self, draws: int) -> tuple[int, int]:
+        """How many combinations there are before `where`, and how many random ones it keeps."""
+        total, combination = self._numbered()
+        generator, where = random.Random(0), self._where or (lambda _: True)
+        return total, total and sum(bool(where(combination(generator.randrange(total)))) for _ in range(draws))
 
     def _numbered(self) -> tuple[int, Callable[[int], dict[str, str]]]:
         """How many combinations there are before `where`, and the way from a number to one of them."""

@@ -23,6 +23,7 @@ class Summary:
         best: For each architecture, the `keep` best distinct binaries that can launch: by occupancy, then by spills
             (or by stack, which holds them, where spills are not known), then by registers.
         duplicates: Rows with the same machine code as an earlier row.
+        resumed: Failures that were taken from an earlier report.
     """
 
     def __init__(self, keep: int = 5) -> None:
@@ -31,7 +32,7 @@ class Summary:
         self.warnings: Counter[str] = Counter()
         self.remarks: Counter[str] = Counter()
         self.best: dict[str, list[Row]] = {}
-        self.duplicates = 0
+        self.duplicates = self.resumed = 0
         self._keep = keep
         self._digests = Scratch()
         self._effects = _Effects()
@@ -43,6 +44,7 @@ class Summary:
 
     def add(self, row: Row, *, ranked: bool = True) -> None:
         self.counts[row.status] += 1
+        self.resumed += row.resumed
         self._effects.add(row)
         for warning in row.warnings:
             _count(self.warnings, warning)
@@ -70,7 +72,8 @@ class _Effects:
         self._all_alike = True
 
     def add(self, row: Row) -> None:
-        result = ascii((row.status, row.code_digest, row.shared_bytes, row.block_threads, row.occupancy, row.message))
+        launch = row.shared_bytes, row.dynamic_shared_bytes, row.block_threads, row.occupancy
+        result = ascii((row.status, row.code_digest, launch, row.message))
         params, first_result = self._first.setdefault(row.arch, (row.params, result))
         self._all_alike &= result == first_result and row.code_digest is not None
         self._varied |= dict.fromkeys(name for name, value in row.params.items() if value != params.get(name))

@@ -1,5 +1,6 @@
 """A sweep's files and values as text."""
 
+import csv
 import json
 import re
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 
 def open_text(path: Path, newline: str | None = None) -> TextIO:
     """UTF-8, UTF-16 or UTF-32. Bytes that are not UTF-8 become surrogates, and reach the compiler unchanged."""
+    csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))  # a row's warnings may be many
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     return path.open(encoding=encoding, errors="surrogateescape", newline=newline)

@@ -1,0 +1,87 @@
+"""What one run of a sweep leaves for the next: its report, and the failures that `keep` left out of the report."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from .. import ConfigError
+from . import _report
+from ._row import COLUMNS, Row, as_record, column_of, parameter_columns
+from ._scratch import Scratch
+
+_FAILED = ("error", "crash", "timeout", "memory")
+
+
+class Records(ExitStack):
+    """When resuming, the old files stay until `replace_old` says that all that is carried over has been written."""
+
+    def __init__(self, report: Path, title: str, names: Sequence[str], *, resuming: bool) -> None:
+        super().__init__()
+        self._report, self._title, self._params = report, title, list(map(column_of, names))
+        self._ending = ".partial" * resuming
+        self._writers: dict[Path, _report.Writer] = {}
+        self._open(report)
+        if not resuming:
+            left_out_of(report).unlink(missing_ok=True)
+
+    def write(self, row: Row, *, is_kept: bool) -> None:
+        if is_kept or row.status in _FAILED:
+            path = self._report if is_kept else left_out_of(self._report)
+            (self._writers.get(path) or self._open(path))(as_record(row))
+
+    def replace_old(self) -> None:
+        for path in self._report, left_out_of(self._report):
+            if path in self._writers:
+                Path(f"{path}{self._ending}").replace(path)
+            else:
+                path.unlink(missing_ok=True)
+        self._ending = ""
+
+    def _open(self, path: Path) -> _report.Writer:
+        written = Path(f"{path}{self._ending}")
+        if self._ending:
+            self.callback(written.unlink, missing_ok=True)
+        writing = _report.writing(written, _report.format_of(path), self._title, self._params, COLUMNS)
+        self._writers[path] = self.enter_context(writing)
+        return self._writers[path]
+
+
+class EarlierFailures:
+    def __init__(self, report: Path, names: Collection[str]) -> None:
+        self._records = Scratch()
+        for path in filter(Path.exists, (report, left_out_of(report))):
+            for record in _report.read(path):
+                columns = parameter_columns(record)
+                if set(columns.values()) != set(names):
+                    raise ConfigError(
+                        f"{path} is not a report of these parameters, so it cannot be resumed: name another"
+                    )
+                config = {name: record.pop(column) for column, name in columns.items()}
+                if record.get("status") in _FAILED:
+                    self._records.add(key_of(config, record.get("arch")), json.dumps(record))
+
+    def find(self, config: Mapping[str, str], arch: str) -> Row | None:
+        """Its fingerprint is None only if the report is of the first release, which had none."""
+        if (found := self._records.get(key_of(config, arch))) is None:
+            return None
+        record = json.loads(found)
+        return Row(
+            params=config,
+            arch=arch,
+            status=record["status"],
+            seconds=float(record.get("seconds") or 0),
+            file=record.get("file") or None,
+            message=record.get("message"),
+            warnings=tuple(filter(None, (record.get("warnings") or "").split(" | "))),
+            fingerprint=(record["fingerprint"] or "") if "fingerprint" in record else None,
+            resumed=True,
+        )
+
+
+def left_out_of(report: Path) -> Path:
+    return report.with_name(f"{report.name}.failures.jsonl")
+
+
+def key_of(config: Mapping[str, str], arch: object) -> str:
+    return json.dumps([arch, sorted(config.items())])
