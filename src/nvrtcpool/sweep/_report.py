@@ -37,13 +37,14 @@ def format_of(path: Path) -> str:
 @contextmanager
 def writing(path: Path, form: str, title: str, params: Sequence[str], columns: Sequence[str]) -> Iterator[Writer]:
     """The file is valid however the block is left."""
+    names = [*params, *columns]
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="", buffering=1) as file:
         if form == ".csv":
             # The module quotes only the line breaks that its terminator has, so it is given both.
             writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n")))
-            writer.writerow([*params, *columns])
-            yield lambda record: writer.writerow(map(_cell, record.values()))
+            writer.writerow(names)
+            yield lambda record: writer.writerow(_cell(record[name]) for name in names)
         elif form == ".jsonl":
             yield lambda record: _write_line(file, record)
         else:
@@ -52,7 +53,7 @@ def writing(path: Path, form: str, title: str, params: Sequence[str], columns: S
             file.write(page.replace("{title}", html.escape(title.encode(errors="replace").decode())) + _ROWS_BEGIN)
             _write_line(file, {"params": params, "columns": columns})
             try:
-                yield lambda record: _write_line(file, list(record.values()))
+                yield lambda record: _write_line(file, [record[name] for name in names])
             finally:
                 file.write("</script>\n")
 
