@@ -242,7 +242,7 @@ VALUES = st.lists(PIECES, max_size=3).map("".join)
     ),
     message=VALUES,
 )
-@example(configs=[{"maxntid": value} for value in (*AWKWARD, "caf\udce9", "\udca0")], message="long" * 50_000)
+@example(configs=[{"maxntid": value} for value in (*AWKWARD, "caf\udce9", "a\rb", "\udca0")], message="long" * 50_000)
 def test_whatever_a_report_holds_is_read_back(tmp_path_factory, name, configs, message):
     report, names = tmp_path_factory.getbasetemp() / name, list(configs[0])
     with Records(report, "k.cu", names, resuming=False) as records:

@@ -39,7 +39,7 @@ def read_configs(path: Path) -> Iterator[dict[str, str]]:
     """Every configuration has the same names. A fault is a `ConfigError` that names its line."""
     names, seen = None, Scratch()
     try:
-        with open_text(path) as file:
+        with open_text(path, "" if path.suffix.lower() == ".csv" else None) as file:
             start = file.read(_CHUNK).lstrip()[:1]
             file.seek(0)
             is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or start in ("[", "{")
@@ -116,7 +116,7 @@ def _csv(file: TextIO) -> Numbered:
 def _check_value(line: int, name: str, value: str) -> None:
     if not value:
         raise _Fault(line, f"it has no value for {name}")
-    if "\n" in value or "\0" in value:
+    if re.search("[\r\n\0]", value):
         raise _Fault(line, f"the value of {name} spans lines or holds a NUL: is a quote left open?")
     if _LOCAL_NUMBER.fullmatch(value):
         raise _Fault(line, f"{name} is {value!r}: write numbers as C does, such as 1.5 or 1024")
