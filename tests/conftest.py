@@ -35,9 +35,9 @@ def thinned(request):
 
 @pytest.fixture(scope="session")
 def nvcc():
-    """The one that the extra cu13 installs."""
-    found = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin/nvcc")
-    if not (found.exists() and shutil.which("c++")):
+    """The one that the extra cu13 installs, or else a toolkit's."""
+    places = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin/nvcc"), Path("/usr/local/cuda/bin/nvcc")
+    if not ((found := next(filter(Path.exists, places), None)) and shutil.which("c++")):
         pytest.skip("needs nvcc and c++")
     return found
 

@@ -61,6 +61,8 @@ def test_they_work_with_checkpoints_the_cache_and_bundles(make_pool, tmp_path, n
         "*o = uint32_t(1);",
         "*o = INT_MAX;",
         "*o = M_PI;",
+        "*o = HUGE_VALF;",
+        "*o = SIZE_MAX;",
         "cudaGridDependencySynchronize();",
     ],
 )

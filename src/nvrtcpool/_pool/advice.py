@@ -37,12 +37,13 @@ _HOST_ONLY = {
 }
 # Names that nvcc knows without an include, since it includes the host's headers and the runtime's by itself.
 _HEADER_OF = {
-    r"INFINITY|NAN|HUGE_VALF?": "cuda/std/cmath",
+    r"INFINITY|NAN": "cuda/std/cmath",
     r"(?:FLT|DBL)_[A-Z_0-9]+": "float.h",  # only the newest libcu++ has these
-    r"u?int(?:_least|_fast)?(?:8|16|32|64|ptr|max)_t|U?INT\d+_M(?:AX|IN)|SIZE_MAX": "cuda/std/cstdint",
+    r"u?int(?:_least|_fast)?(?:8|16|32|64|ptr|max)_t|U?INT\d+_M(?:AX|IN)": "cuda/std/cstdint",
+    r"(?:SIZE|PTRDIFF|U?INTPTR|U?INTMAX)_M(?:AX|IN)": "stdint.h",
     r"U?(?:CHAR|SHRT|INT|L?LONG)_M(?:AX|IN)|CHAR_BIT": "cuda/std/climits",
     r"cudaGridDependencySynchronize|cudaTriggerProgrammaticLaunchCompletion": "cuda_device_runtime_api.h",
-    r"M_(?:PI|E|SQRT|LN|LOG|[12]_)\w*": "math.h",
+    r"HUGE_VALF?|M_(?:PI|E|SQRT|LN|LOG|[12]_)\w*": "math.h",
 }
 _STAND_INS = "std_headers=True (--std-headers)"
 _CUDA_HEADERS = ("cuda", "cub/", "crt/", "nv/", "thrust/", "mma.h", "cooperative_groups")
@@ -104,6 +105,8 @@ def flag_hint(log: str, *, is_link: bool) -> str:
 
 def hint(request: Compile, log: str) -> str:
     """A sentence to add to an ordinary compile error, or nothing."""
+    if request.std_headers and (lack := _beyond_the_stand_ins(request, log)):
+        return lack
     if missing := _MISSING.search(log):
         header = missing[1]
         if header in os.listdir(STD_HEADERS) and not request.std_headers:
@@ -118,13 +121,36 @@ def hint(request: Compile, log: str) -> str:
             )
     for name in re.findall(r'identifier "(\w+)" is undefined', log):
         if header := next((header for names, header in _HEADER_OF.items() if re.fullmatch(names, name)), None):
-            also = f", and pass {_STAND_INS}" if header in ("math.h", "float.h") and not request.std_headers else ""
+            also = f", and pass {_STAND_INS}" if header in os.listdir(STD_HEADERS) and not request.std_headers else ""
             return f". nvcc knows {name} without an include, and NVRTC does not: include <{header}>{also}"
     if "is considered a host" in log:
         return ". NVRTC refuses host code, even unused: add the flag -default-device, which makes it device code"
     if marked := re.search(r"^(.+)\(1\): error: unrecognized token\n *(?:\ufeff|\xff\xfe|\xfe\xff)", log, re.MULTILINE):
         return f". {marked[1]} begins with a byte-order mark, which NVRTC cannot read: save it as plain UTF-8"
     return ""
+
+
+def _beyond_the_stand_ins(request: Compile, log: str) -> str | None:
+    if twin := re.search(rf'{re.escape(STD_HEADERS)}/\S+: .* open source file "(cuda/std/\w+)"', log):
+        return (
+            f". The headers of {_release_of_headers(request)} have no <{twin[1]}>, which this stand-in is built on: "
+            "use a later release, or do without it"
+        )
+    if name := re.search(r'namespace "std" has no member "(\w+)"', log):
+        return (
+            f". If the header of std::{name[1]} is included, then {_release_of_headers(request)} cannot supply that "
+            "name for the device: try a later release, or write your own"
+        )
+    if name := re.search(r'"(\w+)" is ambiguous|function "(\w+)" matches.*(?:\n .*)*cuda::std', log):
+        return f". If `using namespace std` brings in a second {name[1] or name[2]}, write std::{name[1] or name[2]}"
+    if re.search(r'no instance of .*"(?:std|nvrtcpool_math)::\w+" matches.*\n.*types are: .*__(?:half|nv_bfloat)', log):
+        return ". For math on 16-bit floats, also include <cuda/std/cmath>"
+    return None
+
+
+def _release_of_headers(request: Compile) -> str:
+    version = next(filter(None, map(header_version, request.toolkit_dirs)), None)
+    return "CUDA {}.{}".format(*version) if version else "this CUDA"
 
 
 def ptx_too_new(isa: int, newest: int) -> str:

@@ -1,6 +1,34 @@
 #pragma once
-// NVRTC declares the functions by itself.
+// NVRTC declares the global functions by itself.
+#include "nvrtcpool_math.h"
+#include "stdint.h"
+#if __has_include(<cuda/std/__cmath/lerp.h>)
+#include <cuda/std/__cmath/lerp.h>
+#else  // an early libcu++, which has few functions of its own, and whose INFINITY and NAN do not compile
 #include <cuda/std/cmath>
+#endif
+
+// Each is spelled as this release's <cuda/std/cmath> spells it, so that it may be included later without a warning.
+#undef INFINITY
+#undef NAN
+#ifdef _CUDA_VSTD
+#define INFINITY _CUDA_VSTD::numeric_limits<float>::infinity()
+#define NAN _CUDA_VSTD::numeric_limits<float>::quiet_NaN()
+#else
+#define INFINITY ::cuda::std::numeric_limits<float>::infinity()
+#define NAN ::cuda::std::numeric_limits<float>::quiet_NaN()
+#endif
+#ifndef HUGE_VAL
+#define HUGE_VAL ::cuda::std::numeric_limits<double>::infinity()
+#endif
+#ifndef HUGE_VALF
+#define HUGE_VALF INFINITY
+#endif
+
+typedef float float_t;
+typedef double double_t;
+namespace std { using ::double_t; using ::float_t; }
+
 #define M_E 2.7182818284590452354
 #define M_LOG2E 1.4426950408889634074
 #define M_LOG10E 0.43429448190325182765

@@ -3,6 +3,6 @@
 #ifndef NULL
 #define NULL nullptr
 #endif
-#ifndef offsetof
-#define offsetof(type, member) ((size_t)&((type *)0)->member)
-#endif
+// libcu++'s is no constant expression. __INTADDR__ is the front end's own way to make it one.
+#undef offsetof
+#define offsetof(type, member) ((::size_t)__INTADDR__(&((type *)0)->member))
