@@ -41,7 +41,7 @@ def unqualified(uses, left_out):
 
 def check(pool, jobs, expected):
     for outcome in pool.map(jobs):
-        assert outcome.ok and outcome.binary.log == "", outcome.error or outcome.binary.log
+        assert outcome.ok and outcome.binary.log == "", str(outcome.error or outcome.binary.log)
         for use in (use for use in outcome.job.tag if use.is_constant):
             assert outcome.binary.constants[f"c{use.number}"] == expected[use.number], use
 

@@ -131,7 +131,8 @@ def hint(request: Compile, log: str) -> str:
 
 
 def _beyond_the_stand_ins(request: Compile, log: str) -> str | None:
-    if twin := re.search(rf'{re.escape(STD_HEADERS)}/\S+: .* open source file "(cuda/std/\w+)"', log):
+    twin = re.search(rf'{re.escape(STD_HEADERS)}/\S+: .* open source file "(cuda/std/\w+)"', log)
+    if twin and not missing_headers(request.toolkit_dirs):
         return (
             f". The headers of {_release_of_headers(request)} have no <{twin[1]}>, which this stand-in is built on: "
             "use a later release, or do without it"

@@ -1,5 +1,4 @@
 #pragma once
-// NVRTC declares the global functions by itself.
 #include "nvrtcpool_math.h"
 #include "stdint.h"
 #if __has_include(<cuda/std/__cmath/lerp.h>)
@@ -24,6 +23,8 @@
 #ifndef HUGE_VALF
 #define HUGE_VALF INFINITY
 #endif
+
+using namespace nvrtcpool_math;  // for sqrt(2) and the like
 
 typedef float float_t;
 typedef double double_t;

@@ -1,4 +1,4 @@
-// This folder stands in for the standard headers, which NVRTC lacks. Each file leads to its twin in libcu++.
+// This folder stands in for the standard headers, which NVRTC lacks. Most files lead to their twins in libcu++.
 #pragma once
 namespace cuda { namespace std {} }
 namespace std { using namespace ::cuda::std; }
