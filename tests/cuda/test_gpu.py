@@ -60,6 +60,19 @@ def test_a_fatbin_loads_and_runs(tmp_path, archs):
     """)
 
 
+def test_a_cubin_from_gencode_for_a_later_gpu_runs_with_the_constants_that_were_read(tmp_path):
+    source = '__constant__ int arch = __CUDA_ARCH__; extern "C" __global__ void k(int *o) { *o = arch; }'
+    (tmp_path / "k.cu").write_text(source)
+    run_host(f"""{PRELUDE}
+        from support import cli
+        os.chdir("{tmp_path}")
+        native = nvrtcpool.Target.native().arch
+        assert cli("compile", "k.cu", "-gencode", f"arch=compute_75,code={{native}}").returncode == 0
+        binary = nvrtcpool.Binary(arch=native, cubin=open("k.cubin", "rb").read())
+        assert run(binary, "k")[0] == int.from_bytes(binary.constants["arch"], "little") == 750
+    """)
+
+
 def test_native_starts_cuda_neither_in_the_host_nor_in_a_worker():
     run_host("""
         pool = nvrtcpool.Pool(cache=False)
