@@ -259,3 +259,12 @@ def test_a_report_that_a_spreadsheet_saved_with_decimal_commas_is_refused(tmp_pa
     (tmp_path / "r.csv").write_text(f"{(';' if ';' in line else ',').join(header)}\n{line}\n")
     with pytest.raises(ConfigError, match="write numbers as C does"):
         Space(configs=tmp_path / "r.csv")
+
+
+def test_a_report_may_have_its_columns_in_another_order_but_no_row_of_another_kind(tmp_path):
+    report = tmp_path / "r.csv"
+    report.write_text("fingerprint,warnings,registers,status,arch,B,A\nf1,,8,ok,sm_90,2,1\n")
+    assert list(Space(configs=report)) == [{"A": "1", "B": "2"}]
+    report.write_text("A,B,arch,status,registers\nbytes,,,,\n1,2,sm_90,ok,8\n")
+    with pytest.raises(ConfigError, match="line 2: it has no value for B"):
+        Space(configs=report)

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from statistics import mode
-from typing import Any, TextIO
+from typing import Any, TextIO, get_args
 
 from .. import ConfigError
 from .._base.text import macro_text
+from .._model.errors import Status
 from . import _report
 from ._row import is_report, parameter_columns
 from ._scratch import Scratch
@@ -102,8 +103,7 @@ def _csv(file: TextIO) -> Numbered:
             raise _Fault(line, f"it has a value in a column that line {first} gives no name")
         row = dict(zip(names, cells, strict=False))
         config = {name: row.get(column, "") for column, name in wanted.items()}
-        # Unless a spreadsheet has saved a report in its own way, the values are those that a sweep was given.
-        if not (from_report and delimiter == "," and len(row) == len(names) and "," not in row.get("seconds", "")):
+        if not (from_report and delimiter == "," and _is_as_written(row)):
             for name, value in config.items():
                 _check_value(line, name, value)
         yield (
@@ -111,6 +111,11 @@ def _csv(file: TextIO) -> Numbered:
             {name: as_in_cpp(each).removeprefix("'" * from_report) for name, each in config.items()},
             from_report,
         )
+
+
+def _is_as_written(row: dict[str, str]) -> bool:
+    """Whether a report's row has the values that a sweep was given, and no spreadsheet's decimal commas."""
+    return row.get("status") in get_args(Status) and "," not in row.get("seconds", "")
 
 
 def _check_value(line: int, name: str, value: str) -> None:

@@ -60,5 +60,7 @@ def parameter_columns(columns: Collection[str]) -> dict[str, str]:
 
     A report from before a column existed may have a parameter of that name, which then stands before `arch`.
     """
-    before = set(itertools.takewhile(lambda column: column != "arch", columns)) & _LATER_COLUMNS
+    rest = list(itertools.dropwhile(lambda column: column != "arch", columns))
+    is_in_order = tuple(rest[:3]) == COLUMNS[:3]
+    before = _LATER_COLUMNS - set(rest) if is_in_order else set()
     return {column: column.removeprefix("param.") for column in columns if column in before or column not in COLUMNS}
