@@ -106,11 +106,8 @@ def _csv(file: TextIO) -> Numbered:
         if not (from_report and delimiter == "," and _is_as_written(row)):
             for name, value in config.items():
                 _check_value(line, name, value)
-        yield (
-            line,
-            {name: as_in_cpp(each).removeprefix("'" * from_report) for name, each in config.items()},
-            from_report,
-        )
+        mark = "'" * from_report
+        yield line, {name: as_in_cpp(each).removeprefix(mark) for name, each in config.items()}, from_report
 
 
 def _is_as_written(row: dict[str, str]) -> bool:
