@@ -72,7 +72,7 @@ def test_a_list_of_macros_stays_one_macro_with_a_warning(command):
         ("-Xptxas=--maxntid=32,4,-O1", "-Xptxas=--maxntid=32,4 -Xptxas=-O1"),
         ("-Xptxas -dlcm -Xptxas cg -Xptxas=", "-Xptxas=-dlcm -Xptxas=cg"),
         ("-Xcudafe --diag_suppress=177,550,--display_error_number", ""),
-        ("-O3 -O 2 -g -m64 -ccbin g++ -t4 --threads 0 -lcudart -L /lib --cudart shared", ""),
+        ("-O3 -O 2 -g -m64 -m 64 -odir none -ccbin g++ -t4 --threads 0 -lcudart -L /lib --cudart shared", ""),
         ("-Xcompiler -fPIC,-Wall --expt-relaxed-constexpr --extended-lambda -Wno-deprecated-gpu-targets", ""),
         ("-Werror cross-execution-space-call -Wno-deprecated-declarations --default-stream per-thread", ""),
         ("-forward-unknown-to-host-compiler -Wall -fPIC -march=native -pthread -fmad=false", "-fmad=false"),
@@ -99,6 +99,8 @@ def test_nvccs_flags_give_nvrtcs_bytes(nvccs, meant):
         ("-optf missing", "cannot read the options file missing"),
         ("-optf loop", "loop names itself"),
         ("-MF k.cu", "k.cu is a source"),
+        ("-MF k.cubin", "both the binary and the rule"),
+        ("-DA,B", "-DA,B names several macros"),
         ("-std", "-std needs a value"),
     ],
 )
@@ -115,7 +117,7 @@ def test_each_flag_in_nvccs_help_is_accepted_or_refused_by_name(nvcc, thinned):
     values |= {"--dependency-output": "k.d", "--options-file": "/dev/null", "--pre-include": "vector_types.h"}
     values |= dict.fromkeys(("--define-macro", "--undefine-macro"), "A")
     values |= {"--ptxas-options": "-O2", "--maxrregcount": "32", "--tile-preview": "SIMT"}
-    for long, takes, short in thinned([each for each in listed if each[0] not in ("--help", "--output-directory")], 4):
+    for long, takes, short in thinned([each for each in listed if each[0] != "--help"], 4):
         choices = takes.strip("{}[]").replace(",", "|").split("|") if takes.startswith(("{", "[")) else ["1"]
         value = [values.get(long, choices[-1])] if takes or long in values else []
         for name in long, short:
@@ -126,7 +128,11 @@ def test_each_flag_in_nvccs_help_is_accepted_or_refused_by_name(nvcc, thinned):
 
 @pytest.mark.parametrize(
     "flags",
-    ["-gencode arch=compute_80,code=sm_86", "-arch compute_80 -code sm_86,compute_80"],
+    [
+        "-gencode arch=compute_80,code=sm_86",
+        "-gencode code=sm_86,arch=compute_80",
+        "-arch compute_80 -code sm_86,compute_80",
+    ],
 )
 def test_the_source_may_be_compiled_for_an_earlier_gpu_than_its_cubin(flags):
     Path("old.cu").write_text(f"static_assert(__CUDA_ARCH__ == 800);\n{KERNEL}")

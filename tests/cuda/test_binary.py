@@ -233,3 +233,12 @@ def test_constants_need_a_whole_cubin(pool):
     assert pool.link([pool.compile(source, options=["-rdc=true"])]).constants == {"one": b"\1\0\0\0"}
     with pytest.raises(ConfigError, match="cubin is damaged"):
         _ = Binary(arch="sm_80", cubin=pool.compile(source).cubin[:200]).constants
+
+
+def test_a_name_that_fits_an_inline_namespace_and_a_nested_one_is_ambiguous(pool):
+    source = """namespace a { inline namespace v1 { __global__ void k() {} } }
+    namespace b { namespace a { __global__ void k() {} } }"""
+    kernels = pool.compile(source).kernels
+    assert kernels["::a::k"].name == "a::v1::k"
+    with pytest.raises(KeyError, match="could be any of"):
+        kernels["a::k"]

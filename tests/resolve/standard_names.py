@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from support import case
 
-PRELUDE = "struct Record { char first; double values[3]; };\n"
+PRELUDE = """enum { MINUS_ONE = -1 };
+struct Record { char first; double values[3]; __host__ __device__ operator float() const { return 4; } };"""
 VARIABLES = 'float x = one / 2.f; double d = one / 4.; int i = 3 * one; char letters[] = "text", *text = letters;'
 NEVER = (99, 0)
 

@@ -14,9 +14,10 @@ pytestmark = pytest.mark.release
 OPTIONS = ["-std=c++20", "--diag-suppress=177,550"]  # most expressions leave some of the variables unused
 HEADERS = list(dict.fromkeys(use.header for use in USES))
 OF_C = [header for header in HEADERS if re.fullmatch("c(std...|limits|float|math|string|assert)", header)]
-CPP_ONLY = r"byte|lerp|hypot\(x, x, x|max_align_t|nullptr_t"
-# NVRTC's own abs and min are no constant expressions. It and libcu++ both declare the others.
-NEED_STD = r"abs\(-3|min\(3|std::move|tuple_size"
+# Outside std, math is as NVRTC declares it: for floats or for doubles, and no more.
+ONLY_IN_STD = r"byte|_align_t|nullptr_t|float_t|lerp|hypot\(x, x, x|isnormal|isless|isnan\(i|sqrt\([1i]\)|pow\(2"
+# NVRTC's own functions are no constant expressions. It and libcu++ both declare the others.
+NEED_STD = r"abs\(-\d|signbit\(-0|min\(3|std::move|tuple_size"
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_each_header_alone_has_its_names(pool, supplied, expected):
 
 
 def test_each_c_header_has_its_names_outside_std(pool, supplied, expected):
-    headers = by_header(unqualified(supplied, f"{NEED_STD}|{CPP_ONLY}"), OF_C)
+    headers = by_header(unqualified(supplied, f"{NEED_STD}|{ONLY_IN_STD}"), OF_C)
     check(pool, [job_of(uses, [f"{header[1:]}.h"]) for header, uses in headers.items()], expected)
 
 
@@ -71,6 +72,20 @@ def test_no_header_hides_the_names_of_another_in_any_order(pool, supplied, expec
     check(pool, [job_of(supplied, order) for order in (headers, headers[::-1])], expected)
 
 
+def test_math_outside_std_is_computed_as_without_the_headers(pool, supplied):
+    kernel = """__device__ int sqrt(int n) { return n / 2; }
+    __global__ void k(float *x, short *n) { *x = fmax(*x, 0) + fma(*x, *x, 1) + sqrt(*n); }"""
+    for start in "#include <math.h>\n#include <cmath>\n", "#include <cstdlib>\nusing namespace std;\n":
+        ptx = pool.compile(start + kernel, std_headers=True).ptx
+        assert b"max.f32" in ptx and b"fma.rn.f32" in ptx and b"f64" not in ptx
+
+
+def test_our_own_headers_use_no_name_that_could_be_a_sources_macro(pool, supplied):
+    macros = [f"#define {name} 4" for name in ("T", "U", "N", "real", "None", "count", "step", "length", "text")]
+    lines = *macros, *(f"#include <{header}>" for header in OF_C), "__global__ void k(float *p) { *p = std::exp(U); }"
+    assert pool.compile("\n".join(lines), std_headers=True).kernels
+
+
 def test_what_a_release_cannot_supply_is_said(pool, needs):
     lacking = [use for use in USES if use.since > needs.version]
     for outcome in pool.map(job_of([use], [use.header]) for use in lacking):
@@ -84,6 +99,8 @@ def test_what_a_release_cannot_supply_is_said(pool, needs):
         ("complex", "using namespace std; *x = log(*x);", "write std::log"),
         ("tuple", "using namespace std; *x = tuple_size<tuple<int>>::value;", "write std::tuple_size"),
         ("cuda_fp16.h cmath", "*x = std::exp(__half(*x));", "also include <cuda/std/cmath>"),
+        ("cuda_bf16.h cmath", "using namespace std; *x = sin(__nv_bfloat16(*x));", "also include <cuda/std/cmath>"),
+        ("cuda_fp16.h cmath", "*x = std::abs(__half(*x));", "also include <cuda/std/cmath>"),
     ],
 )
 def test_a_name_that_needs_more_gets_a_hint_that_cures_it(pool, supplied, headers, body, cure):

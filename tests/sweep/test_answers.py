@@ -84,6 +84,8 @@ def test_a_bare_carriage_return_stays_in_its_cell():
 SIZED = """struct Storage { float tile[N][256]; };
 namespace config { __constant__ int smem = sizeof(Storage); __constant__ dim3 shape = {32, N / 10, 1}; }
 __constant__ char text[5];
+__constant__ float ratio = 1.5f;
+__constant__ int less = -1;
 __global__ void k(float *x) { extern __shared__ Storage s[]; s->tile[0][threadIdx.x] = *x; }"""
 
 
@@ -103,13 +105,22 @@ def test_a_launch_may_be_sized_by_the_sources_constants(pool):
     [
         ("--block smen", "uses smen, which is not a parameter (N), and there is no constant 'smen'; there are: "),
         ("--block text", "uses text, which has 5 bytes"),
+        ("--dynamic-shared ratio", "uses ratio, which has 4 bytes that are no size"),
+        ("--block less", "uses less, which has 4 bytes that are no size"),
+        ("--kernel kk", "there is no kernel 'kk'"),
         ("--dynamic-shared shape", "it must be one number"),
         ("--where smem>1", "uses smem, which is not a parameter"),
     ],
 )
-def test_a_constant_that_gives_no_size_is_named(arguments, message):
-    done = run(SIZED, f"--param N=20 {arguments}")
+@pytest.mark.parametrize("resume", ["", "--resume"])
+def test_a_name_that_gives_no_size_is_refused_and_costs_no_report(arguments, message, resume):
+    assert run(SIZED, "--param N=0,20 --report r.csv --block shape").returncode == 0
+    before = Path("r.csv").read_text()
+    done = run(SIZED, f"--param N=0,20 --report r.csv {arguments} {resume}")
     assert done.returncode == 2 and message in done.stderr
+    assert Path("r.csv").read_text() == before and not list(Path().glob("*.partial"))
+    run(SIZED, f"--param N=0 --report r.csv --block shape {resume}")
+    assert list(Space(configs="r.csv")) == [{"N": "0"}]
 
 
 @pytest.mark.parametrize("option", ["--where", "--keep"])

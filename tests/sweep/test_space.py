@@ -203,6 +203,7 @@ def test_a_sample_is_even_repeatable_and_within_the_space():
         "A > 1 and (A < 3, A < 4)",
         "not (A, 1)",
         "A == 1 or 2",
+        "A == 2 or 1",
         "T == 'int' or 'float'",
         "T",
         "A > 1 && !T",
@@ -245,7 +246,7 @@ VALUES = st.lists(PIECES, max_size=3).map("".join)
 @example(configs=[{"maxntid": value} for value in (*AWKWARD, "caf\udce9", "a\rb", "\udca0")], message="long" * 50_000)
 def test_whatever_a_report_holds_is_read_back(tmp_path_factory, name, configs, message):
     report, names = tmp_path_factory.getbasetemp() / name, list(configs[0])
-    with Records(report, "k.cu", names, resuming=False) as records:
+    with Records(report, "k.cu", names, spares_old=False) as records:
         for config, arch in itertools.product(configs, ["sm_80", "sm_90"]):
             records.write(Row(params=config, arch=arch, status="error", seconds=0.5, message=message), is_kept=True)
     assert list(Space(configs=report)) == configs

@@ -80,13 +80,18 @@ def _outputs(given: argparse.Namespace, kinds: list[str]) -> dict[Path, dict[str
         for output in outputs[file].values():
             if writers.setdefault(output, file) != file:
                 raise ConfigError(f"{writers[output]} and {file} would both be written to {output}: compile them apart")
-    _protect_sources(given.files, [*writers, *(_depfile(given, each) for each in outputs.values())])
+    depfiles = [_depfile(given, each) for each in outputs.values()]
+    _protect_sources(given.files, [*writers, *depfiles])
+    if both := {each.resolve() for each in depfiles if each and not each.is_char_device()} & set(
+        map(Path.resolve, writers)
+    ):
+        raise ConfigError(f"{both.pop()} would get both the binary and the rule for make: give -MF another file")
     return outputs
 
 
 def _depfile(given: argparse.Namespace, outputs: dict[str, Path]) -> Path | None:
-    beside = next(iter(outputs.values())).with_suffix(".d") if given.wants_rules else None
-    return given.depfile or beside
+    first = next(iter(outputs.values()))
+    return given.depfile or (first.with_suffix(".d") if given.wants_rules and not first.is_char_device() else None)
 
 
 def _protect_sources(files: list[Path], outputs: list[Path | None]) -> None:

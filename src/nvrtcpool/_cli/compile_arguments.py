@@ -17,10 +17,10 @@ _SYNONYMS = {
     **dict.fromkeys(("--define", "--define-macro"), "-D"),
     "--include-path": "-I",
     "--output-file": "-o",
-    **dict.fromkeys(("-odir", "--output-directory"), "--out"),
+    "--output-directory": "-odir",
     **dict.fromkeys(("-MF", "--dependency-output"), "--depfile"),
     **dict.fromkeys(("--generate-dependencies-with-compile", "--generate-nonsystem-dependencies-with-compile"), "-MD"),
-    **{f"-{name}": name for name in ("-cubin", "-ptx", "-fatbin", "-ltoir", "-x")},
+    **{f"--{name}": f"-{name}" for name in ("cubin", "ptx", "fatbin", "ltoir", "x")},
     "--generate-code": "-gencode",
     "--gpu-code": "-code",
     "--system-include": "-isystem",
@@ -37,9 +37,11 @@ def read(line: Sequence[str]) -> argparse.Namespace:
     ours = [str(word) for word in words if word.name in arity]
     given = parser.parse_args([*ours, *["--"] * bool(files), *files])
 
+    given.out = given.out or (None if given.output else given.odir)
     folders = [*given.include_dirs, *given.isystem]
     given.include_dirs = [each for text in folders for each in nvcc_flags.listed_paths(text)]
     given.fields, given.wants_ptx_too = shared.job_fields(given), "-fatbin" in ours
+    # Each -D is now among the fields. It goes among the flags too, until it is known which of the two it must be.
     given.flags = flags.parse(nvcc_flags.for_nvrtc([each for each in words if each.name not in arity.keys() - {"-D"}]))
     macros = [flag.macro for flag in given.flags if flag.macro]
     if len(set(macros)) < len(macros):
@@ -84,6 +86,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
     nvcc_option("-isystem", "Search here for headers, after the folders of -I.", metavar="DIR", **many)
     nvcc_option("-MD -MMD", "Write a rule for make beside each output.", action="store_true", dest="wants_rules")
     nvcc_option("-MT", "The target of that rule.", metavar="TARGET", dest="rule_target")
+    nvcc_option("-odir", "As --out, but -o overrules it.", metavar="DIR", type=Path)
     nvcc_option("-x", "Every source is CUDA C++, whatever its ending.", choices=["cu"])
     arity = {name: action.nargs != 0 for action in actions for name in action.option_strings}
     return parser, arity | {"-h": False, "--help": False}

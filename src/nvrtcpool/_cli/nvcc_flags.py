@@ -23,7 +23,8 @@ _RESPELLED = {
     "-Wno-deprecated-declarations --Wno-deprecated-declarations": "--diag-suppress=1215,1444",
 }
 _WITHOUT_EFFECT = """
-    -O= --optimize= -g --debug -pg --profile -m64 --m64 -noeh --no-exceptions -default-stream= --default-stream=
+    -O= --optimize= -g --debug -pg --profile -m64 --m64 -m= --machine=
+    -noeh --no-exceptions -default-stream= --default-stream=
     -ccbin= --compiler-bindir= -allow-unsupported-compiler --allow-unsupported-compiler -arbin= --archiver-binary=
     -l= --library= -L= --library-path= -Xlinker= --linker-options= -Xarchive= --archive-options= -cudart= --cudart=
     -forward-unknown-to-host-linker --forward-unknown-to-host-linker -t= --threads= -v --verbose
@@ -146,7 +147,7 @@ def _check_for_the_host(receiver: str, words: Iterable[str]) -> None:
     if word := next(filter(_REACHES_THE_DEVICE.match, words), None):
         raise ConfigError(
             f"{word}, given to {receiver}, would change device code, but compile runs no host compiler: "
-            "give it as a flag of its own, or remove it"
+            "remove it, or give compile the flag itself if NVRTC has it"
         )
 
 

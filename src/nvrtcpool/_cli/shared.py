@@ -158,6 +158,8 @@ def job_fields(given: Namespace) -> dict[str, Any]:
     """The value of "-D A=1" or "-I inc", given as one word, begins with a space."""
     parts = [define.lstrip().partition("=") for define in given.defines]
     for name, _, value in parts:
+        if re.fullmatch(r"\w+(,\w+)+", name):
+            raise ConfigError(f"-D{name} names several macros: give each its own -D")
         if _LIST_FOR_NVCC.search(value):
             complain(
                 f"warning: {name} is defined as {value}, where nvcc would read the comma differently. "

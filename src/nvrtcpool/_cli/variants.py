@@ -15,11 +15,11 @@ from . import shared
 _SECOND_GPU_NAME = re.compile(r"^ptxas warning *: incompatible redefinition for option 'gpu-name'.*\n?", re.MULTILINE)
 
 
-class Code(NamedTuple):
+class Piece(NamedTuple):
     """One piece of a fatbin, as in nvcc's -gencode."""
 
     arch: str  # whose features the source may use
-    kind: str  # the GPU that it is assembled for, or compute_NN for PTX, or lto_NN for LTO IR
+    code: str  # the GPU that it is assembled for, or compute_NN for PTX, or lto_NN for LTO IR
 
 
 class Variant(NamedTuple):
@@ -40,57 +40,58 @@ class Variant(NamedTuple):
 def variants_of(given: Namespace, kinds: list[str]) -> list[Variant]:
     text = ",".join(given.options)
     has_lto = bool(flags.values(given.flags, "dlink-time-opt"))
-    codes = _needed(list(_codes(given)), kinds, has_lto)
-    if len(codes) > 1 and kinds != ["fatbin"]:
+    pieces = _needed(list(_pieces(given)), kinds, has_lto)
+    if len(pieces) > 1 and kinds != ["fatbin"]:
         raise ConfigError(
-            f"compile takes one architecture, not {' and '.join(each.kind for each in codes)}, unless it writes only a "
-            "fatbin: give -o FILE.fatbin, or run it for each"
+            f"compile takes one architecture, not {' and '.join(each.code for each in pieces)}, unless it writes "
+            "only a fatbin: give -o FILE.fatbin, or run it for each"
         )
     own = flags.spell(flag for flag in given.flags if flag.name != "gpu-architecture")
 
-    def variant(arch: str, kind: str) -> Variant:
-        is_assembled = kind.startswith("sm_")
-        later_gpu = kind if is_assembled and kind != real(arch) else None
+    def variant(arch: str, code: str) -> Variant:
+        is_assembled = code.startswith("sm_")
+        later_gpu = code if is_assembled and code != real(arch) else None
         typed = Options.parse(text, real(arch) if is_assembled else arch)
         extra = (*typed.extra, *own, *[f"-Xptxas=--gpu-name={later_gpu}"] * bool(later_gpu))
-        adds_lto = ("ltoir" in kinds or kind.startswith("lto_")) and not has_lto
+        adds_lto = ("ltoir" in kinds or code.startswith("lto_")) and not has_lto
         return Variant(replace(typed, extra=extra, lto=True if adds_lto else typed.lto), later_gpu)
 
-    return [variant(*code) for code in codes or [Code(shared.arch_in(text) or "native", "")]]
+    return [variant(*piece) for piece in pieces or [Piece(shared.arch_in(text) or "native", "")]]
 
 
-def _codes(given: Namespace) -> Iterator[Code]:
-    yield from (Code(_virtual(arch), arch) for arch in map(normalise, shared.listed(given.arch)))
+def _pieces(given: Namespace) -> Iterator[Piece]:
+    yield from (Piece(_virtual(arch), arch) for arch in map(normalise, shared.listed(given.arch)))
     archs = [normalise(each) for each in shared.listed(flags.values(given.flags, "gpu-architecture"))]
     if given.code:
         if len(archs) != 1 or not archs[0].startswith("compute_"):
             raise ConfigError("-code needs one -arch=compute_NN, as in -arch=compute_80 -code=sm_80,sm_86")
         yield from _generated(f"arch={archs.pop()},code={','.join(given.code)}")
     for arch in archs:
-        yield Code(_virtual(arch), arch)
+        yield Piece(_virtual(arch), arch)
         if given.wants_ptx_too:
-            yield Code(_virtual(arch), _virtual(arch))
+            yield Piece(_virtual(arch), _virtual(arch))
     for text in given.gencode:
         yield from _generated(text)
 
 
-def _needed(codes: list[Code], kinds: list[str], has_lto: bool) -> list[Code]:
+def _needed(pieces: list[Piece], kinds: list[str], has_lto: bool) -> list[Piece]:
     """PTX and LTO IR do not depend on the GPU that they are assembled for, and a cubin has no use for PTX."""
     if has_lto or set(kinds) <= {"ptx", "ltoir"}:
-        return list({code.arch: code for code in codes}.values())
-    assembled = {code.arch for code in codes if code.kind.startswith("sm_") and kinds != ["fatbin"]}
-    return [code for code in dict.fromkeys(codes) if code.kind.startswith("sm_") or code.arch not in assembled]
+        return list({piece.arch: piece for piece in pieces}.values())
+    assembled = {piece.arch for piece in pieces if piece.code.startswith("sm_") and kinds != ["fatbin"]}
+    return [piece for piece in dict.fromkeys(pieces) if piece.code.startswith("sm_") or piece.arch not in assembled]
 
 
-def _generated(text: str) -> list[Code]:
-    found = re.fullmatch(r"arch=(compute_\w+),code=([\w,]+)", re.sub(r"""[][\\"'\s]""", "", text))
+def _generated(text: str) -> list[Piece]:
+    bare = re.sub(r"""[][\\"'\s]""", "", text)
+    found = re.fullmatch(r"arch=(compute_\w+),code=([\w,]+)", re.sub(r"^(code=.*),(arch=\w+)$", r"\2,\1", bare))
     if not found:
         raise ConfigError(f"cannot read the -gencode {text!r}: write one like arch=compute_80,code=[sm_80,compute_80]")
-    arch, kinds = normalise(found[1]), found[2].split(",")
-    for kind in kinds:
-        if kind not in (arch, arch.replace("compute_", "lto_")) and not re.fullmatch(r"sm_\d+[af]?", kind):
-            raise ConfigError(f"code={kind} cannot be made for arch={arch}: write code={real(arch)} or code={arch}")
-    return [Code(arch, kind) for kind in kinds]
+    arch, codes = normalise(found[1]), found[2].split(",")
+    for code in codes:
+        if code not in (arch, arch.replace("compute_", "lto_")) and not re.fullmatch(r"sm_\d+[af]?", code):
+            raise ConfigError(f"code={code} cannot be made for arch={arch}: write code={real(arch)} or code={arch}")
+    return [Piece(arch, code) for code in codes]
 
 
 def _virtual(arch: str) -> str:

@@ -36,14 +36,14 @@ class ByName(FrozenMap[str, V]):
 def _named(name: str, symbols: Iterable[str]) -> list[str]:
     """The symbols that a plain name fits best.
 
-    The whole name fits best, and then its end. Last, namespaces in the middle may be left out, since a symbol does not
-    say which of them are inline.
+    The whole name fits best. Next, it may leave out outer namespaces or inner ones, since a symbol does not say which
+    of them are inline. Last, it may leave out both.
     """
     parts = [re.escape(part) for part in name.removeprefix("::").split("::")]
     whole, with_gaps = "::".join(parts), "::(?:.+::)?".join(parts)
     outer = "" if name.startswith("::") else "(?:.+::)?"
     names = {symbol: plain_name(symbol) for symbol in symbols}
-    for pattern in whole, outer + whole, outer + with_gaps:
+    for pattern in whole, f"{outer}{whole}|{with_gaps}", outer + with_gaps:
         if found := [symbol for symbol, each in names.items() if re.fullmatch(pattern, each)]:
             return found
     return []

@@ -139,12 +139,12 @@ def _beyond_the_stand_ins(request: Compile, log: str) -> str | None:
         )
     if name := re.search(r'namespace "std" has no member "(\w+)"', log):
         return (
-            f". If the header of std::{name[1]} is included, then {_release_of_headers(request)} cannot supply that "
-            "name for the device: try a later release, or write your own"
+            f". Check the spelling and the header of std::{name[1]}. If both are right, "
+            f"{_release_of_headers(request)} cannot supply that name for the device"
         )
-    if name := re.search(r'"(\w+)" is ambiguous|function "(\w+)" matches.*(?:\n .*)*cuda::std', log):
+    if name := re.search(r'"(tuple_\w+)" is ambiguous|function "(\w+)" matches.*(?:\n .*)*cuda::std', log):
         return f". If `using namespace std` brings in a second {name[1] or name[2]}, write std::{name[1] or name[2]}"
-    if re.search(r'no instance of .*"(?:std|nvrtcpool_math)::\w+" matches.*\n.*types are: .*__(?:half|nv_bfloat)', log):
+    if re.search(r'no instance of .*::abs" matches.*\n.*types are: .*__(?:half|nv_bfloat)', log):
         return ". For math on 16-bit floats, also include <cuda/std/cmath>"
     return None
 

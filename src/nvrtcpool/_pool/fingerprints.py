@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from nvrtcpool_worker.common import printed, wire
+from nvrtcpool_worker.common import files, printed, wire
 
 from .._base.errors import ConfigError
 from .._bundle import snapshot
@@ -20,7 +20,7 @@ _SEARCHES_KEPT = 16
 
 class _Headers(NamedTuple):
     digest: bytes
-    paths: Collection[str]  # all that were looked at, whether or not a file is there
+    by_path: Mapping[str, bytes]  # the digest of each path that was looked at, whether or not a file is there
 
 
 class Fingerprints:
@@ -35,21 +35,28 @@ class Fingerprints:
         return self._of(job, self._first_seen)[0]
 
     def after(self, job: Job, error: CompileError) -> str | None:
-        """With its headers as they are now. None if the compile looked for a header that the search for them misses."""
-        fingerprint, paths = self._of(job, _look)
-        missing = printed.missing_header(error.log)
-        if missing and not any(f"/{path}".endswith(os.path.normpath(f"/{missing}")) for path in paths):
+        """As `of`, unless the compile met other headers: ones that were edited since, or that the search misses."""
+        known, missing = error._reproducer, printed.missing_header(error.log)
+        if not (isinstance(known, Reproducer) and isinstance(request := known.request, wire.Compile)):
             return None
-        return fingerprint if all(os.path.normpath(path) in paths for path in _files_read(error)) else None
+        # To search again takes a tenth of a second for CUTLASS. To look at the files that were read takes far less.
+        fingerprint, seen = self._of(job, _look if missing or known.read is None else self._first_seen)
+        if missing and not any(f"/{path}".endswith(os.path.normpath(f"/{missing}")) for path in seen):
+            return None
+        for path in known.read or ():
+            digest = None if path in request.headers else files.look(os.path.join(request.directory, path))[0]
+            if digest and digest != seen.get(os.path.normpath(path)):
+                return None
+        return fingerprint
 
-    def _of(self, job: Job, look: Callable[[snapshot.Search], _Headers]) -> tuple[str | None, Collection[str]]:
+    def _of(self, job: Job, look: Callable[[snapshot.Search], _Headers]) -> tuple[str | None, Mapping[str, bytes]]:
         try:
             resolved = self._config.resolver.resolve(job)
             request, nvrtc = resolved.request, resolved.toolkit.nvrtc
             assert isinstance(request, wire.Compile)
             headers = look(snapshot.Search.of(request))
         except (ConfigError, OSError):
-            return None, ()
+            return None, {}
         parts = (
             (request.source, request.name, sorted(request.headers.items()), request.name_expressions, request.flags),
             (resolved.timeout, resolved.memory_limit, resolved.fallbacks, resolved.settings.ptx_version),
@@ -57,17 +64,10 @@ class Fingerprints:
         )
         digest = hashlib.sha256(wire.pack(parts)).hexdigest()
         # A spreadsheet could take bare digits for a number.
-        return f"f{digest[:15]}", headers.paths
+        return f"f{digest[:15]}", headers.by_path
 
 
 def _look(search: snapshot.Search) -> _Headers:
-    looked_at = snapshot.take(search).looked_at
-    return _Headers(
-        hashlib.sha256(wire.pack(sorted(looked_at.items()))).digest(), set(map(os.path.normpath, looked_at))
-    )
-
-
-def _files_read(error: CompileError) -> list[str]:
-    if not (isinstance(known := error._reproducer, Reproducer) and isinstance(known.request, wire.Compile)):
-        return []
-    return [path for path in known.read or () if path not in known.request.headers]
+    looked_at = sorted(snapshot.take(search).looked_at.items())
+    by_path = {os.path.normpath(path): digest for path, digest in looked_at}
+    return _Headers(hashlib.sha256(wire.pack(looked_at)).digest(), by_path)

@@ -92,7 +92,7 @@ class Expression:
         try:
             return self._value({**config, **others} if others else config)
         except (ArithmeticError, TypeError, ValueError) as error:
-            at = ", ".join(f"{name}={value}" for name, value in config.items())
+            at = ", ".join(f"{name}={value}" for name, value in config.items() if name in (self.used or config))
             raise ConfigError(f"{self.what} fails at {at}: {error}") from None
 
     def unknown(self, name: str) -> str:
@@ -131,7 +131,9 @@ class Expression:
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
                 return self._arithmetic(_FUNCTIONS[name], arguments)
             case ast.BoolOp(op=logic, values=terms):
-                combine, parts = all if isinstance(logic, ast.And) else any, list(map(self._truth, terms))
+                combine = all if isinstance(logic, ast.And) else any
+                is_choice = combine is any and isinstance(terms[0], ast.Compare)
+                parts = [self._truth(term, is_stray=is_choice) for term in terms]
                 return lambda config: combine(part(config) for part in parts)
             case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _COMPARISONS for op in ops):
                 return self._comparison(ops, [left, *rest])
@@ -139,9 +141,12 @@ class Expression:
             f"{self.what} may hold only arithmetic, comparisons, min, max and abs, not {ast.unparse(node)}"
         )
 
-    def _truth(self, node: ast.expr) -> _Value:
-        """As in C, a number is true unless it is 0. A list or a text would nearly always be true."""
-        if isinstance(node, _LISTS) or (isinstance(node, ast.Constant) and node.value not in (0, 1)):
+    def _truth(self, node: ast.expr, *, is_stray: bool = False) -> _Value:
+        """As in C, a number is true unless it is 0. A list or a text would nearly always be true.
+
+        The 2 of `A == 1 or 2` is stray.
+        """
+        if isinstance(node, _LISTS) or (isinstance(node, ast.Constant) and (is_stray or isinstance(node.value, str))):
             raise ConfigError(
                 f"in {self.what}, {ast.unparse(node)} is neither true nor false: "
                 "join conditions with 'and' or 'or', and list values as in 'A in (1, 2)'"

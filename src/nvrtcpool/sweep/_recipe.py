@@ -51,6 +51,9 @@ class Recipe:
         )
         self._block = None if block is None else Size(str(block), names, "the block size", constants)
         self._dynamic_shared = Size(str(dynamic_shared), names, "the dynamic shared memory", constants)
+        # A mistake in such a name shows only in the first binary.
+        sizes = filter(None, (self._block, self._dynamic_shared))
+        self.names_parts_of_binaries = bool(kernel) or any(size.other_names for size in sizes)
         # What holds no parameter is the same for all, so a mistake in it stops the sweep before it starts.
         fixed = [item for item in re.split(r",(?!\s*[\d{])", self._options) if not PLACEHOLDER.search(item)]
         self._fixed_options = ",".join(fixed)

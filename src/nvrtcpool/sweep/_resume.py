@@ -14,15 +14,15 @@ _FAILED = ("error", "crash", "timeout", "memory")
 
 
 class Records(ExitStack):
-    """When resuming, the old files stay until `replace_old` says that all that is carried over has been written."""
+    """If it `spares_old`, it writes beside the old files, which stay until `replace_old` is called."""
 
-    def __init__(self, report: Path, title: str, names: Sequence[str], *, resuming: bool) -> None:
+    def __init__(self, report: Path, title: str, names: Sequence[str], *, spares_old: bool) -> None:
         super().__init__()
         self._report, self._title, self._params = report, title, list(map(column_of, names))
-        self._ending = ".partial" * resuming
+        self._ending = ".partial" * spares_old
         self._writers: dict[Path, _report.Writer] = {}
         self._open(report)
-        if not resuming:
+        if not spares_old:
             left_out_of(report).unlink(missing_ok=True)
 
     def write(self, row: Row, *, is_kept: bool) -> None:
@@ -31,7 +31,7 @@ class Records(ExitStack):
             (self._writers.get(path) or self._open(path))(as_record(row))
 
     def replace_old(self) -> None:
-        for path in self._report, left_out_of(self._report):
+        for path in (self._report, left_out_of(self._report)) if self._ending else ():
             if path in self._writers:
                 Path(f"{path}{self._ending}").replace(path)
             else:

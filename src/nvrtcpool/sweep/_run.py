@@ -25,7 +25,7 @@ class AnyPool(Protocol):
     def map(self, jobs: Iterable[Job], *, ordered: bool) -> Generator[Outcome, None, None]: ...
 
 
-class Fingerprints(Protocol):
+class AnyFingerprints(Protocol):
     """What our own pools know of a job. With another pool, no failure is known to stand."""
 
     def of(self, job: Job) -> str | None: ...
@@ -92,7 +92,7 @@ class _Sweep:
         self._pool, self._recipe, self._space, self._archs = pool, recipe, space, archs
         self._on_rejected = on_rejected
         self._records: Records | None = None
-        self._fingerprints: Fingerprints | None = None
+        self._fingerprints: AnyFingerprints | None = None
         self._carried: Scratch | None = None
 
     def rows(self) -> Generator[Row, None, None]:
@@ -102,17 +102,26 @@ class _Sweep:
     def reported(self, report: Path, title: str, resume: bool) -> Generator[Row, None, None]:
         self._fingerprints = getattr(self._pool, "_fingerprints", lambda: None)()
         earlier = EarlierFailures(report, self._space.names) if resume and report.exists() else None
-        with Records(report, title, self._space.names, resuming=bool(earlier)) as self._records:
+        spares_old = bool(earlier) or (self._recipe.names_parts_of_binaries and report.is_file())
+        with Records(report, title, self._space.names, spares_old=spares_old) as self._records:
             if earlier:
                 yield from self._kept(self._carried_over(earlier))
+            if not self._recipe.names_parts_of_binaries:
                 self._records.replace_old()
-            yield from self.rows()
+            try:
+                yield from self.rows()
+            except (KeyboardInterrupt, GeneratorExit):
+                self._records.replace_old()
+                raise
+            self._records.replace_old()
 
     def _kept(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
             is_kept = self._recipe.keeps(row)
             if self._records:
                 self._records.write(row, is_kept=is_kept)
+                if row.kernel:  # so no name was mistyped
+                    self._records.replace_old()
             if is_kept:
                 yield row
             else:

@@ -6,6 +6,7 @@ from .. import Binary, ConfigError
 from ._expression import Config, Expression
 
 _LAYOUTS = {1: "<B", 2: "<H", 4: "<I", 8: "<Q", 12: "<3I"}  # by size: an integer, or a dim3
+_NO_SIZE = 1 << 29  # a cubin has no types, but a float, a negative number or a pair reads as more than this
 
 
 class Size(Expression):
@@ -25,7 +26,10 @@ class Size(Expression):
             data = binary.constants[name]
         except KeyError as error:
             raise ConfigError(f"{self.unknown(name)}, and {error.args[0]}") from None
-        if len(data) not in _LAYOUTS:
-            raise ConfigError(f"{self.what} uses {name}, which has {len(data)} bytes: make it an integer or a dim3")
-        numbers: tuple[int, ...] = struct.unpack(_LAYOUTS[len(data)], data)
+        numbers: tuple[int, ...] = struct.unpack(_LAYOUTS[len(data)], data) if len(data) in _LAYOUTS else ()
+        if not numbers or max(numbers) >= _NO_SIZE:
+            raise ConfigError(
+                f"{self.what} uses {name}, which has {len(data)} bytes that are no size: "
+                "make it an integer that is not negative, or a dim3"
+            )
         return numbers if len(numbers) > 1 else numbers[0]

@@ -24,11 +24,7 @@
 #define HUGE_VALF INFINITY
 #endif
 
-using namespace nvrtcpool_math;  // for sqrt(2) and the like
-
-typedef float float_t;
-typedef double double_t;
-namespace std { using ::double_t; using ::float_t; }
+namespace std { typedef float float_t; typedef double double_t; }
 
 #define M_E 2.7182818284590452354
 #define M_LOG2E 1.4426950408889634074

@@ -3,6 +3,9 @@
 #ifndef NULL
 #define NULL nullptr
 #endif
-// libcu++'s is no constant expression. __INTADDR__ is the front end's own way to make it one.
-#undef offsetof
-#define offsetof(type, member) ((::size_t)__INTADDR__(&((type *)0)->member))
+#undef offsetof  // libcu++'s is no constant expression
+#if __has_builtin(__builtin_offsetof)
+#define offsetof(_Type, _Member) __builtin_offsetof(_Type, _Member)
+#else  // the front end's own way
+#define offsetof(_Type, _Member) ((::size_t)__INTADDR__(&((_Type *)0)->_Member))
+#endif

@@ -1,46 +1,54 @@
 #pragma once
-// NVRTC declares memcpy and memset by itself. The others are templates, so that a source may still define its own.
+// NVRTC declares memcpy and memset by itself. The others are templates, so that they clash with none of a source's own.
 #include "stddef.h"
 
-#define NVRTCPOOL template <class... None> __device__
-NVRTCPOOL size_t strlen(const char *text) {
-  size_t length = 0;
-  while (text[length]) length++;
-  return length;
+#if __cplusplus >= 201402L
+#define _NVRTCPOOL_STRING template <class... _None> __device__ constexpr
+#else
+#define _NVRTCPOOL_STRING template <class... _None> __device__
+#endif
+_NVRTCPOOL_STRING size_t strlen(const char *__text) {
+  size_t __length = 0;
+  while (__text[__length]) __length++;
+  return __length;
 }
-NVRTCPOOL int memcmp(const void *one, const void *other, size_t count) {
-  const unsigned char *a = (const unsigned char *)one, *b = (const unsigned char *)other;
-  for (size_t i = 0; i < count; i++)
-    if (a[i] != b[i]) return a[i] - b[i];
+_NVRTCPOOL_STRING int memcmp(const void *__one, const void *__other, size_t __count) {
+  const unsigned char *__a = (const unsigned char *)__one, *__b = (const unsigned char *)__other;
+  for (size_t __i = 0; __i < __count; __i++)
+    if (__a[__i] != __b[__i]) return __a[__i] - __b[__i];
   return 0;
 }
-NVRTCPOOL int strncmp(const char *a, const char *b, size_t count) {
-  for (size_t i = 0; i < count; i++)
-    if (a[i] != b[i] || !a[i]) return (unsigned char)a[i] - (unsigned char)b[i];
+_NVRTCPOOL_STRING int strncmp(const char *__a, const char *__b, size_t __count) {
+  for (size_t __i = 0; __i < __count; __i++)
+    if (__a[__i] != __b[__i] || !__a[__i]) return (unsigned char)__a[__i] - (unsigned char)__b[__i];
   return 0;
 }
-NVRTCPOOL int strcmp(const char *a, const char *b) { return ::strncmp(a, b, ~size_t(0)); }
-NVRTCPOOL void *memchr(const void *bytes, int wanted, size_t count) {
-  for (size_t i = 0; i < count; i++)
-    if (((const char *)bytes)[i] == (char)wanted) return (char *)bytes + i;
+_NVRTCPOOL_STRING int strcmp(const char *__a, const char *__b) { return ::strncmp(__a, __b, ~size_t(0)); }
+_NVRTCPOOL_STRING void *memchr(const void *__bytes, int __wanted, size_t __count) {
+  for (size_t __i = 0; __i < __count; __i++)
+    if (((const char *)__bytes)[__i] == (char)__wanted) return (char *)__bytes + __i;
   return nullptr;
 }
-NVRTCPOOL char *strchr(const char *text, int wanted) { return (char *)::memchr(text, wanted, ::strlen(text) + 1); }
-NVRTCPOOL char *strrchr(const char *text, int wanted) {
-  for (size_t i = ::strlen(text) + 1; i--;)
-    if (text[i] == (char)wanted) return (char *)text + i;
+_NVRTCPOOL_STRING char *strchr(const char *__text, int __wanted) {
+  return (char *)::memchr(__text, __wanted, ::strlen(__text) + 1);
+}
+_NVRTCPOOL_STRING char *strrchr(const char *__text, int __wanted) {
+  for (size_t __i = ::strlen(__text) + 1; __i--;)
+    if (__text[__i] == (char)__wanted) return (char *)__text + __i;
   return nullptr;
 }
-NVRTCPOOL void *memmove(void *to, const void *from, size_t count) {
-  for (size_t step = 0; step < count; step++) {
-    size_t i = (size_t)to < (size_t)from ? step : count - 1 - step;
-    ((char *)to)[i] = ((const char *)from)[i];
+_NVRTCPOOL_STRING void *memmove(void *__to, const void *__from, size_t __count) {
+  for (size_t __step = 0; __step < __count; __step++) {
+    size_t __i = (size_t)__to < (size_t)__from ? __step : __count - 1 - __step;
+    ((char *)__to)[__i] = ((const char *)__from)[__i];
   }
-  return to;
+  return __to;
 }
-NVRTCPOOL char *strcpy(char *to, const char *from) { return (char *)::memcpy(to, from, ::strlen(from) + 1); }
-NVRTCPOOL char *strncpy(char *to, const char *from, size_t count) {
-  for (size_t i = 0; i < count; i++) to[i] = *from ? *from++ : 0;
-  return to;
+_NVRTCPOOL_STRING char *strcpy(char *__to, const char *__from) {
+  return (char *)::memcpy(__to, __from, ::strlen(__from) + 1);
 }
-#undef NVRTCPOOL
+_NVRTCPOOL_STRING char *strncpy(char *__to, const char *__from, size_t __count) {
+  for (size_t __i = 0; __i < __count; __i++) __to[__i] = *__from ? *__from++ : 0;
+  return __to;
+}
+#undef _NVRTCPOOL_STRING
