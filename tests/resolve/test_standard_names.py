@@ -67,7 +67,9 @@ def test_the_names_need_no_std_after_using_namespace_std(pool, supplied, expecte
     check(pool, [together, *(job_of(uses, [header], using) for header, uses in alone.items())], expected)
 
 
-def test_no_header_hides_the_names_of_another_in_any_order(pool, supplied, expected):
+def test_no_header_hides_the_names_of_another_in_any_order(pool, supplied, expected, needs):
+    if needs.version < (13, 5):  # libcu++'s own math wins here, and is no constant expression
+        supplied = [use for use in supplied if not re.search(r"abs\(-\d\.|signbit\(-0", use.expression)]
     headers = [*by_header(supplied, HEADERS), "cuda_fp16.h", "cuda/std/cmath", "cub/block/block_reduce.cuh"]
     check(pool, [job_of(supplied, order) for order in (headers, headers[::-1])], expected)
 
