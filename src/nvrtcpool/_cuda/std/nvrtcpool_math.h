@@ -47,7 +47,7 @@ template <class _Rp, class _Tp> __device__ constexpr _Rp __as(_Tp __x) {
 }  // namespace __nvrtcpool
 #define _NVRTCPOOL_AS(__x) ::__nvrtcpool::__as<_Rp>(__x)
 
-// A function and its twin for floats, such as sqrtf. Of the second kind, only the first argument is converted.
+// A function and its twin for floats, such as sqrtf. _NVRTCPOOL_OF_ONE converts only the first argument.
 #define _NVRTCPOOL_DEFINE(_Name, _Computed, _Arguments)                                                               \
   namespace __nvrtcpool_math {                                                                                        \
   template <class _Tp, class... _Up, class _Rp = ::__nvrtcpool::_Computed>                                            \
@@ -66,8 +66,7 @@ _NVRTCPOOL(erfc) _NVRTCPOOL(tgamma) _NVRTCPOOL(lgamma) _NVRTCPOOL(floor) _NVRTCP
 _NVRTCPOOL(round) _NVRTCPOOL(lround) _NVRTCPOOL(llround) _NVRTCPOOL(rint) _NVRTCPOOL(lrint) _NVRTCPOOL(llrint)
 _NVRTCPOOL(nearbyint) _NVRTCPOOL(fdim) _NVRTCPOOL(fma) _NVRTCPOOL(fmod) _NVRTCPOOL(remainder) _NVRTCPOOL(nextafter)
 _NVRTCPOOL_OF_ONE(ldexp) _NVRTCPOOL_OF_ONE(scalbn) _NVRTCPOOL_OF_ONE(scalbln)
-_NVRTCPOOL_OF_ONE(frexp)
-_NVRTCPOOL_OF_ONE(modf) _NVRTCPOOL_OF_ONE(remquo)
+_NVRTCPOOL_OF_ONE(frexp) _NVRTCPOOL_OF_ONE(modf) _NVRTCPOOL_OF_ONE(remquo)
 namespace std { using ::copysignf; using ::fabsf; using ::fmaxf; using ::fminf; using ::nan; using ::nanf; }
 
 // Those that can be constant expressions. The result is given in terms of the arguments as floats or as doubles.
