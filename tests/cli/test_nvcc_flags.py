@@ -121,6 +121,7 @@ def test_each_flag_in_nvccs_help_is_accepted_or_refused_by_name(nvcc, thinned):
         choices = takes.strip("{}[]").replace(",", "|").split("|") if takes.startswith(("{", "[")) else ["1"]
         value = [values.get(long, choices[-1])] if takes or long in values else []
         for name in long, short:
+            Path("1.json").unlink(missing_ok=True)  # NVRTC 13.0 cannot add to a trace of its own
             done = invoke("compile", name, *value, "k.cu", "-arch=sm_80", "--emit", "cubin", "-o", "out")
             is_another_kind = re.search("gives no cubin|one --emit", done.stderr)
             assert done.returncode == 0 or is_another_kind or re.search(f"(?i){long[2:]}|{short}", done.stderr), name

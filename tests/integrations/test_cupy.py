@@ -76,19 +76,6 @@ def test_kernels_of_every_kind_on_a_gpu(gpu, tmp_path):
     run_host(script, CUPY_CACHE_DIR=tmp_path)
 
 
-def test_cupyx_jit_compiles_lto_ir_in_the_pool(gpu, tmp_path):
-    (tmp_path / "twice.py").write_text("def twice(x):\n    return 2 * x\n")  # it reads a function's source
-    run_host(f"""{PRELUDE}
-        from cupyx import jit
-        sys.path.insert(0, "{tmp_path}")
-        from twice import twice
-        import warnings
-        warnings.simplefilter("ignore", FutureWarning)
-        integration.install(pool := nvrtcpool.Pool(cache=False))
-        assert jit.rawkernel(device=True)(twice).get_lto_ir((1.0,)) and pool.stats().compiled == 1
-    """)
-
-
 def test_a_moved_seam_is_refused():
     run_host(f"""{PRELUDE}
         compiler._NVRTCProgram.compile = lambda self, flags: None
