@@ -93,4 +93,6 @@ def test_compile_saves_a_crash_and_replay_cures_it_with_options():
     said = invoke("compile", "k.cu", "--arch", 90).stderr
     assert "--fallback" in said and "nvrtcpool shrink k.failure.zip" in said
     assert invoke("replay", "k.failure.zip", "--options", "extra=-DCURED", "-o", "k.cubin").returncode == 0
+    assert invoke("replay", "k.failure.zip", "--options", "extra=-DCURED", "-o", "k.o").returncode == 0
+    assert Path("k.o").read_bytes() == Path("k.cubin").read_bytes()
     assert Path("k.cubin").read_bytes() == direct(source, ["-DCURED"]).cubin

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import json
 import os
-import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -12,9 +11,10 @@ from pathlib import Path
 
 from .. import Binary, CompileError, ConfigError, Job, Outcome
 from .._cuda import fatbin
+from .._cuda.symbols import first_kernel
 from .._model.errors import status_of
 from . import compile_arguments, shared
-from .outputs import contents_of, kind_of, rule
+from .outputs import check_ending, contents_of, kind_of, rule
 from .terminal import BROKEN, JOB_FAILED, complain, note, progress, say
 from .variants import Variant, variants_of
 
@@ -29,7 +29,6 @@ class _Source:
 
 def compile(words: Sequence[str]) -> int:
     given = compile_arguments.read(words)
-    _protect_sources(given.files, [given.output, given.depfile])
     kinds = list(dict.fromkeys(given.emit)) or [kind_of(given.output)]
     variants, fields = variants_of(given, kinds), given.fields
     sources = [
@@ -72,33 +71,30 @@ def _outputs(given: argparse.Namespace, kinds: list[str]) -> dict[Path, dict[str
         raise ConfigError("-o names one output: give one FILE, one --emit and no --out")
     if given.output == _STREAM and (given.json or given.depfile or given.wants_rules):
         raise ConfigError("with -o -, standard output holds the binary: name a file to have --json or --depfile")
+    sources = {file.resolve(): file for file in given.files}
     outputs: dict[Path, dict[str, Path]] = {}
     writers: dict[Path, Path] = {}
-    for file in {file.resolve(): file for file in given.files}.values():
+    for file in sources.values():
         stem = "stdin" if file == _STREAM else file.stem
         outputs[file] = {kind: given.output or (given.out or Path()) / f"{stem}.{kind}" for kind in kinds}
         for output in outputs[file].values():
             if writers.setdefault(output, file) != file:
                 raise ConfigError(f"{writers[output]} and {file} would both be written to {output}: compile them apart")
-    depfiles = [_depfile(given, each) for each in outputs.values()]
-    _protect_sources(given.files, [*writers, *depfiles])
-    if both := {each.resolve() for each in depfiles if each and not each.is_char_device()} & set(
-        map(Path.resolve, writers)
-    ):
+    depfiles = [path for each in outputs.values() if (path := _depfile(given, each))]
+    for output in (*writers, *depfiles):
+        if output != _STREAM and output.resolve() in sources:
+            raise ConfigError(f"{output} is a source, and would be overwritten: choose another output")
+    rule_files = {path.resolve() for path in depfiles if not path.is_char_device()}
+    if both := rule_files & {path.resolve() for path in writers}:
         raise ConfigError(f"{both.pop()} would get both the binary and the rule for make: give -MF another file")
+    if given.output and not given.emit:
+        check_ending(given.output)
     return outputs
 
 
 def _depfile(given: argparse.Namespace, outputs: dict[str, Path]) -> Path | None:
     first = next(iter(outputs.values()))
     return given.depfile or (first.with_suffix(".d") if given.wants_rules and not first.is_char_device() else None)
-
-
-def _protect_sources(files: list[Path], outputs: list[Path | None]) -> None:
-    sources = {file.resolve() for file in files}
-    for output in filter(None, outputs):
-        if output != _STREAM and output.resolve() in sources:
-            raise ConfigError(f"{output} is a source, and would be overwritten: choose another output")
 
 
 def _finish(source: _Source, variants: list[Variant], given: argparse.Namespace, rules: dict[Path, list[str]]) -> None:
@@ -132,7 +128,7 @@ def _finish(source: _Source, variants: list[Variant], given: argparse.Namespace,
 
 def _is_empty(binary: Binary) -> bool:
     """Relocatable code may rightly have functions alone."""
-    return bool(binary.ptx) and not re.search(rb"\.entry |\.visible \.func", binary.ptx or b"")
+    return binary.ptx is not None and not first_kernel(binary.ptx) and b".visible .func" not in binary.ptx
 
 
 def _save_if_died(outcome: Outcome, variants: list[Variant]) -> str:

@@ -17,13 +17,15 @@ _OTHER_KINDS = re.compile(r"o|obj|a|lib|so|dll|exe|optixir|tileir|bc|ll|s|ii?|d|
 
 def kind_of(output: Path | None) -> str:
     """An ending that names no kind, such as .bin, gets a cubin."""
-    ending = output.suffix[1:].lower() if output else ""
-    if _OTHER_KINDS.fullmatch(ending):
+    return ending if output and (ending := output.suffix[1:].lower()) in KINDS else "cubin"
+
+
+def check_ending(output: Path) -> None:
+    if _OTHER_KINDS.fullmatch(output.suffix[1:].lower()):
         raise ConfigError(
             f"the ending of {output} names a kind of file that compile does not make: "
             f"choose one of .{', .'.join(KINDS)}, or keep the name and give --emit"
         )
-    return ending if ending in KINDS else "cubin"
 
 
 def contents_of(binaries: Sequence[Binary], kind: str, name: str, words: Iterable[str]) -> bytes:
