@@ -28,3 +28,7 @@ def number(arch: str) -> int:
 
 def real(arch: str) -> str:
     return arch.replace("compute_", "sm_")
+
+
+def virtual(arch: str) -> str:
+    return arch.replace("sm_", "compute_")

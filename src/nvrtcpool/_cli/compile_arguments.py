@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,8 @@ def read(line: Sequence[str]) -> argparse.Namespace:
     given.include_dirs = [each for text in folders for each in nvcc_flags.listed_paths(text)]
     given.fields, given.wants_ptx_too = shared.job_fields(given), "-fatbin" in ours
     # Each -D is now among the fields. It goes among the flags too, until it is known which of the two it must be.
-    given.flags = flags.parse(nvcc_flags.for_nvrtc([each for each in words if each.name not in arity.keys() - {"-D"}]))
+    theirs = [word for word in words if word.name not in arity or word.name == "-D"]
+    given.flags = flags.parse(nvcc_flags.for_nvrtc(theirs))
     macros = [flag.macro for flag in given.flags if flag.macro]
     if len(set(macros)) < len(macros):
         given.fields["defines"] = {}  # they would come after every flag, and here the order counts
@@ -60,15 +62,12 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
         epilog="Other flags go to NVRTC, as in: nvrtcpool compile k.cu -arch=sm_80 -std=c++17 -lineinfo -o k.cubin",
         allow_abbrev=False,
     )
-    as_nvcc = parser.add_argument_group("as in nvcc")
     actions = []
 
-    def option(names: str, help: str, **how: Any) -> None:
-        actions.append(parser.add_argument(*names.split(), help=help, **how))
+    def option(names: str, help: str, group: Any = parser, **how: Any) -> None:
+        actions.append(group.add_argument(*names.split(), help=help, **how))
 
-    def nvcc_option(names: str, help: str, **how: Any) -> None:
-        actions.append(as_nvcc.add_argument(*names.split(), help=help, **how))
-
+    nvcc_option = partial(option, group=parser.add_argument_group("as in nvcc"))
     many: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="A source, or - for standard input.")
     option("--arch", "Such as sm_90, or several for a fatbin. Default: the first GPU's.", metavar="A[,A]", **many)

@@ -155,8 +155,7 @@ def _opened(word: Word) -> list[str]:
     """nvcc takes lists where NVRTC takes one item."""
     name, value = flags.parse([word.name])[0].name, (word.value or "").strip()
     if name in ("ptxas:", "Xcudafe"):
-        # Only a dash begins an item, because a value may have commas too, as in --maxntid=32,4.
-        items = (re.sub(r"^(-[\w-]+)[,\s]+", r"\1=", each) for each in re.split(r"[,\s]+(?=-)", value.strip(",")))
+        items = (re.sub(r"^(-[\w-]+)[,\s]+", r"\1=", each) for each in flags.split_list(value.strip(",")))
         return [f"{word.name}={item}" for item in items if item]
     if name == "define-macro":
         return [f"-D{value}"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import flags
 
 from .. import ConfigError, Options, Outcome
-from .._base.arch import normalise, real
+from .._base.arch import normalise, real, virtual
 from . import shared
 
 _SECOND_GPU_NAME = re.compile(r"^ptxas warning *: incompatible redefinition for option 'gpu-name'.*\n?", re.MULTILINE)
@@ -60,16 +60,16 @@ def variants_of(given: Namespace, kinds: list[str]) -> list[Variant]:
 
 
 def _pieces(given: Namespace) -> Iterator[Piece]:
-    yield from (Piece(_virtual(arch), arch) for arch in map(normalise, shared.listed(given.arch)))
+    yield from (Piece(virtual(arch), arch) for arch in map(normalise, shared.listed(given.arch)))
     archs = [normalise(each) for each in shared.listed(flags.values(given.flags, "gpu-architecture"))]
     if given.code:
         if len(archs) != 1 or not archs[0].startswith("compute_"):
             raise ConfigError("-code needs one -arch=compute_NN, as in -arch=compute_80 -code=sm_80,sm_86")
         yield from _generated(f"arch={archs.pop()},code={','.join(given.code)}")
     for arch in archs:
-        yield Piece(_virtual(arch), arch)
+        yield Piece(virtual(arch), arch)
         if given.wants_ptx_too:
-            yield Piece(_virtual(arch), _virtual(arch))
+            yield Piece(virtual(arch), virtual(arch))
     for text in given.gencode:
         yield from _generated(text)
 
@@ -92,7 +92,3 @@ def _generated(text: str) -> list[Piece]:
         if code not in (arch, arch.replace("compute_", "lto_")) and not re.fullmatch(r"sm_\d+[af]?", code):
             raise ConfigError(f"code={code} cannot be made for arch={arch}: write code={real(arch)} or code={arch}")
     return [Piece(arch, code) for code in codes]
-
-
-def _virtual(arch: str) -> str:
-    return arch.replace("sm_", "compute_")

@@ -1,12 +1,11 @@
 """The environment's last word on optimisation, line information and sanitising, for wrappers that debug a program."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from nvrtcpool_worker.common.flags import Flag, parse, read_ptxas
+from nvrtcpool_worker.common.flags import Flag, parse, read_ptxas, split_list
 
 from .._base.errors import ConfigError
 from .._base.text import TRUTH
@@ -59,7 +58,7 @@ def apply(flags: list[Flag], settings: Mapping[str, Any]) -> list[Flag]:
 def without_lists(flag: Flag) -> Iterator[Flag]:
     """Opens `-Xptxas=-O3,-v`, as nvcc's users write it."""
     written = flag.words[-1] if len(flag.words) > 1 else flag.words[0].partition("=")[2]
-    items = re.split(r"[,\s]+(?=-)", written.strip())
+    items = split_list(written.strip())
     if flag.name.startswith("ptxas:") and len(items) > 1:
         yield from (Flag(*read_ptxas(item), (PTXAS + item,)) for item in items)
     else:

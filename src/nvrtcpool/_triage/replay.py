@@ -6,6 +6,7 @@ from pathlib import Path
 from nvrtcpool_worker.common.flags import parse, spell, values, with_arch
 from nvrtcpool_worker.common.wire import Compile, Link, from_c
 
+from .._base.arch import virtual
 from .._bundle.format import Bundle
 from .._bundle.harmless import harmless
 from .._bundle.relocated import RelocatedTree
@@ -18,7 +19,7 @@ from .._resolve.settings import overruled, parse_options
 
 def for_front_end(words: tuple[str, ...]) -> tuple[str, ...]:
     """The flags with a virtual architecture, for which NVRTC stops at PTX."""
-    return with_arch(words, lambda arch: arch.replace("sm_", "compute_"))
+    return with_arch(words, virtual)
 
 
 def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = None) -> Binary:

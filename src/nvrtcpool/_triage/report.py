@@ -14,7 +14,7 @@ from pathlib import Path
 from nvrtcpool_worker.common.flags import for_ptxas, parse, values
 from nvrtcpool_worker.common.wire import Compile
 
-from .._base.arch import real
+from .._base.arch import real, virtual
 from .._base.errors import Error, ToolUnavailable, describe_exit
 from .._base.machine import usable_memory
 from .._bundle.format import Bundle
@@ -55,7 +55,7 @@ def write_report(folder: Path, bundle: Bundle, unpacked: Unpacked, pool: Pool | 
 
 def _findings(folder: Path, bundle: Bundle, request: Compile, unpacked: Unpacked, pool: Pool) -> Iterator[str]:
     flags = harmless(request.flags)
-    empty = pool.compile("", timeout=math.inf, arch=pool.nvrtc.architectures[-1].replace("sm_", "compute_"))
+    empty = pool.compile("", timeout=math.inf, arch=virtual(pool.nvrtc.architectures[-1]))
     version = _FULL_VERSION.search((empty.ptx or b"").decode())
     yield f"NVRTC: {version[1] if version else '{}.{}'.format(*pool.nvrtc.version)} ({pool.nvrtc.path})"
     try:

@@ -15,7 +15,7 @@ from .._model.errors import Status
 from . import _report
 from ._row import is_report, parameter_columns
 from ._scratch import Scratch
-from ._text import as_in_cpp, open_text
+from ._text import INVISIBLE, as_in_cpp, open_text
 
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
@@ -80,7 +80,7 @@ def _rows(file: TextIO, delimiter: str, from_report: bool = False) -> Iterator[t
 
 
 def _trimmed(cell: str) -> str:
-    return cell.strip().strip("\ufeff\u200b\udca0")
+    return cell.strip().strip(INVISIBLE)
 
 
 def _csv(file: TextIO) -> Numbered:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, TextIO
 
 from .. import ConfigError
-from ._text import open_text
+from ._text import INVISIBLE, open_text
 
 Record = dict[str, Any]
 Writer = Callable[[Record], None]
@@ -21,9 +21,7 @@ _ROWS_BEGIN = '<script id="rows" type="application/x-ndjson">\n'
 # A spreadsheet takes these for the start of a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 # The apostrophe also tells our own reader that this is no comment, stray space, or spreadsheet's way to write true.
-_FRAGILE = re.compile(
-    r"[\s\ufeff\u200b\udca0#]|sep=|.*[\s\ufeff\u200b\udca0]\Z|(?!true|false)(?i:true|false)\Z", re.DOTALL
-)
+_FRAGILE = re.compile(rf"[\s{INVISIBLE}#]|sep=|.*[\s{INVISIBLE}]\Z|(?!true|false)(?i:true|false)\Z", re.DOTALL)
 _UNWRITABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # nor could NVRTC be given them
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 

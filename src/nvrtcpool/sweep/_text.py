@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
+INVISIBLE = "\ufeff\u200b\udca0"  # what is trimmed from a CSV cell, besides white space
 
 
 def open_text(path: Path, newline: str | None = None) -> TextIO:

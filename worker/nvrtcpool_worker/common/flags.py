@@ -4,6 +4,7 @@ NVRTC takes each word whole (it neither unquotes nor splits), strips the spaces 
 word.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -90,6 +91,11 @@ def awaits_value(word: str) -> bool:
     """Whether NVRTC takes the next word for this flag's value."""
     name, value = _split(word.strip(), _LONG_NAMES, "DUI")
     return facts_of(name, value).value != "-" and not value and "=" not in word
+
+
+def split_list(text: str) -> list[str]:
+    """The flags in nvcc's `-O3,-v`. Only a dash begins one, because a value may have commas too: `--maxntid=32,4`."""
+    return re.split(r"[,\s]+(?=-)", text)
 
 
 def read_ptxas(text: str) -> tuple[str, str]:
