@@ -310,14 +310,6 @@ def test_a_fork_that_parses_for_longer_than_it_saved_gets_a_deeper_checkpoint_be
     assert pool.checkpoints[1].request[1:3] == (1, (wire.NAME, "SWEPT", "X"))
 
 
-def test_a_job_makes_no_precompiled_header_where_a_guess_is_to_serve_the_next(simulate):
-    pool = simulate(2)
-    for options, precompiles in ((["--pch"], False), (["--pch", "--split-compile=1"], True)):
-        (job,) = pool.sweep(1, options=options)
-        pool.until(lambda job=job: job.state is RUNNING)
-        assert job.at.sent.pch == precompiles
-
-
 def test_no_job_waits_for_a_guess_or_for_its_core(simulate):
     pool = simulate(3)
     pool.begin(HEAVY)

@@ -150,7 +150,6 @@ class CheckpointPolicy:
         others = [each for each in without_core if each.is_costly]
         if outline.asks_for_pch and is_first and without_core:
             others = [_most_general(outline, without_core)]
-        job.expects_guess = is_first and bool(options) and not without_core
         reason = self._history.skip(outline, cuts) or self._history.why_plain(_request(job), outline, options)
         if not (option := max(crowds + others, key=lambda each: each.rank, default=None)):
             return Route(why_plain=reason)

@@ -146,7 +146,7 @@ class Dispatcher:
         if is_ready:
             request = work.job.request
             if isinstance(request, wire.Compile):
-                request = request._replace(why_plain=why_plain, pch=request.pch and not work.expects_guess)
+                request = request._replace(why_plain=why_plain)
             self._request(worker, request, work)
 
     def _request(self, worker: Worker, request: wire.Request, job: Submission | None) -> None:

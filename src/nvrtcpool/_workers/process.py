@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nvrtcpool_worker.common import linux, printed
-from nvrtcpool_worker.common.files import pch_folder, temporary_folder
+from nvrtcpool_worker.common.files import temporary_folder
 from nvrtcpool_worker.common.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 
 from .._base import per_process, syscalls
@@ -60,7 +60,6 @@ class Process:
                 setsigdef=_CATCHABLE,  # ignored signals would stay ignored across exec
             )
         self.identify(pid)
-        self._resources.callback(_remove_if_there, pch_folder(pid))
         return self
 
     def fork(self) -> "Process":
@@ -165,13 +164,6 @@ class Process:
                 fcntl.fcntl(self.replies, linux.F_SETPIPE_SZ, syscalls.CHUNK)
             yield their_requests, their_replies
             self._resources = ours.pop_all()
-
-
-def _remove_if_there(folder: str) -> None:
-    if os.path.isdir(folder):
-        import shutil
-
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _socket_pair() -> tuple[int, int]:

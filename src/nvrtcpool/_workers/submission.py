@@ -78,7 +78,6 @@ class Submission:
     has_run: bool = False  # set before any file is read on its behalf; other threads may look at this
     false_starts: int = 0
     was_weighed: bool = False  # for a checkpoint beside it
-    expects_guess: bool = False  # a checkpoint beside it should serve later jobs, so it need not precompile a header
 
     def __post_init__(self) -> None:
         job = self.job

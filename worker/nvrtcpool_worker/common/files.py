@@ -102,11 +102,6 @@ def temporary_folder() -> str:
     return folder if os.path.isabs(folder) else "/tmp"
 
 
-def pch_folder(worker: int) -> str:
-    """Where NVRTC writes a precompiled header. If the worker is killed meanwhile, the pool removes the folder."""
-    return f"{temporary_folder()}/nvrtcpool-pch-{worker}"
-
-
 def tidy(path: str) -> str:
     """Without "." and doubled slashes. ".." must stay, because it follows symbolic links."""
     return "/" * path.startswith("/") + "/".join(part for part in path.split("/") if part not in ("", "."))

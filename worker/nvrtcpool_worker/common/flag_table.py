@@ -70,7 +70,7 @@ W..K.R -     dlink-time-opt -dlto              paths inner_names pipeline link=-
 ...K.R -     gen-opt-lto                       paths inner_names
 ...K.R -     optix-ir                          paths inner_names
 WC.K.R word  jump-table-density -jtd           since=12.3 link=-jump-table-density={}
-WC.K.R bool  device-stack-protector            since=12.6 link=--device-stack-protector=true
+WC.K.R bool  device-stack-protector  since=12.6 link=--device-stack-protector=true ptxas=--device-stack-protector=true
 WC.K.R bool  device-stack-protector=false      since=12.6
 WC.K.R -     no-cache                          since=12.9
 WC.K.R word  frandom-seed                      since=12.9

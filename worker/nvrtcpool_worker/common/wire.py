@@ -55,7 +55,7 @@ class Compile(NamedTuple):
     std_headers: bool = False  # whether the last of `toolkit_dirs` holds our stand-ins
     # For a fallback, whose result depends on them too: each earlier attempt's flags, and what it had read if known.
     failed: tuple[tuple[tuple[str, ...], Trace | None], ...] = ()
-    pch: bool = False  # whether to grant the user's --pch, which `flags` leaves out
+    pch: bool = False  # whether the user passed --pch, which asks for a checkpoint. `flags` leaves it out
 
     def is_toolkits(self, path: str) -> bool:
         """As the cache sees it: by the start of the path, even if ".." follows."""

@@ -1,4 +1,4 @@
-"""Compiles a job in this worker: with a precompiled header, with `--minimal`, or plainly.
+"""Compiles a job in this worker: with `--minimal`, or plainly.
 
 If a speed-up fails or leaves any doubt, the job is compiled again plainly, and only that result is reported.
 What only some jobs need is imported when one does, so that a first result comes sooner.
@@ -6,10 +6,8 @@ What only some jobs need is imported when one does, so that a first result comes
 
 import os
 import time
-from collections.abc import Callable, Sequence
-from functools import cached_property
 
-from ..common.flags import Flag, parse
+from ..common.flags import parse
 from ..common.wire import Compile, Result
 from .attempt import Attempt, attempt
 from .minimal import Minimal
@@ -36,23 +34,13 @@ class Compiler:
             began = dependencies.start_clock(request)
 
         start, start_at = time.perf_counter(), time.time()
-        done = self._sped_up(request, flags) or self._plain(request)
+        sped_up = self._minimal.compile(request, flags) if request.accelerate and self._can_trace else None
+        done = sped_up or self._plain(request)
         self._minimal.note(done)
         result = done.result._replace(seconds=time.perf_counter() - start, parse_seconds=done.parsed_at - start_at)
         if request.track:
             result = result._replace(dependencies=dependencies.of_attempt(request, flags, done, began))
         return result
-
-    def _sped_up(self, request: Compile, flags: Sequence[Flag]) -> Attempt | None:
-        if not (request.accelerate and self._can_trace):
-            return None
-        return (self._with_precompiled_header if request.pch else self._minimal.compile)(request, flags)
-
-    @cached_property
-    def _with_precompiled_header(self) -> Callable[[Compile, Sequence[Flag]], Attempt | None]:
-        from .precompiled import PrecompiledHeaders
-
-        return PrecompiledHeaders(self._nvrtc).compile
 
     def _plain(self, request: Compile) -> Attempt:
         done = attempt(self._nvrtc, request, traced=self._can_trace)
