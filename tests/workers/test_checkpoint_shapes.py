@@ -1,6 +1,7 @@
 """Code as generators write it forks, and gives what NVRTC gives in a fresh process."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from differential import STORE, check, one_by_one
@@ -62,13 +63,13 @@ FLAGS = ["", "-lineinfo", "-rdc=true", "-rdc=true -lineinfo", "-G", "-dlto"]
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_shape_forks_where_that_is_exact(make_pool, tmp_path, shape, flags):
     jobs = [SHAPES[shape](n, tmp_path, options=flags.split()) for n in (1, 2, 3)]
-    holds_a_digest_of_the_name = flags == "-rdc=true -lineinfo" and len({each.name for each in jobs}) > 1
-    method = "plain" if flags in ("-G", "-dlto") or holds_a_digest_of_the_name else "checkpoint"
+    has_line_tables_and_names = "-lineinfo" in flags and len({each.name for each in jobs}) > 1
+    method = "plain" if flags in ("-G", "-dlto") or has_line_tables_and_names else "checkpoint"
     assert methods(check(make_pool(), jobs)) == [method] * 3
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("options", choose([(), ("-lineinfo",), ("-rdc=true",)], test=[("-lineinfo",)]))
+@pytest.mark.parametrize("options", choose([(), ("-rdc=true",)], test=[()]))
 def test_any_name_of_the_same_length_gets_its_own_symbols_and_log(make_pool, plain, options):
     names = ["k00.cu", "k01.cu", "a/k00.cu", "k-2.ii", "k 3.cc", "k444.c", "55.cpp", "kernel", "_7_k00", "k06.cu"]
     jobs = [
@@ -80,6 +81,18 @@ def test_any_name_of_the_same_length_gets_its_own_symbols_and_log(make_pool, pla
     forked, expected = run_together(make_pool(), named), run_together(plain, named)
     assert [each.lowered_names for each in forked] == [each.lowered_names for each in expected]
     assert forked == expected and methods(forked) == ["checkpoint"] * 2
+
+
+@pytest.mark.release
+def test_jobs_with_line_tables_share_a_checkpoint_only_under_one_name(make_pool):
+    header = COSTLY + "static __device__ int square(int x) { return x * x; }"  # PTX lists the bytes of its symbol
+    fields = {"headers": {"a.h": header}, "options": ["-lineinfo"]}
+    names = ["k0.cu", "k1.cu", "k1.cu", "k1.cu"]
+    jobs = [Job('#include "a.h"\n' + STORE % f"square(o[{n}])", name=name, **fields) for n, name in enumerate(names)]
+    pool = make_pool()
+    assert methods(check(pool, jobs)) == ["plain", *["checkpoint"] * 3]
+    (last,) = check(pool, [replace(jobs[0], name="k2.cu")])
+    assert last.explanation.endswith("another name, which its line tables hold: give the jobs one name")
 
 
 def test_names_of_other_lengths_share_a_checkpoint_unless_the_symbols_hold_them(make_pool, needs):

@@ -40,6 +40,9 @@ def _differences(ours: OutlinedJob, theirs: OutlinedJob) -> Iterator[str]:
     if len(set(job.name_expressions)) != len(set(other.name_expressions)):
         yield "another number of name expressions: give every job as many"
 
+    if job.name != other.name and any(flag.facts.lines for flag in flags):
+        yield "another name, which its line tables hold: give the jobs one name"
+
     shape = prefix.shape_of(job)
     lines, other_lines = _lines(*ours), _lines(*theirs)
     for (number, line), (_, other_line) in zip(lines, other_lines, strict=False):

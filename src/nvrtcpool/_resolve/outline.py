@@ -134,17 +134,15 @@ def _parts(job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape) -> Ite
     for name in islice((each for each in late if remainder.can_be_swept(each, job.headers[each])), _MAX_SWEPT_HEADERS):
         yield wire.header_part(name), Part(hash(job.headers[name]), range(first_uses[name]))
 
-    # Relocatable code with line tables holds a digest of its symbols, so there the length is not enough.
-    digests = any(flag.facts.lines for flag in flags) and any(flag.facts.ptxas == "--compile-only" for flag in flags)
-    name = os.path.basename(job.name)
-    yield wire.NAME_LENGTH, Part(name if digests else len(name), range(len(shape.cuts)))
+    yield wire.NAME_LENGTH, Part(len(os.path.basename(job.name)), range(len(shape.cuts)))
 
 
 def _hashes(
     job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape, parts: dict[str, Part], library: Library
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The outline's `prefixes` and `wordings`."""
-    start = hash((library, job.directory, *search_path(flags), *values(flags, "pre-include"), *job.headers))
+    name = job.name if any(flag.facts.lines for flag in flags) else None  # line tables cannot be renamed
+    start = hash((library, name, job.directory, *search_path(flags), *values(flags, "pre-include"), *job.headers))
 
     def chained(cuts: Sequence[prefix.Cut], edits: list[prefix.Edit], first: int) -> tuple[int, ...]:
         steps = ((text, remainder.beside(job, text)) for text in prefix.pieces(job.source, cuts, edits))

@@ -3,6 +3,9 @@
 The remainder has its own name from a `#line`. NVRTC puts the checkpoint's name in two more places: in the last line of
 a failure's log, and in symbols with internal linkage, as in `_INTERNAL_00000000_7_k032_cu_k`. Replacing that *token* is
 exact if nothing has to move for it, so the names must then be equally long without their folders.
+
+Line tables hold the token in other forms too: as lists of bytes, and in a digest. So a result that has any is never
+renamed.
 """
 
 import os
@@ -19,7 +22,6 @@ _TELLS = (
     (BEFORE_NAME, BEFORE_NAME + rb"\d"),
 )
 _ANY_NAME = "/"
-_DIGEST_OF_PTX = b".nv_debug_ptx_txt."  # a section of relocatable code with line tables is named after one
 
 
 def names_told(texts: Mapping[str, bytes], own_text: bytes = b"") -> set[str]:
@@ -45,23 +47,21 @@ def obstacle(told: set[str], old: str, new: str) -> Declined | None:
 
 
 def renamed(result: Result, old: str, new: str) -> Result | Declined:
+    if b"\t.file\t" in result.outputs.get("ptx", b""):
+        return Declined("its line tables hold its name: give the jobs one name", (NAME,))
     old_token, new_token = _token(old), _token(new)
     texts = *result.outputs.values(), *map(to_c, (result.log, *result.lowered_names.values()))
-    if any(old_token in text for text in texts):
-        if len(old_token) != len(new_token):
-            return Declined(
-                f"its symbols hold its name, which is not as long as {old}: give the files names of one length",
-                (NAME_LENGTH,),
-            )
-        if old_token != new_token and _DIGEST_OF_PTX in result.outputs.get("cubin", b""):
-            return Declined("its cubin holds a digest of symbols that hold its name: give the jobs one name", (NAME,))
+    if len(old_token) != len(new_token) and any(old_token in text for text in texts):
+        return Declined(
+            f"its symbols hold its name, which is not as long as {old}: give the files names of one length",
+            (NAME_LENGTH,),
+        )
 
     last_line = 'in the compilation of "{}".'
     elsewhere = re.search(
         rf"(?<![\w/.-]){re.escape(old)}(?![\w/-]|\.\w)", result.log.replace(last_line.format(old), "")
     )
-    in_line_table = re.search(rb'\.file\s.*["/]%s"' % re.escape(to_c(old)), result.outputs.get("ptx", b""))
-    if elsewhere or (in_line_table and not new.endswith(old)) or "open source file" in result.log:
+    if elsewhere or "open source file" in result.log:
         return Declined(f"a checkpoint that was made for {old} would have changed its messages")
 
     def rename(text: bytes, is_log: bool = False) -> bytes:
