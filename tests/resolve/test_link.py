@@ -1,3 +1,4 @@
+import pickle
 import re
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import pytest
 
 import workloads
 from direct import locate
+from marks import choose
 from nvrtcpool import (
     CompileError,
     CompilerCrash,
@@ -16,7 +18,9 @@ from nvrtcpool import (
     ToolUnavailable,
 )
 from nvrtcpool._cuda.toolkit import find_toolkit
+from nvrtcpool._resolve.link_flags import Input, linker_flags
 from nvrtcpool_worker.common.flag_table import NVRTC
+from nvrtcpool_worker.common.flags import parse
 from support import HANG, case, tiny
 
 pytestmark = pytest.mark.release_full
@@ -48,6 +52,98 @@ def test_linking_each_kind_of_input(make_pool, fields, kind):
     with pytest.raises(CompileError, match="twice") as caught:
         pool.link(parts[:1])
     assert caught.value.status.startswith("NVJITLINK_ERROR_")
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    "other",
+    [
+        CALLEE.replace("2", "3"),
+        "__device__ int table[3];",
+        "extern __device__ int table[9]; __device__ int *p = table;",
+    ],
+)
+def test_an_error_that_the_linker_only_prints_fails_the_link(pool, other):
+    parts = [
+        pool.compile(text, options=["-rdc=true"]) for text in (CALLER, f"{CALLEE} __device__ int table[2];", other)
+    ]
+    for _ in range(2):  # the linker words a later error otherwise
+        with pytest.raises(CompileError, match=r"Multiple definition|Size doesn't match") as caught:
+            pool.link(parts)
+        assert caught.value.status == "NVJITLINK_ERROR_INVALID_INPUT"
+    assert "k" in pool.link(parts[:2]).kernels
+
+
+ARITHMETIC = """extern "C" __global__ void k(volatile float *x) {
+    float v[60];
+    for (int i = 0; i < 60; i++) v[i] = x[i];
+    for (int i = 0; i < 60; i++) x[i] = v[59 - i];
+    x[0] = x[1] * x[2] + x[3] / x[4];
+}"""
+
+
+@pytest.mark.parametrize(
+    "flag",
+    choose(
+        ["--fmad=false", "--prec-div=false", "--use_fast_math", "--maxrregcount=32", "-Xptxas=-O1", "-G"],
+        release=["--fmad=false"],
+    ),
+)
+def test_a_link_takes_the_options_of_its_inputs(pool, flag):
+    made = [pool.compile(ARITHMETIC, options=["-dlto", flag]) for _ in range(2)]
+    expected = pool.link([made[0].ltoir], options=[flag])
+    assert made[1].cached and expected != pool.link([made[0].ltoir])
+    assert all(pool.link([part]) == expected for part in (*made, pickle.loads(pickle.dumps(made[0]))))
+
+
+def test_a_finished_binary_keeps_its_limits_when_it_is_linked(pool):
+    part = pool.compile(ARITHMETIC, options=Options(maxrregcount=32))
+    assert pool.link([part]).kernels["k"].registers == 32
+    assert pool.link([part], options=["-maxrregcount=40"]).kernels["k"].registers == 40
+
+
+def test_inputs_that_disagree_are_refused_unless_the_link_chooses(make_pool):
+    pool = make_pool(options=["-dlto"])
+    parts = pool.compile(CALLER, options=Options(fmad=False, maxrregcount=32)), pool.compile(CALLEE)
+    with pytest.raises(ConfigError, match="for fmad, input 0 has --fmad=false and input 1 has the default; for maxrr"):
+        pool.link(parts)
+    for options in (Options(fmad=True, maxrregcount=32), ["-fma=0", "-maxrregcount=40"]):
+        assert "k" in pool.link(parts, options=options).kernels
+
+
+@pytest.mark.parametrize(
+    ("kinds", "flags", "expected"),
+    [
+        ("ltoir ltoir", ["--maxrregcount=32", "-Xptxas=--maxrregcount=32"], "-maxrregcount=32"),
+        ("ltoir ltoir", ["--fmad=true -Xptxas=-O3", ""], "-fma=1 -Xptxas=--opt-level=3"),
+        ("ltoir ltoir", ["-lineinfo -Xptxas=-v --ftz=true", "--ftz=true"], "-ftz=1"),
+        ("ltoir", ["--use_fast_math --ftz=false"], "-ftz=0 -prec-div=0 -prec-sqrt=0 -fma=1"),
+        ("ltoir", ["-G --dopt=on -dlto -Xptxas=--entry=k"], ""),
+        ("ltoir cubin", ["--maxrregcount=32", "--maxrregcount=40"], "-maxrregcount=32"),
+        ("ltoir ptx", ["--fmad=false", "--ftz=true"], "-fma=0"),
+        ("ptx ptx", ["--ftz=true -G", ""], ""),
+        ("ptx ptx", ["--maxrregcount=32", ""], None),
+        ("ltoir ltoir", ["--use_fast_math", ""], None),
+    ],
+)
+def test_which_inputs_have_to_agree(kinds, flags, expected):
+    inputs = [Input(n, kind, parse(flags[n].split())) for n, kind in enumerate(kinds.split())]
+    if expected is None:
+        with pytest.raises(ConfigError, match="compiled differently"):
+            linker_flags([], (), inputs)
+    else:
+        assert linker_flags([], (), inputs) == expected.split()
+
+
+def test_an_inputs_options_overrule_the_pools(make_pool):
+    pool = make_pool(options=["--maxrregcount=40"])
+    assert pool.link([pool.compile(ARITHMETIC, options=["--maxrregcount=32"])]).kernels["k"].registers == 32
+
+
+@pytest.mark.parametrize("flags", [["--maxrregcount=32"], ["-Xptxas=-O1", "--fmad=false"], ["-rdc=true"]])
+def test_ptx_is_disassembled_under_its_flags(pool, flags):
+    ptx, cubin = (pool.compile(ARITHMETIC, options=flags, arch=arch) for arch in ("compute_90", "sm_90"))
+    assert ptx.disassemble() == cubin.disassemble()
 
 
 def test_a_linked_binary_keeps_the_name_expressions(pool):

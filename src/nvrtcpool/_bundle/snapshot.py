@@ -89,7 +89,7 @@ def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
     """The user's files among `read`, and an empty file for each file that only `__has_include` has found."""
     own = {}
     for path in read:
-        if path not in request.headers and not files.in_toolkit(path, request):
+        if path not in request.headers and not files.in_toolkit(path, request.toolkit_dirs):
             with suppress(OSError):  # it has been deleted since
                 own[path] = Path(request.directory, path).read_bytes()
     folders = {os.path.dirname(path) for path in (request.name, *own)}
@@ -112,7 +112,7 @@ def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Sna
     computed, volatile, size = search.computed, search.volatile, 0
     followed = set(search.operands)
     waiting = [*search.starts, *also]
-    guessed, toolkit_dirs = not guess, tuple(f"{folder}/" for folder in search.toolkit_dirs)
+    guessed = not guess
     while waiting or (computed and not guessed):
         if not waiting:
             waiting, guessed = list(_likely_headers(search)), True
@@ -123,7 +123,7 @@ def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Sna
         digest, _ = seen[path] = files.look(full)
         if not files.is_contents(digest):
             continue
-        if path.startswith(toolkit_dirs):
+        if files.in_toolkit(path, search.toolkit_dirs):
             operands: Iterable[str] = _toolkit_operands(full, digest)
         else:
             if (size := size + os.path.getsize(full)) > MAX_TEXT_BYTES:

@@ -56,8 +56,11 @@ def with_made_up_roots(toolkit_dirs: tuple[str, ...]) -> tuple[str, ...]:
 
 def grouped(dependencies: Iterable[wire.Dependency], folders: Folders) -> Grouped:
     groups: list[list[wire.Dependency]] = [[] for _ in range(len(folders.roots) + 1)]
+    toolkit = folders.roots[: folders.toolkit_roots]
     for path, digest, signature in dependencies:
         found = _locate(path, folders.roots)
+        if found and found[0] < folders.toolkit_roots and not files.in_toolkit(path, toolkit):
+            found = None  # it leads through the toolkit to a file of the user's
         index, rest = (found[0], found[1].lstrip("/")) if found else (-1, path)
         groups[index].append((rest or ".", digest, signature))
     return tuple(map(tuple, groups))

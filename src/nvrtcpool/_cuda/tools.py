@@ -2,7 +2,11 @@
 
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+
+from nvrtcpool_worker.common.flag_table import CACHE
+from nvrtcpool_worker.common.flags import for_ptxas, parse
 
 from .._base.arch import real
 from .._base.errors import ToolUnavailable, describe_exit
@@ -11,10 +15,12 @@ from .toolkit import PACKAGES, find_tool
 _TIMEOUT_SECONDS = 120
 
 
-def assemble(ptx: bytes, arch: str) -> bytes:
+def assemble(ptx: bytes, arch: str, words: Iterable[str]) -> bytes:
+    """Makes a cubin of PTX, as NVRTC would under these flags of its own."""
+    flags = for_ptxas(flag for flag in parse(words) if CACHE in flag.facts.safe)  # the others name files
     with tempfile.TemporaryDirectory(prefix="nvrtcpool-") as folder:
         Path(folder, "input.ptx").write_bytes(ptx)
-        run("ptxas", f"--gpu-name={real(arch)}", "--output-file=output.cubin", "input.ptx", folder=folder)
+        run("ptxas", f"--gpu-name={real(arch)}", *flags, "--output-file=output.cubin", "input.ptx", folder=folder)
         return Path(folder, "output.cubin").read_bytes()
 
 

@@ -37,9 +37,11 @@ class Binary:
     explanation: str = field(default="", compare=False)
     fallback: tuple[str, ...] | None = field(default=None, compare=False)  # the flags added after NVRTC died
     _headers: tuple[str, ...] | None = field(default=None, repr=False, compare=False)  # the user's, if known
+    # Its flags for the stages after the front end, which a link or an assembler needs again. None if not known.
+    _flags: tuple[str, ...] | None = field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {name: value for name, value in vars(self).items() if name == "_flags" or not name.startswith("_")}
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:
@@ -66,13 +68,13 @@ class Binary:
         return found
 
     def disassemble(self) -> str:
-        """The machine code as SASS. PTX alone is assembled first."""
+        """The machine code as SASS. PTX alone is assembled first, with the flags that the job had for ptxas."""
         from .._cuda.tools import assemble, disassemble
 
         if self.cubin is not None:
             return disassemble(self.cubin)
         if self.ptx is not None:
-            return disassemble(assemble(self.ptx, self.arch))
+            return disassemble(assemble(self.ptx, self.arch, self._flags or ()))
         raise ConfigError("there is neither a cubin nor PTX to disassemble: link LTO IR first, with Pool.link")
 
     def to_object_code(self) -> Any:

@@ -42,7 +42,11 @@ class Tree:
         """The files that a compile read, and that are neither ours nor the toolkit's."""
         ours = {(files.tidy(path), digest) for path, digest in self.digests.items()}
         for path, digest, _ in dependencies:
-            if files.is_contents(digest) and not request.is_toolkits(path) and (files.tidy(path), digest) not in ours:
+            if (
+                files.is_contents(digest)
+                and not files.in_toolkit(path, request.toolkit_dirs)
+                and (files.tidy(path), digest) not in ours
+            ):
                 yield path
 
     def difference(self, directory: str) -> str | None:

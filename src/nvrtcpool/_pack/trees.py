@@ -25,7 +25,7 @@ class Trees:
         """
         search = snapshot.Search.of(request, snapshot.HEADER_SUFFIXES)
         starts = {path: files.look(os.path.join(request.directory, path))[0] for path in search.starts}
-        starts |= {path: digest for path, digest, _ in dependencies if not request.is_toolkits(path)}
+        starts |= {path: digest for path, digest, _ in dependencies if not files.in_toolkit(path, request.toolkit_dirs)}
         present = {path: digest for path, digest in starts.items() if files.is_contents(digest)}
         search = replace(search, operands=frozenset())
         if (tree := self._known.get(identity := (replace(search, name=""), frozenset(present.items())))) is None:
@@ -46,7 +46,7 @@ def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> tuple
     def full(path: str) -> str:
         return os.path.join(request.directory, path)
 
-    own = {path: digest for path, digest in looked_at.items() if not request.is_toolkits(path)}
+    own = {path: digest for path, digest in looked_at.items() if not files.in_toolkit(path, request.toolkit_dirs)}
     folders = {path for path, digest in own.items() if digest == files.FOLDER}
     missing = {path for path, digest in own.items() if digest == files.ABSENT}
     absent: set[str] = set()

@@ -60,7 +60,11 @@ class Trial:
         return result._replace(dependencies=dependencies, read=tuple(read))
 
     def _moved(self, path: str) -> str:
-        return self.copy.root + path if path.startswith("/") and not self._request.is_toolkits(path) else path
+        return (
+            self.copy.root + path
+            if path.startswith("/") and not files.in_toolkit(path, self._request.toolkit_dirs)
+            else path
+        )
 
     def _among_copies(self) -> wire.Compile:
         request, flags = self._request, list[str]()
@@ -73,7 +77,11 @@ class Trial:
         )
 
     def _is_copy(self, path: str) -> bool:
-        return not (path in self._redirections or path in self._request.headers or self._request.is_toolkits(path))
+        return not (
+            path in self._redirections
+            or path in self._request.headers
+            or files.in_toolkit(path, self._request.toolkit_dirs)
+        )
 
     def _without_root_in_log(self, result: wire.Result) -> wire.Result:
         root = self.copy.root
@@ -89,7 +97,7 @@ class Trial:
             original = self.copy.original_path(path)
             if digest == files.ABSENT and any(each.startswith(f"{path}/") for each in self._redirections):
                 raise LeftOut(_ONLY_IN_PLACE)  # it probed an absolute path, whose folder this machine lacks
-            if not files.is_contents(digest) or self._request.is_toolkits(path):
+            if not files.is_contents(digest) or files.in_toolkit(path, self._request.toolkit_dirs):
                 found[original] = digest
             elif known := self.copy.original_digest(path, digest):
                 found[original] = known

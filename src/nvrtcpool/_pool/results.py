@@ -3,8 +3,10 @@
 import copy
 import logging
 import re
+from functools import lru_cache
 
-from nvrtcpool_worker.common import printed, wire
+from nvrtcpool_worker.common import files, printed, wire
+from nvrtcpool_worker.common.flags import after_front_end, parse, spell
 
 from .._base.errors import ConfigError, Error, NvrtcUnavailable, ToolUnavailable, describe_exit, signal_of
 from .._base.records import FrozenMap
@@ -64,7 +66,7 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
             return ConfigError(advice.ptx_too_new(isa, newest))
     own_headers = None
     if isinstance(request := job.request, wire.Compile) and result.read is not None:
-        own = (path for path in result.read if not request.is_toolkits(path))
+        own = (path for path in result.read if not files.in_toolkit(path, request.toolkit_dirs))
         own_headers = tuple(path for path in own if path not in request.headers)
     return Binary(
         **outputs,
@@ -77,7 +79,13 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
         explanation=result.explanation,
         fallback=result.fallback,
         _headers=own_headers,
+        _flags=_lasting_flags(job.settings.flags, result.fallback or ()),
     )
+
+
+@lru_cache(maxsize=1024)
+def _lasting_flags(words: tuple[str, ...], fallback: tuple[str, ...]) -> tuple[str, ...]:
+    return spell(after_front_end(parse((*words, *fallback))))
 
 
 def _ptx_version(ptx: bytes) -> int:

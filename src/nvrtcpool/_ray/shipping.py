@@ -84,7 +84,7 @@ def _pack(request: wire.Compile, snapshot: snapshot.Snapshot) -> Shipment:
         in_memory=by_digest(request.headers),
         folders=surroundings(request, snapshot.looked_at)[0],
         same=same_files(snapshot.files, request.directory),
-        absent=tuple(path for path in absent if not request.is_toolkits(path)),
+        absent=tuple(path for path in absent if not files.in_toolkit(path, request.toolkit_dirs)),
     )
     key = files.digest_of(wire.pack(vars(tree))).hex()
     return Shipment(key=key, tree=tree, contents=contents, dependencies=snapshot.dependencies)

@@ -1,4 +1,4 @@
-"""Resolves a link: tells the inputs apart, and puts compile options into nvJitLink's words."""
+"""Resolves a link: tells its inputs apart, and settles its architecture and its flags."""
 
 import os
 import re
@@ -6,8 +6,8 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from nvrtcpool_worker.common.flag_table import LINK, LINKER, NVRTC
-from nvrtcpool_worker.common.flags import Flag, parse, ptxas_word
+from nvrtcpool_worker.common.flag_table import LINK
+from nvrtcpool_worker.common.flags import parse
 from nvrtcpool_worker.common.wire import Link
 
 from .._base.arch import NATIVE, real
@@ -15,8 +15,9 @@ from .._base.errors import ConfigError
 from .._cuda import devices
 from .._model.binary import Binary
 from .._model.job import MAX_TEXT_BYTES, AnyOptions, checked_options
+from .link_flags import Input, linker_flags
 from .resolver import ResolvedJob, Resolver, check_words, given
-from .settings import agreed_arch, lane, parse_options
+from .settings import agreed_arch, lane
 
 LinkInput = Binary | bytes | str | os.PathLike[str]
 
@@ -25,9 +26,6 @@ _FOR_A_GPU = struct.pack("<H", 190)
 _CONTAINERS = {b"\x50\xed\x55\xba": "fatbin", b"!<arch>\n": "archive"}
 _LTO_IR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 _PTX = re.compile(rb"^[ \t]*\.version\s+\d", re.MULTILINE)
-
-_FAST_MATH = {"-ftz": "1", "-prec-div": "0", "-prec-sqrt": "0", "-fma": "1"}
-_REPEATABLE = ("-Xptxas", "-kernels-used", "-variables-used")
 
 
 def checked_inputs(inputs: Iterable[LinkInput]) -> list[LinkInput]:
@@ -52,13 +50,18 @@ def resolve_link(resolver: Resolver, items: list[LinkInput], arch: object, optio
     target = named or (of_inputs.pop() if len(of_inputs) == 1 else settings.arch) or NATIVE
     target = devices.gpu(0).arch if target == NATIVE else target
 
-    flags = [f"-arch={target}", *_linker_flags(parse(settings.flags), parse_options(given(options)))]
+    compiled = [
+        Input(index, kind, parse(item._flags))
+        for index, (item, (kind, _)) in enumerate(zip(items, parts, strict=True))
+        if isinstance(item, Binary) and item._flags is not None
+    ]
+    flags = [f"-arch={target}", *linker_flags(parse(settings.flags), given(options), compiled)]
     if any(kind == "ltoir" for kind, _ in parts) and "-lto" not in flags:
         flags.append("-lto")
     elif all(kind in ("ptx", "cubin") for kind, _ in parts) and "-lto" in flags:
         flags.remove("-lto")
     check_words(tuple(flags))
-    settings = settings._replace(lane=lane(parse(flags), LINK))
+    settings = settings._replace(flags=tuple(flags[1:]), lane=lane(parse(flags), LINK))
     request = Link(resolver.toolkit.linker(), parts, tuple(flags), resolver.toolkit.device_runtime())
     return ResolvedJob(request, target, resolver.timeout, settings, resolver.toolkit, log_files=resolver.log_files)
 
@@ -90,25 +93,3 @@ def _part(item: Any, index: int) -> tuple[str, bytes]:
     raise ConfigError(
         f"input {index} of the link is not PTX, a cubin, LTO IR, a fatbin, an object or an archive: {item!r:.60}"
     )
-
-
-def _linker_flags(flags: list[Flag], own: list[Flag]) -> list[str]:
-    """nvJitLink refuses a setting that is given twice. A flag of the link's own that nobody knows is passed on."""
-    settings = {
-        name: f"{name}={value}" for name, value in _FAST_MATH.items() if any(f.name == "use_fast_math" for f in flags)
-    }
-    for flag in flags:
-        unknown = flag in own and flag.name not in NVRTC and not flag.name.startswith("X")
-        for word in _translate(flag) or (flag.words if unknown else ()):
-            settings[word if word.startswith(_REPEATABLE) else word.partition("=")[0]] = word
-    return list(settings.values())
-
-
-def _translate(flag: Flag) -> list[str]:
-    """Empty for what speaks of C++, which a link never sees."""
-    if flag.facts.link:
-        digits = {"true": "1", "false": "0"} if flag.facts.value == "bool" else {}
-        return [flag.facts.link.format(digits.get(flag.value, flag.value))]
-    if flag.name.startswith("ptxas:"):
-        return [f"-Xptxas={ptxas_word(flag)}"]
-    return list(flag.words) if flag.name in LINKER else []

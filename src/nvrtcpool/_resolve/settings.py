@@ -33,7 +33,7 @@ def merge(
     arch: object, job: Given, include_dirs: Sequence[str], pool: Given, pool_dirs: Sequence[str], pool_arch: str | None
 ) -> Settings:
     own, shared = parse_options(job), parse_options(pool)
-    shared = overruled(shared, [*own, *_switched_off(job)])
+    shared = overruled(shared, [*own, *switched_off(job)])
     flags = [flag for flag in shared if flag.name != "include-path"] + own
     flags = overrides.apply([flag for flag in flags if flag.name != "gpu-architecture"], overrides.overrides())
     flags += _includes(include_dirs) + [flag for flag in shared if flag.name == "include-path"] + _includes(pool_dirs)
@@ -136,7 +136,7 @@ def _includes(folders: Iterable[str]) -> list[Flag]:
     return [Flag("include-path", folder or ".", (f"--include-path={folder or '.'}",)) for folder in folders]
 
 
-def _switched_off(options: Given) -> list[Flag]:
+def switched_off(options: Given) -> list[Flag]:
     """The switches that typed options set to False. They have no flag to say so, yet they overrule the pool's."""
     if not isinstance(options, Options):
         return []

@@ -107,15 +107,22 @@ def tidy(path: str) -> str:
     return "/" * path.startswith("/") + "/".join(part for part in path.split("/") if part not in ("", "."))
 
 
-def in_toolkit(path: str, request: Compile) -> bool:
-    return any(path.startswith(f"{folder}/") for folder in request.toolkit_dirs) and "/../" not in path
+def in_toolkit(path: str, toolkit_dirs: Sequence[str]) -> bool:
+    """Whether the path lies in one of the toolkit's folders. A path that leaves them again through ".." does not."""
+    if not _is_within(path, toolkit_dirs):
+        return False
+    return ".." not in path or _is_within(os.path.normpath(path), map(os.path.normpath, toolkit_dirs))
+
+
+def _is_within(path: str, folders: Iterable[str]) -> bool:
+    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
 
 
 def includes_own_file(request: Compile, flags: Sequence[Flag], text: bytes) -> bool:
     """Whether an include in this part of the source finds a header that is not the toolkit's."""
     operands, folders = scanner.operands(text), ([os.path.dirname(request.name)], search_path(flags))
     return any(operand[1:] in request.headers for operand in operands) or any(
-        not in_toolkit(path, request) and os.path.exists(os.path.join(request.directory, path))
+        not in_toolkit(path, request.toolkit_dirs) and os.path.exists(os.path.join(request.directory, path))
         for operand in operands
         for path in scanner.candidates(operand, *folders)
     )

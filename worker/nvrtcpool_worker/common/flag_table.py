@@ -34,6 +34,10 @@ class Facts(NamedTuple):
     pch: str = ""  # it names a precompiled header's "file", or is a "setting" of precompiled headers
     link: str = ""  # nvJitLink's word for it, with {} for the value
     ptxas: str = ""  # what NVRTC hands on to ptxas for it
+    # A link takes its inputs' flags for nvJitLink and for ptxas, and refuses inputs that disagree on one. But:
+    baked: bool = False  # PTX holds its effect, so only inputs that are LTO IR have to agree on it
+    optional: bool = False  # no input depends on it, so the link does without it if they disagree
+    local: bool = False  # it speaks only of the compile that has it, and the link never takes it
 
 
 _NVRTC = """
@@ -49,24 +53,24 @@ WC.K.R -     extensible-whole-program -ewp
 ...K.R -     simt-only
 ...K.R -     default-tile
 ...K.R -     diagnose-implicit-tile-var
-...K.R -     device-debug -G                   sets=optimization lines paths inner_names link=-g ptxas=--device-debug
-WCMKLR -     generate-line-info -lineinfo      sets=lineinfo lines paths link=-lineinfo ptxas=--generate-line-info
+...K.R -     device-debug -G  sets=optimization lines paths inner_names link=-g ptxas=--device-debug baked
+WCMKLR -     generate-line-info -lineinfo  sets=lineinfo lines paths link=-lineinfo ptxas=--generate-line-info optional
 WC.K.R word  dopt                              pipeline
 .CMK.R word  Ofast-compile -Ofc                since=12.5 sets=optimization link=-Ofc={} ptxas=--Ofast-compile={}
 WCMK.R word  Ofast-compile=0                   since=12.5 sets=optimization ptxas=--Ofast-compile={}
 WCMK.R word  Ofast-compile=min                 since=12.5 sets=optimization link=-Ofc={} ptxas=--Ofast-compile={}
 ...K.R flags ptxas-options -Xptxas
 WCMKLR word  maxrregcount                      link=-maxrregcount={} ptxas=--maxrregcount={}
-WCMKLR bool  ftz                               link=-ftz={}
-WCMKLR bool  prec-sqrt                         link=-prec-sqrt={}
-WCMKLR bool  prec-div                          link=-prec-div={}
-WCMK.R bool  fmad                              link=-fma={} ptxas=--fmad={}
+WCMKLR bool  ftz                               link=-ftz={} baked
+WCMKLR bool  prec-sqrt                         link=-prec-sqrt={} baked
+WCMKLR bool  prec-div                          link=-prec-div={} baked
+WCMK.R bool  fmad                              link=-fma={} ptxas=--fmad={} baked
 ...K.R -     fno-signed-zeros
 ...K.R -     ffinite-math-only
 WCMK.R -     use_fast_math
 WCMK.R -     extra-device-vectorization
 ...K.R bool  modify-stack-limit
-W..K.R -     dlink-time-opt -dlto              paths inner_names pipeline link=-lto
+W..K.R -     dlink-time-opt -dlto              paths inner_names pipeline link=-lto local
 ...K.R -     gen-opt-lto                       paths inner_names
 ...K.R -     optix-ir                          paths inner_names
 WC.K.R word  jump-table-density -jtd           since=12.3 link=-jump-table-density={}
@@ -108,8 +112,8 @@ WC.K.R word  diag-suppress                     adds
 WC.K.R word  diag-warn                         adds
 WC.K.R bool  brief-diagnostics -brief-diag     since=12.1
 ...... word  time
-...... word  time=                             link=-time
-...K.R word  split-compile                     link=-split-compile={}
+...... word  time=                             link=-time local
+...K.R word  split-compile                     link=-split-compile={} optional
 ...K.R -     fdevice-syntax-only               since=12.4
 WC.K.R -     minimal                           since=12.4
 ...... word  fdevice-time-trace
@@ -124,8 +128,8 @@ _UNDOCUMENTED = """
 """
 _PTXAS = """
 WCMKLR word  opt-level -O                      sets=optimization
-WCMKLR -     generate-line-info -lineinfo      sets=lineinfo
-WCMKLR -     verbose -v
+WCMKLR -     generate-line-info -lineinfo      sets=lineinfo optional
+WCMKLR -     verbose -v                        optional
 WCMKLR word  maxrregcount                      sets=maxrregcount
 WCMKLR word  device-function-maxrregcount -func-maxrregcount
 WCMKLR word  maxntid                           since=12.3
@@ -138,48 +142,48 @@ WCMKLR word  force-store-cache -fscm           sets=ptxas:def-store-cache
 WCMKLR bool  allow-expensive-optimizations
 WCMKLR -     disable-optimizer-constants -disable-optimizer-consts
 WCMKLR -     dont-merge-basicblocks -no-bb-merge
-WCMKLR -     compile-only -c
+WCMKLR -     compile-only -c                   local
 WCMKLR bool  position-independent-code -pic
 WCMKLR -     preserve-relocs
 WCMKLR -     return-at-end -ret-end
 WCMKLR -     make-errors-visible-at-exit       since=12.5
-WCMKLR -     disable-warnings -w
-WCMKLR -     warning-as-error -Werror
-WCMKLR -     warn-on-double-precision-use -warn-double-usage
-WCMKLR -     warn-on-local-memory-usage -warn-lmem-usage
-WCMKLR -     warn-on-spills -warn-spills
-WCMKLR -     suppress-stack-size-warning
-WCMKLR word  entry -e
-WCMKLR word  gpu-name -arch
+WCMKLR -     disable-warnings -w               optional
+WCMKLR -     warning-as-error -Werror          optional
+WCMKLR -     warn-on-double-precision-use -warn-double-usage optional
+WCMKLR -     warn-on-local-memory-usage -warn-lmem-usage optional
+WCMKLR -     warn-on-spills -warn-spills       optional
+WCMKLR -     suppress-stack-size-warning       optional
+WCMKLR word  entry -e                          local
+WCMKLR word  gpu-name -arch                    local
 .CMK.R -     device-debug -g                   sets=optimization
 .CMK.R word  Ofast-compile -Ofc                sets=optimization
 .CMK.R word  register-usage-level -regUsageLevel
-.CM... word  output-file -o
-.CM... word  options-file -optf
+.CM... word  output-file -o                    local
+.CM... word  options-file -optf                local
 .CMK.R -     compile-as-tools-patch -astoolspatch
-.CMK.R -     suppress-async-bulk-multicast-advisory-warning since=12.2
+.CMK.R -     suppress-async-bulk-multicast-advisory-warning since=12.2 optional
 .CMK.R -     g-tensor-memory-access-check      since=12.8
 .CMK.R word  sanitize                          since=12.9 sets=sanitize
 .CMK.R -     gno-tensor-memory-access-check    since=13.0.88
-.CM... word  fdevice-time-trace
-.CM... word  apply-controls
+.CM... word  fdevice-time-trace                local
+.CM... word  apply-controls                    local
 """
 _LINKER = """
 ...K.R -     verbose
 ...KLR -     lto                               pipeline
 ...K.R -     ptx
-...K.R -     g
-...KLR word  fma
+...K.R -     g                                 sets=optimization
+...KLR word  fma                               sets=fmad
 ...K.R word  kernels-used
 ...K.R word  variables-used
 ...K.R -     optimize-unused-variables
 ...K.R -     nvvm-latest
 ...K.R word  split-compile-extended
 ...K.R -     r
-...K.R -     O0
-...K.R -     O1
-...K.R -     O2
-...K.R -     O3
+...K.R -     O0                                sets=optimization
+...K.R -     O1                                sets=optimization
+...K.R -     O2                                sets=optimization
+...K.R -     O3                                sets=optimization
 """
 
 

@@ -80,6 +80,13 @@ def for_ptxas(flags: Iterable[Flag]) -> Iterator[str]:
             yield flag.facts.ptxas.format(flag.value)
 
 
+def after_front_end(flags: Iterable[Flag]) -> Iterator[Flag]:
+    """The flags that matter to an assembler or a linker that carries on from a compile's PTX or LTO IR."""
+    for flag in flags:
+        if flag.facts.link or flag.facts.ptxas or flag.name.startswith(("ptxas:", "use_fast_math", "dopt")):
+            yield flag
+
+
 def ptxas_word(flag: Flag) -> str:
     """A flag for ptxas, in one word. One that we do not know keeps its dashes, which ptxas counts."""
     name = flag.name.removeprefix("ptxas:")

@@ -57,10 +57,6 @@ class Compile(NamedTuple):
     failed: tuple[tuple[tuple[str, ...], Trace | None], ...] = ()
     pch: bool = False  # whether the user passed --pch, which asks for a checkpoint. `flags` leaves it out
 
-    def is_toolkits(self, path: str) -> bool:
-        """As the cache sees it: by the start of the path, even if ".." follows."""
-        return f"{path}/".startswith(tuple(f"{folder}/" for folder in self.toolkit_dirs))
-
 
 class Link(NamedTuple):
     library: str

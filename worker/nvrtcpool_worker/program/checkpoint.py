@@ -125,7 +125,7 @@ class _Checkpoint:
                 if tested := [name.decode() for name in aliases & traps.tested_names(text)]:
                     return Declined(f"{path} asks whether the type {tested[0]} is a macro", tuple(tested))
         if (listed := dependencies.record(stub, self._flags, self._trace, self._began)) is None:
-            for path in (each for each in texts if not files.in_toolkit(each, stub)):
+            for path in (each for each in texts if not files.in_toolkit(each, stub.toolkit_dirs)):
                 if scanner.hidden_inputs(texts[path]).unknowable:
                     return Declined(f"{path} depends on the clock, on #embed or on a computed __has_include")
             return Declined(fork.CHANGED, transient=True)

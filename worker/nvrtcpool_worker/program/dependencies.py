@@ -113,7 +113,7 @@ def _list(
         scans = {path: _scan_file(path, digest) for path, (digest, _) in seen.items() if files.is_contents(digest)}
     except OSError:
         return None
-    own_files = [path for path in read if not files.in_toolkit(path, request)]
+    own_files = [path for path in read if not files.in_toolkit(path, request.toolkit_dirs)]
     own_scans = [own_scan, *(scans[path] for path in own_files if path in scans)]
     if any(scan.volatile for scan in scans.values()) or any(scan.unknowable for scan in own_scans):
         return None

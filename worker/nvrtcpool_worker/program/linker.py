@@ -12,6 +12,8 @@ from .nvrtc import fetch, string_array
 
 # A fatbin or LTO IR is compressed, so only a link tells what it needs.
 _NEEDS_RUNTIME = r"(?:Undefined reference to|Unresolved extern function) '_*cuda"
+# Recent releases only print some errors, such as a symbol that is defined twice, and report success.
+_PRINTED_ERROR = r"(?m)^(?:@\w@)?(?:\w+ )?(?:error|fatal) *:"
 _STATUSES = (
     *("SUCCESS", "UNRECOGNIZED_OPTION", "MISSING_ARCH", "INVALID_INPUT", "PTX_COMPILE", "NVVM_COMPILE", "INTERNAL"),
     *("THREADPOOL", "UNRECOGNIZED_INPUT", "FINALIZE", "NULL_INPUT", "INCOMPATIBLE_OPTIONS", "INCORRECT_INPUT_TYPE"),
@@ -88,6 +90,8 @@ def _link(linker: _Linker, request: Link) -> Result:
             linker.call("Destroy", byref(handle))
 
     text = printed.readable(log) + printed.readable(printed.take(2))
+    if not code and re.search(_PRINTED_ERROR, text):
+        code, outputs = _STATUSES.index("INVALID_INPUT"), {}  # as 12.1 reports it
     status = f"NVJITLINK_ERROR_{_STATUSES[code] if code < len(_STATUSES) else code}" if code else None
     if status and printed.reports_no_memory(text):
         status = OUT_OF_MEMORY

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-from ..common.files import includes_own_file
+from ..common.files import in_toolkit, includes_own_file
 from ..common.flag_table import MINIMAL
 from ..common.flags import Flag, search_path
 from ..common.scanner import hides_names, mentions, spliced, words_of
@@ -43,7 +43,7 @@ class Minimal:
         ):
             return None
         done = attempt(self._nvrtc, request, ("--minimal",), traced=True)
-        only_toolkit = all(path.startswith(request.toolkit_dirs) for _, path in done.read)
+        only_toolkit = all(in_toolkit(path, request.toolkit_dirs) for _, path in done.read)
         if done.result.status == OUT_OF_MEMORY or (only_toolkit and done.complete and _passed_the_front_end(done)):
             return done._replace(result=done.result._replace(method="minimal", explanation=_WHY))
         if not only_toolkit:

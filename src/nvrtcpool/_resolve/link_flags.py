@@ -1,0 +1,104 @@
+"""Works out a link's flags, from its own options, its inputs' options and its pool's. No I/O.
+
+PTX and LTO IR are only half compiled, and nvJitLink does not read from them how to do the rest. So the link takes over
+the flags with which they were compiled. It has one set of flags for all inputs, which therefore have to agree.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+from nvrtcpool_worker.common.flag_table import LINKER, NVRTC
+from nvrtcpool_worker.common.flags import Flag, parse, ptxas_word, spell
+
+from .._base.errors import ConfigError
+from .overrides import overrides, without_lists
+from .settings import Given, overruled, parse_options, switched_off
+
+_FAST_MATH = parse(["--ftz=true", "--prec-div=false", "--prec-sqrt=false", "--fmad=true"])
+_DEFAULTS = {("ftz", "false"), ("prec-div", "true"), ("prec-sqrt", "true"), ("fmad", "true"), ("opt-level", "3")}
+_REPEATABLE = ("-Xptxas", "-kernels-used", "-variables-used")
+
+
+class Input(NamedTuple):
+    """An input of a link whose compile's flags are known."""
+
+    number: int
+    kind: str
+    flags: list[Flag]
+
+
+def linker_flags(merged: list[Flag], options: Given, inputs: Sequence[Input]) -> list[str]:
+    """The words for nvJitLink. `merged` is the link's own `options` with its pool's. Raises ConfigError."""
+    own = parse_options(options)
+    settled = {flag.setting for flag in _spelled_out([*own, *switched_off(options)])} | overrides().keys()
+    inherited = list(_agreed([item for item in inputs if item.kind != "cubin"], settled))
+    words = {}  # nvJitLink refuses a setting that is given twice
+    for flag in (*overruled(_spelled_out(merged), inherited), *inherited):
+        is_unknown = flag in own and flag.name not in NVRTC and not flag.name.startswith("X")
+        for word in _translate(flag) or (flag.words if is_unknown else ()):  # a later release may know it
+            words[word if word.startswith(_REPEATABLE) else word.partition("=")[0]] = word
+    return list(words.values())
+
+
+def _agreed(inputs: list[Input], settled: Container[str]) -> Iterator[Flag]:
+    """The inputs' flags for each setting that is not `settled`. Raises ConfigError if the inputs disagree."""
+    settings = [_settings(item.flags) for item in inputs]
+    conflicts = []
+    for name in (name for name in dict.fromkeys(name for known in settings for name in known) if name not in settled):
+        choices = [(item, known.get(name, [])) for item, known in zip(inputs, settings, strict=True)]
+        if _disagree(choices):
+            facts = [flag.facts for _, flags in choices for flag in flags]
+            if all(fact.optional for fact in facts):
+                continue
+            if all(fact.baked for fact in facts):
+                choices = [(item, flags) for item, flags in choices if item.kind == "ltoir"]
+        if _disagree(choices):
+            conflicts.append(_describe(name, choices))
+        yield from next((flags for _, flags in choices if flags), ())
+    if conflicts:
+        raise ConfigError(
+            f"a link has one setting for all its inputs, and these were compiled differently ({'; '.join(conflicts)}): "
+            "compile them alike, or choose in the link's own options"
+        )
+
+
+def _settings(flags: list[Flag]) -> dict[str, list[Flag]]:
+    """The flags that a link takes from an input, by what they set. Of a flag that is repeated, the last counts."""
+    is_optimised = any(flag.name == "dopt" for flag in flags)  # then -G asks for no more than its input holds
+    settings = defaultdict(list)
+    for flag in {flag.name: flag for flag in _spelled_out(flags)}.values():
+        if _translate(flag) and not flag.facts.local and not (is_optimised and flag.name == "device-debug"):
+            settings[flag.setting].append(flag)
+    return settings
+
+
+def _disagree(choices: list[tuple[Input, list[Flag]]]) -> bool:
+    return len({_meaning(flags) for _, flags in choices}) > 1
+
+
+def _meaning(flags: list[Flag]) -> frozenset[tuple[str, str]]:
+    """Equal for two spellings of one choice, and for a default that is or is not spelled out."""
+    return frozenset((flag.name.removeprefix("ptxas:"), flag.value) for flag in flags) - _DEFAULTS
+
+
+def _describe(name: str, choices: list[tuple[Input, list[Flag]]]) -> str:
+    firsts = {_meaning(flags): (item.number, " ".join(spell(flags))) for item, flags in reversed(choices)}
+    said = (f"input {number} has {words or 'the default'}" for number, words in sorted(firsts.values()))
+    return f"for {name.removeprefix('ptxas:')}, {' and '.join(said)}"
+
+
+def _spelled_out(flags: list[Flag]) -> list[Flag]:
+    """With lists for ptxas opened, and with the flags that fast math implies. Any other flag overrules those."""
+    implied = _FAST_MATH if any(flag.name == "use_fast_math" for flag in flags) else []
+    return [*implied, *(item for flag in flags for item in without_lists(flag))]
+
+
+def _translate(flag: Flag) -> list[str]:
+    """The flag in nvJitLink's words. Empty if it speaks of C++, which a link never sees."""
+    if flag.facts.link:
+        digits = {"true": "1", "false": "0"} if flag.facts.value == "bool" else {}
+        return [flag.facts.link.format(digits.get(flag.value, flag.value))]
+    if flag.name.startswith("ptxas:"):
+        return [f"-Xptxas={ptxas_word(flag)}"]
+    return list(flag.words) if flag.name in LINKER else []
