@@ -43,12 +43,13 @@ def reading(path: object, what: str) -> Iterator[None]:
 
 
 def manifest_of(archive: zipfile.ZipFile, name: str, version: int, to_unpack: Iterable[zipfile.ZipInfo]) -> Any:
+    """Reads the manifest of an archive of any format up to `version`."""
     if sum(member.file_size for member in to_unpack) > MAX_UNPACKED:
         raise ValueError(f"it is too large: it unpacks to more than {MAX_UNPACKED >> 20} MiB")
     if name not in archive.namelist():
         raise ValueError(f"it has no {name}")
     manifest = json.loads(archive.read(name))
-    if manifest["format"] != version:
+    if manifest["format"] not in range(1, version + 1):
         raise ValueError(f"it has format {manifest['format']!r}, which needs a newer nvrtcpool")
     return manifest
 

@@ -47,16 +47,23 @@ class RelocatedTree:
                 yield from flag.words
 
     def request(self, request: Compile, files: Mapping[str, bytes]) -> Compile:
-        """The request for `write_headers(files)`. `__FILE__` and diagnostics keep the original paths."""
+        """The request for `write_headers(files)`. The headers keep their original paths, in `__FILE__` and in the log.
+
+        The source does not. `with_label` would see to that, but NVRTC then no longer warns of its unused names.
+        """
         for folder in (self.path_of(""), self.path_of(request.name).parent):
             folder.mkdir(parents=True, exist_ok=True)
         return request._replace(
-            source=labelled(request.name, request.source),
             name=str(self.path_of(request.name)),
             flags=tuple(self.flags(request.flags, files)),
             headers=redirections([*texts_of(request), *files.values()], files, self.path_of) | request.headers,
             directory=str(self.path_of("")),
         )
+
+
+def with_label(moved: Compile, original: Compile) -> Compile:
+    """The moved request, with a source that goes by its original name."""
+    return moved._replace(source=labelled(original.name, original.source))
 
 
 def texts_of(request: Compile) -> list[bytes]:

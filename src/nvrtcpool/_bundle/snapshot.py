@@ -1,10 +1,12 @@
 """Collects the user's headers for a job without compiling it, so that the job can be compiled somewhere else.
 
-It follows every include that it can read off the text, whatever the conditions around it, so it finds more files than
-a compile reads and, unless a macro builds a file's name from pieces, never fewer.
+A plain search follows the real includes, whatever the conditions around them. Only what it finds may be given away. A
+search that *guesses* also follows all that looks like a file's name, even in a comment or a macro. So it finds far more
+files than a compile reads and, unless a macro builds a file's name from pieces, never fewer.
 """
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,26 +21,28 @@ from nvrtcpool_worker.common.wire import Compile, Dependency, to_c
 from .._base.errors import ConfigError
 from .._model.job import MAX_TEXT_BYTES
 
-HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".def", ".cu")
+_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".def", ".cu")
 _MAX_FOLDERS = 2000  # to look through for the file that a macro may name
 _MAX_SCANS = 8192
 
+Operands = frozenset[tuple[str, str]]  # the folder of an includer, and an operand with its opening < or "
+
 
 class _Scan(NamedTuple):
-    operands: tuple[str, ...]
-    in_macros: tuple[str, ...]
-    computed: bool
-    volatile: bool
+    operands: frozenset[str]
+    computed: bool  # a macro gives the operand of an include or of a `__has_include`
+    hidden: scanner.HiddenInputs
 
 
-_scans: dict[bytes, _Scan] = {}
+_scans: dict[tuple[bytes, bool], _Scan] = {}
 
 
 @dataclass(frozen=True)
 class Snapshot:
     files: dict[str, bytes]  # the user's files, by the path that NVRTC would print
-    dependencies: tuple[Dependency, ...] | None  # every path that was looked at; None if a compile may depend on more
-    looked_at: dict[str, bytes]  # those paths and their digests, in any case
+    looked_at: dict[str, bytes]  # every path that was looked at, with its digest
+    # The same paths, if the search finds the same again for as long as they are unchanged.
+    dependencies: tuple[Dependency, ...] | None
 
 
 @dataclass(frozen=True)
@@ -49,40 +53,39 @@ class Search:
     directory: str
     folders: tuple[str, ...]
     toolkit_dirs: tuple[str, ...]
-    operands: frozenset[tuple[str, str]]  # the folder of the includer, and the operand with its opening < or "
+    included: Operands
+    mentioned: Operands  # all that a search that guesses starts from
     computed: bool
-    volatile: bool
-    endings: tuple[str, ...]  # a string in a macro may be a header's name if it has one of these
+    hidden: scanner.HiddenInputs
 
     @classmethod
-    def of(cls, request: Compile, endings: tuple[str, ...] = ("",)) -> "Search":
+    def of(cls, request: Compile) -> "Search":
         flags, beside = parse(request.flags), os.path.dirname(request.name)
+        texts = [
+            (os.path.dirname(name), text) for name, text in {**request.headers, request.name: request.source}.items()
+        ]
+        first = {(folder, f'"{name}') for name in values(flags, "pre-include") for folder in ("", beside)}
         macros = b"\n".join(to_c(flag.value) for flag in flags if flag.macro)
-        texts = {**request.headers, request.name: request.source}
-        operands = {
-            (os.path.dirname(name), each)
-            for name, text in texts.items()
-            for each in _operands(scanner.operands(text), scanner.operands_in_macros(text), endings)
-        }
-        operands |= {(folder, f'"{name}') for name in values(flags, "pre-include") for folder in ("", beside)}
-        operands |= {
-            (beside, each) for each in _operands((), scanner.operands_in_macros(macros, are_values=True), endings)
-        }
+        in_flags = {(beside, operand) for operand in scanner.operands_in_macros(macros, are_values=True)}
+        hidden = scanner.hidden_inputs_of(request)
         return cls(
             request.name,
             request.directory,
             (*values(flags, "include-path"), *request.toolkit_dirs),
             request.toolkit_dirs,
-            frozenset(operands),
-            computed=any(map(scanner.computed_includes, texts.values())),
-            volatile=any(scanner.hidden_inputs(text).unknowable for text in (macros, *texts.values())),
-            endings=endings,
+            included=frozenset(first).union(
+                (folder, name) for folder, text in texts for name in scanner.included(text)
+            ),
+            mentioned=frozenset(first | in_flags).union(
+                (folder, name) for folder, text in texts for name in _mentioned(text)
+            ),
+            computed=hidden.computed_probe or any(scanner.computed_includes(text) for _, text in texts),
+            hidden=hidden,
         )
 
-    @property
-    def starts(self) -> list[str]:
-        """The paths at which the job's own includes look."""
-        return [path for beside, each in self.operands for path in scanner.candidates(each, [beside], self.folders)]
+    def paths(self, operands: Iterable[tuple[str, str]]) -> list[str]:
+        """The paths at which includes with these operands look."""
+        return [path for beside, name in operands for path in scanner.candidates(name, [beside], self.folders)]
 
 
 def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
@@ -103,54 +106,56 @@ def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
 
 
 def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Snapshot:
-    """Where a macro names an include, `guess` adds every header that the macro could name.
+    """Searches from the job's texts, and from the paths in `also`. Raises OSError and ConfigError.
 
-    The search starts from the paths in `also` too.
+    Where a macro may name a file, a search that guesses adds every header that the macro could name.
     """
     seen: dict[str, tuple[bytes, tuple[int, ...] | None]] = {}
     own: dict[str, bytes] = {}
-    computed, volatile, size = search.computed, search.volatile, 0
-    followed = set(search.operands)
-    waiting = [*search.starts, *also]
-    guessed = not guess
-    while waiting or (computed and not guessed):
-        if not waiting:
-            waiting, guessed = list(_likely_headers(search)), True
-            continue
-        if (path := waiting.pop()) in seen or path.count("../") > 16:  # a header may include itself through ".."
-            continue
-        full = os.path.join(search.directory, path)
-        digest, _ = seen[path] = files.look(full)
-        if not files.is_contents(digest):
-            continue
-        if files.in_toolkit(path, search.toolkit_dirs):
-            operands: Iterable[str] = _toolkit_operands(full, digest)
-        else:
-            if (size := size + os.path.getsize(full)) > MAX_TEXT_BYTES:
-                raise ConfigError(f"the headers of {search.name} are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
-            text = own[path] = Path(full).read_bytes()
-            seen[path] = (digest := files.digest_of(text)), None
-            scan = _scan(text, digest)
-            operands = _operands(scan.operands, scan.in_macros, search.endings)
-            computed, volatile = computed or scan.computed, volatile or scan.volatile
-        fresh = {(os.path.dirname(path) if each[0] == '"' else "", each) for each in operands} - followed
-        followed |= fresh
-        waiting += (each for beside, operand in fresh for each in scanner.candidates(operand, [beside], search.folders))
+    followed = set(search.mentioned if guess else search.included)
+    scans, size = [_Scan(frozenset(), search.computed, search.hidden)], 0
+
+    def follow(waiting: list[str]) -> None:
+        nonlocal size
+        while waiting:
+            if (path := waiting.pop()) in seen or path.count("../") > 16:  # a header may include itself through ".."
+                continue
+            full = os.path.join(search.directory, path)
+            digest, signature = seen[path] = files.look(full)
+            if not files.is_contents(digest):
+                continue
+            if files.in_toolkit(path, search.toolkit_dirs):
+                operands = _toolkit_operands(full, digest) if guess else frozenset()
+            else:
+                if (size := size + os.path.getsize(full)) > MAX_TEXT_BYTES:
+                    raise ConfigError(f"the headers of {search.name} are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+                text = own[path] = Path(full).read_bytes()
+                seen[path] = (digest := files.digest_of(text)), signature and signature[:2]
+                scans.append(_scan(text, digest, guess=guess))
+                operands = scans[-1].operands
+            fresh = {(os.path.dirname(path) if name[0] == '"' else "", name) for name in operands} - followed
+            followed.update(fresh)
+            waiting += search.paths(fresh)
+
+    follow([*search.paths(followed), *also])
+    computed = any(scan.computed for scan in scans) or scanner.rewrites_a_probe([scan.hidden for scan in scans])
+    if computed and guess:
+        follow(list(_likely_headers(search)))
     listed = tuple((path, *seen[path]) for path in sorted(seen))
-    return Snapshot(own, None if computed or volatile else listed, {path: each[0] for path, each in seen.items()})
+    return Snapshot(own, {path: digest for path, digest, _ in listed}, None if computed and guess else listed)
 
 
-def _operands(written: Iterable[str], in_macros: Iterable[str], endings: tuple[str, ...]) -> set[str]:
-    return {*written, *(each for each in in_macros if each.endswith(endings))}
+def _mentioned(text: bytes) -> list[str]:
+    return [*scanner.operands(text), *scanner.operands_in_macros(text)]
 
 
-def _scan(text: bytes, digest: bytes) -> _Scan:
-    if (found := _scans.get(digest)) is None:
+def _scan(text: bytes, digest: bytes, *, guess: bool) -> _Scan:
+    if (found := _scans.get((digest, guess))) is None:
         if len(_scans) >= _MAX_SCANS:
             _scans.clear()
-        operands = tuple(scanner.operands(text)), tuple(scanner.operands_in_macros(text))
-        found = _Scan(*operands, bool(scanner.computed_includes(text)), scanner.hidden_inputs(text).unknowable)
-        _scans[digest] = found
+        operands, hidden = _mentioned(text) if guess else scanner.included(text), scanner.hidden_inputs(text)
+        computed = hidden.computed_probe or bool(scanner.computed_includes(text))
+        found = _scans[digest, guess] = _Scan(frozenset(operands), computed, hidden)
     return found
 
 
@@ -166,4 +171,8 @@ def _likely_headers(search: Search) -> Iterator[str]:
         top = os.path.join(search.directory, folder)
         for _, (parent, _, names) in zip(range(most), os.walk(top), strict=False):
             below = parent[len(top) :].lstrip("/")
-            yield from (os.path.join(folder, below, name) for name in names if name.endswith(HEADER_SUFFIXES))
+            yield from (os.path.join(folder, below, name) for name in names if _looks_like_a_header(name))
+
+
+def _looks_like_a_header(name: str) -> bool:
+    return name.endswith(_HEADER_SUFFIXES) or re.fullmatch(r"[a-z_]+", name) is not None  # as the standard ones

@@ -3,8 +3,8 @@
 Which files a compile reads is known only afterwards, so an entry lists them, and serves only while they are unchanged.
 """
 
-import os
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from nvrtcpool_worker.common import files, printed, wire
@@ -15,6 +15,9 @@ from .._resolve.resolver import ResolvedJob
 from .keys import FAILED, failure_key, fallback_key
 from .path_uses import TextOf
 from .roots import Grouped, Pins, folders_of, grouped, pins
+
+# Raise this when a fault is mended that may have spoiled entries, and let `spoiled.py` tell which of the earlier ones.
+REVISION = 1
 
 
 class Entry(NamedTuple):
@@ -29,6 +32,7 @@ class Entry(NamedTuple):
     method: wire.Method
     explanation: str
     fallback: tuple[str, ...] | None
+    revision: int = 0  # format 2 lacks it
 
     @classmethod
     def of(cls, key: str, job: ResolvedJob, result: wire.Result, text_of: TextOf | None = None) -> "Entry":
@@ -38,13 +42,24 @@ class Entry(NamedTuple):
         folders = folders_of(job)
         groups = grouped(result.dependencies, folders)
         made = result.log, result.outputs, result.lowered_names, result.seconds, result.method, result.explanation
-        return cls(key, (), pins(job, folders, groups, result, text_of), groups, *made, result.fallback)
+        return cls(key, (), pins(job, folders, groups, result, text_of), groups, *made, result.fallback, REVISION)
 
     @property
     def variant(self) -> str:
         """Tells the entries of one key apart."""
         contents = [[each[:2] for each in group] for group in self.dependencies]
-        return files.digest_of(wire.pack((self.pins, contents)))[:8].hex()
+        same_files = files.file_numbers(chain.from_iterable(self.dependencies))
+        return files.digest_of(wire.pack((self.pins, contents, same_files)))[:8].hex()
+
+    def files_from(self, job: ResolvedJob, first_root: int = 0) -> list[wire.Dependency]:
+        """The dependencies below the job's roots from that index on, by the paths that they have for the job."""
+        starts = (*(f"{root}/" for root in folders_of(job).roots), "")
+        groups = list(zip(starts, self.dependencies, strict=True))[first_root:]
+        return [(start + path, digest, signature) for start, group in groups for path, digest, signature in group]
+
+
+# Why an entry of an earlier revision must not serve the job, or None.
+Suspicion = Callable[[Entry, ResolvedJob], str | None]
 
 
 def keys_to_try(key: str, job: ResolvedJob) -> tuple[str, ...]:
@@ -52,11 +67,16 @@ def keys_to_try(key: str, job: ResolvedJob) -> tuple[str, ...]:
     return (*keys, failure_key(key)) if _is_verbatim(job) else keys
 
 
-def first_to_serve(entries: Iterable[Entry], key: str, job: ResolvedJob) -> wire.Result | str | None:
+def first_to_serve(
+    entries: Iterable[Entry], key: str, job: ResolvedJob, suspicion: Suspicion
+) -> wire.Result | str | None:
     """The result of the first entry that serves the job, or else what is wrong with the first entry."""
     reason = None
     for entry in entries:
-        if (objection := _objection(entry, job)) is None:
+        objection = _objection(entry, job)
+        if objection is None and entry.revision < REVISION and (fault := suspicion(entry, job)):
+            objection = f"its entry is of an earlier release, which {fault}"
+        if objection is None:
             return _result(entry, key, job)
         reason = reason or objection
     return reason
@@ -94,38 +114,21 @@ def _is_verbatim(job: ResolvedJob) -> bool:
 
 
 def _result(entry: Entry, key: str, job: ResolvedJob) -> wire.Result:
-    folders = folders_of(job)
-    groups = list(zip((*folders.roots, ""), entry.dependencies, strict=True))
-    read = tuple(
-        os.path.join(root, path)
-        for root, group in groups[folders.toolkit_roots :]
-        for path, digest, _ in group
-        if files.is_contents(digest)
-    )
-    dependencies = None
-    if job.for_pack:  # listing the toolkit's would slow every hit down
-        dependencies = tuple((os.path.join(root, each[0]), *each[1:]) for root, group in groups for each in group)
+    own = entry.files_from(job, folders_of(job).toolkit_roots)
+    read = tuple(path for path, digest, _ in own if files.is_contents(digest))
+    dependencies = tuple(entry.files_from(job)) if job.for_pack else None
     status = FAILED if entry.key != key and entry.key == failure_key(key) else None
     made = entry.log, entry.outputs, entry.lowered_names, entry.seconds, dependencies, entry.method, entry.explanation
     return wire.Result(status, *made, read=read, cached=True, fallback=entry.fallback)
 
 
-def _wants_lto(job: ResolvedJob) -> bool:
-    return any(flag.name == "dlink-time-opt" for flag in parse(job.request.flags))
-
-
 def _objection(entry: Entry, job: ResolvedJob) -> str | None:
     if entry.method != "plain" and isinstance(job.request, wire.Compile) and not job.request.accelerate:
         return f"its entry was made with a speed-up ({entry.method}), and accelerate is off"
-    if not entry.outputs.keys() & {"cubin", "ltoir"} and len(entry.outputs.get("ptx", b"")) <= 1 and _wants_lto(job):
-        return "its entry lacks the LTO IR, which an earlier release could not get from NVRTC 11"
     folders = folders_of(job)
     given = 0 if job.toolkit.library else folders.toolkit_roots  # without an NVRTC, a pack's toolkit is taken as given
-    roots = folders.roots[given:]
-    for pin, root in zip(entry.pins[given:], roots, strict=True):
+    for pin, root in zip(entry.pins[given:], folders.roots[given:], strict=True):
         if pin not in (None, root):
             return f"its entry may record the path {pin}, which is now {root}"
-    for group, folder in zip(entry.dependencies[given:], (*roots, job.directory), strict=True):
-        if group and (path := files.first_change(group, folder)):
-            return f"{path} has changed, appeared or gone"
-    return None
+    path = files.first_change(entry.files_from(job, given), job.directory)
+    return path and f"{path} has changed, appeared or gone"

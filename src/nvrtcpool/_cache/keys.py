@@ -12,7 +12,7 @@ from .._resolve.resolver import ResolvedJob
 from .libraries import digests_of
 from .roots import folders_of
 
-# Raise this with any change of ours that can alter a result or what it is known to depend on. Old entries then miss.
+# Shipped packs have this in their keys, so it stays. To make old entries miss, raise `entries.REVISION`.
 RESULTS_VERSION = 2
 
 FAILED = "NVRTC_ERROR_COMPILATION"
@@ -55,7 +55,7 @@ class Keys:
         else:
             directory = request.directory if job.settings.records_paths else None
             words = folders_of(job).layout, request.name.rpartition("/")[1:], request.name_expressions
-            kind = "compile with --pch" if request.pch else "compile"  # its log may lack the headers' warnings
+            kind = "compile with --pch" if request.pch else "compile"  # shipped packs have both
             digest.update(wire.pack((kind, words, sorted(request.headers.items()), directory, request.verbatim)))
             digest.update(request.source)
         return digest.hexdigest()

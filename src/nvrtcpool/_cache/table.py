@@ -17,6 +17,7 @@ from .._base.numbers import parse_size
 from .._resolve.resolver import ResolvedJob
 from .entries import Entry, first_to_serve, keys_to_try, why_no_entry
 from .keys import Keys
+from .spoiled import doubt_about
 from .store import Store
 
 _DEFAULT_SIZE = 4 << 30
@@ -56,7 +57,8 @@ class Table:
         self.store.write(entry.key, wire.pack(entry))
 
     def _find(self, keys: tuple[str, ...], job: ResolvedJob) -> wire.Result | str:
-        return first_to_serve(chain.from_iterable(map(self._entries, keys)), keys[0], job) or why_no_entry(job)
+        entries = chain.from_iterable(map(self._entries, keys))
+        return first_to_serve(entries, keys[0], job, doubt_about) or why_no_entry(job)
 
     def _entries(self, key: str) -> Iterator[Entry]:
         if newest := self._read(key, key):

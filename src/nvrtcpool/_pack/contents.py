@@ -16,7 +16,7 @@ from .._cuda.toolkit import Toolkit
 from .._model.binary import OUTPUTS
 from .._resolve.resolver import ResolvedJob
 from . import format
-from .format import Compiler, Item
+from .format import Compiler, Item, Pack
 from .jobs import LeftOut, PackedJob, Tree
 from .lookup import checked_path
 from .trees import Trees
@@ -38,11 +38,11 @@ def check_cacheable(job: ResolvedJob) -> None:
 
 
 class Contents:
-    def __init__(self, path: object, keys: Keys) -> None:
+    def __init__(self, path: object, keys: Keys, *, is_recording: bool = False) -> None:
         """Raises ConfigError if the file could not be written, so that no work is done in vain."""
         self.path, self._keys = os.path.realpath(checked_path(path)), keys
         self.items: dict[tuple[str, str], Item] = {}  # by their entries' keys and variants
-        self._trees = Trees()
+        self._is_recording, self._trees = is_recording, Trees(with_includes=is_recording)
         self._compilers: dict[Toolkit, Compiler] = {}
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise ConfigError(f"cannot write the pack {self.path}: it is not a file")
@@ -60,8 +60,6 @@ class Contents:
         result: wire.Result,
         earlier: PackedJob | None = None,
         text_of: TextOf | None = None,
-        *,
-        first_stays: bool = False,
     ) -> bool:
         """Whether the job is new. `earlier` is the job as another pack held it. Raises LeftOut."""
         assert isinstance(job.request, wire.Compile)
@@ -69,21 +67,24 @@ class Contents:
         if result.dependencies is None:
             raise LeftOut("its result depends on the clock, or on files that changed or cannot all be known")
         name = earlier.cache_key if earlier else self._keys.name
-        # The `stat` figures are this machine's, and a hit lists its dependencies in another order than a compile.
-        dependencies = tuple(sorted((*each[:2], None) for each in result.dependencies))
-        result = result._replace(dependencies=dependencies)
-        entry = Entry.of(self._keys.of(job, name=name), job, result, text_of)
-        if (known := self.items.get(place := (entry.key, entry.variant))) and first_stays:
-            return False
         try:
-            trees = (earlier.tree, earlier.nearby) if earlier else self._trees.of(job.request, dependencies)
+            trees = self._trees.of(job.request, result.dependencies, text_of)
         except (OSError, ConfigError) as error:
             raise LeftOut(str(error)) from None
+        result = result._replace(dependencies=_portable(result.dependencies, trees[0]))
+        entry = Entry.of(self._keys.of(job, name=name), job, result, text_of)
+        if (known := self.items.get(place := (entry.key, entry.variant))) and self._is_recording:
+            return False
         if (compiler := self._compilers.get(job.toolkit)) is None:
             compiler = self._compilers[job.toolkit] = self._compiler(job.toolkit)
         item = Item(_packed(job, name, trees, entry, result, compiler), compiler, entry.key, format.compressed(entry))
         self.items[place] = min(item, known or item, key=_rank)
         return not known
+
+    def adopt(self, pack: Pack) -> None:
+        """Takes over the jobs of a pack that another process has written. Raises ConfigError."""
+        for variant, item in pack.items():
+            self.items.setdefault((item.key, variant), item)
 
     def encode(self) -> bytes:
         """Other threads may add meanwhile."""
@@ -101,6 +102,15 @@ class Contents:
         versions = re.findall(r"builtins\.so\.(\d+\.\d+)", " ".join(files.library_files(nvrtc.path, nvrtc.builtins)))
         name = f"{' '.join(versions[-1:])} ({short_digest(digests)})".strip()
         return Compiler(name, digests, with_made_up_roots(toolkit.include_dirs))
+
+
+def _portable(dependencies: tuple[wire.Dependency, ...], tree: Tree) -> tuple[wire.Dependency, ...]:
+    """In one order, and without this machine's signatures. Made-up ones say which of the user's paths are one file."""
+    numbers: dict[str, int] = {}
+    return tuple(
+        (path, digest, (0, numbers.setdefault(tree.same.get(path, path), len(numbers))) if path in tree.files else None)
+        for path, digest in sorted(item[:2] for item in dependencies)
+    )
 
 
 def _packed(

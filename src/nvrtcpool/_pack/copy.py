@@ -20,7 +20,7 @@ from .._bundle.relocated import RelocatedTree, redirections
 from .._cache.entries import flag_that_records_paths
 from .._cache.path_uses import TextOf
 from .._resolve.resolver import ResolvedJob
-from .jobs import LeftOut, PackedJob, Tree
+from .jobs import LeftOut, PackedJob, Tree, reads_another_file
 
 _PLAIN_PATH = re.compile(r"/[\w./+@=,~ -]*", re.ASCII)  # which a `#line` gives back unchanged
 
@@ -54,11 +54,13 @@ class Copy:
     def original_path(self, path: str) -> str:
         return (path.removeprefix(self.root) or "/") if f"{path}/".startswith(f"{self.root}/") else path
 
-    def original_digest(self, path: str, digest: bytes) -> bytes | None:
-        """None unless the path and the digest are those of a copy."""
+    def original_digest(self, path: str, digest: bytes) -> bytes:
+        """Raises LeftOut unless the path and the digest are those of a copy."""
         is_ours = not path.startswith("/") or path.startswith(f"{self.root}/")
         first = self._at.get(self._folder.path_of(self.original_path(path)), "")
-        return self.tree.digests[first] if is_ours and self._digests.get(first) == digest else None
+        if not is_ours or self._digests.get(first) != digest:
+            raise reads_another_file(self.original_path(path))
+        return self.tree.digests[first]
 
     def _write(self, firsts: dict[str, str], more_folders: Iterable[str]) -> None:
         for folder in ("", *self.tree.folders, *more_folders, *(path.rpartition("/")[0] for path in firsts)):

@@ -1,4 +1,4 @@
-"""A pack's file, in format 1. docs/packs.md describes it.
+"""A pack's file, in format 2. docs/packs.md describes it.
 
 `zipfile` takes time for each member of an archive. So there are five members however many jobs there are, and a hit
 reads only the manifest, the index and its own entry.
@@ -27,7 +27,7 @@ from .._cache.keys import Digests
 from .._model.job import MAX_TEXT_BYTES
 from .jobs import PackedJob, Tree
 
-_FORMAT = 1
+_FORMAT = 2  # format 1 differs only in what its entries and its trees may hold
 _MANIFEST, _INDEX, _ENTRIES, _JOBS, _TEXTS = "pack.json", "index", "entries", "jobs.json", "texts"
 _RECORD = struct.Struct("<32sQI")  # of the index: a key, and its entry's offset and length
 # What ZIP puts before a member. A name and extra fields of these two lengths follow.
@@ -118,6 +118,15 @@ class Pack:
                 while entries.read(1 << 20):  # which compares its CRC at the end
                     pass
             return _read_jobs(json.loads(members.read(_JOBS)), members.read(_TEXTS))
+
+    def items(self) -> list[tuple[str, Item]]:
+        """All that it takes to write the jobs again, each with its entry's variant."""
+        jobs, compilers = self.jobs(), {compiler.name: compiler for compiler in self.compilers}
+        with self.reading():
+            return [
+                (self._entry(*place).variant, Item(job, compilers[job.nvrtc], key.hex(), self._read(*place)))
+                for job, (key, *place) in zip(jobs, _RECORD.iter_unpack(self._index), strict=True)
+            ]
 
     def _reader(self, members: zipfile.ZipFile) -> Callable[[int, int], bytes]:
         descriptor, info = self._descriptor, members.getinfo(_ENTRIES)

@@ -1,8 +1,7 @@
 """A job as a pack holds it: all that it takes to compile it again, with no other file but the toolkit's."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,9 +13,13 @@ class LeftOut(Exception):
     """A job cannot be in a pack. The argument says why."""
 
 
+# Stands in for a file of which only its being there is known. A compile that reads it stops at once.
+PLACEHOLDER = b"#error nvrtcpool has no copy of this file\n"
+
+
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """What the job's includes could find in the user's folders, by the paths as NVRTC would spell them.
+    """What a job found in the user's folders, by the paths as NVRTC would spell them.
 
     An entry's absent paths are shortened to the first folder that is missing. So a rebuild needs the same folders.
     """
@@ -28,7 +31,9 @@ class Tree:
 
     @cached_property
     def digests(self) -> dict[str, bytes]:
-        return {path: files.digest_of(text) for path, text in self.files.items()}
+        return {
+            path: files.UNREAD if text == PLACEHOLDER else files.digest_of(text) for path, text in self.files.items()
+        }
 
     @cached_property
     def identity(self) -> bytes:
@@ -55,13 +60,28 @@ class Tree:
         expected = dict.fromkeys(self.absent, files.ABSENT) | folders | self.digests
         if path := files.first_change([(path, digest, None) for path, digest in expected.items()], directory):
             return path
-        return min((path for path, _ in same_files(self.files, directory).items() ^ self.same.items()), default=None)
+        same = same_files(identities_on_disk(self.files, directory))
+        return min((path for path, _ in same.items() ^ self.same.items()), default=None)
 
     def edited(self, directory: str) -> Iterator[str]:
         """The files that this machine has with other contents."""
         for path, digest in self.digests.items():
-            if files.look(full := os.path.join(directory, path))[0] not in (digest, files.ABSENT):
+            if digest != files.UNREAD and files.look(full := os.path.join(directory, path))[0] not in (
+                digest,
+                files.ABSENT,
+            ):
                 yield full
+
+    def contradicts(self, other: "Tree") -> bool:
+        """Whether the two were taken from different versions of the user's folders."""
+        for path in self.files.keys() & other.files.keys():
+            if self.files[path] != other.files[path] and PLACEHOLDER not in (self.files[path], other.files[path]):
+                return True
+        return self._lacks_a_file_of(other) or other._lacks_a_file_of(self)
+
+    def _lacks_a_file_of(self, other: "Tree") -> bool:
+        absent = tuple(f"{path}/" for path in self.absent)
+        return any(f"{path}/".startswith(absent) for path in other.files)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,23 +101,40 @@ class PackedJob:
         """None if its files are in place."""
         return self.nearby.difference(self.request.directory) or self.tree.difference(self.request.directory)
 
+    def contradicts(self, other: "PackedJob") -> bool:
+        """Whether the two saw different versions of the user's folders."""
+        return any(
+            ours.contradicts(theirs) for ours in (self.tree, self.nearby) for theirs in (other.tree, other.nearby)
+        )
+
     @property
     def arch(self) -> str | None:
         """None if the program left it to NVRTC."""
         return [None, *values(parse(self.request.flags), "gpu-architecture")][-1]
 
 
-def same_files(paths: Iterable[str], directory: str) -> dict[str, str]:
+def same_files(identities: Mapping[str, Hashable]) -> dict[str, str]:
     """For each path that leads to the same file as an earlier path, the earliest such path."""
-    firsts: dict[tuple[int, int], str] = {}
-    same = {}
-    for path in sorted(paths):
-        with suppress(OSError):
-            info = os.stat(os.path.join(directory, path))
-            if (first := firsts.setdefault((info.st_dev, info.st_ino), path)) != path:
-                same[path] = first
-    return same
+    firsts: dict[Hashable, str] = {}
+    return {path: first for path in sorted(identities) if (first := firsts.setdefault(identities[path], path)) != path}
+
+
+def identities_on_disk(paths: Iterable[str], directory: str) -> dict[str, Hashable]:
+    """For `same_files`."""
+    signatures = ((path, files.look_without_reading(os.path.join(directory, path))[1]) for path in paths)
+    return {path: signature[:2] for path, signature in signatures if signature}
+
+
+def with_placeholders(texts: Mapping[str, bytes], others: Iterable[str], same: Mapping[str, str]) -> dict[str, bytes]:
+    """The `texts`, and a placeholder for each of the `others` that is not just another path to one of them."""
+    by_first = {same.get(path, path): text for path, text in texts.items()}
+    return {path: by_first.get(same.get(path, path), PLACEHOLDER) for path in sorted({*texts, *others})}
+
+
+def placeholder_read_by(result: wire.Result) -> str | None:
+    """The path of the placeholder that ended the compile, if one did."""
+    return result.read[-1] if result.status and result.read and PLACEHOLDER.decode().strip() in result.log else None
 
 
 def reads_another_file(path: str) -> LeftOut:
-    return LeftOut(f"it reads {path}, which its pack does not hold")
+    return LeftOut(f"it reads {path}, which its pack does not hold. If that is yours, pack the job from its source")

@@ -11,6 +11,7 @@ from .._base.errors import ConfigError
 from .._base.machine import absolute
 from .._cache import Keys, why_uncacheable
 from .._cache.entries import first_to_serve, keys_to_try, why_no_entry
+from .._cache.spoiled import fault_in
 from .._resolve.resolver import ResolvedJob
 from .format import Compiler, Pack
 
@@ -46,7 +47,7 @@ class Packs:
         objection = None
         for candidate, digests in jobs:
             keys = keys_to_try(self._keys.of(candidate, digests), candidate)
-            found = first_to_serve(chain.from_iterable(map(pack.entries, keys)), keys[0], candidate)
+            found = first_to_serve(chain.from_iterable(map(pack.entries, keys)), keys[0], candidate, fault_in)
             if isinstance(found, wire.Result):
                 return found
             objection = objection or found

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.files import digest_of
@@ -30,9 +30,26 @@ def arch_for(packed: PackedJob, wanted: str | None) -> str | None:
 
 
 def identity(packed: PackedJob, arch: str | None) -> Hashable:
-    """Equal for packed jobs that become the same job."""
-    request = wire.pack(packed.request._replace(flags=_flags_for(packed, arch)))
-    return digest_of(request), packed.cache_key, packed.tree.identity, packed.nearby.identity
+    """Equal for packed jobs that become the same job, though perhaps among other headers."""
+    return digest_of(wire.pack(packed.request._replace(flags=_flags_for(packed, arch)))), packed.cache_key
+
+
+def best_sources(jobs: Iterable[PackedJob], arch: str | None) -> list[PackedJob]:
+    """Of packed jobs that become the same job, one for each version of the headers.
+
+    Each holds only the headers that its own architecture read. So the job for the nearest architecture is taken.
+    """
+
+    def distance(packed: PackedJob) -> tuple[object, ...]:
+        own, wanted = _ARCH.fullmatch(packed.arch or ""), _ARCH.fullmatch(arch or "")
+        gap = int(wanted[2]) - int(own[2]) if own and wanted else 0
+        return packed.arch != arch, gap < 0, abs(gap), -packed.seconds, packed.tree.identity
+
+    chosen: dict[Hashable, PackedJob] = {}
+    for packed in sorted(jobs, key=distance):
+        if all(other.arch == packed.arch or other.contradicts(packed) for other in chosen.values()):
+            chosen.setdefault((packed.tree.identity, packed.nearby.identity), packed)
+    return list(chosen.values())
 
 
 def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> ResolvedJob:

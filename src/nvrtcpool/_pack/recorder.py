@@ -1,14 +1,20 @@
-"""Records a server's jobs in a pack. The file is written again from time to time, in case `run` itself is killed."""
+"""Records a server's jobs in a pack. The file is written again from time to time, in case `run` itself is killed.
 
+A recording replaces the pack that it finds. But several recorders may run at once, as under `mpirun`. So each writes
+under a lock, and first takes over the jobs that other recorders have written since it began.
+"""
+
+import fcntl
 import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
-from nvrtcpool_worker.common import scanner, wire
+from nvrtcpool_worker.common import files, scanner, wire
 from nvrtcpool_worker.common.flags import parse, search_path
 
 from .._base.errors import ConfigError
@@ -16,6 +22,7 @@ from .._base.threads import Helpers
 from .._cache import Keys, is_worth_keeping
 from .._resolve.resolver import ResolvedJob
 from .contents import Contents
+from .format import Pack
 from .jobs import LeftOut
 
 _REST = 20  # times as long as a write took, before the next write
@@ -27,19 +34,21 @@ WhileNone = Callable[[Callable[[ResolvedJob], bool]], AbstractContextManager[Non
 
 class Recorder:
     def __init__(self, path: object, keys: Keys) -> None:
-        self._contents = Contents(path, keys)
+        self._contents = Contents(path, keys, is_recording=True)
         self.path = self._contents.path
         self.left_out: Counter[str] = Counter()  # by the reason
         self._adding, self._writing = threading.Lock(), threading.Lock()
         self._thread, self._written = Helpers("record", 1), 0
-        self._is_new = not os.path.exists(self.path)
-        if self._is_new:
-            self._contents.write()
+        self._last_written = b""  # the file's digest
+        with self._locked() as found:
+            self._earlier_pack = files.signature_of(found)
+            if not found.st_size:
+                self._write(self._contents.encode())
 
     def abandon(self) -> None:
         """For a command that never started."""
-        if self._is_new:
-            with suppress(OSError):
+        with suppress(ConfigError), self._locked():
+            if self._is_as_we_wrote_it():
                 os.unlink(self.path)
 
     def add(self, job: ResolvedJob, result: wire.Result, while_none: WhileNone) -> None:
@@ -48,7 +57,7 @@ class Recorder:
             return
         with self._adding:
             try:
-                if self._contents.add(job, result, first_stays=True):
+                if self._contents.add(job, result):
                     self._thread.run(partial(self._write_meanwhile, while_none))
             except Exception as exception:  # the program must get its binary all the same
                 self.left_out[str(exception) if isinstance(exception, LeftOut) else repr(exception)] += 1
@@ -56,10 +65,9 @@ class Recorder:
     def finish(self) -> int:
         """The number of jobs. Without any, an earlier pack stays as it is. Raises ConfigError."""
         with self._writing:
-            if (count := len(self._contents.items)) > self._written:
-                self._contents.write()
-                self._written = count
-            return count
+            if self._contents.items:  # even if all are written: a recorder that began since would replace that pack
+                self._merge_and_write(len(self._contents.items), self._contents.encode())
+            return len(self._contents.items)
 
     def _write_meanwhile(self, while_none: WhileNone) -> None:
         if (count := len(self._contents.items)) <= self._written:
@@ -69,10 +77,42 @@ class Recorder:
             data = self._contents.encode()
             with while_none(self._may_probe_our_folder), self._writing:
                 if count > self._written:
-                    self._contents.write(data)
-                    self._written = count
+                    self._merge_and_write(count, data)
                     time.sleep(_TICK_SECONDS)
         time.sleep(_REST * (time.thread_time() - began + _TICK_SECONDS))
+
+    def _merge_and_write(self, count: int, data: bytes) -> None:
+        """`data` is the pack with the first `count` jobs. It is what gets written unless there is more to merge."""
+        with self._locked() as found:
+            if found.st_size and files.signature_of(found) != self._earlier_pack and not self._is_as_we_wrote_it():
+                self._contents.adopt(Pack(self.path))
+                count, data = len(self._contents.items), self._contents.encode()
+            self._write(data)
+            self._written = count
+
+    def _write(self, data: bytes) -> None:
+        self._contents.write(data)
+        self._last_written = files.digest_of(data)
+
+    def _is_as_we_wrote_it(self) -> bool:
+        return files.digest_of(Path(self.path).read_bytes()) == self._last_written
+
+    @contextmanager
+    def _locked(self) -> Iterator[os.stat_result]:
+        """Keeps other recorders from writing. The lock is on the pack itself, which is made empty if there is none."""
+        try:
+            while True:
+                with open(self.path, "ab") as file:
+                    with suppress(OSError):  # some file systems have no locks
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                    found = os.fstat(file.fileno())
+                    if os.path.exists(self.path) and os.path.samestat(
+                        found, os.stat(self.path)
+                    ):  # else it was replaced
+                        yield found
+                        return
+        except OSError as error:
+            raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
 
     def _may_probe_our_folder(self, job: ResolvedJob) -> bool:
         """A write changes the pack's folder. The result of a compile that probed it meanwhile could not be kept."""

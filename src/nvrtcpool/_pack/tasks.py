@@ -1,8 +1,10 @@
 """What is to be compiled for a pack, and in which order."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from .._base.arch import NATIVE, normalise
 from .._base.errors import ConfigError
@@ -45,15 +47,16 @@ def checked_archs(archs: object) -> Sequence[str | None]:
 
 def tasks_for(jobs: Iterable[Job | PackedJob], archs: Sequence[str | None]) -> list[Task]:
     """The longest first. A job that several packs hold, or one pack for several architectures, is there once."""
-    tasks: dict[Hashable, Task] = {}
-    for number, job in enumerate(sorted(jobs, key=_expected_work, reverse=True)):
-        for arch in archs:
-            if isinstance(job, PackedJob):
-                arch = rebuild.arch_for(job, arch)
-                tasks.setdefault(rebuild.identity(job, arch), Task(job, arch))
-            else:
-                tasks[number, arch] = Task(job, arch)
-    return list(tasks.values())
+    tasks: list[Task] = []
+    alike: defaultdict[tuple[Hashable, str | None], list[PackedJob]] = defaultdict(list)
+    for job, arch in product(jobs, archs):
+        if isinstance(job, PackedJob):
+            arch = rebuild.arch_for(job, arch)
+            alike[rebuild.identity(job, arch), arch].append(job)
+        else:
+            tasks.append(Task(job, arch))
+    tasks += (Task(job, arch) for (_, arch), packed in alike.items() for job in rebuild.best_sources(packed, arch))
+    return sorted(tasks, key=lambda task: _expected_work(task.origin), reverse=True)
 
 
 def _expected_work(job: Job | PackedJob) -> tuple[float, int]:

@@ -3,45 +3,82 @@
 import os
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common.flags import parse, search_path
 
 from .._bundle import snapshot
-from .jobs import Tree, same_files
+from .._cache.path_uses import TextOf
+from .jobs import Tree, identities_on_disk, same_files, with_placeholders
+
+Digests = dict[str, bytes]  # by path, as in a list of dependencies
 
 
 class Trees:
-    """Jobs that begin with the same headers share a tree, so a library's headers are searched and kept once."""
+    """A pack is given away, so a job's tree holds only the files that its compile read.
 
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Tree] = {}
-        self._texts: dict[bytes, bytes] = {}
+    A recording is to be rebuilt for other architectures, which may read other headers. So `with_includes`, a tree also
+    holds each header that an `#include` names, whatever the conditions around it.
+    """
 
-    def of(self, request: wire.Compile, dependencies: tuple[wire.Dependency, ...]) -> tuple[Tree, Tree]:
+    def __init__(self, *, with_includes: bool) -> None:
+        self._with_includes = with_includes
+        self._trees: dict[Hashable, Tree] = {}
+        self._included: dict[Hashable, Digests] = {}
+        self._texts: dict[bytes, bytes] = {}  # by their digests
+
+    def of(
+        self, request: wire.Compile, dependencies: tuple[wire.Dependency, ...], text_of: TextOf | None
+    ) -> tuple[Tree, Tree]:
         """A `PackedJob`'s `tree` and `nearby`. Raises OSError and ConfigError.
 
-        For another architecture, a compile may read other headers. So includes count whatever their conditions.
-        A pack is given away, so a string in a macro counts only if it looks like a header's name.
+        `text_of` gives the headers of a job that was compiled among copies.
         """
-        search = snapshot.Search.of(request, snapshot.HEADER_SUFFIXES)
-        starts = {path: files.look(os.path.join(request.directory, path))[0] for path in search.starts}
-        starts |= {path: digest for path, digest, _ in dependencies if not files.in_toolkit(path, request.toolkit_dirs)}
-        present = {path: digest for path, digest in starts.items() if files.is_contents(digest)}
-        search = replace(search, operands=frozenset())
-        if (tree := self._known.get(identity := (replace(search, name=""), frozenset(present.items())))) is None:
-            found = snapshot.take(search, guess=False, also=present)
-            texts = {path: self._texts.setdefault(text, text) for path, text in sorted(found.files.items())}
-            tree = Tree(texts, *surroundings(request, found.looked_at), same=same_files(texts, request.directory))
-            if changed := next(tree.other_files_in(request, dependencies), None):
-                raise OSError(f"{changed} has changed since the compile")
-            self._known[identity] = tree
-        in_tree = {*tree.folders, *tree.absent}
-        nearby = (tuple(path for path in paths if path not in in_tree) for paths in surroundings(request, starts))
-        return tree, Tree({}, *nearby)
+        own = [item for item in dependencies if not files.in_toolkit(item[0], request.toolkit_dirs)]
+        digests = {path: digest for path, digest, _ in own}
+        digests |= dict.fromkeys(_parents_of_absent(request, digests), files.FOLDER)
+        if self._with_includes:
+            read = {path: digest for path, digest in digests.items() if files.is_contents(digest)}
+            digests |= self._includes(request, read) | read
+        paths = [path for path, digest in digests.items() if digest not in (files.ABSENT, files.FOLDER)]
+        if text_of:
+            same = same_files({path: signature[:2] for path, _, signature in own if signature})
+        else:
+            same = same_files(identities_on_disk(paths, request.directory))
+
+        # Jobs that differ only in the folder of their source still share the large tree.
+        folder = os.path.dirname(request.name)
+        nearby = {path: digests.pop(path) for path in digests.keys() - paths if folder in (path, os.path.dirname(path))}
+        if (identity := (frozenset(digests.items()), frozenset(same.items()))) not in self._trees:
+            held = (path for path in paths if files.is_contents(digests[path]))
+            texts = {path: self._text(os.path.join(request.directory, path), digests[path], text_of) for path in held}
+            self._trees[identity] = _tree(with_placeholders(texts, paths, same), digests, same)
+        return self._trees[identity], _tree({}, nearby, {})
+
+    def _text(self, path: str, digest: bytes, text_of: TextOf | None) -> bytes:
+        if digest not in self._texts:
+            text = text_of(digest) if text_of else Path(path).read_bytes()
+            if files.digest_of(text) != digest:
+                raise OSError(f"{path} has changed since the compile")
+            self._texts[digest] = text
+        return self._texts[digest]
+
+    def _includes(self, request: wire.Compile, read: Digests) -> Digests:
+        """What the job's real includes lead to. A library's headers are searched once for all its jobs."""
+        search = snapshot.Search.of(request)
+        starts = {path: files.look(os.path.join(request.directory, path))[0] for path in search.paths(search.included)}
+        present = {path: digest for path, digest in (read | starts).items() if files.is_contents(digest)}
+        if (identity := (search.directory, search.folders, frozenset(present.items()))) not in self._included:
+            found = snapshot.take(replace(search, included=frozenset()), guess=False, also=present)
+            digests = {path: found.looked_at[path] for path in found.files}
+            self._texts |= {digests[path]: text for path, text in found.files.items()}
+            self._included[identity] = surroundings(request, found.looked_at) | digests
+        return surroundings(request, starts) | self._included[identity]
 
 
-def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The folders in which a search looked, and the first missing part of each path that it did not find."""
+def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> Digests:
+    """The user's folders in which a search looked, and the first missing part of each path that it did not find."""
 
     def full(path: str) -> str:
         return os.path.join(request.directory, path)
@@ -55,4 +92,20 @@ def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> tuple
         present = {each for each in parents if not each.strip("/") or os.path.isdir(full(each))}
         absent |= {path for path in missing if os.path.dirname(path) in present and not os.path.exists(full(path))}
         folders, missing = folders | present, parents - present
-    return tuple(sorted(folders)), tuple(sorted(absent))
+    return dict.fromkeys(folders, files.FOLDER) | dict.fromkeys(absent, files.ABSENT)
+
+
+def paths_with(digest: bytes, digests: Digests) -> tuple[str, ...]:
+    return tuple(sorted(path for path in digests if digests[path] == digest))
+
+
+def _tree(texts: dict[str, bytes], digests: Digests, same: dict[str, str]) -> Tree:
+    return Tree(texts, paths_with(files.FOLDER, digests), paths_with(files.ABSENT, digests), same=same)
+
+
+def _parents_of_absent(request: wire.Compile, digests: Digests) -> set[str]:
+    """A compile lists only the first missing part of a path, so its parent exists, unless it is a searched folder."""
+    searched = set(map(files.tidy, (os.path.dirname(request.name), *search_path(parse(request.flags)))))
+    return {
+        os.path.dirname(path) for path in paths_with(files.ABSENT, digests) if path not in searched
+    } - digests.keys()

@@ -18,7 +18,7 @@ from .._cache import is_worth_keeping
 from .._cache.roots import hidden_from_code, paths_in
 from .._resolve.resolver import ResolvedJob
 from .copy import Copy, can_label
-from .jobs import LeftOut, reads_another_file
+from .jobs import LeftOut, placeholder_read_by, reads_another_file
 
 _ONLY_IN_PLACE = "its result may depend on the paths of its files, so it can be rebuilt only where they lie"
 
@@ -37,6 +37,8 @@ class Trial:
     def after(self, result: wire.Result) -> wire.Result | None:
         """The job's own result, or None if `job` has changed and must be compiled. Raises LeftOut."""
         result = self._without_root_in_log(result)
+        if placeholder := placeholder_read_by(result):
+            raise reads_another_file(self.copy.original_path(placeholder))
         if result.dependencies is None or not is_worth_keeping(self.job, result):
             return result
         dependencies, name = self._original_dependencies(result.dependencies), self._request.name
@@ -60,11 +62,10 @@ class Trial:
         return result._replace(dependencies=dependencies, read=tuple(read))
 
     def _moved(self, path: str) -> str:
-        return (
-            self.copy.root + path
-            if path.startswith("/") and not files.in_toolkit(path, self._request.toolkit_dirs)
-            else path
-        )
+        return self.copy.root + path if path.startswith("/") and not self._in_toolkit(path) else path
+
+    def _in_toolkit(self, path: str) -> bool:
+        return files.in_toolkit(path, self._request.toolkit_dirs)
 
     def _among_copies(self) -> wire.Compile:
         request, flags = self._request, list[str]()
@@ -77,11 +78,7 @@ class Trial:
         )
 
     def _is_copy(self, path: str) -> bool:
-        return not (
-            path in self._redirections
-            or path in self._request.headers
-            or files.in_toolkit(path, self._request.toolkit_dirs)
-        )
+        return not (path in self._redirections or path in self._request.headers or self._in_toolkit(path))
 
     def _without_root_in_log(self, result: wire.Result) -> wire.Result:
         root = self.copy.root
@@ -92,18 +89,19 @@ class Trial:
         return bool(paths_in(result, [self.copy.root]))
 
     def _original_dependencies(self, dependencies: tuple[wire.Dependency, ...]) -> tuple[wire.Dependency, ...]:
-        found = {path: self.copy.tree.digests[path] for path in self._redirections}
-        for path, digest, _ in (each for each in dependencies if each[0] not in self._redirections):
+        """The copies' signatures still say which paths are one file."""
+        found: dict[str, wire.Dependency] = {}
+        for path, digest, signature in dependencies:
             original = self.copy.original_path(path)
+            if path in self._redirections:  # if its file was read, its copy is listed too
+                found.setdefault(path, (path, files.UNREAD, None))
+                continue
             if digest == files.ABSENT and any(each.startswith(f"{path}/") for each in self._redirections):
                 raise LeftOut(_ONLY_IN_PLACE)  # it probed an absolute path, whose folder this machine lacks
-            if not files.is_contents(digest) or files.in_toolkit(path, self._request.toolkit_dirs):
-                found[original] = digest
-            elif known := self.copy.original_digest(path, digest):
-                found[original] = known
-            else:
-                raise reads_another_file(original)
-        return tuple((*each, None) for each in found.items())
+            if files.is_contents(digest) and not self._in_toolkit(path):
+                digest = self.copy.original_digest(path, digest)
+            found[original] = original, digest, signature and signature[:2]
+        return tuple(found.values())
 
     def _check_labels_can_do(self, read: list[str], *, is_known: bool) -> None:
         name = wire.to_c(self._request.name)

@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common import printed, wire
 
 from .._base.errors import ConfigError, PoolClosed
 from .._base.threads import log, new_queue, take
@@ -149,6 +149,13 @@ class Packer:
         if reply is None:
             return False
         may_fail = packed is not None and packed.fails
+        if (
+            packed
+            and not may_fail
+            and isinstance(reply, wire.Result)
+            and (missing := printed.missing_header(reply.log))
+        ):
+            raise reads_another_file(missing)
         if not isinstance(reply, wire.Result) or (reply.status and not (may_fail and is_worth_keeping(job, reply))):
             error = to_result(work.task.job, job, reply, backend.hellos.get(job.toolkit.library))
             assert isinstance(error, Exception)

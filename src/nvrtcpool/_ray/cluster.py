@@ -22,7 +22,7 @@ from .._pool.config import PoolConfig
 from .._workers.backend import Backend
 from .._workers.submission import QUEUED, RUNNING, Jobs, Submission
 from .node import Introduction, Node, NodeReply, files_unavailable, fingerprint
-from .shipping import Shipment, Shipper
+from .shipping import Shipment, Shipper, as_found_here
 
 _REFRESH_SECONDS = 1.0  # between looks for new nodes
 _RESERVE_SECONDS = 20.0  # before asking a node for fewer CPUs, since other actors may hold some
@@ -223,12 +223,18 @@ class Cluster(Backend):
     ) -> None:
         if member.calls.get(job) is not call:  # cancelled, or already sent elsewhere
             return
-        reply, is_exact, spans = (failure, False, ()) if (failure := done.exception()) else done.result()
+        reply, spans, wanted = (failure, (), None) if (failure := done.exception()) else done.result()
         if isinstance(reply, BaseException):
             self._lose(member, reply)
             return
-        del member.calls[job]
         job.account.spans += spans
-        if isinstance(reply, wire.Result) and not reply.status:
-            reply = shipment.with_dependencies(reply, job.job, is_exact)
-        self._jobs.end(job, reply)
+        if isinstance(reply, wire.Result):
+            reply, difference = as_found_here(reply, job.job)
+            if difference:
+                self._refuse(member, f"its toolkit's copy of {difference} differs")  # which queues its jobs again
+                return
+        del member.calls[job]
+        if wanted and self._shipper.add_file(shipment, wanted):
+            self._jobs.move(job, QUEUED)
+        else:
+            self._jobs.end(job, reply)

@@ -14,13 +14,14 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import files, printed, wire
 
 from .._base.errors import Error, NvrtcUnavailable
-from .._bundle.relocated import RelocatedTree
+from .._bundle.relocated import RelocatedTree, with_label
+from .._cache import is_worth_keeping
 from .._cache.libraries import digests_of
 from .._cache.roots import paths_in
 from .._cuda.toolkit import Toolkit, find_toolkit, header_version
 from .._model.outcomes import Stats
 from .._pack.copy import Copy, check_can_be_copied
-from .._pack.jobs import LeftOut
+from .._pack.jobs import PLACEHOLDER, LeftOut, placeholder_read_by
 from .._pack.jobs import Tree as PackedTree
 from .._pack.trial import Trial
 from .._resolve.memory import MemoryLimit
@@ -29,6 +30,10 @@ from .._workers.account import Account, Span
 from .._workers.manager import Manager
 from .._workers.submission import Death, Reply, Stored, Submission
 from .shipping import Tree
+
+_CCCL = "cub", "cuda", "nv", "thrust"
+
+Run = Callable[[wire.Compile], Awaitable[Reply]]
 
 
 class Introduction(NamedTuple):
@@ -39,15 +44,33 @@ class Introduction(NamedTuple):
 
 @lru_cache(maxsize=4)
 def fingerprint(toolkit: Toolkit) -> object:
-    """Equal on two machines if they have the same library and the same release of headers."""
+    """Equal on two machines if they have the same library, the same release of headers, and the same CCCL.
+
+    Other libraries may keep their headers in the same folders, and a node need not have those. So the rest is compared
+    job by job, as far as it is read.
+    """
     library = digests_of(files.library_files(toolkit.library))
-    return library, [header_version(folder) for folder in toolkit.include_dirs]
+    cccl = [
+        sorted(
+            (str(path.relative_to(folder)), files.look(str(path))[0])
+            for name in _CCCL
+            for path in Path(folder, name).rglob("*")
+        )
+        for folder in toolkit.include_dirs
+    ]
+    return library, [header_version(folder) for folder in toolkit.include_dirs], files.digest_of(wire.pack(cccl))
 
 
 class NodeReply(NamedTuple):
-    reply: Reply
-    is_exact: bool = False  # whether it is known to be what a local pool gives
+    """Its paths are the submitter's."""
+
+    reply: Reply  # a result lists its dependencies only if it is known to be what a local pool gives among those files
     spans: tuple[Span, ...] = ()
+    wanted: str | None = None  # the file whose placeholder ended the compile
+
+
+class _Wanted(Exception):
+    """A compile has read the placeholder at this absolute path."""
 
 
 class Node:
@@ -77,41 +100,58 @@ class Node:
         folders = self._toolkit.folders(job.request.std_headers) if job.request.toolkit_dirs else ()  # as under `run`
         request = job.request._replace(headers=self._texts(tree.in_memory), toolkit_dirs=folders, track=False)
 
+        moved = dataclasses.replace(job, request=request)
+
         async def run(request: wire.Compile) -> Reply:
-            sent = dataclasses.replace(job, request=request, toolkit=self._toolkit)
-            return self._for_submitter(await self._run(sent, priority, account), request, job.name)
+            reply = await self._run(dataclasses.replace(job, request=request, toolkit=self._toolkit), priority, account)
+            if isinstance(reply, wire.Result) and (path := placeholder_read_by(reply)):
+                root = request.directory.removesuffix(os.path.normpath(tree.directory))
+                raise _Wanted(os.path.normpath(os.path.join(request.directory, path)).removeprefix(root))
+            return self._for_submitter(reply, request, job.name)
 
         try:
             try:
-                reply, is_exact = await self._exactly(dataclasses.replace(job, request=request), key, run), True
+                reply = await self._exactly(moved, key, run)
             except LeftOut as reason:
                 if job.for_pack:
                     return NodeReply(files_unavailable(f"it cannot be packed on {socket.gethostname()}: {reason}"))
-                reply, is_exact = await run(self._relocation(key).request(request, self._texts(tree.files))), False
+                reply = await self._nearly(request, key, run)
+        except _Wanted as wanted:
+            return NodeReply(files_unavailable(f"{wanted} cannot be sent to a node"), tuple(account.spans), str(wanted))
         except OSError as error:  # the job's own doing, such as a path that is too long, and no reason to lose a node
             message = f"cannot copy the files of {job.name} to {socket.gethostname()}: {error}"
             return NodeReply(files_unavailable(message))
-        if isinstance(reply, wire.Result) and job.for_pack:
+        if isinstance(reply, wire.Result):
             reply = _with_toolkit(reply, dict(zip(folders, job.request.toolkit_dirs, strict=True)))
-        elif isinstance(reply, wire.Result):
-            reply = reply._replace(read=None, dependencies=None)
-        return NodeReply(reply, is_exact, tuple(account.spans))
+        return NodeReply(reply, tuple(account.spans))
 
-    async def _exactly(self, job: ResolvedJob, key: str, run: Callable[[wire.Compile], Awaitable[Reply]]) -> Reply:
+    async def _exactly(self, job: ResolvedJob, key: str, run: Run) -> Reply:
         """Among the user's own files, or among copies that are found to make no difference. Raises LeftOut."""
-        tree = self._trees[key]
-        in_place = (job.for_pack or job.settings.records_paths) and tree.is_here()
+        in_place = (job.for_pack or job.settings.records_paths) and self._trees[key].is_here()
         trial = None if in_place else Trial(self._copy(key, job), job)
         while True:
             request = trial.job.request if trial else job.request
             assert isinstance(request, wire.Compile)
-            reply = await run(request._replace(track=job.for_pack or not in_place, submitted_ns=time.time_ns()))
+            reply = await run(request._replace(track=True, submitted_ns=time.time_ns()))
             if not (trial and isinstance(reply, wire.Result)):
                 return reply
             if reply.dependencies is None and not reply.status:
                 raise LeftOut("its result depends on the clock, or on files that cannot all be known")
             if result := trial.after(reply):
-                return result
+                return result if is_worth_keeping(job, result) else _unlisted(result)
+
+    async def _nearly(self, request: wire.Compile, key: str, run: Run) -> Reply:
+        """Among copies whose paths may show in the result.
+
+        Only the first compile has all the warnings, and only the second has the source's true `__FILE__`.
+        """
+        moved = self._relocation(key).request(request, self._files(key))
+        reply = first = await run(moved)
+        if isinstance(first, wire.Result) and not first.status:
+            reply = await run(with_label(moved, request))
+            if isinstance(reply, wire.Result) and not reply.status:
+                reply = reply._replace(log=first.log.replace(moved.name, request.name))
+        return _unlisted(reply) if isinstance(reply, wire.Result) else reply
 
     def _for_submitter(self, reply: Reply, request: wire.Compile, name: str) -> Reply:
         """Our paths and our speed mean nothing to the submitter."""
@@ -151,31 +191,41 @@ class Node:
         check_can_be_copied(job, "this node cannot see them")
         if key not in self._copies:
             tree = self._trees[key]
-            packed = PackedTree(self._texts(tree.files), tree.folders, same=tree.same)
+            packed = PackedTree(self._files(key), tree.folders, same=tree.same)
             self._copies[key] = Copy(packed, tree.directory, (), self._folder.name)
         return self._copies[key]
 
     def _relocation(self, key: str) -> RelocatedTree:
         if key not in self._relocated:
             relocated = RelocatedTree(Path(self._folder.name, key), self._trees[key].directory)
-            relocated.write_headers(self._texts(self._trees[key].files))
+            relocated.write_headers(self._files(key))
             self._relocated[key] = relocated
         return self._relocated[key]
 
+    def _files(self, key: str) -> dict[str, bytes]:
+        return dict.fromkeys(self._trees[key].placeholders, PLACEHOLDER) | self._texts(self._trees[key].files)
+
     def _texts(self, digests: dict[str, bytes]) -> dict[str, bytes]:
         return {name: self._contents[digest] for name, digest in digests.items()}
+
+
+def _unlisted(result: wire.Result) -> wire.Result:
+    """Without the lists of files, which have this node's paths."""
+    return result._replace(read=None, dependencies=None)
 
 
 def _with_toolkit(result: wire.Result, folders: dict[str, str]) -> wire.Result:
     """`folders` leads from each of our toolkit's folders to the submitter's."""
     moves = {f"{ours}/": f"{theirs}/" for ours, theirs in folders.items() if ours != theirs}
     if result.dependencies is None or paths_in(result, moves):
-        return result._replace(dependencies=None)
+        return _unlisted(result)
 
     def moved(path: str) -> str:
         return next((theirs + path[len(ours) :] for ours, theirs in moves.items() if path.startswith(ours)), path)
 
-    dependencies = tuple((moved(path), digest, None) for path, digest, _ in result.dependencies)
+    dependencies = tuple(
+        (moved(path), digest, signature and signature[:2]) for path, digest, signature in result.dependencies
+    )
     return result._replace(dependencies=dependencies, read=result.read and tuple(map(moved, result.read)))
 
 

@@ -1,13 +1,19 @@
-"""Prepares a job's headers for nodes that cannot see this machine's files."""
+"""Prepares a job's headers for nodes that cannot see this machine's files.
+
+A node gets the contents of the headers that a real `#include` names. Of any other file that the job may mean, it gets
+only the path, and puts a placeholder there. If a compile reads a placeholder, the job is sent again with that file.
+"""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common import files, scanner, wire
 
 from .._bundle import snapshot
-from .._pack.jobs import same_files
-from .._pack.trees import surroundings
+from .._pack.jobs import PLACEHOLDER, identities_on_disk, same_files, with_placeholders
+from .._pack.trees import paths_with, surroundings
 from .._resolve.resolver import ResolvedJob
 
 _MAX_REMEMBERED = 256
@@ -20,15 +26,18 @@ class Tree:
     directory: str
     files: dict[str, bytes]
     in_memory: dict[str, bytes]
+    placeholders: tuple[str, ...]
     absent: tuple[str, ...]  # where the user's folders hold nothing, though an include would look
     folders: tuple[str, ...]  # in which includes would look
     same: dict[str, str]  # the paths that lead to one file
 
     def is_here(self) -> bool:
-        digests = dict.fromkeys(self.absent, files.ABSENT) | self.files
+        digests = dict.fromkeys(self.absent, files.ABSENT) | dict.fromkeys(self.placeholders, files.UNREAD) | self.files
         digests |= dict.fromkeys(filter(None, self.folders), files.FOLDER)
         expected = [(path, digest, None) for path, digest in digests.items()]
-        return os.access(self.directory, os.X_OK) and files.unchanged(expected, self.directory)
+        if not (os.access(self.directory, os.X_OK) and files.unchanged(expected, self.directory)):
+            return False
+        return self.same == same_files(identities_on_disk([*self.files, *self.placeholders], self.directory))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,19 +45,7 @@ class Shipment:
     key: str  # of the tree
     tree: Tree
     contents: dict[bytes, bytes]
-    dependencies: tuple[wire.Dependency, ...] | None
-
-    def with_dependencies(self, result: wire.Result, job: ResolvedJob, is_exact: bool) -> wire.Result:
-        """A result that may not be what a local pool gives stays out of the cache."""
-        assert isinstance(job.request, wire.Compile)
-        # A fallback's headers were collected anew, and may not be the headers on which the earlier attempts failed.
-        keep = job.request.track and not (job.request.failed and self.tree.files)
-        if job.for_pack:  # the node has listed them
-            return result if keep else result._replace(dependencies=None)
-        if self.dependencies is None or not is_exact:
-            return result
-        read = tuple(path for path, digest, _ in self.dependencies if files.is_contents(digest))
-        return result._replace(read=read, dependencies=self.dependencies if keep else None)
+    dependencies: tuple[wire.Dependency, ...] | None  # it can be sent again while these are unchanged
 
 
 class Shipper:
@@ -56,8 +53,10 @@ class Shipper:
 
     def __init__(self) -> None:
         self._known: dict[tuple[snapshot.Search, frozenset[tuple[str, bytes]]], Shipment] = {}
+        self._wanted: defaultdict[str, set[str]] = defaultdict(set)  # the placeholders that were read, by directory
 
     def shipment(self, request: wire.Compile) -> Shipment:
+        """Raises OSError and ConfigError."""
         search = snapshot.Search.of(request)
         identity = search, frozenset(request.headers.items())
         known = self._known.get(identity)
@@ -65,11 +64,50 @@ class Shipper:
             return known
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
-        shipment = self._known[identity] = _pack(request, snapshot.take(search))
+        possible = snapshot.take(search)
+        included = snapshot.take(search, guess=False, also=self._wanted[request.directory] & possible.files.keys())
+        shipment = self._known[identity] = _pack(request, included.files, possible)
         return shipment
 
+    def add_file(self, shipment: Shipment, path: str) -> bool:
+        """From now on, sends the file whose placeholder was read at this absolute path. False if there is none."""
+        directory, placeholders = shipment.tree.directory, shipment.tree.placeholders
+        wanted = {name for name in placeholders if os.path.normpath(os.path.join(directory, name)) == path}
+        self._wanted[directory] |= wanted
+        self._known.clear()
+        return bool(wanted)
 
-def _pack(request: wire.Compile, snapshot: snapshot.Snapshot) -> Shipment:
+
+def as_found_here(result: wire.Result, job: ResolvedJob) -> tuple[wire.Result, str | None]:
+    """Checks a node's result against this machine's files. It keeps its dependencies only if it may be stored.
+
+    Also gives the path of a toolkit's header that the node read with other contents, if there is one.
+    """
+    request, listed = job.request, result.dependencies
+    assert isinstance(request, wire.Compile)
+    if listed is None:
+        return result, None
+    here: list[wire.Dependency] = []
+    for path, digest, _ in listed:
+        look = files.look if files.is_contents(digest) else files.look_without_reading
+        found, signature = look(os.path.join(request.directory, path))
+        here.append((path, found, signature))
+        differs = found != digest and files.is_contents(found)
+        if differs and files.in_toolkit(path, request.toolkit_dirs):
+            return result._replace(dependencies=None), path
+
+    def own(dependencies: Iterable[wire.Dependency]) -> list[wire.Dependency]:
+        return [item for item in dependencies if not files.in_toolkit(item[0], request.toolkit_dirs)]
+
+    is_same = [item[:2] for item in here] == [item[:2] for item in listed] and files.unchanged(
+        own(listed), request.directory
+    )
+    # A pack's job may have been compiled among copies, and a fallback's earlier attempts may have read other headers.
+    keep = request.track and (is_same or job.for_pack) and not (request.failed and scanner.may_read_own_files(request))
+    return result._replace(dependencies=(listed if job.for_pack else tuple(here)) if keep else None), None
+
+
+def _pack(request: wire.Compile, included: dict[str, bytes], possible: snapshot.Snapshot) -> Shipment:
     contents: dict[bytes, bytes] = {}
 
     def by_digest(texts: dict[str, bytes]) -> dict[str, bytes]:
@@ -77,14 +115,16 @@ def _pack(request: wire.Compile, snapshot: snapshot.Snapshot) -> Shipment:
         contents.update({digests[name]: text for name, text in texts.items()})
         return digests
 
-    absent = (path for path, digest, _ in snapshot.dependencies or () if digest == files.ABSENT)
+    same = same_files(identities_on_disk({*included, *possible.files}, request.directory))
+    texts, around = with_placeholders(included, possible.files, same), surroundings(request, possible.looked_at)
     tree = Tree(
         directory=request.directory,
-        files=by_digest(snapshot.files),
+        files=by_digest({path: text for path, text in texts.items() if text != PLACEHOLDER}),
         in_memory=by_digest(request.headers),
-        folders=surroundings(request, snapshot.looked_at)[0],
-        same=same_files(snapshot.files, request.directory),
-        absent=tuple(path for path in absent if not files.in_toolkit(path, request.toolkit_dirs)),
+        placeholders=paths_with(PLACEHOLDER, texts),
+        absent=paths_with(files.ABSENT, around),
+        folders=paths_with(files.FOLDER, around),
+        same=same,
     )
     key = files.digest_of(wire.pack(vars(tree))).hex()
-    return Shipment(key=key, tree=tree, contents=contents, dependencies=snapshot.dependencies)
+    return Shipment(key=key, tree=tree, contents=contents, dependencies=possible.dependencies)

@@ -1,5 +1,6 @@
 """Compiles a saved failure again."""
 
+import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from nvrtcpool_worker.common.wire import Compile, Link, from_c
 from .._base.arch import virtual
 from .._bundle.format import Bundle
 from .._bundle.harmless import harmless
-from .._bundle.relocated import RelocatedTree
+from .._bundle.relocated import RelocatedTree, with_label
 from .._model.binary import Binary
+from .._model.errors import CompileError
 from .._model.job import Job
 from .._model.options import Options
 from .._pool.local import Pool
@@ -35,7 +37,20 @@ def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = Non
     with tempfile.TemporaryDirectory(prefix="nvrtcpool-") as root:
         tree = RelocatedTree(Path(root), request.directory)
         tree.write_headers(bundle.files)
-        return pool.compile(job_of(tree.request(request._replace(flags=flags), bundle.files), timeout))
+        moved = tree.request(request._replace(flags=flags), bundle.files)
+        try:
+            # Only the first compile has all the warnings, and only the second has the source's true `__FILE__`.
+            log = pool.compile(job_of(moved, timeout)).log
+            binary = pool.compile(job_of(with_label(moved, request), timeout))
+        except CompileError as error:
+            rename_source(error, moved.name, request.name)
+            raise
+        return dataclasses.replace(binary, log=log.replace(moved.name, request.name))
+
+
+def rename_source(error: CompileError, moved: str, original: str) -> None:
+    """Has the error speak of the source by its original name."""
+    error.args, error.log = (error.args[0].replace(moved, original),), error.log.replace(moved, original)
 
 
 def job_of(request: Compile, timeout: float) -> Job:

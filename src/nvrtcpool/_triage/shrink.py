@@ -19,14 +19,14 @@ from nvrtcpool_worker.common.wire import Compile, from_c, to_c
 from .._base.errors import ConfigError
 from .._bundle.format import Bundle
 from .._bundle.harmless import harmless
-from .._bundle.relocated import RelocatedTree
+from .._bundle.relocated import RelocatedTree, with_label
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileTimeout, diagnostics
 from .._model.job import DEFAULT_NAME
 from .._pool.local import Pool
 from . import cuts
 from .inline import inlined
-from .replay import for_front_end, job_of
+from .replay import for_front_end, job_of, rename_source
 
 T = TypeVar("T")
 
@@ -36,6 +36,7 @@ _RUN_LENGTHS = (3, 2, 1)
 class _Candidate(NamedTuple):
     request: Compile
     has_files: bool
+    has_label: bool = False  # the source goes by its original name, and so gets no warnings of unused names
 
 
 class _OutOfTime(Exception):
@@ -79,7 +80,9 @@ class Shrinker:
     def reproduce(self) -> None:
         began = time.monotonic()
         try:
-            error = self._failure(self._submit(self._best))
+            if (error := self._failure(self._submit(self._best))) is None:  # it may fail only under its own name
+                self._best = self._best._replace(has_label=True)
+                error = self._failure(self._submit(self._best))
             if type(error).__name__ != self._bundle.error:
                 now = f"fails in another way: {error}" if error else "compiles"
                 raise ConfigError(f"the bundle does not reproduce its {self._bundle.error} here: the job {now}")
@@ -198,10 +201,12 @@ class Shrinker:
 
     def _submit(self, candidate: _Candidate, priority: int = 0) -> Future[Binary]:
         request = candidate.request
-        if candidate.has_files or request.headers:
+        if candidate.has_files or candidate.has_label or request.headers:
             request = self._tree.request(request, self._bundle.files)
         else:
             request = request._replace(name=DEFAULT_NAME)
+        if candidate.has_label:
+            request = with_label(request, candidate.request)
         return self._pool.submit(job_of(request, self._timeout), priority=priority)
 
     def _failure(self, future: Future[Binary]) -> CompileError | None:
@@ -211,7 +216,11 @@ class Shrinker:
         self.tries += 1
         if (error := future.exception()) and not isinstance(error, CompileError):
             raise error
-        return error if isinstance(error, CompileError) else None
+        if not isinstance(error, CompileError):
+            return None
+        name = self._best.request.name
+        rename_source(error, str(self._tree.path_of(name)), name)
+        return error
 
     def _with(self, **fields: object) -> _Candidate:
         return self._best._replace(request=self._best.request._replace(**fields))  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ import stat
 import time
 from _blake2 import blake2b  # hashlib's own, without the time and memory that loading OpenSSL takes
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from . import scanner
 from .flags import Flag, search_path
@@ -12,6 +13,7 @@ from .wire import Compile, Dependency
 
 # Digests for what is not a file's contents.
 ABSENT, FOLDER, UNREADABLE = b"", b"folder", b"unreadable"
+UNREAD = b"file"  # a file whose contents do not matter, as when only `__has_include` has found it
 
 # The coarsest clock of any file system. Within it, a file can change again and keep its times.
 COARSEST_TICK_NS = 2_000_000_000
@@ -21,7 +23,11 @@ _digests: dict[tuple[int, ...], bytes] = {}
 
 
 def look(path: str) -> tuple[bytes, tuple[int, ...] | None]:
-    """The digest of what is at `path`, and a signature that vouches for it while it stays the same."""
+    """The digest of what is at `path`, and for a file its signature.
+
+    A signature begins with the file's device and inode. It ends there if the file is so new that it could change again
+    and keep its times. Otherwise it *vouches* for the digest while it stays the same.
+    """
     try:
         info = os.stat(path)
     except (OSError, ValueError):
@@ -39,11 +45,29 @@ def look(path: str) -> tuple[bytes, tuple[int, ...] | None]:
     except OSError:
         return UNREADABLE, None
     if not settled:
-        return digest, None
+        return digest, signature[:2]
     if len(_digests) >= _MAX_REMEMBERED:
         _digests.clear()
     _digests[signature] = digest
     return digest, signature
+
+
+def look_without_reading(path: str) -> tuple[bytes, tuple[int, ...] | None]:
+    """As `look`, but the digest of any file is `UNREAD`."""
+    try:
+        info = os.stat(path)
+    except (OSError, ValueError):
+        return ABSENT, None
+    if stat.S_ISREG(info.st_mode) and os.access(path, os.R_OK):
+        return UNREAD, signature_of(info)
+    return FOLDER if stat.S_ISDIR(info.st_mode) else UNREADABLE, None
+
+
+@lru_cache(maxsize=4096)
+def hidden_inputs_in(path: str, _digest: bytes) -> scanner.HiddenInputs:
+    """Scans a file, once for each of its versions. Raises OSError."""
+    with open(path, "rb") as file:
+        return scanner.hidden_inputs(file.read())
 
 
 def digest_of(data: bytes) -> bytes:
@@ -51,23 +75,41 @@ def digest_of(data: bytes) -> bytes:
 
 
 def is_contents(digest: bytes) -> bool:
-    return digest not in (ABSENT, FOLDER, UNREADABLE)
+    return digest not in (ABSENT, FOLDER, UNREADABLE, UNREAD)
 
 
-def unchanged(dependencies: Iterable[Dependency], directory: str) -> bool:
+def vouches(signature: tuple[int, ...] | None) -> bool:
+    return signature is not None and len(signature) > 2
+
+
+def unchanged(dependencies: Sequence[Dependency], directory: str) -> bool:
     return first_change(dependencies, directory) is None
 
 
-def first_change(dependencies: Iterable[Dependency], directory: str) -> str | None:
+def first_change(dependencies: Sequence[Dependency], directory: str) -> str | None:
+    """The first path that is not as it was, or None. Relative paths start from `directory`."""
+    signatures_now = {}  # of the files that had to be looked at again
     for path, digest, signature in dependencies:
-        if path[0] != "/":
-            path = f"{directory}/{path}"
+        full = path if path[0] == "/" else f"{directory}/{path}"
         if digest == ABSENT:
-            if os.access(path, os.F_OK):
-                return path
-        elif not (signature and _has_signature(path, signature)) and look(path)[0] != digest:
-            return path
+            if os.access(full, os.F_OK):
+                return full
+        elif not (signature and _has_signature(full, signature)):
+            found, signatures_now[path] = (look_without_reading if digest == UNREAD else look)(full)
+            if found != digest:
+                return full
+    if signatures_now:  # `#pragma once` can tell one file with two paths from two equal files
+        now = [(path, digest, then and signatures_now.get(path, then)) for path, digest, then in dependencies]
+        for (path, _, _), old, new in zip(now, file_numbers(dependencies), file_numbers(now), strict=True):
+            if old != new:
+                return os.path.join(directory, path)
     return None
+
+
+def file_numbers(dependencies: Iterable[Dependency]) -> list[int | None]:
+    """A number for each dependency, equal where two paths lead to one file. None where there is no signature."""
+    numbers: dict[tuple[int, ...], int] = {}
+    return [numbers.setdefault(signature[:2], len(numbers)) if signature else None for _, _, signature in dependencies]
 
 
 def _has_signature(path: str, signature: tuple[int, ...]) -> bool:

@@ -1,7 +1,8 @@
 """Reads what C++ text includes, without a preprocessor. No I/O.
 
-`blanked`, `directives` and `includes` pass over comments and literals, and are exact within `readable_length`. Every
-other function looks at comments, literals and dead branches too, so it may find too much but never too little.
+`blanked`, `directives`, `includes` and `included` pass over comments and literals, and are exact within
+`readable_length`. Every other function looks at comments, literals and dead branches too, so it may find too much but
+never too little.
 
 An *operand* is a file's name with its opening `<` or `"`. Patterns are compiled on first use, since every worker
 imports this module.
@@ -9,7 +10,7 @@ imports this module.
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .flags import Flag, parse, search_path, values
@@ -35,8 +36,11 @@ _PROBE = rb'(?i)has_include\w*(\s*\(\s*(?:<[^>\n]+>|"[^"\n]+"))?'
 _NO_PROBE = rb"""(?imx)
     (?: \bdefined[\s(]* | \#\s*(?:ifn?def|undef)\s+ ) \w*has_include\w*
   | \#\s*(?:else|endif)\b.*
-  | \#\s*define\s+ \w*has_include\w* \((\w+)\) \s* (?: 0 | __has_include\(\1\) ) [ \t\r]*$
+  | \#\s*define\s+ \w*(?-i:has_include|HAS_INCLUDE)\w* \((\w+)\) \s* (?: 0 | __has_include\(\1\) ) [ \t\r]*$
 """
+# The names that a word of an operand could expand: an object-like macro, or the parameters of a macro that probes.
+_MACRO = rb"#%s*define%s+(?:(\w+)(?![\w(])|\w+\(([^)\n]*)\)(?=.*(?i:has_include)\w*\s*\(\s*<))" % (_GAP, _GAP)
+_PREDEFINED = r"_\w*(?:[A-Z]\w*|__|cplusplus)"
 
 
 class Directive(NamedTuple):
@@ -60,11 +64,12 @@ class HiddenInputs(NamedTuple):
     volatile: bool  # it reads the clock, or embeds a file
     probes: frozenset[str]  # the operands of __has_include
     computed_probe: bool  # a macro gives the operand of a __has_include
+    macros: frozenset[bytes]  # that it defines. They could rewrite a part of any text's operand
 
     @property
     def unknowable(self) -> bool:
         """Whether no list of paths can stand for them."""
-        return self.volatile or self.computed_probe
+        return self.volatile or self.computed_probe or rewrites_a_probe([self])
 
     def paths(self, beside: Iterable[str], search: Sequence[str]) -> Iterator[str]:
         return (path for probe in self.probes for path in candidates(probe, beside, search))
@@ -92,6 +97,11 @@ def includes(text: bytes) -> Iterator[tuple[str, slice]]:
         if each.name == b"include" and (match := re.match(_OPERAND, each.rest)):
             end = each.start + match.end() - 1
             yield os.fsdecode(text[each.start : end]), slice(each.start + 1, end)
+
+
+def included(text: bytes) -> list[str]:
+    """The operands of the real includes, whatever the conditions around them. One in a comment is not among them."""
+    return [operand for operand, _ in includes(spliced(text))]
 
 
 def readable_length(text: bytes) -> int:
@@ -139,7 +149,25 @@ def hidden_inputs(text: bytes) -> HiddenInputs:
         found = re.findall(_PROBE, re.sub(_NO_PROBE, b"", text))
     probes = frozenset(os.fsdecode(each.strip()[1:].strip()[:-1]) for each in found if each)
     suspect = b"__DATE__" in text or b"__TIME" in text or b"embed" in text
-    return HiddenInputs(suspect and re.search(_VOLATILE, text) is not None, probes, b"" in found)
+    macros = frozenset(b" ".join(map(b"".join, re.findall(_MACRO, text))).replace(b",", b" ").split())
+    return HiddenInputs(suspect and re.search(_VOLATILE, text) is not None, probes, b"" in found, macros)
+
+
+def hidden_inputs_of(request: Compile) -> HiddenInputs:
+    """Of all of a job's C++ that is in no file."""
+    macros = (b"#define " + to_c(value.replace("=", " ", 1)) for value in values(parse(request.flags), "define-macro"))
+    texts = request.source, *request.headers.values(), *map(to_c, request.name_expressions), *macros
+    return hidden_inputs(b"\n".join(texts))
+
+
+def rewrites_a_probe(scans: Collection[HiddenInputs]) -> bool:
+    """Whether a macro in one of these texts may change which file a `__has_include` in one of them looks for.
+
+    An operand in angle brackets is only tokens while it passes through a macro, so each of its words can be expanded.
+    """
+    words = {word for scan in scans for probe in scan.probes if probe[0] == "<" for word in re.findall(r"\w+", probe)}
+    names = set(map(to_c, words))
+    return any(re.fullmatch(_PREDEFINED, word) for word in words) or any(names & scan.macros for scan in scans)
 
 
 def hides_names(text: bytes) -> bool:

@@ -30,7 +30,7 @@ NAME = "<name>"  # the job's name, and the comments in its prefix
 NAME_LENGTH = "<name length>"  # without its folder. It matters only if the outputs hold the name
 BEFORE_NAME = b"_00000000_"  # in the symbols that hold it
 
-# A path, the digest of what was there, and the `stat` figures that vouch for the digest (or None).
+# A path, the digest of what was there, and the file's signature (or None). `files.look` explains them.
 Dependency = tuple[str, bytes, tuple[int, ...] | None]
 # Each included file, with its depth, in the order of reading.
 Trace = tuple[tuple[int, str], ...]

@@ -128,6 +128,8 @@ class _Checkpoint:
             for path in (each for each in texts if not files.in_toolkit(each, stub.toolkit_dirs)):
                 if scanner.hidden_inputs(texts[path]).unknowable:
                     return Declined(f"{path} depends on the clock, on #embed or on a computed __has_include")
+            if scanner.rewrites_a_probe([scanner.hidden_inputs_of(stub), *map(scanner.hidden_inputs, texts.values())]):
+                return Declined("it depends on the clock, on #embed or on a computed __has_include")
             return Declined(fork.CHANGED, transient=True)
         told = renaming.names_told(texts) if wire.NAME in self._swept else set()
         return fork.ParsedPrefix(stub, self._cut, self._swept, self._printed, set(texts), listed, self._beside, told)

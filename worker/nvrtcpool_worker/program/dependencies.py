@@ -9,6 +9,7 @@ is the worker's own while it compiles.
 import os
 import stat
 import time
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -75,7 +76,7 @@ def _record_attempt(
         if scanner.may_read_files(request):
             return None
         trace = ()
-    own_scan = scanner.hidden_inputs(scanner.text_of(request))
+    own_scan = scanner.hidden_inputs_of(request)
     markers = frozenset(tidy(f"{folder}/{_BUNDLED_MARKER}") for folder in values(flags, "use-bundled-headers"))
     if not (trace or own_scan.probes or markers or missing):  # as with most generated kernels
         return None if own_scan.unknowable else []
@@ -87,9 +88,9 @@ def _record_attempt(
         listing = _list(request, search, trace, own_scan, markers, missing)
     if listing is None:
         return None
-    signatures = {path: signature for path, digest, signature in listing.dependencies if files.is_contents(digest)}
+    signatures = {path: signature for path, _, signature in listing.dependencies if signature}
     _last_listing.clear()
-    if all(signatures.values()):
+    if all(map(files.vouches, signatures.values())):
         _last_listing[key] = listing
     # Nothing dates an absence, so a file that was deleted after it had been probed shows only in its folder.
     if any(_folder_changed(path, began) for path in listing.probed) or _changed_since([*signatures], began):
@@ -106,16 +107,22 @@ def _list(
     missing: str,
 ) -> _Listing | None:
     read = {path for _, path in trace}
-    seen = {path: files.look(path) for path in read | markers}
+    seen = {path: files.look(path) for path in (read | markers) - _only_in_memory(request, search, read)}
     if any(not files.is_contents(digest) and path not in request.headers for path, (digest, _) in seen.items()):
         return None
     try:
-        scans = {path: _scan_file(path, digest) for path, (digest, _) in seen.items() if files.is_contents(digest)}
+        scans = {
+            path: files.hidden_inputs_in(path, digest)
+            for path, (digest, _) in seen.items()
+            if files.is_contents(digest)
+        }
     except OSError:
         return None
     own_files = [path for path in read if not files.in_toolkit(path, request.toolkit_dirs)]
     own_scans = [own_scan, *(scans[path] for path in own_files if path in scans)]
     if any(scan.volatile for scan in scans.values()) or any(scan.unknowable for scan in own_scans):
+        return None
+    if scanner.rewrites_a_probe([own_scan, *scans.values()]):
         return None
 
     # A macro can carry a quoted operand into any of the user's files.
@@ -130,16 +137,23 @@ def _list(
     probes = {path for name, scan in scans.items() for path in scan.paths({os.path.dirname(name)}, search)}
     stops = {*search, tidy(os.path.dirname(request.name))}
     for path in _shorten_absent((own_probes | probes | _earlier_candidates(request.name, trace, search)) - read, stops):
-        seen[path] = files.look(path)
+        seen.setdefault(path, files.look_without_reading(path))
     if any(digest == files.UNREADABLE for digest, _ in seen.values()):
         return None
     return _Listing([(path, *seen[path]) for path in sorted(seen)], own_probes)
 
 
-@lru_cache(maxsize=4096)
-def _scan_file(path: str, _digest: bytes) -> scanner.HiddenInputs:
-    with open(path, "rb") as file:
-        return scanner.hidden_inputs(file.read())
+def _only_in_memory(request: Compile, search: tuple[str, ...], read: set[str]) -> set[str]:
+    """The in-memory headers that were read, but for those whose name is also a path that a search could reach."""
+    if not (in_memory := read & request.headers.keys()):
+        return in_memory
+    readers = Counter(map(os.path.dirname, (request.name, *read)))
+
+    def can_be_reached(name: str) -> bool:
+        beside = (folder for folder, count in readers.items() if count > 1 or folder != os.path.dirname(name))
+        return any(name.startswith(f"{folder}/") for folder in (*search, *beside) if folder)
+
+    return {name for name in in_memory if not can_be_reached(name)}
 
 
 @lru_cache(maxsize=8)

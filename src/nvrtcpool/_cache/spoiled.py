@@ -1,0 +1,83 @@
+"""Tells which entries of earlier releases must not serve, by what they record.
+
+A miss costs a cache one compile, so there a doubt is enough. A pack's users may have no NVRTC, so a pack serves on
+unless its entry shows the fault. Each answer ends the sentence "its entry is of an earlier release, which".
+"""
+
+import os
+import re
+
+from nvrtcpool_worker.common import files, scanner, wire
+from nvrtcpool_worker.common.flags import parse
+
+from .._resolve.resolver import ResolvedJob
+from .entries import Entry
+from .roots import folders_of
+
+
+def fault_in(entry: Entry, job: ResolvedJob) -> str | None:
+    """A fault that the entry shows."""
+    if isinstance(request := job.request, wire.Link):
+        return "kept links that had failed"
+    if job.for_pack:
+        return "did not tell the files that a compile read from those that it only found"
+    if entry.explanation == "it reused a precompiled header":
+        return "reused a precompiled header"
+    if entry.method == "checkpoint" and job.settings.has_lines and _has_another_name(entry, request.name):
+        return "left another job's name in the line tables"
+    if not entry.outputs.keys() & {"cubin", "ltoir"} and len(entry.outputs.get("ptx", b"")) <= 1 and _wants_lto(job):
+        return "could not get the LTO IR from NVRTC 11"
+    if _may_lack_a_probe(entry, job, request):
+        return "did not see a macro in the operand of a __has_include"
+    return None
+
+
+def doubt_about(entry: Entry, job: ResolvedJob) -> str | None:
+    """A fault that the entry shows, or may have."""
+    if fault := fault_in(entry, job):
+        return fault
+    if job.settings.records_paths or _shows_a_variable(entry):
+        return "did not key it by the environment"
+    folders = folders_of(job)
+    own = [item for item in entry.files_from(job, folders.toolkit_roots) if files.is_contents(item[1])]
+    if len({digest for _, digest, _ in own}) < len(own) and not all(signature for _, _, signature in own):
+        return "did not tell a link from a copy"
+    for root, group in zip(folders.roots[: folders.toolkit_roots], entry.dependencies, strict=False):
+        for path, digest, _ in group:
+            if not files.in_toolkit(full := f"{root}/{path}", [root]):
+                return "took a path that leads out of the toolkit for the toolkit's"
+            # A local worker lists only the first part of a path that is missing.
+            if digest == files.ABSENT and "/" in path and not os.path.isdir(os.path.dirname(full)):
+                return "took it from a Ray node without comparing the node's headers"
+    return None
+
+
+def _has_another_name(entry: Entry, name: str) -> bool:
+    """Whether a symbol that the PTX spells as a list of bytes holds the name of another source."""
+    numbers = b",".join(re.findall(rb"\.b8 ([\d,]*\d)", entry.outputs.get("ptx", b""))).split(b",")
+    names = re.findall(wire.BEFORE_NAME + rb"\d+_(\w+)", bytes(int(number) % 256 for number in numbers if number))
+    own = re.sub(rb"\W", b"_", wire.to_c(os.path.basename(name))) + b"_"
+    return not all(found.startswith(own) for found in names)
+
+
+def _wants_lto(job: ResolvedJob) -> bool:
+    return any(flag.name == "dlink-time-opt" for flag in parse(job.request.flags))
+
+
+def _may_lack_a_probe(entry: Entry, job: ResolvedJob, request: wire.Compile) -> bool:
+    own = [item for item in entry.files_from(job, folders_of(job).toolkit_roots) if files.is_contents(item[1])]
+    try:
+        scans = [files.hidden_inputs_in(os.path.join(job.directory, path), digest) for path, digest, _ in own]
+    except OSError:
+        return True
+    return scanner.rewrites_a_probe([scanner.hidden_inputs_of(request), *scans])
+
+
+def _shows_a_variable(entry: Entry) -> bool:
+    """Whether it was made with another NVVM or another writer of ELF files than NVRTC chooses by itself."""
+    head = rb"release (\d+)\.(\d+),.*\n// Based on NVVM (\d+)[^$]*?\.target sm_(\d+)"
+    if not (found := re.search(head, entry.outputs.get("ptx", b"")[:1000])):
+        return False
+    major, minor, nvvm, arch = map(int, found.groups())
+    has_old_writer = entry.outputs.get("cubin", b"").count(b"\0.shstrtab\0") > 1  # it names each section twice
+    return (nvvm == 7) != (arch < 100) or ((major, minor) > (13, 0) and has_old_writer)
