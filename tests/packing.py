@@ -32,6 +32,11 @@ def jobs_in(path):
         return json.loads(archive.read("jobs.json"))["jobs"]
 
 
+def contents_of(path):
+    with zipfile.ZipFile(path) as archive:
+        return b"".join(map(archive.read, archive.namelist()))
+
+
 def edit_pack(path, member, edit):
     """Zips it again, as a person would. `edit` changes the member's JSON in place."""
     with zipfile.ZipFile(path) as archive:

@@ -22,14 +22,35 @@ static bool add_file(Buffer *fields, const char *name, const char *path) {
   return true;
 }
 
-bool describe_library(Library *library, const char *path) {
-  static const char *const variables[] = {"NVRTCPOOL_OPTIMIZATION", "NVRTCPOOL_LINEINFO", "NVRTCPOOL_SANITIZE",
-                                          "NVRTCPOOL_KEEP_SOURCES", "NVRTCPOOL_LOG",      NULL};
-  for (const char *const *name = variables, *value; *name; name++)
-    if ((value = getenv(*name))) {
-      add_field(&library->fields, "variable_name", *name);
-      add_field(&library->fields, "variable", value);
+/* By this the server can tell whether every path leads it to the same file: our mounts, and our root folder. */
+static void add_view(Buffer *fields) {
+  struct stat mounts = {0}, root = {0};
+  char view[64];
+  syscall(SYS_newfstatat, AT_FDCWD, "/proc/thread-self/ns/mnt", &mounts, 0);
+  syscall(SYS_newfstatat, AT_FDCWD, "/", &root, 0);
+  snprintf(view, sizeof view, "%llu %llu %llu", (unsigned long long)mounts.st_ino, (unsigned long long)root.st_dev,
+           (unsigned long long)root.st_ino);
+  add_field(fields, "view", view);
+}
+
+static void add_variables(Buffer *fields, const char *const *names) {
+  for (const char *value; *names; names++)
+    if ((value = getenv(*names))) {
+      add_field(fields, "variable_name", *names);
+      add_field(fields, "variable", value);
     }
+}
+
+/* Our own variables, and those that NVRTC reads as it is loaded. */
+static const char *const variables_at_load[] = {
+    "NVRTCPOOL_OPTIMIZATION", "NVRTCPOOL_LINEINFO", "NVRTCPOOL_SANITIZE", "NVRTCPOOL_KEEP_SOURCES", "NVRTCPOOL_LOG",
+    "NV_NVVM_VERSION", "LLVM_OVERRIDE_PRODUCER", NULL};
+/* Those that it reads in each compile. */
+static const char *const variables_at_compile[] = {
+    "NVVM_IR_VER_CHK", "FINALIZER_USE_LEGACY_ELF_BUILDER", "NVRTC_APPEND_FLAGS", "NVRTCWIZ", "PWD", "TZ", NULL};
+
+bool describe_library(Library *library, const char *path) {
+  add_variables(&library->fields, variables_at_load);
   char *real_path = realpath(path, NULL);
   bool found = add_file(&library->fields, "library", real_path);
   free(real_path);
@@ -93,6 +114,8 @@ const char *describe_compile(Buffer *request, Library *library, const Buffer *te
   add_field(request, "type", "compile");
   add_field(request, "id", "1");
   add_field(request, "verbatim", "1");
+  add_view(request);
+  add_variables(request, variables_at_compile);
   add_fields(request, &library->fields);
   add_builtins(request, library);
   return NULL;

@@ -16,9 +16,10 @@ from nvrtcpool import CompileError, CompileTimeout, Job
 from nvrtcpool._cuda.toolkit import find_toolkit
 from nvrtcpool_worker.common import files
 from nvrtcpool_worker.common.files import builtins_beside
-from support import CRASH, HANG, busy_worker, cpu_seconds, is_gone, run_host, run_together, tiny, wait_until
+from support import COSTLY, CRASH, HANG, busy_worker, cpu_seconds, is_gone, run_host, run_together, tiny, wait_until
 
 STORE = '\nextern "C" __global__ void k(int *o) { *o = VALUE; }\n'
+WRAPPER = "#define LIB_HAS_INCLUDE(x) __has_include(x)\n"
 # Slow to compile once its headers have been read.
 SLOW = """
 template <int N> struct S { S<N - 1> a, b; }; template <> struct S<0> {};
@@ -184,6 +185,34 @@ def test_a_retargeted_link_misses(tree, value_of):
         assert value_of('#include "file.h"') == value_of("#include <a.h>", include_dirs=["folder"]) == value
 
 
+@pytest.mark.parametrize("prefix", ["", COSTLY], ids=["plain", "forked"])
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_link_and_a_copy_are_told_apart(tree, value_of, link, prefix):
+    counts = "#pragma once\n#ifdef VALUE\n#undef VALUE\n#define VALUE 2\n#else\n#define VALUE 1\n#endif\n"
+    tree("a.h", counts)
+    source = f'{prefix}#include "a.h"\n#include "b.h"'
+    for turn, (make, value) in enumerate([(link, 1), (shutil.copy, 2)] * 2):
+        make("a.h", "b.h")
+        assert value_of(source) == value_of(f"{source}\n// {turn}") == value_of(f"{source}\n//  {turn}") == value
+        os.unlink("b.h")
+    assert value_of.pool.stats().compiled == 2 + 2 * 4
+
+
+def test_a_file_that_is_only_found_may_be_edited(tree, value_of):
+    for text in ("one", "two"):
+        tree("flag.txt", text)
+        assert value_of('#if __has_include("flag.txt")\n#define VALUE 1\n#endif') == 1
+    assert value_of.pool.stats().compiled == 1
+
+
+def test_a_header_that_is_reached_through_the_toolkit_is_the_users(tree, value_of):
+    header = tree("mine/a.h", 1)
+    toolkit = find_toolkit().include_dirs[0]
+    folder = f"{toolkit}/{os.path.relpath(header.parent, os.path.realpath(toolkit))}"
+    binaries = [value_of.pool.compile("#include <a.h>" + STORE, include_dirs=[folder]) for _ in range(2)]
+    assert binaries[1].cached and [binary._headers for binary in binaries] == [(f"{folder}/a.h",)] * 2
+
+
 @pytest.mark.release
 def test_a_new_header_that_shadows_an_old_one_misses(tree, value_of):
     tree("lib/outer.h", '#include "sub/a.h"')
@@ -225,6 +254,12 @@ def test_a_has_include_that_flips_misses(tree, value_of, operand, path):
     [
         ('#define NAME "a.h"\n#if __has_include(NAME)\n#endif', {}),
         ("#define HAS __has_include\n#if HAS(<a.h>)\n#endif", {}),
+        (f"{WRAPPER}#if LIB_HAS_INCLUDE(<ARCH/tuning.h>)\n#endif", {"defines": {"ARCH": "hopper"}}),
+        (f'{WRAPPER}#include "arch.h"\n#if LIB_HAS_INCLUDE(<ARCH/tuning.h>)\n#endif', {}),
+        (f"{WRAPPER}#if LIB_HAS_INCLUDE(<tuning/__CUDA_ARCH__.h>)\n#endif", {}),
+        ('#include "arch.h"\n#define TUNED __has_include(<ARCH/tuning.h>)\n#if TUNED\n#endif', {}),
+        ("#define TUNED(arch) __has_include(<arch/tuning.h>)\n#if TUNED(hopper)\n#endif", {}),
+        ("#if TUNED(hopper)\n#endif", {"defines": {"TUNED(arch)": "__has_include(<arch/tuning.h>)"}}),
         ("static_assert(sizeof __DATE__);", {}),
         ("static_assert(sizeof WHEN);", {"defines": {"WHEN": "__TIME__"}}),
         ('#include "stamp.h"', {}),
@@ -232,15 +267,16 @@ def test_a_has_include_that_flips_misses(tree, value_of, operand, path):
     ],
 )
 def test_what_cannot_be_known_bypasses_the_cache(tree, value_of, source, fields):
+    tree("arch.h", "#define ARCH hopper")
     tree("stamp.h", "#ifdef __TIMESTAMP__\n#endif")
     assert value_of(f"{source}\n#define VALUE 1", caches=False, **fields) == 1
 
 
 def test_a_librarys_wrapper_of_has_include_is_seen_through(tree, value_of):
     tree("lib.h", "#ifndef LIB_HAS_INCLUDE\n#define LIB_HAS_INCLUDE(x) __has_include(x)\n#endif // LIB_HAS_INCLUDE\n")
-    source = '#include "lib.h"\n#if LIB_HAS_INCLUDE(<maybe.h>)\n#define VALUE 2\n#else\n#define VALUE 1\n#endif'
+    source = '#include "lib.h"\n#if LIB_HAS_INCLUDE(<x/maybe.h>)\n#define VALUE 2\n#else\n#define VALUE 1\n#endif'
     assert value_of(source, include_dirs=["inc"]) == 1
-    tree("inc/maybe.h", "")
+    tree("inc/x/maybe.h", "")
     assert value_of(source, include_dirs=["inc"]) == 2
 
 

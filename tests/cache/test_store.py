@@ -110,16 +110,17 @@ def test_a_bad_size_is_named(monkeypatch):
 
 
 def planted(folder, version):
-    path = folder / f"entries-v{version}/ab" / ("ab" * 32)
+    path = folder / f"entries-v{min(version, 2)}/ab" / ("ab" * 32)
     for each in reversed(path.parents[:2]):
         each.mkdir(0o700)
     return Path(shutil.copy(HERE / f"formats/entry-v{version}", path))
 
 
-def test_an_entry_of_format_2_opens_whole(tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_entry_of_each_format_opens_whole(tmp_path, version):
     job = nvrtcpool.Pool(cache=False)._resolver.resolve(nvrtcpool.Job("", arch=90))
     job = dataclasses.replace(job, request=job.request._replace(toolkit_dirs=("/cuda/include",)))
-    result = Table(Store(tmp_path, 1 << 20), "cuda").get(planted(tmp_path, 2).name, job)
+    result = Table(Store(tmp_path, 1 << 20), "cuda").get(planted(tmp_path, version).name, job)
     assert result[1:5] == ("a log", {"cubin": b"code", "ptx": b"text"}, {"k<1>": "_Z1k"}, 1.5)
     assert (result.method, result.explanation) == ("checkpoint", "forked after line 1")
 

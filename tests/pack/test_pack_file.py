@@ -60,10 +60,10 @@ def test_one_that_is_too_new_too_large_or_no_pack(job):
     ):
         for _ in range(49):
             x.write(bytes(16 << 20))
-    edit_pack("k.pack", "pack.json", lambda manifest: manifest.update(format=2))
+    edit_pack("k.pack", "pack.json", lambda manifest: manifest.update(format=3))
     os.mkfifo("pipe")
     for path, message in {
-        "k.pack": "format 2, which needs a newer nvrtcpool",
+        "k.pack": "format 3, which needs a newer nvrtcpool",
         "large.pack": "too large",
         HERE / "formats/bundle-v1.zip": "it has no pack.json",
         "inc/value.h": "not a zip file",
@@ -131,8 +131,9 @@ def test_no_value_in_a_jobs_field_gives_a_traceback(job, value):
             assert done.returncode == 0 or done.stderr.startswith("nvrtcpool: ")
 
 
-def test_a_pack_of_format_1_is_listed_and_rebuilt(make_pool):
-    old = HERE / "formats/pack-v1.pack"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pack_of_each_format_is_listed_and_rebuilt(make_pool, version):
+    old = HERE / f"formats/pack-v{version}.pack"
     assert "3 jobs" in (listing := invoke("pack", old, "--list").stdout) and "scale" in listing
     assert invoke("pack", old, "--arch", "sm_80", "-o", "new.pack").returncode == 0
     inc = write_files("inc", {"value.h": "#define VALUE 1\n"})
@@ -140,10 +141,11 @@ def test_a_pack_of_format_1_is_listed_and_rebuilt(make_pool):
     assert pool.compile(SOURCE, include_dirs=[inc]).cached and pool.compile(tiny(0)).cached
 
 
-def test_a_pack_of_format_1_serves_without_nvrtc():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pack_of_each_format_serves_without_nvrtc(version):
     inc = write_files("inc", {"value.h": "#define VALUE 1\n"})
     printed = without_nvrtc(f"""
-        pool = nvrtcpool.Pool(arch=90, packs=[{str(HERE / "formats/pack-v1.pack")!r}])
+        pool = nvrtcpool.Pool(arch=90, packs=[{str(HERE / f"formats/pack-v{version}.pack")!r}])
         print(*pool.compile({SOURCE!r}, include_dirs=[{str(inc)!r}]).kernels)
         source = "#include <stdint.h>\\n#include <cuda_fp16.h>\\n"
         source += "template <class T> __global__ void scale(T *x) {{ *x += *x; }}"

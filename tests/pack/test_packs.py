@@ -4,7 +4,6 @@ import os
 import pickle
 import shutil
 import sys
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pytest
 import nvrtcpool
 from command import invoke
 from nvrtcpool import CompilerCrash, ConfigError, Job, Options
-from packing import jobs_in, without_nvrtc, write_files
+from packing import contents_of, jobs_in, without_nvrtc, write_files
 from running import output_of
 from support import COSTLY, CRASH, ROOT, direct, lines_in, outputs, run_host, tiny
 
@@ -135,12 +134,24 @@ def test_equal_inputs_give_an_equal_file(make_pool, tmp_path):
     assert len({path.read_bytes() for path in tmp_path.glob("*.pack")}) == 1 and len(jobs_in("../cold.pack")) == 10
 
 
-def test_it_holds_no_header_of_the_toolkit_nor_any_that_no_include_names(make_pool):
-    inc = write_files("inc", {"value.h": '#define VALUE 1 // ours\n#define KEYS "keys.env"\n'})
-    write_files("inc", dict.fromkeys(("private.h", "keys.env"), "// a secret"))
-    make_pool().pack([Job("#include <cuda_fp16.h>\n" + USES_VALUE, include_dirs=[inc])], "k.pack")
-    with zipfile.ZipFile("k.pack") as archive:
-        everything = b"".join(map(archive.read, archive.namelist()))
+@pytest.mark.parametrize("from_the_cache", [False, True])
+def test_it_holds_only_the_users_files_that_a_compile_read(make_pool, from_the_cache):
+    header = """#define VALUE 1 // ours
+        #define KEYS "keys.h"
+        // #include "old.h"
+        /* Never include ".env", and never ask __has_include(".env"). */
+        #if __has_include("licence.txt") && 0
+        #include "dead.h"
+        #endif"""
+    inc = write_files("inc", {"value.h": header})
+    write_files("inc", dict.fromkeys(("private.h", "keys.h", "old.h", ".env", "licence.txt", "dead.h"), "// a secret"))
+    write_files(".", dict.fromkeys(("value.h", "memory.h", "sub/memory.h"), "// a secret"))
+    source = '#include <cuda_fp16.h>\n#include "memory.h"\n#include "sub/memory.h"\n' + USES_VALUE
+    job = Job(source, include_dirs=[inc], headers={"memory.h": "", "sub/memory.h": ""})
+    pool = make_pool(accelerate=False)
+    list(pool.map([job] * from_the_cache))
+    assert pool.pack([job], "k.pack") == [] and pool.stats().compiled == 1
+    everything = contents_of("k.pack")
     assert b"// ours" in everything and len(everything) < 20_000
     assert b"a secret" not in everything and b"nvidia" not in everything
 

@@ -20,10 +20,6 @@ UNUSED = '#include "v.h"\n#if __CUDA_ARCH__ < 900\nconstexpr int unused = 3;\n#e
 
 # What the source includes, the files in the project, and other fields of the job.
 EXACT = {
-    "a header for each architecture": (
-        '#if __CUDA_ARCH__ < 900\n#include "old/v.h"\n#else\n#include "new.h"\n#endif',
-        {"inc/old/v.h": "#define VALUE 8", "inc/new.h": "#define VALUE 9"},
-    ),
     "a probe": ("#if __has_include(<v.h>)\n#define VALUE 1\n#endif", {"inc/v.h": ""}),
     "a computed include": ("#define H(x) <x.h>\n#include H(v)", {"inc/v.h": "#define VALUE 1"}),
     "folders that hold other files": (
@@ -49,9 +45,9 @@ EXACT = {
     "a linked file": ('#include "v.h"\n#include <w.h>', {"src/v.h": COUNTS_READINGS, "inc/w.h": "->../src/v.h"}),
     "a hard link": ('#include "v.h"\n#include "w.h"', {"src/v.h": COUNTS_READINGS, "src/w.h": "=>v.h"}),
     "two equal files": ('#include "v.h"\n#include "w.h"', {"src/v.h": COUNTS_READINGS, "src/w.h": COUNTS_READINGS}),
-    "a header that a macro chooses": (
-        '#if __CUDA_ARCH__ < 900\n#define H "old.h"\n#else\n#define H "new.h"\n#endif\n#include H',
-        {"inc/old.h": "#define VALUE 8", "inc/new.h": "#define VALUE 9"},
+    "two ways to a file that is only found": (
+        '#if __has_include("../inc/v.h") && __has_include(<v.h>)\n#define VALUE 1\n#endif',
+        {"inc/v.h": ""},
     ),
     "a builtin's path": (
         '#include "v.h"',
@@ -78,6 +74,11 @@ ONLY_IN_PLACE = {
     ),
     "an absolute probe": ('#if __has_include("{app}/inc/v.h")\n#define VALUE 1\n#endif', {"inc/v.h": ""}),
     "a path that is not ASCII": ("#include <é.h>", {"inc/é.h": LENGTH}),
+}
+FOR_EACH_ARCHITECTURE = {
+    "includes": '#if __CUDA_ARCH__ < 900\n#include "old/v.h"\n#else\n#include "new.h"\n#endif',
+    "a macro": '#if __CUDA_ARCH__ < 900\n#define H "old/v.h"\n#else\n#define H "new.h"\n#endif\n#include H',
+    "a probe": "#if __CUDA_ARCH__ < 900 && __has_include(<old/v.h>)\n#include <old/v.h>\n#else\n#define VALUE 9\n#endif",
 }
 
 
@@ -133,6 +134,30 @@ def test_a_job_that_a_copy_could_change_is_rebuilt_only_among_its_own_files(make
     assert done.returncode == 1 and "can be rebuilt only" in done.stderr and jobs_in("../all.pack") == []
     assert invoke("pack", "../k.pack", "--arch", "sm_80,sm_90", "-o", "../all.pack").returncode == 0
     check_serves(make_pool, "../all.pack", job)
+
+
+@pytest.mark.parametrize("case", FOR_EACH_ARCHITECTURE)
+def test_a_rebuild_has_only_the_headers_that_the_packs_compiles_read(make_pool, case):
+    job = project(FOR_EACH_ARCHITECTURE[case], {"inc/old/v.h": "#define VALUE 8", "inc/new.h": "#define VALUE 9"})
+    make_pool().pack([job], "../k.pack")
+    for done in (
+        rebuild_without_the_project("all.pack"),
+        invoke("pack", "../k.pack", "--arch", "80,90", "-o", "../all.pack"),
+    ):
+        assert done.returncode == 1 and "old/v.h, which its pack does not hold" in done.stderr
+    make_pool().pack([job], "../k.pack", archs=[75, 90])
+    assert rebuild_without_the_project("all.pack").returncode == 0 and len(jobs_in("../all.pack")) == 2
+    check_serves(make_pool, "../all.pack", job)
+
+
+@pytest.mark.parametrize("edited", ["inc/v.h", "src/v.h"])
+def test_a_merge_keeps_each_version_of_the_headers_whatever_its_architecture(make_pool, edited):
+    job = project('#include "v.h"', {"inc/v.h": "#define VALUE 1"})
+    make_pool().pack([job], "../one.pack", archs=[80])
+    Path(edited).write_text("#define VALUE 2")
+    make_pool().pack([job], "../two.pack", archs=[90])
+    assert invoke("pack", "../one.pack", "../two.pack", "--arch", "90", "-o", "../all.pack").returncode == 0
+    assert len(jobs_in("../all.pack")) == 2
 
 
 def test_a_warning_that_is_an_error_fails_a_rebuild_too(make_pool):

@@ -4,14 +4,15 @@ import os
 import shutil
 import signal
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from command import invoke
-from packing import jobs_in, write_files
+from packing import contents_of, jobs_in, write_files
 from running import RUN, calling_nvrtc, output_of
-from support import CRASH, HANG, environment, lines_in, tiny, wait_until
+from support import CRASH, HANG, PATIENCE, environment, lines_in, tiny, wait_until
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -48,6 +49,46 @@ def test_a_program_is_recorded_rebuilt_for_another_gpu_and_then_compiles_nothing
     for pack, number in (("app.pack", 90), ("all.pack", 90), ("all.pack", 80)):
         status, output, errors = output_of(*RUN, "-v", "--no-cache", "--pack", pack, *command, GPU=number)
         assert (status, output) == (0, alone[number]) and "0 compiled, 5 from the cache" in errors
+
+
+def test_a_recording_adds_the_headers_that_an_include_names_and_a_rebuild_keeps_what_it_reads():
+    header = '#if __CUDA_ARCH__ < 900\n#include "old.h"\n#endif\n// #include "secret.h"\n#define KEYS "secret.h"\n'
+    inc = write_files("inc", {"v.h": header, "old.h": "// for old GPUs", "secret.h": "// a secret"})
+    assert (
+        output_of(*RUN, "--record", "app.pack", *program(f'show("#include <v.h>", "-arch=sm_90", "-I{inc}")'))[0] == 0
+    )
+    assert b"for old GPUs" in contents_of("app.pack") and b"a secret" not in contents_of("app.pack")
+    shutil.rmtree(inc)
+    for arch in ("80", "90"):
+        assert invoke("pack", "app.pack", "--arch", arch, "-o", "new.pack").returncode == 0
+        assert (b"for old GPUs" in contents_of("new.pack")) == (arch == "80")
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+def test_recorders_that_run_at_once_merge_their_jobs_and_replace_an_earlier_pack(pool, first_to_end):
+    pool.pack([tiny(9)], "app.pack")
+    ranks = []
+    for rank in range(2):
+        command = [*RUN, "--record", "app.pack", *program(f"show(tiny({rank})); show(tiny(2)); input()")]
+        ranks.append(subprocess.Popen(command, env=environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        wait_until(lambda rank=rank: f"k{rank}" in {job["kernel"] for job in jobs_in("app.pack")})
+    for process in (ranks.pop(first_to_end), *ranks):
+        process.communicate(b"\n", PATIENCE)
+        assert process.returncode == 0
+    assert sorted(job["kernel"] for job in jobs_in("app.pack")) == ["k0", "k1", "k2"]
+
+
+def test_many_recorders_on_a_new_file_lose_nothing():
+    script = """
+        show(tiny(int(os.environ["RANK"])))
+        open(os.environ["RANK"], "w")
+        while len(glob.glob("?")) < 4: threading.Event().wait(0.01)
+    """
+    command = [*RUN, "--record", "app.pack", *program(script)]
+    ranks = [subprocess.Popen(command, env=environment(RANK=rank), stdout=subprocess.DEVNULL) for rank in range(4)]
+    assert [process.wait(PATIENCE) for process in ranks] == [0] * 4
+    assert "0 compiled, 1 from" in output_of(*RUN, "-v", "--no-cache", "--pack", "app.pack", *command[6:], RANK=3)[2]
+    assert sorted(job["kernel"] for job in jobs_in("app.pack")) == ["k0", "k1", "k2", "k3"]
 
 
 def test_each_distinct_job_is_there_once_from_all_processes_and_hits_too():
@@ -107,7 +148,7 @@ def test_a_run_that_is_killed_leaves_what_it_had_recorded():
     command = program("show(tiny(0)); show(tiny(1)); sys.stdin.read()")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([*RUN, "--record", "app.pack", *command], env=environment(), **pipes) as run:
-        wait_until(lambda: os.path.exists("app.pack") and len(jobs_in("app.pack")) == 2)
+        wait_until(lambda: zipfile.is_zipfile("app.pack") and len(jobs_in("app.pack")) == 2)
         run.kill()
     assert "2 jobs" in invoke("pack", "app.pack", "--list").stdout
 
@@ -124,7 +165,7 @@ def test_the_pack_is_written_while_other_jobs_compile(include):
     """)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([*RUN, "-j2", "--record", "app.pack", *command], env=environment(), **pipes) as run:
-        wait_until(lambda: os.path.exists("app.pack") and len(jobs_in("app.pack")) == 3)
+        wait_until(lambda: zipfile.is_zipfile("app.pack") and len(jobs_in("app.pack")) == 3)
         run.kill()
 
 

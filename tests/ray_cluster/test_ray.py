@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -155,6 +156,54 @@ def test_headers_reach_nodes_that_cannot_see_them(make_pool, pool, private):
     assert [outcome.binary for outcome in remote.map(jobs)] == [pool.compile(job) for job in jobs]
     Path("up.h").write_text("nonsense")
     assert str(remote.submit(jobs[0]).exception()) == str(pool.submit(jobs[0]).exception())
+
+
+def test_a_node_gets_only_the_files_that_an_include_names_or_a_compile_reads(make_pool, pool, private):
+    secrets = dict.fromkeys(("creds.json", "inc/unused.h", "commented.h"), "// a secret")
+    write_files(".", {**secrets, "inc/hopper/tuning.h": '#include "more.h"', "inc/hopper/more.h": "#define V 222"})
+    source = """#define CONFIG "creds.json"
+        // #include "commented.h"
+        #define LIB_HAS_INCLUDE(x) __has_include(x)
+        #define TUNING <ARCH/tuning.h>
+        #if %s
+        #include TUNING
+        #endif
+        __global__ void k(int *p) { *p = V; }"""
+    remote = make_pool()
+    for condition, is_stored in (("1", True), ("LIB_HAS_INCLUDE(<ARCH/tuning.h>)", False)):
+        job = Job(source % condition, include_dirs=["inc"], defines={"ARCH": "hopper"})
+        assert remote.compile(job) == pool.compile(job) and remote.compile(job).cached == is_stored
+    copies = [path for path in Path(tempfile.gettempdir()).glob(f"nvrtcpool-*/**{private}/**/*") if path.is_file()]
+    assert any(b"222" in path.read_bytes() for path in copies) and not any(
+        b"secret" in path.read_bytes() for path in copies
+    )
+
+
+def test_a_warning_that_is_an_error_fails_a_job_whose_copies_show(make_pool, pool, private):
+    job = Job("static __device__ int unused;\n__global__ void k() {}", options=["-lineinfo"])
+    remote = make_pool()
+    assert remote.compile(job).log == pool.compile(job).log != ""
+    errors = [each.submit(job, options=["-lineinfo", "--diag-error=177"]).exception() for each in (remote, pool)]
+    assert errors[0].log == errors[1].log
+
+
+def test_the_submitters_variables_count_and_not_the_nodes(make_pool, pool, monkeypatch):
+    remote = make_pool()
+    usual = remote.compile(tiny(0))
+    monkeypatch.setenv("NV_NVVM_VERSION", "nvvm-latest")
+    assert remote.compile(tiny(0)) == pool.compile(tiny(0)) != usual
+
+
+@pytest.mark.parametrize("header", ["cccl/cuda/std/version", "cuda_bf16.h"])
+def test_a_node_whose_headers_have_other_contents_is_refused(make_pool, private, header):
+    library, (include, *_) = locate()
+    shutil.copytree(include, "cuda/include")
+    Path("cuda/lib").symlink_to(Path(library).parent)
+    with open(f"cuda/include/{header}", "a") as file:
+        file.write("// a patch release\n")
+    pool = make_pool(nvrtc=private / "cuda/lib" / Path(library).name)
+    with pytest.raises(NvrtcUnavailable, match=r"is refused: .* differ"):
+        pool.compile(f"#include <cuda_bf16.h>\n{tiny(0)}")
 
 
 def test_a_node_warns_of_unused_names_and_knows_a_linked_header(make_pool, pool, private):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from command import invoke
+from nvrtcpool import Job
 from support import CRASH, HANG, direct, environment, tiny
 
 OTHERS = "\n".join(map(tiny, range(12)))
@@ -57,6 +58,32 @@ def test_an_error_keeps_its_words_and_its_script_needs_only_python(pool):
     assert Path("out/kernel.cu").read_text().startswith("static_assert")
     done = subprocess.run([sys.executable, "-IS", *command_in("out")[1:]], cwd="out", capture_output=True, text=True)
     assert done.returncode == 6 and '"three"' in done.stderr
+
+
+@pytest.mark.parametrize("includes", ["", '#include "near.h"\n'])
+def test_a_warning_that_is_an_error_is_replayed_and_shrunk(pool, includes):
+    Path("near.h").write_text("// near")
+    Path("k.cu").write_text(f"{includes}static __device__ int unused;\n__global__ void k(int n) {{ assert(n); }}\n")
+    error = pool.submit(Job.from_file("k.cu", options=["-Werror=all-warnings"])).exception()
+    error.save("error.zip")
+    done = invoke("replay", "error.zip")
+    assert done.returncode == 1 and done.stderr == f"nvrtcpool: {error}\n"
+    assert invoke("shrink", "error.zip", "--out", "out").returncode == 0
+    assert "unused" in Path("out/kernel.cu").read_text() and "assert" not in Path("out/kernel.cu").read_text()
+
+
+def test_a_replay_that_compiles_has_the_jobs_bytes_and_warnings(pool):
+    Path("k.cu").write_text("static __device__ int unused;\n__global__ void k(int n) { assert(n); }\n")
+    expected = pool.compile(job := Job.from_file("k.cu"))
+    pool.submit(job, timeout=1e-6, options=["--fmad=true"]).exception().save("late.zip")
+    done = invoke("replay", "late.zip", "--timeout", "inf", "-o", "k.ptx")
+    assert expected.log.strip() in done.stdout and Path("k.ptx").read_bytes() == expected.ptx
+
+
+def test_a_job_that_fails_only_under_its_own_name_is_replayed_and_shrunk(pool):
+    pool.submit(f'{tiny(0)}\nstatic_assert(sizeof __FILE__ != 5, "short");', name="k.cu").exception().save("error.zip")
+    assert invoke("replay", "error.zip").returncode == 1
+    assert "It reproduces" in invoke("shrink", "error.zip", "--out", "out", "--budget", 20).stderr
 
 
 def test_the_report_tells_a_hang_in_the_front_end(pool):

@@ -24,6 +24,10 @@ def test_the_exact_reading_finds_only_directives_and_says_where_their_names_are(
     assert scanner.readable_length(TEXT) == TEXT.index(b"c\\\nlude")
 
 
+def test_a_continued_include_is_a_real_one():
+    assert scanner.included(TEXT) == ["<a.h", '"b.h', '"continued.h', '"last.h']
+
+
 def test_the_generous_reading_misses_nothing():
     names = [operand[1:-2] for operand in scanner.operands(TEXT) + scanner.operands_in_macros(TEXT)]
     assert names == ["a", "b", "comment", "literal", "probed", "continued", "last", "macro"]

@@ -9,7 +9,7 @@ from nvrtcpool_worker.common.files import identity, library_files
 from .._base.errors import ConfigError, NvrtcUnavailable
 from .._cuda.toolkit import Library
 from .._resolve.resolver import ResolvedJob
-from .libraries import digests_of
+from .libraries import digest_of_settings, digests_of
 from .roots import folders_of
 
 # Shipped packs have this in their keys, so it stays. To make old entries miss, raise `entries.REVISION`.
@@ -19,7 +19,7 @@ FAILED = "NVRTC_ERROR_COMPILATION"
 DEFAULT_NAME = "cuda"
 _INHERITED_LIMITS = resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_STACK
 
-Digests = tuple[bytes, ...]  # of an NVRTC's files
+Digests = tuple[bytes, ...]  # of an NVRTC's files, and of any variables that change its outputs
 
 
 class Keys:
@@ -28,21 +28,21 @@ class Keys:
         if not isinstance(name, str):
             raise ConfigError(f"cache_key must be a string, not {name!r}")
         self.name, self.cache = name, cache
-        self._digests: dict[tuple[int, ...], Digests] = {}
+        self._digests: dict[Library, Digests] = {}
 
     def digests(self, nvrtc: Library) -> Digests:
-        if nvrtc.identity not in self._digests:
+        if nvrtc not in self._digests:
             import hashlib  # noqa: F401  it loads OpenSSL, which should not delay the first job
 
             try:
                 paths = library_files(nvrtc.path, nvrtc.builtins)
-                digests = tuple(digests_of(paths, self.cache))
+                digests = (*digests_of(paths, self.cache), *digest_of_settings(nvrtc))
                 if identity(*paths) != nvrtc.identity:
                     raise OSError("it is being replaced")
             except OSError as error:
                 raise NvrtcUnavailable(f"cannot read NVRTC at {nvrtc.path} ({error}): try again") from None
-            self._digests[nvrtc.identity] = digests
-        return self._digests[nvrtc.identity]
+            self._digests[nvrtc] = digests
+        return self._digests[nvrtc]
 
     def of(self, job: ResolvedJob, nvrtc: Digests = (), name: str | None = None) -> str:
         """By default, for the job's own NVRTC and our name. What is added here belongs in `key_parts` too."""

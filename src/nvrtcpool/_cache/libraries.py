@@ -12,6 +12,7 @@ from nvrtcpool_worker.common.files import temporary_folder
 from nvrtcpool_worker.common.wire import pack
 
 from .._base.files import trusted_folder, write_atomically
+from .._cuda.toolkit import Library
 
 DIGESTS = "digests-v2"
 _SIZE = 32
@@ -23,6 +24,11 @@ _known: dict[tuple[int, ...], bytes] = {}
 def digests_of(paths: Iterable[str], cache: Path | None = None) -> list[bytes]:
     """Raises OSError if a file cannot be read."""
     return sorted({_digest(path, cache) for path in paths})
+
+
+def digest_of_settings(library: Library) -> list[bytes]:
+    """What to add to the digests of a library's files. Nothing, unless a variable changes its outputs."""
+    return [files.digest_of(pack(library.settings))] if library.settings else []
 
 
 def short_digest(value: object) -> str:

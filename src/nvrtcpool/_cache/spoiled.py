@@ -80,4 +80,4 @@ def _shows_a_variable(entry: Entry) -> bool:
         return False
     major, minor, nvvm, arch = map(int, found.groups())
     has_old_writer = entry.outputs.get("cubin", b"").count(b"\0.shstrtab\0") > 1  # it names each section twice
-    return (nvvm == 7) != (arch < 100) or ((major, minor) > (13, 0) and has_old_writer)
+    return (nvvm == 7) != (arch < 100) or (has_old_writer and (major, minor) > (13, 0) and arch >= 90)

@@ -3,10 +3,12 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from nvrtcpool_worker.common.environment import OF_THE_OUTPUT, Variables, variables_in
 from nvrtcpool_worker.common.files import identity, library_files
 
 from .._base.errors import NvrtcUnavailable, ToolUnavailable
@@ -27,18 +29,29 @@ _CUDA_12_HEADER_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "cuda_nvrtc"
 
 
 class Library(NamedTuple):
-    """An NVRTC as it was on disk at one time. After an upgrade in place, the same path is another library."""
+    """An NVRTC as a worker loads it. After an upgrade in place, or under other variables, it is another library."""
 
     path: str
     builtins: str = ""  # empty for the builtins that lie beside it
     identity: tuple[int, ...] = ()
+    variables: Variables = ()
 
     @classmethod
-    def at(cls, path: str, builtins: str = "") -> "Library":
+    def at(cls, path: str, builtins: str = "", variables: Variables = ()) -> "Library":
         try:
-            return cls(path, builtins, identity(*library_files(path, builtins)))
+            return cls(path, builtins, identity(*library_files(path, builtins)), variables)
         except (OSError, ValueError) as error:
             raise NvrtcUnavailable(f"cannot read NVRTC at {path} ({error}): set NVRTC_PATH to another") from error
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """What a worker is told of it."""
+        return self.path, self.builtins, *chain.from_iterable(self.variables)
+
+    @property
+    def settings(self) -> list[str]:
+        """The variables that can change its outputs, each as NAME=VALUE."""
+        return [f"{name}={value}" for name, value in self.variables if name in OF_THE_OUTPUT]
 
 
 class Toolkit(NamedTuple):
@@ -50,6 +63,13 @@ class Toolkit(NamedTuple):
     @property
     def library(self) -> str:
         return self.nvrtc.path
+
+    def under(self, environment: Mapping[str, str]) -> "Toolkit":
+        """The same toolkit, as a process with this environment would load it."""
+        variables = variables_in(environment)
+        return (
+            self if variables == self.nvrtc.variables else self._replace(nvrtc=self.nvrtc._replace(variables=variables))
+        )
 
     def linker(self) -> str:
         """The nvJitLink that came with this NVRTC, else any. An older nvJitLink cannot read NVRTC's LTO IR."""
@@ -78,7 +98,7 @@ def find_toolkit(nvrtc: str | os.PathLike[str] | None = None, *, optional: bool 
         if nvrtc or os.environ.get("NVRTC_PATH") or not optional:
             raise
         return Toolkit(Library(""))
-    return Toolkit(Library.at(str(library)), reason, *_find_headers(library))
+    return Toolkit(Library.at(str(library)), reason, *_find_headers(library)).under(os.environ)
 
 
 def libraries_at_hand() -> Iterator[Path]:

@@ -17,7 +17,7 @@ from nvrtcpool_worker.common import files, wire
 from .._base.errors import Error, describe_exit
 from .._cache import Table, key_parts
 from .._cache.keys import DEFAULT_NAME
-from .._cache.libraries import digests_of, short_digest
+from .._cache.libraries import digest_of_settings, digests_of, short_digest
 from .._cuda.symbols import first_kernel
 from .._cuda.toolkit import Library
 from .._resolve.resolver import ResolvedJob
@@ -73,7 +73,8 @@ def nvrtc_digest(library: Library, table: Table | None) -> str | None:
 @lru_cache(maxsize=16)
 def _nvrtc_digest(library: Library, cache: Path | None) -> str | None:
     with suppress(OSError):
-        return short_digest(digests_of(files.library_files(library.path, library.builtins), cache))
+        digests = digests_of(files.library_files(library.path, library.builtins), cache)
+        return short_digest(digests + digest_of_settings(library))
     return None
 
 

@@ -100,7 +100,7 @@ class Contents:
         nvrtc = toolkit.nvrtc
         digests = self._keys.digests(nvrtc)
         versions = re.findall(r"builtins\.so\.(\d+\.\d+)", " ".join(files.library_files(nvrtc.path, nvrtc.builtins)))
-        name = f"{' '.join(versions[-1:])} ({short_digest(digests)})".strip()
+        name = " ".join([*versions[-1:], f"({', '.join([short_digest(digests), *nvrtc.settings])})"])
         return Compiler(name, digests, with_made_up_roots(toolkit.include_dirs))
 
 

@@ -57,7 +57,9 @@ class Packs:
         if not pack.compilers:
             return "there are no jobs"
         if not has_its_nvrtc:
-            return f"the binaries are of another NVRTC: {', '.join(sorted({each.name for each in pack.compilers}))}"
+            theirs, ours = sorted({compiler.name for compiler in pack.compilers}), job.toolkit.nvrtc.settings
+            but = f", and this one has {' and '.join(ours)} in its environment" if ours else ""
+            return f"the binaries are of another NVRTC: {', '.join(theirs)}{but}"
         if pack.archs and job.arch not in pack.archs:
             return f"the binaries are for {', '.join(pack.archs)}, and not for {job.arch}"
         if isinstance(job.request, wire.Compile) and job.request.verbatim not in pack.verbatim:

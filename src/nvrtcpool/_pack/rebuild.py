@@ -1,5 +1,6 @@
 """Turns a pack's jobs into the jobs that their program would send for another architecture, or to another NVRTC."""
 
+import os
 import re
 import shlex
 from collections.abc import Hashable, Iterable, Iterator
@@ -62,7 +63,7 @@ def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> Resolved
     has_toolkit = request.std_headers or not request.verbatim
     folders = resolver.toolkit.folders(request.std_headers) if has_toolkit else ()
     request = request._replace(flags=spell(flags), toolkit_dirs=folders)
-    pools = resolver.toolkit, resolver.fallbacks, resolver.limit
+    pools = resolver.toolkit.under(os.environ), resolver.fallbacks, resolver.limit
     return ResolvedJob(request, arch or DEFAULT_ARCH, resolver.timeout, settings, *pools, log_files=resolver.log_files)
 
 

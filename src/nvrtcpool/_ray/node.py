@@ -100,10 +100,10 @@ class Node:
         folders = self._toolkit.folders(job.request.std_headers) if job.request.toolkit_dirs else ()  # as under `run`
         request = job.request._replace(headers=self._texts(tree.in_memory), toolkit_dirs=folders, track=False)
 
-        moved = dataclasses.replace(job, request=request)
+        toolkit = self._toolkit.under(dict(job.toolkit.nvrtc.variables))
 
         async def run(request: wire.Compile) -> Reply:
-            reply = await self._run(dataclasses.replace(job, request=request, toolkit=self._toolkit), priority, account)
+            reply = await self._run(dataclasses.replace(job, request=request, toolkit=toolkit), priority, account)
             if isinstance(reply, wire.Result) and (path := placeholder_read_by(reply)):
                 root = request.directory.removesuffix(os.path.normpath(tree.directory))
                 raise _Wanted(os.path.normpath(os.path.join(request.directory, path)).removeprefix(root))
@@ -111,7 +111,7 @@ class Node:
 
         try:
             try:
-                reply = await self._exactly(moved, key, run)
+                reply = await self._exactly(dataclasses.replace(job, request=request), key, run)
             except LeftOut as reason:
                 if job.for_pack:
                     return NodeReply(files_unavailable(f"it cannot be packed on {socket.gethostname()}: {reason}"))

@@ -63,7 +63,8 @@ def resolve_link(resolver: Resolver, items: list[LinkInput], arch: object, optio
     check_words(tuple(flags))
     settings = settings._replace(flags=tuple(flags[1:]), lane=lane(parse(flags), LINK))
     request = Link(resolver.toolkit.linker(), parts, tuple(flags), resolver.toolkit.device_runtime())
-    return ResolvedJob(request, target, resolver.timeout, settings, resolver.toolkit, log_files=resolver.log_files)
+    toolkit = resolver.toolkit.under(os.environ)
+    return ResolvedJob(request, target, resolver.timeout, settings, toolkit, log_files=resolver.log_files)
 
 
 def _part(item: Any, index: int) -> tuple[str, bytes]:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+from nvrtcpool_worker.common.environment import recorded_path
 from nvrtcpool_worker.common.wire import Compile, Link
 
 from .._base.arch import NATIVE
@@ -108,7 +109,7 @@ class Resolver:
             tuple(job.name_expressions),
             flags,
             self.toolkit.folders(std_headers),
-            _working_directory(),
+            recorded_path(_working_directory(), os.environ) if settings.records_paths else _working_directory(),
             self._accelerate,
             self.track and settings.cacheable,
             time.time_ns(),
@@ -118,8 +119,9 @@ class Resolver:
         if settings.has_lines and (folder := os.environ.get("NVRTCPOOL_KEEP_SOURCES")):
             request = with_kept_sources(request, folder)
         timeout = self.timeout if job.timeout is None else float(job.timeout)
+        toolkit = self.toolkit.under(os.environ)
         return ResolvedJob(
-            request, arch, timeout, settings, self.toolkit, self.fallbacks, self.limit, log_files=self.log_files
+            request, arch, timeout, settings, toolkit, self.fallbacks, self.limit, log_files=self.log_files
         )
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.environment import recorded_path
 from nvrtcpool_worker.common.files import identity
 from nvrtcpool_worker.common.flag_table import LINK
 from nvrtcpool_worker.common.flags import spell, values
@@ -23,6 +24,7 @@ from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, check_words
 from .._resolve.settings import Settings, lane, read_merged
 from .._workers.submission import Death, Reply
 from . import messages
+from .elsewhere import check_same_here
 from .frames import Message, ProtocolError
 
 _OWN_FAILURES: dict[str | None, str] = {
@@ -37,21 +39,26 @@ def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
     if (timeout := message.number("timeout", float, ours.timeout)) <= 0:
         raise ProtocolError("the timeout is not positive")
     request = messages.read_request(message, ours.toolkit.include_dirs, config.arguments["std_headers"])
-    toolkit = _toolkit(message, ours.toolkit)
     variables = {name: wire.from_c(value) for name, value in message.pairs("variable_name", "variable")}
+    check_words(tuple(variables.values()))
+    if isinstance(request, wire.Compile):
+        check_same_here(request, message.text("view", ""))
+    toolkit = _toolkit(message, ours.toolkit).under(variables)
     overridden = tuple(overrides.read(variables).items())
     flags, arch, settings = _read_flags(request.flags, overridden, isinstance(request, wire.Link))
     log_files = _log_files(message, ours.log_files, variables.get(writer.VARIABLE))
     if isinstance(request, wire.Link):
         check_words((_path(message, "linker"), request.device_runtime))
         return ResolvedJob(request, arch, timeout, settings, toolkit, (), ours.limit, client, log_files)
-    check_words((request.name, *flags, *request.name_expressions, *request.headers, *variables.values()))
+    check_words((request.name, *flags, *request.name_expressions, *request.headers))
     if len(request.source) + sum(map(len, request.headers.values())) > MAX_TEXT_BYTES:
         raise ConfigError(f"the source and headers are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
     for_pack = bool(config.recorder or message.number("dependencies", int, 0))
     track, pch = (ours.track or for_pack) and settings.cacheable, settings.asks_for_pch and request.accelerate
     request = request._replace(flags=flags, track=track, submitted_ns=time.time_ns(), pch=pch)
     directory = _path(message, "directory")
+    if settings.records_paths:
+        request = request._replace(directory=recorded_path(directory, variables))
     if settings.has_lines and (folder := variables.get("NVRTCPOOL_KEEP_SOURCES")):
         request = with_kept_sources(request, os.path.join(directory, os.path.expanduser(folder)))
     fallbacks = checked_fallbacks(messages.read_fallbacks(message)) if "fallback" in message else ours.fallbacks

@@ -12,6 +12,7 @@ from .._model.outcomes import Stats, WorkerStats
 from .._resolve.resolver import Fallbacks
 from .._workers.account import Account, Span
 from .._workers.submission import Cause, Death, Reply, Submission
+from .elsewhere import view_of_files
 from .frames import Message, ProtocolError
 
 Fields = Iterator[tuple[str, object]]
@@ -25,6 +26,8 @@ def submission_fields(submission: Submission) -> Fields:
     yield from fallback_fields(submission.job.fallbacks or ((),))
     yield from (("flag", flag) for flag in request.flags)
     yield "account", bool(submission.job.log_files)
+    for name, value in submission.job.toolkit.nvrtc.variables:
+        yield from (("variable_name", name), ("variable", value))
     if isinstance(request, wire.Link):
         yield from (("linker", request.library), ("device_runtime", request.device_runtime))
         for kind, data in request.inputs:
@@ -32,6 +35,7 @@ def submission_fields(submission: Submission) -> Fields:
         return
     yield from [("flag", "--pch")] * request.pch + [("dependencies", True)] * submission.job.for_pack
     yield from (("source", request.source), ("name", request.name), ("directory", request.directory))
+    yield "view", view_of_files()
     yield from (("name_expression", expression) for expression in request.name_expressions)
     for name, text in request.headers.items():
         yield from (("header_name", name), ("header", text))

@@ -289,7 +289,8 @@ class Server(Loop):
                 _reply(request, messages.stats_fields(self.engine.stats()))
             case "warm":
                 count = min(max(message.number("workers", int), 1), backend.width)
-                self._manager.library = Library.at(self._manager.library.path)
+                library = self._manager.library
+                self._manager.library = Library.at(library.path, variables=library.variables)
                 if backend.is_warm(count):
                     request.warmed()
                 else:

@@ -55,7 +55,7 @@ class WorkerSet:
         return (self._paused_at if self.paused else time.monotonic()) - self._time_paused
 
     def spawn(self, library: Library) -> Worker:
-        self._python, arguments = worker_python(), (str(self._limit.allocation_cap), library.path, library.builtins)
+        self._python, arguments = worker_python(), (str(self._limit.allocation_cap), *library.arguments)
         try:
             process = Process.spawn(self._python, self._cache, arguments)
         except (OSError, ValueError, MemoryError) as error:

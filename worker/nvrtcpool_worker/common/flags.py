@@ -15,6 +15,8 @@ _LONG_NAMES, _PTXAS_LONG_NAMES = (
     for table in (NVRTC, PTXAS)
 )
 
+BUNDLED_MARKER = ".nvrtc_headers_version"  # NVRTC installs its bundled headers anew unless this file suits it
+
 
 class Flag(NamedTuple):
     name: str  # the long name, without dashes; "ptxas:NAME" for a flag that is handed to ptxas

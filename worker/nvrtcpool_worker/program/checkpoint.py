@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import NoReturn
 
-from ..common import files, prefix, printed, remainder, scanner, wire
+from ..common import environment, files, prefix, printed, remainder, scanner, wire
 from ..common.flags import parse, search_path
 from ..common.wire import Compile, Declined
 from . import channel, dependencies, fork, gate, process, renaming, traps
@@ -46,7 +46,7 @@ class _Checkpoint:
         stub = self._split.stub
         with ExitStack() as stack:
             try:
-                os.chdir(stub.directory)
+                environment.enter(stub.directory)
                 if declined := self._evident_obstacle():
                     return declined
                 stack.enter_context(gate.closed(self._reached))

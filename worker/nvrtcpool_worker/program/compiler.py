@@ -4,9 +4,9 @@ If a speed-up fails or leaves any doubt, the job is compiled again plainly, and 
 What only some jobs need is imported when one does, so that a first result comes sooner.
 """
 
-import os
 import time
 
+from ..common import environment
 from ..common.flags import parse
 from ..common.wire import Compile, Result
 from .attempt import Attempt, attempt
@@ -22,9 +22,9 @@ class Compiler:
 
     def compile(self, request: Compile) -> Result:
         try:
-            os.chdir(request.directory)
+            environment.enter(request.directory)
         except OSError:  # deleted since the job was submitted
-            os.chdir("/")
+            environment.enter("/")
             request = request._replace(directory="/")
         flags = parse(request.flags)
         began = 0

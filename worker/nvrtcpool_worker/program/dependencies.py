@@ -16,12 +16,11 @@ from typing import NamedTuple
 
 from ..common import files, printed, scanner
 from ..common.files import tidy
-from ..common.flags import Flag, parse, search_path, values
+from ..common.flags import BUNDLED_MARKER, Flag, parse, search_path, values
 from ..common.wire import Compile, Dependency, Trace
 from .attempt import Attempt
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
-_BUNDLED_MARKER = ".nvrtc_headers_version"  # NVRTC installs its bundled headers anew unless this file suits it
 
 
 class _Listing(NamedTuple):
@@ -77,7 +76,7 @@ def _record_attempt(
             return None
         trace = ()
     own_scan = scanner.hidden_inputs_of(request)
-    markers = frozenset(tidy(f"{folder}/{_BUNDLED_MARKER}") for folder in values(flags, "use-bundled-headers"))
+    markers = frozenset(tidy(f"{folder}/{BUNDLED_MARKER}") for folder in values(flags, "use-bundled-headers"))
     if not (trace or own_scan.probes or markers or missing):  # as with most generated kernels
         return None if own_scan.unknowable else []
     search = tuple(tidy(folder) for folder in (*search_path(flags), *request.toolkit_dirs))

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from ..common import files, remainder, scanner, wire
+from ..common import environment, files, remainder, scanner, wire
 from ..common.flags import parse
 from ..common.wire import Compile, Declined, to_c
 from . import channel, dependencies, gate, renaming, traps
@@ -59,7 +59,7 @@ class _Fork:
     def begin(self) -> Declined | None:
         job, parsed, split = self._job, self._parsed, self._split
         try:
-            os.chdir(job.directory)
+            environment.enter(job.directory)
         except OSError:
             return Declined(CHANGED, transient=True)
         self._began = dependencies.start_clock(job)

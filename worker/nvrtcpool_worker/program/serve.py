@@ -2,7 +2,7 @@
 
 import os
 
-from ..common import printed, wire
+from ..common import environment, printed, wire
 from . import channel, process
 from .compiler import Compiler
 from .nvrtc import LibraryError, Nvrtc
@@ -14,8 +14,10 @@ _SWOLLEN = 160 << 20
 _SWOLLEN_IN_BURST = 512 << 20
 
 
-def main(allocation_cap: str, library: str, builtins: str) -> None:
+def main(allocation_cap: str, library: str, builtins: str, *variables: str) -> None:
+    """The `variables` are names and values in turn."""
     process.prepare(int(allocation_cap))
+    environment.adopt(dict(zip(variables[::2], variables[1::2], strict=True)))
     try:
         nvrtc = Nvrtc(library, builtins)
         hello = wire.Hello(nvrtc.version, nvrtc.architectures(), nvrtc.identity)

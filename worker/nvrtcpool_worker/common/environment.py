@@ -1,0 +1,40 @@
+"""What NVRTC reads of its process's environment. A worker must have the values that its job's submitter has."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+Variables = tuple[tuple[str, str], ...]  # the names and values of those that are set
+
+# These can change a result. Some are read when the library loads, so a worker keeps its values for life. They were
+# found by watching `getenv` in each release. shim/nvrtcpool_shim/request.c lists them too.
+OF_THE_OUTPUT = (
+    *("NV_NVVM_VERSION", "LLVM_OVERRIDE_PRODUCER", "NVVM_IR_VER_CHK"),
+    *("FINALIZER_USE_LEGACY_ELF_BUILDER", "NVRTC_APPEND_FLAGS", "NVRTCWIZ"),
+)
+_ALL = (*OF_THE_OUTPUT, "TZ")  # that changes only `__TIME__` and its like, whose results are never stored
+
+
+def variables_in(environment: Mapping[str, str]) -> Variables:
+    return tuple((name, environment[name]) for name in _ALL if name in environment)
+
+
+def adopt(variables: Mapping[str, str]) -> None:
+    """Gives this process these values, in place of those that it inherited."""
+    for name in _ALL:
+        os.environ.pop(name, None)
+    os.environ.update(variables)
+
+
+def recorded_path(directory: str, environment: Mapping[str, str]) -> str:
+    """The path by which line tables name this working directory: `PWD`, if that leads to it through a link."""
+    with suppress(OSError, ValueError):
+        if (named := environment.get("PWD", "")).startswith("/") and os.path.samefile(named, directory):
+            return named
+    return directory
+
+
+def enter(directory: str) -> None:
+    """Makes it the working directory, which line tables then name by this very path. Raises OSError."""
+    os.chdir(directory)
+    os.environ["PWD"] = directory
