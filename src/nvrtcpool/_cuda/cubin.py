@@ -19,7 +19,10 @@ _CONSTANTS = ".nv.constant3"  # the section of the program's own __constant__ va
 
 # Attributes in the .nv.info sections, under the names that `cuobjdump -elf` prints after EIATTR_.
 _MAX_THREADS, _REQNTID, _FRAME_SIZE, _MIN_STACK_SIZE, _REGCOUNT, _NUM_BARRIERS = 0x05, 0x10, 0x11, 0x12, 0x2F, 0x4C
-_CTA_PER_CLUSTER = 0x3D
+_PARAM_CBANK, _EXTERNS, _MAXREG_COUNT, _CTA_PER_CLUSTER = 0x0A, 0x0F, 0x1B, 0x3D
+# A digest covers all of a kernel's attributes but these. Two hold indexes of symbols, which move with the rest of the
+# program. The third is the limit on registers that the compiler was given, and a launch needs only those that it used.
+_NOT_IN_DIGEST = _PARAM_CBANK, _EXTERNS, _MAXREG_COUNT
 _SIZED = 4  # the format of an attribute whose two value bytes give the length of what follows
 _UNKNOWN = 0xFFFFFFFF
 
@@ -37,7 +40,7 @@ class Kernel:
     constant_bytes: int  # the program's __constant__ data
     max_threads: int  # a block: what its launch bounds and its registers allow
     barriers: int
-    code_digest: str  # equal for equal machine code and constants, whatever the kernels' names
+    code_digest: str  # equal for equal machine code, constants and launch attributes, whatever the kernels' names
     spill_bytes: int | None  # spill stores, with the functions that it calls; known only from the log of `verbose`
     cluster_dims: tuple[int, int, int] | None = None  # as `__cluster_dims__` fixes them
 
@@ -130,7 +133,12 @@ def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _digest(elf: Elf, kernel: str, registers: int, shared: int) -> str:
-    """Covers the code, the constant banks, and all that relocations in them lead to: functions, and initial data."""
+    """Identifies what a launch of the kernel does.
+
+    It covers the attributes by which the driver launches the kernel, its code, the constant banks, and all that
+    relocations in them lead to: functions, and initial data.
+    """
+    attributes = [pair for pair in _attributes(elf.data(f".nv.info.{kernel}")) if pair[0] not in _NOT_IN_DIGEST]
     banks = [name for name in elf.sections if re.fullmatch(rf"\.nv\.constant\d+(\.{re.escape(kernel)})?", name)]
     reached = [f".text.{kernel}", *sorted(banks)]
 
@@ -141,7 +149,7 @@ def _digest(elf: Elf, kernel: str, registers: int, shared: int) -> str:
             reached.append(symbol.section.name)
         return reached.index(symbol.section.name), symbol.value
 
-    digest = hashlib.sha256(b"%d %d" % (registers, shared))
+    digest = hashlib.sha256(ascii((registers, shared, attributes)).encode())
     for name in reached:  # which grows as we go
         links = [(offset, kind, location(symbol), addend) for offset, kind, symbol, addend in elf.relocations(name)]
         digest.update(ascii((elf.size(name), links)).encode() + elf.data(name))
