@@ -83,7 +83,7 @@ def test_math_outside_std_is_computed_as_without_the_headers(pool, supplied):
 
 
 def test_our_own_headers_use_no_name_that_could_be_a_sources_macro(pool, supplied):
-    macros = [f"#define {name} 4" for name in ("T", "U", "N", "real", "None", "count", "step", "length", "text")]
+    macros = [f"#define {name} 4" for name in ("T", "U", "N", "X", "real", "None", "count", "step", "length", "text")]
     lines = *macros, *(f"#include <{header}>" for header in OF_C), "__global__ void k(float *p) { *p = std::exp(U); }"
     assert pool.compile("\n".join(lines), std_headers=True).kernels
 

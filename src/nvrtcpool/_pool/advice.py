@@ -144,7 +144,7 @@ def _beyond_the_stand_ins(request: Compile, log: str) -> str | None:
         )
     if name := re.search(r'"(tuple_\w+)" is ambiguous|function "(\w+)" matches.*(?:\n .*)*cuda::std', log):
         return f". If `using namespace std` brings in a second {name[1] or name[2]}, write std::{name[1] or name[2]}"
-    if re.search(r'no instance of .*::abs" matches.*\n.*types are: .*__(?:half|nv_bfloat)', log):
+    if re.search(r'::abs" matches.*(?:\n .*)*types are: .*__(?:half|nv_bfloat)', log):
         return ". For math on 16-bit floats, also include <cuda/std/cmath>"
     return None
 

@@ -10,12 +10,17 @@
 #define _NVRTCPOOL_EITHER(_Constant, _Otherwise) (_Otherwise)
 #endif
 
-namespace __nvrtcpool_math {
-template <class _Tp, class... _None>
-__device__ constexpr auto abs(_Tp __x, _None...) noexcept -> decltype(::abs(__x)) {
-  return _NVRTCPOOL_EITHER(_NVRTCPOOL_SIGNBIT(+__x) ? -__x : +__x, ::abs(__x));
+namespace __nvrtcpool {
+template <class _Tp> __device__ constexpr _Tp __abs_of(_Tp __x) {
+  return _NVRTCPOOL_EITHER(_NVRTCPOOL_SIGNBIT(__x) ? -__x : __x, ::abs(__x));
 }
-}  // namespace __nvrtcpool_math
+}  // namespace __nvrtcpool
+
+#define _NVRTCPOOL_ABS(_Tp)                                                                                           \
+  namespace __nvrtcpool_math {                                                                                        \
+  template <int = 0> __device__ constexpr _Tp abs(_Tp __x) noexcept { return ::__nvrtcpool::__abs_of(__x); }          \
+  }
+_NVRTCPOOL_ABS(int) _NVRTCPOOL_ABS(long) _NVRTCPOOL_ABS(long long) _NVRTCPOOL_ABS(float) _NVRTCPOOL_ABS(double)
 
 namespace std {
 using namespace ::__nvrtcpool_math;

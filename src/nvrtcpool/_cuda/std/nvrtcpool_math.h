@@ -1,7 +1,9 @@
 // The math functions of the namespace std, which call those that NVRTC declares by itself.
 //
 // libcu++ has its own sqrt(float), and after `using namespace std` a call could not choose between that and NVRTC's.
-// These are variadic templates, which lose every tie. Nor do they hide libcu++'s, as they would in std itself.
+// These are templates, which lose such a tie. Nor do they hide libcu++'s, as they would in std itself.
+// They are overloaded as a host's are: for floats, for doubles, and for any mix of built-in numbers. So they take from
+// a source's own function only the calls that a host's would take.
 // They stay out of the global namespace, where they would turn fmax(x, 0) from float to double.
 // Our own names are reserved ones, because a source may have any other name as a macro.
 #pragma once
@@ -9,9 +11,10 @@
 #include "nvrtcpool_abs.h"
 #if __has_include(<cuda/std/__type_traits/common_type.h>)  // the whole of <type_traits> may not bear a macro named T
 #include <cuda/std/__type_traits/common_type.h>
+#include <cuda/std/__type_traits/enable_if.h>
+#include <cuda/std/__type_traits/is_arithmetic.h>
 #include <cuda/std/__type_traits/is_class.h>
-#include <cuda/std/__type_traits/is_enum.h>
-#include <cuda/std/__type_traits/is_integral.h>
+#include <cuda/std/__type_traits/is_convertible.h>
 #else
 #include <cuda/std/type_traits>
 #endif
@@ -33,86 +36,110 @@
 namespace __nvrtcpool {
 using namespace ::cuda::std;
 
-// Float if every argument is or converts to a float, and else double. There is none for a complex number.
-template <class _Tp> using __number = typename conditional<
-    is_integral<_Tp>::value || is_enum<_Tp>::value || is_same<_Tp, long double>::value, double, _Tp>::type;
-template <class... _All>
-using __computed = typename common_type<decltype(::fabs(::cuda::std::declval<__number<_All>>()))...>::type;
-
-// A __half would convert too, but libcu++ computes it in 16 bits. No result may depend on which of the two is included.
+// A __half would convert to a float, but libcu++ computes it in 16 bits. No result may depend on which of the two is
+// included, so it counts as a number here, only to be refused.
+template <class _Tp> using __is_16_bits = integral_constant<bool, is_class<_Tp>::value && sizeof(_Tp) == 2>;
 template <class _Rp, class _Tp> __device__ constexpr _Rp __as(_Tp __x) {
-  static_assert(!is_class<_Tp>::value || sizeof(_Tp) != 2, "for math on 16-bit floats, also include <cuda/std/cmath>");
+  static_assert(!__is_16_bits<_Tp>::value, "for math on 16-bit floats, also include <cuda/std/cmath>");
   return _Rp(__x);
 }
+
+// The type in which numbers are computed: float if all are floats, and else double.
+template <class _Tp> using __real = typename enable_if<
+    is_arithmetic<_Tp>::value || (__is_16_bits<_Tp>::value && is_convertible<_Tp, float>::value),
+    typename conditional<is_same<_Tp, float>::value || is_class<_Tp>::value, float, double>::type>::type;
+template <class... _All> using __computed = typename common_type<__real<_All>...>::type;
 }  // namespace __nvrtcpool
-#define _NVRTCPOOL_AS(__x) ::__nvrtcpool::__as<_Rp>(__x)
 
-// A function and its twin for floats, such as sqrtf. _NVRTCPOOL_OF_ONE converts only the first argument.
-#define _NVRTCPOOL_DEFINE(_Name, _Computed, _Arguments)                                                               \
+// The shapes of functions. Each gives its parameters, and the arguments with which to pass them on as the type _Rp.
+#define _NVRTCPOOL_AS ::__nvrtcpool::__as
+#define _NVRTCPOOL_X(_Tp, _Up, _Vp) _Tp __x
+#define _NVRTCPOOL_X_AS(_Rp) _NVRTCPOOL_AS<_Rp>(__x)
+#define _NVRTCPOOL_XY(_Tp, _Up, _Vp) _Tp __x, _Up __y
+#define _NVRTCPOOL_XY_AS(_Rp) _NVRTCPOOL_AS<_Rp>(__x), _NVRTCPOOL_AS<_Rp>(__y)
+#define _NVRTCPOOL_XYZ(_Tp, _Up, _Vp) _Tp __x, _Up __y, _Vp __z
+#define _NVRTCPOOL_XYZ_AS(_Rp) _NVRTCPOOL_XY_AS(_Rp), _NVRTCPOOL_AS<_Rp>(__z)
+#define _NVRTCPOOL_X_INT(_Tp, _Up, _Vp) _Tp __x, int __n
+#define _NVRTCPOOL_X_INT_AS(_Rp) _NVRTCPOOL_X_AS(_Rp), __n
+#define _NVRTCPOOL_X_LONG(_Tp, _Up, _Vp) _Tp __x, long __n
+#define _NVRTCPOOL_X_LONG_AS(_Rp) _NVRTCPOOL_X_AS(_Rp), __n
+#define _NVRTCPOOL_X_OUT(_Tp, _Up, _Vp) _Tp __x, int *__out
+#define _NVRTCPOOL_X_OUT_AS(_Rp) _NVRTCPOOL_X_AS(_Rp), __out
+#define _NVRTCPOOL_XY_OUT(_Tp, _Up, _Vp) _Tp __x, _Up __y, int *__out
+#define _NVRTCPOOL_XY_OUT_AS(_Rp) _NVRTCPOOL_XY_AS(_Rp), __out
+
+// The overload for any mix of numbers. Its empty pack makes it lose a tie with another template too.
+#define _NVRTCPOOL_FOR_NUMBERS(_Specifiers, _Name, _Shape, _Callee)                                                   \
   namespace __nvrtcpool_math {                                                                                        \
-  template <class _Tp, class... _Up, class _Rp = ::__nvrtcpool::_Computed>                                            \
-  __device__ auto _Name(_Tp __x, _Up... __y) noexcept -> decltype(::_Name _Arguments) { return ::_Name _Arguments; }  \
+  template <class _Tp, class _Up = _Tp, class _Vp = _Tp, class... _None,                                              \
+            class = typename ::cuda::std::enable_if<sizeof...(_None) == 0>::type,                                     \
+            class _Rp = ::__nvrtcpool::__computed<_Tp, _Up, _Vp>>                                                     \
+  _Specifiers auto _Name(_Shape(_Tp, _Up, _Vp), _None...) noexcept -> decltype(_Callee(_Shape##_AS(_Rp))) {           \
+    return _Callee(_Shape##_AS(_Rp));                                                                                 \
   }                                                                                                                   \
-  namespace std { using ::_Name##f; }
-#define _NVRTCPOOL_OF_ALL __computed<_Tp, _Up...>
-#define _NVRTCPOOL(_Name) _NVRTCPOOL_DEFINE(_Name, _NVRTCPOOL_OF_ALL, (_NVRTCPOOL_AS(__x), _NVRTCPOOL_AS(__y)...))
-#define _NVRTCPOOL_OF_ONE(_Name) _NVRTCPOOL_DEFINE(_Name, __computed<_Tp>, (_NVRTCPOOL_AS(__x), __y...))
+  }
+#define _NVRTCPOOL_FOR(_Rp, _Specifiers, _Name, _Shape, _Callee)                                                      \
+  namespace __nvrtcpool_math {                                                                                        \
+  template <int = 0> _Specifiers auto _Name(_Shape(_Rp, _Rp, _Rp)) noexcept -> decltype(_Callee(_Shape##_AS(_Rp))) {  \
+    return _Callee(_Shape##_AS(_Rp));                                                                                 \
+  }                                                                                                                   \
+  }
+#define _NVRTCPOOL_FOR_ALL(...)                                                                                       \
+  _NVRTCPOOL_FOR(float, __VA_ARGS__) _NVRTCPOOL_FOR(double, __VA_ARGS__) _NVRTCPOOL_FOR_NUMBERS(__VA_ARGS__)
 
-_NVRTCPOOL(sqrt) _NVRTCPOOL(cbrt) _NVRTCPOOL(hypot) _NVRTCPOOL(pow) _NVRTCPOOL(exp) _NVRTCPOOL(exp2) _NVRTCPOOL(expm1)
-_NVRTCPOOL(log) _NVRTCPOOL(log2) _NVRTCPOOL(log10) _NVRTCPOOL(log1p) _NVRTCPOOL(logb) _NVRTCPOOL(ilogb) _NVRTCPOOL(sin)
-_NVRTCPOOL(cos) _NVRTCPOOL(tan) _NVRTCPOOL(asin) _NVRTCPOOL(acos) _NVRTCPOOL(atan) _NVRTCPOOL(atan2) _NVRTCPOOL(sinh)
-_NVRTCPOOL(cosh) _NVRTCPOOL(tanh) _NVRTCPOOL(asinh) _NVRTCPOOL(acosh) _NVRTCPOOL(atanh) _NVRTCPOOL(erf)
-_NVRTCPOOL(erfc) _NVRTCPOOL(tgamma) _NVRTCPOOL(lgamma) _NVRTCPOOL(floor) _NVRTCPOOL(ceil) _NVRTCPOOL(trunc)
-_NVRTCPOOL(round) _NVRTCPOOL(lround) _NVRTCPOOL(llround) _NVRTCPOOL(rint) _NVRTCPOOL(lrint) _NVRTCPOOL(llrint)
-_NVRTCPOOL(nearbyint) _NVRTCPOOL(fdim) _NVRTCPOOL(fma) _NVRTCPOOL(fmod) _NVRTCPOOL(remainder) _NVRTCPOOL(nextafter)
-_NVRTCPOOL_OF_ONE(ldexp) _NVRTCPOOL_OF_ONE(scalbn) _NVRTCPOOL_OF_ONE(scalbln)
-_NVRTCPOOL_OF_ONE(frexp) _NVRTCPOOL_OF_ONE(modf) _NVRTCPOOL_OF_ONE(remquo)
-namespace std { using ::copysignf; using ::fabsf; using ::fmaxf; using ::fminf; using ::nan; using ::nanf; }
+// A function of NVRTC's, and its twin for floats, such as sqrtf.
+#define _NVRTCPOOL(_Name, _Shape)                                                                                     \
+  _NVRTCPOOL_FOR_ALL(__device__, _Name, _NVRTCPOOL_##_Shape, ::_Name) namespace std { using ::_Name##f; }
+_NVRTCPOOL(sqrt, X) _NVRTCPOOL(cbrt, X) _NVRTCPOOL(exp, X) _NVRTCPOOL(exp2, X) _NVRTCPOOL(expm1, X) _NVRTCPOOL(log, X)
+_NVRTCPOOL(log2, X) _NVRTCPOOL(log10, X) _NVRTCPOOL(log1p, X) _NVRTCPOOL(logb, X) _NVRTCPOOL(ilogb, X)
+_NVRTCPOOL(sin, X) _NVRTCPOOL(cos, X) _NVRTCPOOL(tan, X) _NVRTCPOOL(asin, X) _NVRTCPOOL(acos, X) _NVRTCPOOL(atan, X)
+_NVRTCPOOL(sinh, X) _NVRTCPOOL(cosh, X) _NVRTCPOOL(tanh, X) _NVRTCPOOL(asinh, X) _NVRTCPOOL(acosh, X)
+_NVRTCPOOL(atanh, X) _NVRTCPOOL(erf, X) _NVRTCPOOL(erfc, X) _NVRTCPOOL(tgamma, X) _NVRTCPOOL(lgamma, X)
+_NVRTCPOOL(floor, X) _NVRTCPOOL(ceil, X) _NVRTCPOOL(trunc, X) _NVRTCPOOL(round, X) _NVRTCPOOL(lround, X)
+_NVRTCPOOL(llround, X) _NVRTCPOOL(rint, X) _NVRTCPOOL(lrint, X) _NVRTCPOOL(llrint, X) _NVRTCPOOL(nearbyint, X)
+_NVRTCPOOL(hypot, XY) _NVRTCPOOL(pow, XY) _NVRTCPOOL(atan2, XY) _NVRTCPOOL(fdim, XY) _NVRTCPOOL(fmod, XY)
+_NVRTCPOOL(remainder, XY) _NVRTCPOOL(nextafter, XY) _NVRTCPOOL(fma, XYZ)
+_NVRTCPOOL(ldexp, X_INT) _NVRTCPOOL(scalbn, X_INT) _NVRTCPOOL(scalbln, X_LONG)
+_NVRTCPOOL(frexp, X_OUT) _NVRTCPOOL(remquo, XY_OUT)
+namespace __nvrtcpool_math {
+template <int = 0> __device__ float modf(float __x, float *__whole) noexcept { return ::modf(__x, __whole); }
+template <int = 0> __device__ double modf(double __x, double *__whole) noexcept { return ::modf(__x, __whole); }
+}
+namespace std {
+using ::copysignf; using ::fabsf; using ::fmaxf; using ::fminf; using ::modff; using ::nan; using ::nanf;
+}
 
 // Those that can be constant expressions. The result is given in terms of the arguments as floats or as doubles.
-#define _NVRTCPOOL_UNARY(_Result, _Name, _Value)                                                                      \
+// Those that NVRTC lacks are only for numbers, since an overload for floats would win over a source's own template.
+#define _NVRTCPOOL_CONSTANT(_Overloads, _Result, _Name, _Shape, _Value)                                               \
   namespace __nvrtcpool {                                                                                             \
-  template <class _Rp> __device__ constexpr _Result __##_Name##_of(_Rp __x) { return _Value; }                        \
+  template <class _Rp>                                                                                                \
+  __device__ constexpr _Result __##_Name##_of(_NVRTCPOOL_##_Shape(_Rp, _Rp, _Rp)) { return _Value; }                  \
   }                                                                                                                   \
-  namespace __nvrtcpool_math {                                                                                        \
-  template <class _Tp, class... _None, class _Rp = ::__nvrtcpool::__computed<_Tp>>                                    \
-  __device__ constexpr _Result _Name(_Tp __x, _None...) noexcept {                                                    \
-    return ::__nvrtcpool::__##_Name##_of(_NVRTCPOOL_AS(__x));                                                         \
-  }                                                                                                                   \
-  }
-#define _NVRTCPOOL_BINARY(_Result, _Name, _Value)                                                                     \
-  namespace __nvrtcpool {                                                                                             \
-  template <class _Rp> __device__ constexpr _Result __##_Name##_of(_Rp __x, _Rp __y) { return _Value; }               \
-  }                                                                                                                   \
-  namespace __nvrtcpool_math {                                                                                        \
-  template <class _Tp, class _Up, class... _None, class _Rp = ::__nvrtcpool::__computed<_Tp, _Up>>                    \
-  __device__ constexpr _Result _Name(_Tp __x, _Up __y, _None...) noexcept {                                           \
-    return ::__nvrtcpool::__##_Name##_of(_NVRTCPOOL_AS(__x), _NVRTCPOOL_AS(__y));                                     \
-  }                                                                                                                   \
-  }
+  _NVRTCPOOL_##_Overloads(__device__ constexpr, _Name, _NVRTCPOOL_##_Shape, ::__nvrtcpool::__##_Name##_of)
 
-_NVRTCPOOL_UNARY(_Rp, fabs, ::__nvrtcpool_math::abs(__x))
-_NVRTCPOOL_UNARY(bool, signbit, _NVRTCPOOL_EITHER(_NVRTCPOOL_SIGNBIT(__x), bool(::signbit(__x))))
-_NVRTCPOOL_UNARY(bool, isnan, __x != __x)
-_NVRTCPOOL_UNARY(bool, isinf, __fabs_of(__x) > numeric_limits<_Rp>::max())
-_NVRTCPOOL_UNARY(bool, isfinite, __fabs_of(__x) <= numeric_limits<_Rp>::max())
-_NVRTCPOOL_UNARY(bool, isnormal, __isfinite_of(__x) && __fabs_of(__x) >= numeric_limits<_Rp>::min())
-_NVRTCPOOL_UNARY(int, fpclassify, __x != __x ? FP_NAN : __isinf_of(__x) ? FP_INFINITE
-                                  : __isnormal_of(__x) ? FP_NORMAL : __x == 0 ? FP_ZERO : FP_SUBNORMAL)
-_NVRTCPOOL_BINARY(_Rp, fmax, _NVRTCPOOL_EITHER(__x < __y || __x != __x ? __y : __x, ::fmax(__x, __y)))
-_NVRTCPOOL_BINARY(_Rp, fmin, _NVRTCPOOL_EITHER(__x > __y || __x != __x ? __y : __x, ::fmin(__x, __y)))
-_NVRTCPOOL_BINARY(_Rp, copysign, _NVRTCPOOL_EITHER(__signbit_of(__x) == __signbit_of(__y) ? __x : -__x,
-                                                   ::copysign(__x, __y)))
-_NVRTCPOOL_BINARY(bool, isless, __x < __y)
-_NVRTCPOOL_BINARY(bool, islessequal, __x <= __y)
-_NVRTCPOOL_BINARY(bool, isgreater, __x > __y)
-_NVRTCPOOL_BINARY(bool, isgreaterequal, __x >= __y)
-_NVRTCPOOL_BINARY(bool, islessgreater, __x < __y || __x > __y)
-_NVRTCPOOL_BINARY(bool, isunordered, __x != __x || __y != __y)
+_NVRTCPOOL_CONSTANT(FOR_ALL, _Rp, fabs, X, __abs_of(__x))
+_NVRTCPOOL_CONSTANT(FOR_ALL, bool, signbit, X, _NVRTCPOOL_EITHER(_NVRTCPOOL_SIGNBIT(__x), bool(::signbit(__x))))
+_NVRTCPOOL_CONSTANT(FOR_ALL, bool, isnan, X, __x != __x)
+_NVRTCPOOL_CONSTANT(FOR_ALL, bool, isinf, X, __fabs_of(__x) > numeric_limits<_Rp>::max())
+_NVRTCPOOL_CONSTANT(FOR_ALL, bool, isfinite, X, __fabs_of(__x) <= numeric_limits<_Rp>::max())
+_NVRTCPOOL_CONSTANT(FOR_ALL, _Rp, fmax, XY, _NVRTCPOOL_EITHER(__x < __y || __x != __x ? __y : __x, ::fmax(__x, __y)))
+_NVRTCPOOL_CONSTANT(FOR_ALL, _Rp, fmin, XY, _NVRTCPOOL_EITHER(__x > __y || __x != __x ? __y : __x, ::fmin(__x, __y)))
+_NVRTCPOOL_CONSTANT(FOR_ALL, _Rp, copysign, XY,
+                    _NVRTCPOOL_EITHER(__signbit_of(__x) == __signbit_of(__y) ? __x : -__x, ::copysign(__x, __y)))
+_NVRTCPOOL_CONSTANT(FOR_NUMBERS, bool, isnormal, X, __isfinite_of(__x) && __fabs_of(__x) >= numeric_limits<_Rp>::min())
+_NVRTCPOOL_CONSTANT(FOR_NUMBERS, int, fpclassify, X, __x != __x ? FP_NAN : __isinf_of(__x) ? FP_INFINITE
+                    : __isnormal_of(__x) ? FP_NORMAL : __x == 0 ? FP_ZERO : FP_SUBNORMAL)
+_NVRTCPOOL_CONSTANT(FOR_NUMBERS, bool, isless, XY, __x < __y)
+_NVRTCPOOL_CONSTANT(FOR_NUMBERS, bool, islessequal, XY, __x <= __y)
+_NVRTCPOOL_CONSTANT(FOR_NUMBERS, bool, isgreater, XY, __x > __y)
+_NVRTCPOOL_CONSTANT(FOR_NUMBERS, bool, isgreaterequal, XY, __x >= __y)
+_NVRTCPOOL_CONSTANT(FOR_NUMBERS, bool, islessgreater, XY, __x < __y || __x > __y)
+_NVRTCPOOL_CONSTANT(FOR_NUMBERS, bool, isunordered, XY, __x != __x || __y != __y)
 
-namespace __nvrtcpool_math {
-template <class _Tp, class _Up, class _Vp, class... _None, class _Rp = ::__nvrtcpool::__computed<_Tp, _Up, _Vp>>
-__device__ _Rp hypot(_Tp __x, _Up __y, _Vp __z, _None...) noexcept {
+namespace __nvrtcpool {
+template <class _Rp> __device__ _Rp __hypot_of(_Rp __x, _Rp __y, _Rp __z) {
   return sizeof(_Rp) == sizeof(float) ? ::norm3df(__x, __y, __z) : ::norm3d(__x, __y, __z);
 }
-}  // namespace __nvrtcpool_math
+}  // namespace __nvrtcpool
+_NVRTCPOOL_FOR_NUMBERS(__device__, hypot, _NVRTCPOOL_XYZ, ::__nvrtcpool::__hypot_of)
