@@ -20,6 +20,12 @@ def write(root, files):
         | {"sys/fs/cgroup/a/b/memory.max": "max", "sys/fs/cgroup/memory.max": "1048576"},
         {"proc/self/cgroup": "4:memory:/a\n1:cpu,cpuacct:/", "sys/fs/cgroup/memory/a/memory.limit_in_bytes": "1048576"}
         | {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "100", "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100"},
+        {"proc/self/cgroup": "4:memory:/\n1:cpuacct,cpu:/", "sys/fs/cgroup/memory/memory.limit_in_bytes": "1048576"}
+        | {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "100", "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100"},
+        {"proc/self/cgroup": "0::/a", "sys/fs/cgroup/a/cpu.max": "100 100"}
+        | {"sys/fs/cgroup/a/memory.max": "2097152", "sys/fs/cgroup/a/memory.high": "1048576"},
+        {"proc/self/cgroup": "0::/a", "sys/fs/cgroup/a/cpu.max": "100 100"}
+        | {"sys/fs/cgroup/a/memory.max": "1048576", "sys/fs/cgroup/a/memory.high": "max"},
     ],
 )
 def test_control_groups_of_both_versions_bound_the_defaults(tmp_path, files):
@@ -39,6 +45,7 @@ GROUP = {"proc/meminfo": PLENTY, "proc/self/cgroup": "0::/a", "sys/fs/cgroup/a/m
         ({"proc/meminfo": PLENTY.replace("500", "99")}, True),
         (GROUP | {"sys/fs/cgroup/a/memory.stat": "anon 100\nfile 890\n"}, False),
         (GROUP | {"sys/fs/cgroup/a/memory.stat": "anon 901\nfile 0\n"}, True),
+        (GROUP | {"sys/fs/cgroup/a/memory.stat": "anon 460\nfile 0\n", "sys/fs/cgroup/a/memory.high": "500"}, True),
     ],
 )
 def test_memory_is_short_with_less_than_a_tenth_left(tmp_path, files, is_short):

@@ -22,8 +22,9 @@ from typing import TypeVar
 
 from . import per_process, syscalls
 from .errors import CLOSED, Error, PoolClosed, WorkerStartError
+from .machine import unpin
 from .room import with_room
-from .threads import new_queue, survive, take, unpatched
+from .threads import new_queue, survive, take, threads_are_greenlets, unpatched
 
 T = TypeVar("T")
 Command = Callable[[], object]
@@ -142,6 +143,8 @@ class Loop:
 
     def _run(self) -> None:
         try:
+            if not threads_are_greenlets():
+                unpin()  # which the workers and helper threads that it starts inherit
             if self._bell:
                 # Writing to a dead process must not kill a host that has left SIGPIPE at its default.
                 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})

@@ -1,19 +1,40 @@
 """How much of this machine the process may use, and where its files go."""
 
+import ctypes
 import errno
 import math
 import os
 import resource
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
 from .errors import ConfigError
 
+_libc = ctypes.PyDLL("libc.so.6")
+
+
+def process_cpus() -> set[int]:
+    """The CPUs on which any of our threads may run. Each thread has its own affinity, and OpenMP pins each to one."""
+    cpus = os.sched_getaffinity(0)
+    if len(cpus) != os.cpu_count():
+        with suppress(OSError):
+            for thread in os.listdir("/proc/self/task"):
+                with suppress(ProcessLookupError):
+                    cpus |= os.sched_getaffinity(int(thread))
+    return cpus
+
+
+def unpin(task: int = 0) -> None:
+    """Gives a new thread or child the CPUs of the whole process, in place of those of the thread that started it."""
+    with suppress(OSError):  # a sandbox may forbid it
+        os.sched_setaffinity(task, process_cpus())
+
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    cpus = len(os.sched_getaffinity(0))
+    cpus = len(process_cpus())
     for group in _control_groups("cpu", root):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(words) == 2 and all(word.isdigit() for word in words):
@@ -50,6 +71,11 @@ def lacks_descriptors(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
+def kernel_user() -> int:
+    """Our effective user as the kernel knows it. fakeroot preloads another `geteuid`, so this calls libc's own."""
+    return ctypes.c_uint(_libc.geteuid()).value
+
+
 def worker_python() -> str:
     return os.environ.get("NVRTCPOOL_PYTHON") or sys.executable or ""
 
@@ -74,14 +100,22 @@ def _control_groups(controller: str, root: Path) -> Iterator[Path]:
         _, _, rest = line.partition(":")
         controllers, _, path = rest.partition(":")
         if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            for each in (group, *group.parents):
-                yield root / "sys/fs/cgroup" / controllers / each
+            group, top = Path(path.lstrip("/")), root / "sys/fs/cgroup"
+            for mount in _mounts_of(controller, top) if controllers else [top]:
+                yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _mounts_of(controller: str, top: Path) -> list[Path]:
+    """Version 1 names a hierarchy's folder after its controllers, in an order that need not be the kernel's."""
+    with suppress(OSError):
+        return [mount for mount in top.iterdir() if controller in mount.name.split(",")]
+    return []
 
 
 def _memory_limit(group: Path) -> int | None:
-    limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-    return int(limit[0]) if limit and limit[0].isdigit() else None
+    """The size at which the kernel kills the group's processes, or all but stops them."""
+    words = (word for name in ("max", "high", "limit_in_bytes") for word in _words(group / f"memory.{name}"))
+    return min((int(word) for word in words if word.isdigit()), default=None)
 
 
 def _figures(path: Path) -> dict[str, int]:

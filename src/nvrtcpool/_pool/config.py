@@ -1,12 +1,15 @@
 """A pool's arguments, checked once, for every kind of pool."""
 
+import os
+import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import NvrtcUnavailable
-from .._base.machine import usable_cpus
+from .._base.machine import process_cpus, usable_cpus
 from .._base.numbers import whole_number
 from .._base.room import with_room
+from .._base.threads import log
 from .._cache import Keys, open_table
 from .._cuda.toolkit import INSTALL_NVRTC, find_toolkit
 from .._joblog import writer
@@ -20,6 +23,8 @@ from .fallbacks import FallbackOptions, checked_fallbacks
 if TYPE_CHECKING:
     from .._pack.lookup import Packs
     from .._pack.recorder import Recorder
+
+_has_warned_of_affinity = threading.Lock()  # the first thread to take it warns, and keeps it
 
 
 class PoolConfig:
@@ -49,7 +54,7 @@ class PoolConfig:
         self.keys = self.table.keys if self.table else Keys(cache_key, None)
         self.packs = _open_packs(packs, self.keys)
         toolkit = with_room(lambda: find_toolkit(nvrtc, optional=clients_bring_nvrtc or bool(self.packs)))
-        log_files = (log,) if (log := writer.configured_log()) else ()
+        log_files = (log_file,) if (log_file := writer.configured_log()) else ()
         if toolkit.library and not clients_bring_nvrtc:
             if self.table or self.packs:
                 self.keys.digests(toolkit.nvrtc)
@@ -79,11 +84,24 @@ class PoolConfig:
             raise no_nvrtc(what_fails)
 
     def local_backend(self, keep_seconds: float = POOL_KEEPS_SECONDS) -> Manager:
+        if self.workers:
+            _warn_if_confined(self.workers)
         return Manager(self._width, self.resolver.toolkit.nvrtc, self.resolver.limit, self.table, keep_seconds)
 
 
 def no_nvrtc(what_fails: str) -> NvrtcUnavailable:
     return NvrtcUnavailable(f"{what_fails}. NVRTC was not found: {INSTALL_NVRTC}, or set NVRTC_PATH to the library")
+
+
+def _warn_if_confined(workers: int) -> None:
+    """Says once that the process's affinity makes workers share CPUs, although the machine has more."""
+    cpus, of_machine = len(process_cpus()), os.cpu_count() or 0
+    if cpus < min(workers, of_machine) and _has_warned_of_affinity.acquire(blocking=False):
+        log.warning(
+            "nvrtcpool's %d workers must share %d of this machine's %d CPUs, since the process's affinity allows no "
+            "more: ask for fewer workers, or widen the affinity (taskset, a cpuset or OMP_PROC_BIND may have set it)",
+            *(workers, cpus, of_machine),
+        )
 
 
 def _open_packs(paths: Sequence[StrPath] | None, keys: Keys) -> "Packs | None":

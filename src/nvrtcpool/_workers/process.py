@@ -19,7 +19,8 @@ from nvrtcpool_worker.common.files import temporary_folder
 from nvrtcpool_worker.common.wire import MAX_PRINTED, PROGRAM_FD, REPLY_FD, REQUEST_FD
 
 from .._base import per_process, syscalls
-from .._base.threads import unpatched
+from .._base.machine import unpin
+from .._base.threads import threads_are_greenlets, unpatched
 from .image import LAUNCHER, open_image
 
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -59,6 +60,8 @@ class Process:
                 setsigmask={signal.SIGINT},  # for one that comes before the child has left that group
                 setsigdef=_CATCHABLE,  # ignored signals would stay ignored across exec
             )
+        if threads_are_greenlets():  # then the manager has no thread of its own to unpin
+            unpin(pid)
         self.identify(pid)
         return self
 
