@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
@@ -129,11 +130,11 @@ static Exchange converse(int socket, const Buffer *request, Buffer *reply, bool 
   return receive_frame(socket, reply) ? ANSWERED : UNREACHABLE;
 }
 
-/* Whoever listens there is given our sources and chooses our code. */
+/* Whoever listens there is given our sources and chooses our code. Under fakeroot, `geteuid` would lie. */
 static bool is_our_user(int socket) {
   struct ucred peer;
   socklen_t size = sizeof peer;
-  return !getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) && peer.uid == geteuid();
+  return !getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) && peer.uid == (uid_t)syscall(SYS_geteuid);
 }
 
 /* The top quarter of the descriptors is left to the program. A thread waits for another's socket instead. */

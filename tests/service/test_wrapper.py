@@ -140,3 +140,12 @@ def test_it_stops_and_goes_on_with_its_command():
         stop(command.send_signal, signal.SIGSTOP)
         command.kill()
         assert running.wait() == -signal.SIGKILL
+
+
+def test_it_outlives_its_witness():
+    with started("sh", "-c", "echo $$; exec sleep 600") as (running, pid):
+        (witness,) = (child for child in psutil.Process(running.pid).children() if child.pid != pid)
+        witness.kill()
+        wait_until(lambda: not witness.is_running())
+        running.terminate()
+        assert running.wait() == -signal.SIGTERM

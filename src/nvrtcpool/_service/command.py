@@ -17,6 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from nvrtcpool_worker.common.linux import WNOTHREAD
+
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
@@ -74,13 +76,30 @@ class Command:
             if number != signal.SIGCHLD and sender != self._witness.pid and not self._has_reached_it(number):
                 with suppress(PermissionError):  # it has become another user
                     os.kill(self._pid, number)
-            pid, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED)
-            if pid and not os.WIFSTOPPED(status):
+            if (status := self._reap()) is None:
+                continue
+            if not os.WIFSTOPPED(status):
                 self._witness.close()
                 return os.waitstatus_to_exitcode(status)
-            if pid and signal.SIGCONT not in signal.sigpending():  # a shell waits to see us stop
+            if signal.SIGCONT not in signal.sigpending():  # a shell waits to see us stop
                 self._witness.continue_us_with_the_command()
                 _yield_to(os.WSTOPSIG(status))
+
+    def _reap(self) -> int | None:
+        """Reaps this thread's children, and returns the command's wait status if it has ended or stopped.
+
+        As a container's first process we adopt every orphan, and the kernel gives orphans to the main thread. Workers
+        are children of the manager's thread, so their statuses are left to the manager.
+        """
+        of_command = None
+        with suppress(ChildProcessError):
+            while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | WNOTHREAD))[0]:
+                pid, status = change
+                if pid == self._pid:
+                    of_command = status
+                elif pid == self._witness.pid and not os.WIFSTOPPED(status):
+                    self._witness.pid = None
+        return of_command
 
     def _has_reached_it(self, number: int) -> bool:
         return self._witness.got(number) and os.getpgid(self._pid) == os.getpgrp()

@@ -1,11 +1,11 @@
 """One end of a connection, on a socket that never blocks."""
 
-import os
 import socket
 import struct
 from collections import deque
 from collections.abc import Iterator
 
+from .._base.machine import kernel_user
 from .frames import MAX_FRAME, Decoder, Message
 
 _CHUNK = 1 << 16
@@ -24,7 +24,7 @@ class Connection:
         self._outgoing: deque[memoryview] = deque()
         credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         self.peer_pid, user, _ = _CREDENTIALS.unpack(credentials)
-        self.is_own_user: bool = user == os.geteuid()
+        self.is_own_user: bool = user == kernel_user()
 
     def queue(self, frame: bytes) -> None:
         self._outgoing.append(memoryview(frame))

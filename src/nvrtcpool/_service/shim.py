@@ -12,7 +12,7 @@ from nvrtcpool_worker.common.files import digest_of, temporary_folder
 
 from .._base.errors import ToolUnavailable
 from .._base.files import PROGRAMS, trusted_folder, write_atomically
-from .._base.machine import cache_folder
+from .._base.machine import cache_folder, kernel_user
 
 _SOURCES = sorted(Path(nvrtcpool_shim.__file__).parent.glob("*.[ch]"))
 
@@ -50,7 +50,7 @@ def _lasting_folders() -> Iterator[Path]:
     """Not the cache, which anyone may clear at any moment."""
     state = os.environ.get("XDG_STATE_HOME", "")
     yield Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "nvrtcpool")
-    yield from (Path(each, f"nvrtcpool-run-{os.geteuid()}") for each in ("/var/tmp", "/tmp", temporary_folder()))
+    yield from (Path(parent, f"nvrtcpool-run-{kernel_user()}") for parent in ("/var/tmp", "/tmp", temporary_folder()))
 
 
 def _own_folder(folder: Path) -> Path:

@@ -12,6 +12,7 @@ import os
 F_OFD_GETLK, F_OFD_SETLK = 36, 37
 F_SETPIPE_SZ, F_ADD_SEALS = 1031, 1033
 F_SEAL_GROW = 4
+WNOTHREAD = 0x20000000  # for `waitpid`: only the children of the calling thread
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 
 _SYSTEM_CALLS = {
