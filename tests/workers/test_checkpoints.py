@@ -198,12 +198,23 @@ def test_a_checkpoint_that_is_lost_fails_no_job(ready, number):
     assert is_gone(checkpoint) and not is_gone(pid) and not running.done() and pool.stats().crashes == 0
 
 
-def test_one_that_dies_or_hangs_while_it_is_made_fails_no_job_of_itself(make_pool):
+def test_one_that_dies_while_it_is_made_fails_no_job_of_itself(make_pool):
     pool = make_pool()
     with pool.paused():
-        futures = [pool.submit('#include "a.h"\n' + tiny(n), headers={"a.h": STUCK}, timeout=1) for n in range(2)]
-    os.kill(busy_worker(pool), signal.SIGSEGV)
-    assert all(isinstance(future.exception(), CompileTimeout) for future in futures) and pool.stats().crashes == 0
+        futures = [pool.submit('#include "a.h"\n' + tiny(n), headers={"a.h": STUCK}) for n in range(2)]
+    os.kill(checkpoint := busy_worker(pool), signal.SIGSEGV)
+    wait_until(lambda: is_gone(checkpoint))
+    plain_worker = busy_worker(pool)
+    assert not any(future.done() for future in futures) and pool.stats().crashes == 0
+    os.kill(plain_worker, signal.SIGSEGV)
+    assert isinstance(futures[0].exception(), CompilerCrash) and not futures[1].done()
+
+
+def test_one_that_hangs_while_it_is_made_fails_no_job_of_itself(make_pool):
+    pool = make_pool()
+    jobs = [Job('#include "a.h"\n' + tiny(n), headers={"a.h": STUCK}, timeout=0.3) for n in range(2)]
+    assert {type(error) for error in run_together(pool, jobs)} == {CompileTimeout}
+    assert (pool.stats().spawned, pool.stats().timeouts) == (3, 2)  # each job had a worker of its own afterwards
 
 
 def test_cancelling_the_jobs_that_wait_for_one_stops_it(make_pool):
