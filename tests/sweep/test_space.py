@@ -72,6 +72,8 @@ def test_where_reads_values_as_the_compiler_does(where, kept):
         "[x for x in (1,)]",
         "M > 1",
         "N >",
+        "~N",
+        "!N in (1, 2)",
         "N / 0",
         "9 ** 9 ** 9",
         "1 << 10 ** 9",
@@ -223,6 +225,22 @@ def test_a_number_is_a_truth_value_as_in_c(where, count):
     assert Space({"A": "1..8", "T": "int"}, where=where).count() == count
 
 
+@pytest.mark.parametrize(
+    ("where", "in_c"),
+    [
+        ("!A == B", lambda a, b: (not a) == b),
+        ("!(A == B)", lambda a, b: a != b),
+        ("A == !B", lambda a, b: a == (not b)),
+        ("!A + B > 1", lambda a, b: (not a) + b > 1),
+        ("!!A != B && !B", lambda a, b: bool(a) != b and not b),
+        ("not A == B", lambda a, b: a != b),
+    ],
+)
+def test_the_exclamation_mark_binds_as_in_c(where, in_c):
+    kept = [(int(config["A"]), int(config["B"])) for config in Space({"A": "0..2", "B": "0..1"}, where=where)]
+    assert kept == [(a, b) for a in range(3) for b in range(2) if in_c(a, b)]
+
+
 AWKWARD = ["32,4", "1 024", "1.000.000", "", "# x", "#", "sep=;", "TRUE", "true", "WAHR", "=1", "-1", "'a'", '"', "A"]
 PIECES = st.sampled_from([*AWKWARD, *" \t\r\n,;|\ufeff\u200b\xa0\x1c\u2028"]) | st.characters(
     min_codepoint=1, codec="utf-8"
@@ -246,7 +264,7 @@ VALUES = st.lists(PIECES, max_size=3).map("".join)
 @example(configs=[{"maxntid": value} for value in (*AWKWARD, "caf\udce9", "a\rb", "\udca0")], message="long" * 50_000)
 def test_whatever_a_report_holds_is_read_back(tmp_path_factory, name, configs, message):
     report, names = tmp_path_factory.getbasetemp() / name, list(configs[0])
-    with Records(report, "k.cu", names, spares_old=False) as records:
+    with Records(report, "k.cu", names) as records:
         for config, arch in itertools.product(configs, ["sm_80", "sm_90"]):
             records.write(Row(params=config, arch=arch, status="error", seconds=0.5, message=message), is_kept=True)
     assert list(Space(configs=report)) == configs

@@ -160,7 +160,7 @@ def test_an_interrupt_leaves_a_valid_report_and_the_next_run_resumes(report, num
         ("--param SIZE=8 --resume", 2, "needs the report"),
         ("--param SIZE=8 -D SIZE=9", 2, "both a parameter and"),
         ("--param SIZE=8 --kernel other", 2, "there are: k"),
-        ("--configs c.csv --report c.csv", 2, "would overwrite"),
+        ("--configs c.csv --report c.csv", 2, "would be overwritten"),
     ],
 )
 def test_exit_statuses(arguments, status, message):

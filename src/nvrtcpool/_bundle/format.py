@@ -10,7 +10,8 @@ from typing import Any
 
 from nvrtcpool_worker.common.wire import Compile, Link
 
-from .._base.files import write_atomically
+from .._base.files import write_output
+from .._base.places import Places
 from .._base.threads import log
 from .._model.errors import CompileError
 from . import snapshot
@@ -48,6 +49,10 @@ def save(path: str | os.PathLike[str], error: CompileError, reproducer: Reproduc
     else:
         search = snapshot.Search.of(request)
         files = snapshot.take(search, guess=False).files if read is None else snapshot.of_files_read(request, read)
+        places = Places()
+        places.reads("a source", os.path.join(request.directory, request.name))
+        places.reads("a header", *(os.path.join(request.directory, name) for name in files))
+        places.writes("the bundle", path)
         if read is None and (files or search.computed):
             log.warning("%s: %s", path, _NOT_KNOWN)
             manifest["note"] = _NOT_KNOWN
@@ -62,7 +67,7 @@ def save(path: str | os.PathLike[str], error: CompileError, reproducer: Reproduc
             "headers": {name: add(f"headers/{n}", text) for n, (name, text) in enumerate(request.headers.items())},
             "files": {name: add(f"files/{n}", text) for n, (name, text) in enumerate(sorted(files.items()))},
         }
-    write_atomically(path, zipped({_MANIFEST: json.dumps(manifest, indent=2).encode(), **members}), 0o666)
+    write_output(path, zipped({_MANIFEST: json.dumps(manifest, indent=2).encode(), **members}))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,11 @@ _Value = Callable[[Mapping[str, Any]], Any]
 
 _MAX_BITS = 4096
 _LISTS = (ast.Tuple, ast.List)
-_C_OPERATORS = {"&&": " and ", "||": " or ", "!": " not "}
+_C_OPERATORS = {
+    "&&": " and ",
+    "||": " or ",
+    "!": "~",
+}  # `not` would bind more loosely than C's !, and ~ binds as it does
 _C_INTEGER = re.compile(r"([-+]?)(0[xX][0-9a-fA-F]+|0[bB][01]+|0[0-7]*|[1-9]\d*)[uUlL]{0,3}")
 _C_FLOAT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[fFlL]?")
 
@@ -79,7 +83,7 @@ class Expression:
         self.used: set[str] = set()
         self.other_names: set[str] = set()
         # C's logical operators, outside strings; and {NAME}, as a name expression has it.
-        python = re.sub(r"""('[^']*'|"[^"]*")|&&|\|\||!(?!=)""", lambda m: m[1] or _C_OPERATORS[m[0]], text)
+        python = re.sub(r"""('[^']*'|"[^"]*")|&&|\|\||!(?!=)|~""", self._in_python, text)
         python = PLACEHOLDER.sub(r"\1", python)
         try:
             self._value = self._whole(ast.parse(python.strip(), mode="eval").body)
@@ -98,6 +102,11 @@ class Expression:
     def unknown(self, name: str) -> str:
         known = ", ".join([*self._names, *self._constants]) or "none"
         return f"{self.what} uses {name}, which is not a parameter ({known})"
+
+    def _in_python(self, match: re.Match[str]) -> str:
+        if match[0] == "~":
+            raise ConfigError(f"{self.what} may hold only arithmetic, comparisons, min, max and abs, not ~")
+        return match[1] or _C_OPERATORS[match[0]]
 
     def _whole(self, node: ast.expr) -> _Value:
         return self._build(node)
@@ -121,7 +130,7 @@ class Expression:
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 parts = list(map(self._build, items))
                 return lambda config: tuple(part(config) for part in parts)
-            case ast.UnaryOp(op=ast.Not(), operand=operand):
+            case ast.UnaryOp(op=ast.Not() | ast.Invert(), operand=operand):
                 inner = self._truth(operand)
                 return lambda config: not inner(config)
             case ast.UnaryOp(op=sign, operand=operand) if type(sign) in _ARITHMETIC:
@@ -164,6 +173,8 @@ class Expression:
         for op, left, right in zip(ops, operands, operands[1:], strict=False):
             if isinstance(op, (ast.Eq, ast.NotEq)) and isinstance(left, _LISTS) != isinstance(right, _LISTS):
                 raise ConfigError(f"{self.what} compares one value with a list: write 'in' or 'not in'")
+            if isinstance(op, (ast.In, ast.NotIn)) and isinstance(getattr(left, "op", None), ast.Invert):
+                raise ConfigError(f"in {self.what}, the ! binds more tightly than 'in': write 'A not in (1, 2)'")
         tests, parts = [_COMPARISONS[type(op)] for op in ops], list(map(self._build, operands))
         return lambda config: all(test(parts[i](config), parts[i + 1](config)) for i, test in enumerate(tests))
 

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from .. import Binary, CompileError, ConfigError, Job, Options, Outcome, Target
+from .._base.files import write_output
+from .._base.places import Places
 from .._base.text import macro_text
 from .._model.binary import OUTPUTS
 from .._model.errors import status_of
+from .._model.reads import headers_read
 from ._expression import Condition, Config, macro_values
 from ._kernel import KernelChoice
 from ._messages import cause_of, warnings_in
@@ -35,6 +38,7 @@ class Recipe:
         kernel: str | None,
         keep: str | None,
         out: Path | None,
+        places: Places,
     ) -> None:
         names, constants = space.names, macro_values(job.defines)
         for text in (*job.name_expressions, options or "", kernel or ""):
@@ -43,7 +47,7 @@ class Recipe:
                     raise ConfigError(f"{text!r} uses {{{name}}}, which is not a parameter ({', '.join(names)})")
         if clash := job.defines.keys() & names:
             raise ConfigError(f"{min(clash)} is both a parameter and a fixed macro: keep one")
-        self._job, self._templates, self._out = job, space.templates, out
+        self._job, self._templates, self._out, self._places = job, space.templates, out, places
         self.kernel = KernelChoice(job, kernel)
         self._keep = Condition(keep, [*names, *COLUMNS], "the condition on results", constants) if keep else None
         self._options = ",".join(
@@ -79,6 +83,7 @@ class Recipe:
 
     def row(self, outcome: Outcome) -> Row:
         job, binary, error = outcome.job, outcome.binary, outcome.error
+        self._places.reads("a header", *headers_read(outcome))
         row = Row(
             params=job.tag,
             arch=str(job.arch),
@@ -146,17 +151,21 @@ class Recipe:
     def _save(self, row: Row, outcome: Outcome) -> str | None:
         if self._out is None:
             return None
-        stem = self._file_stem(row)
+        stem = self._out / self._file_stem(row)
+
+        def place(ending: str) -> Path:
+            self._places.check_free(path := stem.with_suffix(f".{ending}"), "a row's file")
+            return path
+
         if outcome.binary is not None:
             if (kind := next((kind for kind in OUTPUTS if getattr(outcome.binary, kind)), None)) is None:
                 return None
-            (self._out / f"{stem}.{kind}").write_bytes(getattr(outcome.binary, kind))
-            return f"{stem}.{kind}"
-        (self._out / f"{stem}.log").write_text(f"{outcome.error}\n", "utf-8", "replace")
+            write_output(path := place(kind), getattr(outcome.binary, kind))
+            return path.name
+        write_output(path := place("log"), f"{outcome.error}\n".encode(errors="replace"))
         if isinstance(outcome.error, CompileError) and row.status != "error":
-            outcome.error.save(self._out / f"{stem}.zip")
-            return f"{stem}.zip"
-        return f"{stem}.log"
+            outcome.error.save(path := place("zip"))
+        return path.name
 
     def _file_stem(self, row: Row) -> str:
         """Readable and harmless whatever the values hold. The digest keeps names apart that cleaning made equal."""

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, TextIO
 
 from .. import ConfigError
+from .._base.files import Output
 from ._text import INVISIBLE, open_text
 
 Record = dict[str, Any]
@@ -33,27 +34,25 @@ def format_of(path: Path) -> str:
 
 
 @contextmanager
-def writing(path: Path, form: str, title: str, params: Sequence[str], columns: Sequence[str]) -> Iterator[Writer]:
-    """The file is valid however the block is left."""
-    names = [*params, *columns]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="", buffering=1) as file:
-        if form == ".csv":
-            # The module quotes only the line breaks that its terminator has, so it is given both.
-            writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n")))
-            writer.writerow(names)
-            yield lambda record: writer.writerow(_cell(record[name]) for name in names)
-        elif form == ".jsonl":
-            yield lambda record: _write_line(file, record)
-        else:
-            # The rows come last, so that even a page whose writer was killed has all its code.
-            page = Path(__file__).with_name("report.html").read_text("utf-8")
-            file.write(page.replace("{title}", html.escape(title.encode(errors="replace").decode())) + _ROWS_BEGIN)
-            _write_line(file, {"params": params, "columns": columns})
-            try:
-                yield lambda record: _write_line(file, [record[name] for name in names])
-            finally:
-                file.write("</script>\n")
+def writing(output: Output, form: str, title: str, params: Sequence[str], columns: Sequence[str]) -> Iterator[Writer]:
+    """Writes a report's head, and yields a function that adds a row. The text is valid however the block is left."""
+    write, names = output.write, [*params, *columns]
+    if form == ".csv":
+        # The module quotes only the line breaks that its terminator has, so it is given both.
+        writer = csv.writer(SimpleNamespace(write=lambda line: write(line.removesuffix("\r\n") + "\n")))
+        writer.writerow(names)
+        yield lambda record: writer.writerow(_cell(record[name]) for name in names)
+    elif form == ".jsonl":
+        yield lambda record: write(_json_line(record))
+    else:
+        # The rows come last, so that even a page whose writer was killed has all its code.
+        page = Path(__file__).with_name("report.html").read_text("utf-8")
+        write(page.replace("{title}", html.escape(title.encode(errors="replace").decode())) + _ROWS_BEGIN)
+        write(_json_line({"params": params, "columns": columns}))
+        try:
+            yield lambda record: write(_json_line([record[name] for name in names]))
+        finally:
+            write("</script>\n")
 
 
 def read(path: Path) -> Iterator[Record]:
@@ -81,8 +80,8 @@ def _cell(value: object) -> object:
     return "'" * bool(is_marked) + _UNWRITABLE.sub("?", value)
 
 
-def _write_line(file: TextIO, value: object) -> None:
-    file.write(json.dumps(value).replace("<", "\\u003c") + "\n")  # so that no text can end the page's script
+def _json_line(value: object) -> str:
+    return json.dumps(value).replace("<", "\\u003c") + "\n"  # so that no text can end the page's script
 
 
 def _json_lines(file: TextIO) -> Iterator[Any]:

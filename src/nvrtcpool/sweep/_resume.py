@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from .. import ConfigError
+from .._base.files import Output
 from . import _report
 from ._row import COLUMNS, Row, as_record, column_of, parameter_columns
 from ._scratch import Scratch
@@ -14,36 +15,42 @@ _FAILED = ("error", "crash", "timeout", "memory")
 
 
 class Records(ExitStack):
-    """If it `spares_old`, it writes beside the old files, which stay until `replace_old` is called."""
+    """Writes a sweep's rows. An earlier report stays as it is until `publish` is called."""
 
-    def __init__(self, report: Path, title: str, names: Sequence[str], *, spares_old: bool) -> None:
+    def __init__(self, report: Path, title: str, names: Sequence[str]) -> None:
         super().__init__()
         self._report, self._title, self._params = report, title, list(map(column_of, names))
-        self._ending = ".partial" * spares_old
         self._writers: dict[Path, _report.Writer] = {}
-        self._open(report)
-        if not spares_old:
-            left_out_of(report).unlink(missing_ok=True)
+        self._outputs: list[Output] = []
+        self._is_published = False
+        report.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as undo:
+            undo.push(self)
+            self._open(report)
+            if not report.is_file():  # there is nothing to lose
+                self.publish()
+            undo.pop_all()
 
     def write(self, row: Row, *, is_kept: bool) -> None:
         if is_kept or row.status in _FAILED:
             path = self._report if is_kept else left_out_of(self._report)
             (self._writers.get(path) or self._open(path))(as_record(row))
 
-    def replace_old(self) -> None:
-        for path in (self._report, left_out_of(self._report)) if self._ending else ():
-            if path in self._writers:
-                Path(f"{path}{self._ending}").replace(path)
-            else:
-                path.unlink(missing_ok=True)
-        self._ending = ""
+    def publish(self) -> None:
+        """Replaces the earlier files. From then on, each row is in its file as soon as it is written."""
+        if not self._is_published:
+            for output in self._outputs:
+                output.publish()
+            if left_out_of(self._report) not in self._writers:
+                left_out_of(self._report).unlink(missing_ok=True)
+            self._is_published = True
 
     def _open(self, path: Path) -> _report.Writer:
-        written = Path(f"{path}{self._ending}")
-        if self._ending:
-            self.callback(written.unlink, missing_ok=True)
-        writing = _report.writing(written, _report.format_of(path), self._title, self._params, COLUMNS)
+        self._outputs.append(output := self.enter_context(Output(path)))
+        writing = _report.writing(output, _report.format_of(path), self._title, self._params, COLUMNS)
         self._writers[path] = self.enter_context(writing)
+        if self._is_published:
+            output.publish()
         return self._writers[path]
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from .. import Binary, CompileError, ConfigError, Job, Options, Outcome, Target
+from .._base.places import Places
 from . import _report
 from ._recipe import Recipe
-from ._resume import EarlierFailures, Records, key_of
+from ._resume import EarlierFailures, Records, key_of, left_out_of
 from ._row import Row
 from ._scratch import Scratch
 from ._space import Space
@@ -71,13 +72,25 @@ def sweep(
     job = job if isinstance(job, Job) else Job(job)
     if resume and report is None:
         raise ConfigError("resuming needs the report to resume from")
+    places = Places()
+    places.reads("a source", job.name)
+    places.reads("the file of configurations", space._file)
     if report is not None:
         _report.format_of(Path(report))
+        places.writes("the report", report, left_out_of(Path(report)))
     targets = _architectures(pool, job, [archs] if isinstance(archs, (str, int)) else archs)
     folder = None if out is None else Path(out)
     job = replace(job, arch=targets[0])
     recipe = Recipe(
-        job, space, keep=keep, options=options, block=block, dynamic_shared=dynamic_shared, kernel=kernel, out=folder
+        job,
+        space,
+        keep=keep,
+        options=options,
+        block=block,
+        dynamic_shared=dynamic_shared,
+        kernel=kernel,
+        out=folder,
+        places=places,
     )
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
@@ -94,6 +107,7 @@ class _Sweep:
         self._records: Records | None = None
         self._fingerprints: AnyFingerprints | None = None
         self._carried: Scratch | None = None
+        self._accepted_archs: set[str] = set()  # those for which a job has ended, and not for a mistake in the sweep
 
     def rows(self) -> Generator[Row, None, None]:
         with closing(self._compiled()) as rows:
@@ -102,30 +116,34 @@ class _Sweep:
     def reported(self, report: Path, title: str, resume: bool) -> Generator[Row, None, None]:
         self._fingerprints = getattr(self._pool, "_fingerprints", lambda: None)()
         earlier = EarlierFailures(report, self._space.names) if resume and report.exists() else None
-        spares_old = bool(earlier) or (self._recipe.names_parts_of_binaries and report.is_file())
-        with Records(report, title, self._space.names, spares_old=spares_old) as self._records:
+        with Records(report, title, self._space.names) as records:
+            self._records = records
             if earlier:
                 yield from self._kept(self._carried_over(earlier))
-            if not self._recipe.names_parts_of_binaries:
-                self._records.replace_old()
             try:
                 yield from self.rows()
             except (KeyboardInterrupt, GeneratorExit):
-                self._records.replace_old()
+                if self._accepted_archs:  # or else there is no row to show for it
+                    records.publish()
                 raise
-            self._records.replace_old()
+            records.publish()
 
     def _kept(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
             is_kept = self._recipe.keeps(row)
             if self._records:
                 self._records.write(row, is_kept=is_kept)
-                if row.kernel:  # so no name was mistyped
-                    self._records.replace_old()
+                if self._is_accepted(row):
+                    self._records.publish()
             if is_kept:
                 yield row
             else:
                 self._on_rejected(row)
+
+    def _is_accepted(self, row: Row) -> bool:
+        """Whether the rows up to this row show that no architecture, flag or name of the sweep was mistyped."""
+        has_found_names = bool(row.kernel) or not self._recipe.names_parts_of_binaries
+        return has_found_names and len(self._accepted_archs) == len(self._archs)
 
     def _points(self) -> Iterator[tuple[dict[str, str], str]]:
         return ((config, arch) for config in self._space for arch in self._archs)
@@ -134,7 +152,7 @@ class _Sweep:
         points = (point for point in self._points() if not self._carried or self._carried.get(key_of(*point)) is None)
         before: dict[str, str | None] = {}  # the fingerprints of the jobs that are under way
         refused: deque[Row] = deque()
-        exhausted, usable = False, set()
+        exhausted = False
 
         def jobs() -> Iterator[Job]:
             nonlocal exhausted
@@ -152,9 +170,7 @@ class _Sweep:
         while not exhausted:
             with closing(self._pool.map(jobs(), ordered=False)) as outcomes:
                 for outcome in self._recipe.kernel.settled(outcomes):
-                    if isinstance(outcome.error, ConfigError) and outcome.job.arch not in usable:
-                        self._check_common_flags(str(outcome.job.arch))
-                        usable.add(outcome.job.arch)
+                    self._accept(outcome)
                     fingerprint = before.pop(key_of(outcome.job.tag, outcome.job.arch), None)
                     yield replace(self._recipe.row(outcome), fingerprint=self._confirmed(fingerprint, outcome))
                     while refused:
@@ -162,13 +178,15 @@ class _Sweep:
             while refused:
                 yield refused.popleft()
 
-    def _check_common_flags(self, arch: str) -> None:
-        """Raises if NVRTC lacks the architecture, or refuses a flag that every configuration has."""
-        try:
-            self._pool.compile("", arch=arch, options=self._recipe.common_options(arch))
-        except CompileError as error:
-            if isinstance(error, ConfigError):
-                raise
+    def _accept(self, outcome: Outcome) -> None:
+        """Raises if NVRTC lacks the job's architecture, or refuses a flag that every configuration has."""
+        if (arch := str(outcome.job.arch)) not in self._accepted_archs and isinstance(outcome.error, ConfigError):
+            try:
+                self._pool.compile("", arch=arch, options=self._recipe.common_options(arch))
+            except CompileError as error:
+                if isinstance(error, ConfigError):
+                    raise
+        self._accepted_archs.add(arch)
 
     def _fingerprint(self, job: Job) -> str | None:
         return self._fingerprints.of(job) if self._fingerprints else None
@@ -180,7 +198,7 @@ class _Sweep:
         return fingerprint if fingerprint == self._fingerprints.after(outcome.job, outcome.error) else None
 
     def _carried_over(self, earlier: EarlierFailures) -> Iterator[Row]:
-        self._carried = Scratch()
+        self._carried, archs = Scratch(), set()
         for config, arch in self._points():
             if (row := earlier.find(config, arch)) and self._recipe.has_files_of(row):
                 try:
@@ -189,7 +207,9 @@ class _Sweep:
                     continue
                 if row.fingerprint in (None, now):
                     self._carried.add(key_of(config, arch))
+                    archs.add(arch)
                     yield replace(row, fingerprint=now)
+        self._accepted_archs |= archs  # only now, since the earlier report must stay until all its failures are copied
 
 
 def _architectures(pool: AnyPool, job: Job, archs: Sequence[str | int]) -> list[str]:

@@ -48,8 +48,9 @@ class Space:
             if values is not None:
                 self._params[name] = _values(name, values)
         self._configs: Path | list[dict[str, str]] = [{}]
+        self._file: Path | None = None  # of the configurations, also in a sample
         if isinstance(configs, (str, os.PathLike)):
-            self._configs = Path(configs).absolute()
+            self._configs = self._file = Path(configs).absolute()
             if self._configs.exists() and not self._configs.is_file():
                 raise ConfigError(f"{configs} is read more than once, so it must be a file")
         elif configs is not None:
