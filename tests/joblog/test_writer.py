@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from running import RUN, calling_nvrtc, output_of
 from support import cli, environment, host_command, lines_in, run_host, tiny
 
 
@@ -86,6 +87,43 @@ def test_a_cut_line_spoils_no_later_line_and_the_file_may_be_moved(log, make_poo
     second.compile(tiny(0))
     second.close()
     assert (cut, json.loads(whole)["cached"], lines_in(log)[0]["cached"]) == ('{"time":17', False, True)
+
+
+@pytest.mark.parametrize("text", ["__global__ void k() {}", "12", '{"time": 3, "TILE": 8}\n', "PK\3\4"])
+def test_a_pool_appends_only_to_a_log(log, make_pool, caplog, text):
+    log.write_text(text)
+    with make_pool() as pool:
+        assert all(outcome.ok for outcome in pool.map(map(tiny, range(2))))
+    (warning,) = caplog.messages
+    assert "is no job log" in warning and log.read_text() == text
+
+
+def test_an_empty_header_is_no_log(log, make_pool, caplog):
+    log.touch()
+    with make_pool() as pool:
+        pool.compile(f'#include "{log}"')
+    assert "is no job log" in caplog.text and log.read_text() == ""
+
+
+@pytest.mark.parametrize("text", ["\n", '{"ti', 'the rest of a line}\n{"time":1.5,"pid":7}\n'])
+def test_a_log_that_is_blank_or_cut_at_its_start_is_a_log(log, make_pool, text):
+    log.write_text(text)
+    with make_pool() as pool:
+        pool.compile(tiny(0))
+    assert json.loads(log.read_text().removeprefix(text))["status"] == "ok"
+
+
+def test_the_variable_spoils_no_source_and_stops_no_command(tmp_path):
+    (source := tmp_path / "k.cu").write_text(tiny(0))
+    done = cli("compile", source, "--arch", "sm_90", "--out", tmp_path, NVRTCPOOL_LOG=source)
+    assert done.returncode == 0 and done.stderr.count("is no job log") == 1 and source.read_text() == tiny(0)
+
+
+def test_a_server_appends_only_to_a_log_of_its_client(tmp_path):
+    (source := tmp_path / "k.cu").write_text(tiny(0))
+    program = calling_nvrtc("assert not compile(create(tiny(0)))")
+    status, _, errors = output_of(*RUN, "env", f"NVRTCPOOL_LOG={source}", *program)
+    assert status == 0 and "is no job log" in errors and source.read_text() == tiny(0)
 
 
 @pytest.mark.parametrize("command", [["compile"], ["sweep", "--param", "A=1"]])

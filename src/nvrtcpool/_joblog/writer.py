@@ -4,16 +4,20 @@ A file is opened anew for each batch of lines. So it can be moved or deleted at 
 """
 
 import atexit
+import errno
 import fcntl
 import os
+import re
 import stat
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
+
+from nvrtcpool_worker.common import wire
 
 from .._base import per_process
 from .._base.machine import absolute
@@ -30,6 +34,9 @@ _MAX_UNWRITTEN = 50_000  # lines
 _FLUSH_SECONDS = 2.0
 _LOCK_SECONDS = 0.5
 _BATCH_SECONDS = 0.002  # between writes, or a stream of hits would start a thread and open the file for each
+_HEAD_BYTES = 1 << 16  # in which a log has the start of a job's line
+_JOBS_LINE = rb'(?m)^\{"time": ?[\d.]+, ?"pid":'
+_CUT_LINE = rb'(\{["time:]*[\d.]*[,"pid]*)?'  # all that a kill or a full disk left of a first line
 
 
 class _LogFile:
@@ -38,8 +45,11 @@ class _LogFile:
         self._unwritten: deque[bytes] = deque()
         self._thread = Helpers("joblog", 1)
         self._has_overflowed = self._has_warned = self._is_stuck = False
+        self._inputs: list[str] | None = None  # of the first job, since an empty source or header passes for a log
 
-    def append(self, line: bytes) -> None:
+    def append(self, line: bytes, inputs: Iterable[str]) -> None:
+        if self._inputs is None:
+            self._inputs = list(inputs)
         if len(self._unwritten) < _MAX_UNWRITTEN:
             self._unwritten.append(line)
             self._thread.run(self._write)
@@ -58,6 +68,7 @@ class _LogFile:
             return
         try:
             with open(self._path, "ab") as file, _locked(file.fileno()):
+                _check_is_log(self._path, file.fileno(), self._inputs or ())
                 count = len(lines := self._unwritten.copy())
                 file.write(b"\n" * _ends_mid_line(self._path) + b"".join(lines))
                 file.flush()
@@ -89,18 +100,21 @@ def configured_log() -> str | None:
 
 
 def configure_log(given: str | os.PathLike[str]) -> None:
-    """Makes this the log of a command and of its children. Raises OSError if the file cannot be written.
+    """Makes this the log of a command and of its children. Raises OSError if it is no log or cannot be written.
 
     A pipe stays open, so that its reader sees no end before ours, and so that other processes can name it.
     """
     descriptor = os.open(path := absolute(given), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+    try:
+        _check_is_log(path, descriptor)
+    except OSError:
+        os.close(descriptor)
+        raise
     is_nameless = (real := os.path.realpath(path)).startswith("/proc/")
     os.environ[VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}" if is_nameless else real
     if stat.S_ISREG(os.fstat(descriptor).st_mode):
-        for stream in (1, 2):  # which, if the log is /dev/stderr and that is a file, would overwrite our lines
-            with suppress(OSError):
-                if os.path.sameopenfile(stream, descriptor):
-                    fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
+        for stream in _streams_into(descriptor):  # which would otherwise overwrite our lines
+            fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
         os.close(descriptor)
 
 
@@ -120,7 +134,7 @@ def add(job: ResolvedJob, ending: Reply | Exception | None, account: Account, ta
         log.exception("nvrtcpool cannot make the log's line for %s", job.name)
         return
     for path in job.log_files:
-        _file_at(path, per_process.epoch).append(line)
+        _file_at(path, per_process.epoch).append(line, _inputs_of(job, ending))
 
 
 def flush() -> None:
@@ -159,6 +173,34 @@ def _locked(descriptor: int) -> Iterator[None]:
     finally:
         with suppress(OSError):  # closing would not release it while a fork has a copy of the descriptor
             fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _inputs_of(job: ResolvedJob, ending: object) -> Iterator[str]:
+    """The paths of a job's source and of the headers that it read."""
+    if isinstance(job.request, wire.Compile):
+        for path in (job.name, *(getattr(ending, "read", None) or ())):
+            yield os.path.join(job.directory, path)
+
+
+def _check_is_log(path: str | os.PathLike[str], descriptor: int, inputs: Iterable[str] = ()) -> None:
+    """Raises OSError if lines would spoil the file. They may go wherever this process's own output goes."""
+    if not stat.S_ISREG((info := os.fstat(descriptor)).st_mode) or any(_streams_into(descriptor)):
+        return
+    with open(path, "rb") as file:
+        head = file.read(_HEAD_BYTES).strip()
+    if re.search(_JOBS_LINE, head):
+        return
+    is_input = any(os.path.exists(name) and os.path.samestat(os.stat(name), info) for name in inputs)
+    if is_input or not re.fullmatch(_CUT_LINE, head):
+        raise OSError(errno.EEXIST, "the file is no job log, so it is left as it is. Name a new file")
+
+
+def _streams_into(descriptor: int) -> Iterator[int]:
+    """Those of standard output and standard error that go to the same file, as when the log is /dev/stderr."""
+    for stream in {1, 2} - {descriptor}:
+        with suppress(OSError):
+            if os.path.sameopenfile(stream, descriptor):
+                yield stream
 
 
 def _ends_mid_line(path: str) -> bool:
