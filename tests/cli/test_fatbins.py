@@ -73,6 +73,10 @@ def test_each_architecture_that_crashes_has_its_own_bundle(needs):
     "flags",
     [
         "-arch=sm_80",
+        "-arch=sm_90a --device-stack-protector=true",
+        "-arch=compute_90a",
+        "-arch=sm_90a -dlto -maxrregcount=32 -lineinfo -ftz=true",
+        "-arch=sm_80 -dlto -dc --use_fast_math -prec-div=true -fmad=false",
         "-arch=compute_80 -code=sm_80,sm_86",
         "-gencode arch=compute_80,code=[sm_86,compute_80] -gencode=arch=compute_90a,code=sm_90a",
         "-gencode arch=compute_80,code=lto_80 -gencode arch=compute_90,code=sm_90 -rdc=true",
@@ -81,7 +85,25 @@ def test_each_architecture_that_crashes_has_its_own_bundle(needs):
 def test_a_fatbin_has_the_pieces_that_nvccs_has(nvcc, flags):
     subprocess.run([nvcc, "-fatbin", "k.cu", *flags.split(), "-o", "nvcc.fatbin"], check=True)
     done = invoke("compile", "-fatbin", "k.cu", *flags.split())
-    ours, theirs = (
-        re.findall(r"Fatbin (\w+) code:\n=+\narch = (\w+)", cuobjdump(f"{n}.fatbin")) for n in ("k", "nvcc")
-    )
-    assert done.stderr == "" and ours and sorted(ours) == sorted(theirs) and "gpu-name" not in cuobjdump("k.fatbin")
+    assert done.stderr == "" and "gpu-name" not in cuobjdump("k.fatbin")
+    assert pieces_of("k.fatbin") == pieces_of("nvcc.fatbin") != []
+
+
+def pieces_of(file):
+    """The kind and the architecture of each, and the options that it records, in one spelling."""
+    pieces = []
+    for kind, arch, rest in re.findall(r"(?s)Fatbin (\w+) code:\n=+\narch = (\w+)(.*?)(?:\n\n|\Z)", cuobjdump(file)):
+        options = "".join(re.findall(r"Options = (.*)", rest)) if kind != "elf" else ""
+        pieces.append((kind, arch, sorted({*options.replace("--fmad ", "--fmad=").replace("--", "-").split()})))
+    return sorted(pieces)
+
+
+def test_lto_beside_ptx_holds_nvrtcs_bytes_however_it_is_asked_for(pool):
+    reference = direct(SOURCE, ["-rdc=true"], arch="compute_80", name=str(Path("k.cu").absolute()))
+    for flags in "-dlto", "--options lto":
+        assert invoke("compile", "-fatbin", "k.cu", "-arch=sm_80", *flags.split()).returncode == 0
+        assert [piece[:2] for piece in pieces_of("k.fatbin")] == [("nvvm", "sm_80"), ("ptx", "sm_80")]
+        assert reference.ptx.decode().partition(".entry")[2].split() == (
+            cuobjdump("-ptx", "k.fatbin").partition(".entry")[2].partition("Fatbin")[0].split()
+        )
+        assert pool.link(["k.fatbin"], arch="sm_80", options=["-lto"]).kernels["k"]

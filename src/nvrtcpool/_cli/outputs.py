@@ -29,10 +29,9 @@ def check_ending(output: Path) -> None:
 
 
 def contents_of(binaries: Sequence[Binary], kind: str, name: str, words: Iterable[str]) -> bytes:
-    """Only a fatbin takes several binaries. It also records the source's name, and those flags that are for ptxas."""
+    """Only a fatbin takes several binaries. It also records the source's name, and some of the flags."""
     if kind == "fatbin":
-        for_driver = flags.for_ptxas(flag for flag in flags.parse(words) if flag.name != "ptxas:gpu-name")
-        return fatbin(map(_code_in, binaries), os.path.basename(name), list(for_driver))
+        return fatbin(map(_code_in, binaries), os.path.basename(name), flags.parse(words))
     (binary,) = binaries
     if kind == "sass":
         return binary.disassemble().encode()

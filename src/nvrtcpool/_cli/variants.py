@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import flags
 
 from .. import ConfigError, Options, Outcome
-from .._base.arch import normalise, real, virtual
+from .._base.arch import NATIVE, normalise, real, virtual
 from . import shared
 
 _SECOND_GPU_NAME = re.compile(r"^ptxas warning *: incompatible redefinition for option 'gpu-name'.*\n?", re.MULTILINE)
@@ -25,10 +25,7 @@ class Piece(NamedTuple):
 class Variant(NamedTuple):
     options: Options
     later_gpu: str | None  # if ptxas assembles for another GPU than NVRTC compiled for
-
-    @property
-    def name(self) -> str:
-        return self.later_gpu or str(self.options.arch)
+    name: str  # its piece's code
 
     def corrected(self, outcome: Outcome) -> Outcome:
         """ptxas takes the later of two GPUs, with a warning that the user has not earned."""
@@ -39,11 +36,13 @@ class Variant(NamedTuple):
 
 def variants_of(given: Namespace, kinds: list[str]) -> list[Variant]:
     text = ",".join(given.options)
-    has_lto = bool(flags.values(given.flags, "dlink-time-opt"))
-    pieces = _needed(list(_pieces(given)), kinds, has_lto)
+    pieces = list(_pieces(given)) or [Piece(shared.arch_in(text) or NATIVE, "")]
+    asked = Options.parse(text, shared.arch_in(text) or pieces[0].arch)
+    has_lto = bool(asked.lto or flags.values(given.flags, "dlink-time-opt"))
+    pieces = _needed(pieces, kinds, has_lto)
     if len(pieces) > 1 and kinds != ["fatbin"]:
         raise ConfigError(
-            f"compile takes one architecture, not {' and '.join(each.code for each in pieces)}, unless it writes "
+            f"compile takes one architecture, not {' and '.join(piece.code for piece in pieces)}, unless it writes "
             "only a fatbin: give -o FILE.fatbin, or run it for each"
         )
     own = flags.spell(flag for flag in given.flags if flag.name != "gpu-architecture")
@@ -52,11 +51,20 @@ def variants_of(given: Namespace, kinds: list[str]) -> list[Variant]:
         is_assembled = code.startswith("sm_")
         later_gpu = code if is_assembled and code != real(arch) else None
         typed = Options.parse(text, real(arch) if is_assembled else arch)
-        extra = (*typed.extra, *own, *[f"-Xptxas=--gpu-name={later_gpu}"] * bool(later_gpu))
+        extra = (*typed.extra, *own, *([f"-Xptxas=--gpu-name={later_gpu}"] if later_gpu else []))
         adds_lto = ("ltoir" in kinds or code.startswith("lto_")) and not has_lto
-        return Variant(replace(typed, extra=extra, lto=True if adds_lto else typed.lto), later_gpu)
+        return Variant(replace(typed, extra=extra, lto=True if adds_lto else typed.lto), later_gpu, code)
 
-    return [variant(*piece) for piece in pieces or [Piece(shared.arch_in(text) or "native", "")]]
+    if has_lto and given.wants_ptx_too and all(piece.arch.startswith("compute_") for piece in pieces):
+        in_lto = [variant(arch, _lto(arch)) for arch, _ in pieces]
+        return [*map(_as_ptx, in_lto), *in_lto]
+    return [variant(*piece) for piece in pieces]
+
+
+def _as_ptx(in_lto: Variant) -> Variant:
+    """The variant for the relocatable PTX that nvcc puts beside LTO IR. NVRTC does not give both in one compile."""
+    extra = flags.spell(flag for flag in flags.parse(in_lto.options.extra) if flag.name != "dlink-time-opt")
+    return Variant(replace(in_lto.options, extra=extra, lto=None, rdc=True), None, str(in_lto.options.arch))
 
 
 def _pieces(given: Namespace) -> Iterator[Piece]:
@@ -68,8 +76,8 @@ def _pieces(given: Namespace) -> Iterator[Piece]:
         yield from _generated(f"arch={archs.pop()},code={','.join(given.code)}")
     for arch in archs:
         yield Piece(virtual(arch), arch)
-        if given.wants_ptx_too:
-            yield Piece(virtual(arch), virtual(arch))
+        if given.wants_ptx_too:  # PTX for compute_90a runs on no later GPU, so nvcc also adds PTX for compute_90
+            yield from (Piece(ptx, ptx) for ptx in (virtual(arch), virtual(arch).rstrip("af")))
     for text in given.gencode:
         yield from _generated(text)
 
@@ -82,6 +90,10 @@ def _needed(pieces: list[Piece], kinds: list[str], has_lto: bool) -> list[Piece]
     return [piece for piece in dict.fromkeys(pieces) if piece.code.startswith("sm_") or piece.arch not in assembled]
 
 
+def _lto(arch: str) -> str:
+    return arch.replace("compute_", "lto_")
+
+
 def _generated(text: str) -> list[Piece]:
     bare = re.sub(r"""[][\\"'\s]""", "", text)
     found = re.fullmatch(r"arch=(compute_\w+),code=([\w,]+)", re.sub(r"^(code=.*),(arch=\w+)$", r"\2,\1", bare))
@@ -89,6 +101,6 @@ def _generated(text: str) -> list[Piece]:
         raise ConfigError(f"cannot read the -gencode {text!r}: write one like arch=compute_80,code=[sm_80,compute_80]")
     arch, codes = normalise(found[1]), found[2].split(",")
     for code in codes:
-        if code not in (arch, arch.replace("compute_", "lto_")) and not re.fullmatch(r"sm_\d+[af]?", code):
+        if code not in (arch, _lto(arch)) and not re.fullmatch(r"sm_\d+[af]?", code):
             raise ConfigError(f"code={code} cannot be made for arch={arch}: write code={real(arch)} or code={arch}")
     return [Piece(arch, code) for code in codes]

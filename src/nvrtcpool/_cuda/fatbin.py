@@ -1,11 +1,15 @@
 """Puts the code for several architectures into one fatbin, with NVIDIA's nvFatbin."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from nvrtcpool_worker.common import flags
 
 from .._base.errors import ToolUnavailable
 
 _INSTALL = "nvidia-nvfatbin (CUDA 12: nvidia-nvfatbin-cu12) and a recent cuda-bindings"
+_MATH = {"ftz": False, "prec-div": True, "prec-sqrt": True, "fmad": True}  # the defaults
+_FAST_MATH = {"ftz": True, "prec-div": False, "prec-sqrt": False, "fmad": True}
 
 
 class Code(NamedTuple):
@@ -25,8 +29,9 @@ def library() -> Any:
     return nvfatbin
 
 
-def fatbin(codes: Iterable[Code], name: str, ptxas_flags: Sequence[str]) -> bytes:
-    """cuobjdump shows the `name`. The driver uses the flags when it assembles the PTX."""
+def fatbin(codes: Iterable[Code], name: str, given: Sequence[flags.Flag]) -> bytes:
+    """Makes a fatbin. cuobjdump shows the `name`. PTX and LTO IR record the flags that the driver or a linker needs."""
+    for_ptxas = " ".join(flags.for_ptxas(flag for flag in given if flag.name != "ptxas:gpu-name"))
     nvfatbin, name = library(), name.encode("ascii", "replace").decode()
     handle = nvfatbin.create([], 0)
     try:
@@ -35,12 +40,26 @@ def fatbin(codes: Iterable[Code], name: str, ptxas_flags: Sequence[str]) -> byte
             if kind == "cubin":
                 nvfatbin.add_cubin(handle, data, len(data), number, name)
             elif kind == "ptx":
-                nvfatbin.add_ptx(handle, data + b"\0", len(data) + 1, number, name, " ".join(ptxas_flags))
+                nvfatbin.add_ptx(handle, data + b"\0", len(data) + 1, number, name, for_ptxas)
             else:
-                nvfatbin.add_ltoir(handle, data, len(data), number, name, "")
+                nvfatbin.add_ltoir(handle, data, len(data), number, name, " ".join(_for_linker(given)))
         nvfatbin.get(handle, made := bytearray(nvfatbin.size(handle)))
     except nvfatbin.nvFatbinError as error:
         raise ToolUnavailable(f"nvFatbin failed ({error}). If it is older than NVRTC, upgrade {_INSTALL}") from None
     finally:
         nvfatbin.destroy(handle)
     return bytes(made)
+
+
+def _for_linker(given: Sequence[flags.Flag]) -> Iterator[str]:
+    """What nvcc records beside LTO IR, in its words and its order. A linker makes the machine code by them."""
+    last = {flag.name: flag.value for flag in given}
+    if "maxrregcount" in last:
+        yield f"-maxreg {last['maxrregcount']}"
+    if "split-compile" in last:
+        yield f"-split-compile {last['split-compile']}"
+    if "generate-line-info" in last:
+        yield "-generate-line-info"
+    for name, default in (_FAST_MATH if "use_fast_math" in last else _MATH).items():
+        is_on = last[name] == "true" if name in last else default
+        yield f"-{name.replace('-', '_')}={is_on:d}"
