@@ -54,13 +54,6 @@ def test_macros_mean_what_they_mean_to_nvrtc(flags):
     assert compiled(f"a.cu -arch=sm_80 {flags}") == nvrtcs("a.cu", flags).cubin
 
 
-@pytest.mark.parametrize("command", [["compile"], ["sweep", "--count"]])
-def test_a_list_of_macros_stays_one_macro_with_a_warning(command):
-    Path("b.cu").write_text(f"#ifdef B\n#error two macros\n#endif\nenum {{ C = A }};\nstatic_assert(B == 2);\n{KERNEL}")
-    done = invoke(*command, "b.cu", "--arch", "sm_80", "-DA=1,B=2")
-    assert done.returncode == 0 and "warning: A is defined as 1,B=2, where nvcc" in done.stderr
-
-
 @pytest.mark.parametrize(
     ("nvccs", "meant"),
     [
@@ -99,8 +92,10 @@ def test_nvccs_flags_give_nvrtcs_bytes(nvccs, meant):
         ("-optf missing", "cannot read the options file missing"),
         ("-optf loop", "loop names itself"),
         ("-MF k.cu", "k.cu is a source"),
-        ("-MF k.cubin", "both the binary and the rule"),
+        ("-MF k.cubin", "the binary of k.cu and the rule for make would both be written"),
         ("-DA,B", "-DA,B names several macros"),
+        ("--machine 32", "--machine=32 cannot be met"),
+        ("-forward-unknown-opts -m32", "-m32, given to the host compiler"),
         ("-std", "-std needs a value"),
     ],
 )

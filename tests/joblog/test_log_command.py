@@ -82,7 +82,7 @@ def test_what_is_no_log_is_refused_and_nothing_is_overwritten(tmp_path):
     for arguments, message in (
         ([trace, "--trace", log], "has no job's line"),
         ([tmp_path / "none", "--trace", log], "No such file"),
-        ([log, "--trace", log], "would overwrite"),
+        ([log, "--trace", log], "would be overwritten"),
         ([tmp_path], "Is a directory"),
         ([HERE / "formats/bundle-v1.zip"], "has no job's line"),
     ):

@@ -13,6 +13,7 @@ import typer
 from typer import Option
 
 from .. import CompileError, ConfigError, Error, Pool
+from .._base.files import write_output
 from .._base.machine import usable_cpus
 from .._bundle.format import Bundle
 from .._bundle.harmless import dropped_flags
@@ -47,8 +48,9 @@ def replay(
     """Compile a saved failure again, perhaps with another NVRTC or other options. Exits with 1 if it still fails."""
     if unpack and (given.options or output):
         raise ConfigError("--unpack describes the job as it was saved, so it takes neither --options nor -o")
-    if output and output.resolve() == bundle.resolve():
-        raise ConfigError(f"{output} is the bundle, and would be overwritten: choose another output")
+    places = shared.places_of(given)
+    places.reads("the bundle", bundle)
+    places.writes("the binary", output)
     saved, arguments = _load(bundle, timeout, given)
     arguments["workers"] = 1
     say(f"Saved with NVRTC {saved.nvrtc}: {saved.message}")
@@ -77,7 +79,7 @@ def replay(
             raise typer.Exit(JOB_FAILED) from None
     say(f"It compiled in {binary.seconds:.2f} s\n{binary.log}".rstrip())
     if output:
-        output.write_bytes(contents_of([binary], kind_of(output), output.name, ()))
+        write_output(output, contents_of([binary], kind_of(output), output.name, ()))
 
 
 @shared.takes("workers", "memory_limit", "nvrtc")

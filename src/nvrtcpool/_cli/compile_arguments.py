@@ -1,6 +1,7 @@
 """The arguments of `nvrtcpool compile`. It reads them itself, so that it takes any flag and starts without Typer."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,14 @@ from nvrtcpool_worker.common import flags
 
 from . import nvcc_flags, shared
 from .nvcc_flags import Word
+from .nvcc_sources import Argument, OptionsFiles, from_variable
 from .outputs import KINDS
 
 SUMMARY = "Compile each FILE to DIR/STEM.cubin. A file that fails does not stop the others."
 
 _SYNONYMS = {
     **dict.fromkeys(("--define", "--define-macro"), "-D"),
-    "--include-path": "-I",
+    **dict.fromkeys(("--include-dir", "--include-path"), "-I"),
     "--output-file": "-o",
     "--output-directory": "-odir",
     **dict.fromkeys(("-MF", "--dependency-output"), "--depfile"),
@@ -27,30 +29,46 @@ _SYNONYMS = {
     "--system-include": "-isystem",
     "--dependency-target-name": "-MT",
 }
+# argparse takes quadratic time, so the options that can come in thousands go past it.
+_NUMEROUS = ("-D", "-I", "-isystem", "--name-expression")
 
 
 def read(line: Sequence[str]) -> argparse.Namespace:
-    """Besides our own options, it has NVRTC's `flags`, and the `fields` of each job."""
+    """Reads the command line, with nvcc's variables and options files.
+
+    Besides our own options, the result has NVRTC's `flags`, the `fields` of each job, the `options_files` that were
+    read, and the `words` that it was made from.
+    """
     parser, arity = _parser()
-    items = list(nvcc_flags.split(line, arity | {old: arity[new] for old, new in _SYNONYMS.items()}))
+    options_files, with_synonyms = OptionsFiles(), arity | {old: arity[new] for old, new in _SYNONYMS.items()}
+    parts = from_variable("NVCC_PREPEND_FLAGS"), map(Argument, line), from_variable("NVCC_APPEND_FLAGS")
+    items = [item for part in parts for item in nvcc_flags.split(part, with_synonyms, options_files)]
     files = [str(item) for item in items if isinstance(item, Path)]
     words = [item._replace(name=_SYNONYMS.get(item.name, item.name)) for item in items if isinstance(item, Word)]
-    ours = [str(word) for word in words if word.name in arity]
-    given = parser.parse_args([*ours, *["--"] * bool(files), *files])
+    ours = [str(word) for word in words if word.name in arity and word.name not in _NUMEROUS]
+    given = parser.parse_args([*ours, "--", *files] if files else ours)
 
-    given.out = given.out or (None if given.output else given.odir)
-    folders = [*given.include_dirs, *given.isystem]
-    given.include_dirs = [each for text in folders for each in nvcc_flags.listed_paths(text)]
-    given.fields, given.wants_ptx_too = shared.job_fields(given), "-fatbin" in ours
-    # Each -D is now among the fields. It goes among the flags too, until it is known which of the two it must be.
+    # Each -D goes among the flags and among the fields, until it is known which of the two it must be.
     theirs = [word for word in words if word.name not in arity or word.name == "-D"]
     given.flags = flags.parse(nvcc_flags.for_nvrtc(theirs))
+    values = {name: [word.value or "" for word in words if word.name == name] for name in _NUMEROUS}
+    given.defines, given.name_expressions = values["-D"], values["--name-expression"]
+    given.include_dirs = [path for text in values["-I"] + values["-isystem"] for path in nvcc_flags.listed_paths(text)]
+    given.fields, given.options_files, given.words = shared.job_fields(given), options_files.paths, words
+    given.out = given.out or (None if given.output else given.odir)
+    given.wants_ptx_too = "-fatbin" in ours and set(given.emit) == {"fatbin"}
     macros = [flag.macro for flag in given.flags if flag.macro]
     if len(set(macros)) < len(macros):
         given.fields["defines"] = {}  # they would come after every flag, and here the order counts
     else:  # as `defines`, they give the same job as in a sweep or a pack
         given.flags = [flag for flag in given.flags if flag.name != "define-macro"]
     return given
+
+
+def where_written(given: argparse.Namespace, complaint: str) -> str:
+    """Lines that say where the flags that NVRTC complains of were written, unless that is the command line."""
+    named = set(re.findall(r"-[\w-]+", complaint))
+    return "".join(f"\n{word.name} is in {word.place}" for word in given.words if word.place and word.name in named)
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:

@@ -4,13 +4,13 @@ import gc
 import time
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO, cast
 
 from typer import Argument, Option
 
-from .. import ConfigError
+from .._base.files import Output
+from .._base.places import Places
 from .._joblog.reader import Line, Reader
 from .._joblog.summary import Reasons, Summary, label
 from .._joblog.trace import tracing
@@ -25,8 +25,9 @@ def log(
     trace: Annotated[Path | None, Option(metavar="FILE", help="Also write a timeline, for Perfetto.")] = None,
 ) -> None:
     """Sum up a log of jobs. It shows what was compiled, what that cost, and why the cache missed."""
-    if trace and trace.exists() and trace.samefile(file):
-        raise ConfigError(f"the trace would overwrite the log {file}: name another file")
+    places = Places()
+    places.reads("the log", file)
+    places.writes("the trace", trace)
     reader, summary = Reader(file), Summary()
     gc.disable()  # the lines make no cycles, and looking for some takes a seventh of the time
     try:
@@ -46,9 +47,8 @@ def log(
 
 
 def _traced(lines: Iterator[Line], path: Path) -> Iterator[Line]:
-    first = list(islice(lines, 1))  # so that a file that is no log overwrites nothing
-    with path.open("w") as file, tracing(file) as trace:
-        for line in chain(first, lines):
+    with Output(path) as output, tracing(cast(TextIO, output)) as trace:
+        for line in lines:
             trace.add(line)
             yield line
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,8 @@ from nvrtcpool_worker.common import flags
 from nvrtcpool_worker.common.flag_table import TABLE
 
 from .. import ConfigError
+from .macros import one_macro
+from .nvcc_sources import Argument, OptionsFiles, refusal
 
 # Flags of nvcc's that NVRTC lacks. A final = marks one that takes a value.
 _RESPELLED = {
@@ -23,7 +24,7 @@ _RESPELLED = {
     "-Wno-deprecated-declarations --Wno-deprecated-declarations": "--diag-suppress=1215,1444",
 }
 _WITHOUT_EFFECT = """
-    -O= --optimize= -g --debug -pg --profile -m64 --m64 -m= --machine=
+    -O= --optimize= -g --debug -pg --profile -m64 --m64
     -noeh --no-exceptions -default-stream= --default-stream=
     -ccbin= --compiler-bindir= -allow-unsupported-compiler --allow-unsupported-compiler -arbin= --archiver-binary=
     -l= --library= -L= --library-path= -Xlinker= --linker-options= -Xarchive= --archive-options= -cudart= --cudart=
@@ -38,20 +39,20 @@ _OTHER_STAGES = """
     -c --compile -cuda --cuda -E --preprocess -M --generate-dependencies -MM --generate-nonsystem-dependencies
     -dlink --device-link -link --link -lib --lib -shared --shared -run --run
 """
-_FOR_THE_HOST, _OPTIONS_FILE = "-Xcompiler= --compiler-options=", "-optf= --options-file="
+_FOR_THE_HOST, _OPTIONS_FILE, _MACHINE = "-Xcompiler= --compiler-options=", "-optf= --options-file=", "-m= --machine="
 _FORWARDING = """
     -forward-unknown-to-host-compiler --forward-unknown-to-host-compiler -forward-unknown-opts --forward-unknown-opts
 """
 _ARITY = {
     spelling.rstrip("="): spelling.endswith("=")
-    for group in (*_RESPELLED, _WITHOUT_EFFECT, _OTHER_STAGES, _FOR_THE_HOST, _OPTIONS_FILE, _FORWARDING)
+    for group in (*_RESPELLED, _WITHOUT_EFFECT, _OTHER_STAGES, _FOR_THE_HOST, _OPTIONS_FILE, _MACHINE, _FORWARDING)
     for spelling in group.split()
 }
 
 # Of -l, only the usual libraries are known, so that a mistyped -lineinfo is still refused.
 _ATTACHED = re.compile(r"-[DUIL].|-[Ojt]\d|-l(cu\w+|nv\w+|nccl|m|dl|rt|pthread|stdc\+\+)$", re.DOTALL)
 _HOST_FLAG = re.compile(r"-([Wfm]|g\d?$|ggdb|pthread$|pedantic)")
-_REACHES_THE_DEVICE = re.compile(r"-([DUI]|i[a-z]+|-?std=|Wp$|f(un)?signed-char|fshort-|fpack-struct)")
+_REACHES_THE_DEVICE = re.compile(r"-([DUI]|i[a-z]+|-?std=|Wp$|f(un)?signed-char|fshort-|fpack-struct|mx?32$)")
 _HOST_WARNINGS = ("cross-execution-space-call", "default-stream-launch", "ext-lambda-captures-this")
 
 
@@ -60,6 +61,7 @@ class Word(NamedTuple):
 
     name: str  # with its dashes
     value: str | None
+    place: str = ""  # as for an `Argument`
 
     def __str__(self) -> str:
         return self.name if self.value is None else f"{self.name}={self.value}"
@@ -68,40 +70,54 @@ class Word(NamedTuple):
         return self.name in group.replace("=", "").split()
 
 
-def split(line: Iterable[str], arity: Mapping[str, bool], within: tuple[Path, ...] = ()) -> Iterator[Word | Path]:
-    """Its flags and its files. `arity` says which of the command's own options take a value."""
-    rest, arity = deque(line), _ARITY | dict(arity)
+def split(
+    arguments: Iterable[Argument], arity: Mapping[str, bool], files: OptionsFiles, within: tuple[Path, ...] = ()
+) -> Iterator[Word | Path]:
+    """The flags and the sources among the arguments. `arity` says which of the command's own options take a value."""
+    rest, arity = deque(arguments), _ARITY | dict(arity)
     while rest:
-        text = rest.popleft()
-        if text == "--":
-            yield from map(Path, rest)
+        argument = rest.popleft()
+        if argument.text == "--":
+            yield from map(_source, rest)
             return
-        if text == "-" or not text.startswith("-"):
-            yield Path(text)
-        elif not (word := _take(text, rest, arity)).is_in(_OPTIONS_FILE):
+        if argument.text == "-" or not argument.text.startswith("-"):
+            yield _source(argument)
+        elif not (word := Word(*_take(argument, rest, arity), argument.place)).is_in(_OPTIONS_FILE):
             yield word
         else:
             for file in map(Path, listed_paths(word.value or "")):
-                yield from split(_words_in(file, within), arity, (*within, file.resolve()))
+                if file.resolve() in within:
+                    raise refusal(word.place, f"the options file {file} names itself")
+                yield from split(files.read(file, word.place), arity, files, (*within, file.resolve()))
 
 
 def for_nvrtc(words: list[Word]) -> Iterator[str]:
-    """A flag that nobody knows is left for NVRTC to refuse, since a later release may take it."""
+    """The same flags in NVRTC's words. An unknown flag is left for NVRTC to refuse, as a later release may take it."""
     forwards = any(word.is_in(_FORWARDING) for word in words)
     for word in words:
-        if word.is_in(_OTHER_STAGES):
-            raise ConfigError(
-                f"{word.name} asks for a stage of nvcc that compile lacks, as it makes device code alone: "
-                "give -cubin, -ptx or -fatbin"
-            )
-        if word.is_in(_FOR_THE_HOST):
-            _check_for_the_host(word.name, re.split(r"[,\s]+", word.value or ""))
-        elif word.name in _ARITY:
-            yield from (new.format(word.value) for group, new in _RESPELLED.items() if word.is_in(group))
-        elif forwards and _HOST_FLAG.match(word.name) and not _is_nvrtcs(word.name):
-            _check_for_the_host("the host compiler", str(word).split(","))
-        else:
-            yield from _opened(word)
+        try:
+            yield from _translated(word, forwards=forwards)
+        except ConfigError as error:
+            raise refusal(word.place, str(error)) from None
+
+
+def _translated(word: Word, *, forwards: bool) -> list[str]:
+    if word.is_in(_OTHER_STAGES):
+        raise ConfigError(
+            f"{word.name} asks for a stage of nvcc that compile lacks, as it makes device code alone: "
+            "give -cubin, -ptx or -fatbin"
+        )
+    if word.is_in(_MACHINE) and word.value != "64":
+        raise ConfigError(f"{word} cannot be met, since NVRTC makes only 64-bit code: remove it")
+    if word.is_in(_FOR_THE_HOST):
+        _check_for_the_host(word.name, re.split(r"[,\s]+", word.value or ""))
+    elif word.name in _ARITY:
+        return [new.format(word.value) for group, new in _RESPELLED.items() if word.is_in(group)]
+    elif forwards and _HOST_FLAG.match(word.name) and not _is_nvrtcs(word.name):
+        _check_for_the_host("the host compiler", str(word).split(","))
+    else:
+        return _opened(word)
+    return []
 
 
 def listed_paths(text: str) -> list[str]:
@@ -109,20 +125,32 @@ def listed_paths(text: str) -> list[str]:
     return [text] if os.path.exists(text) else text.strip(",").split(",")
 
 
-def _take(text: str, rest: deque[str], arity: Mapping[str, bool]) -> Word:
-    """The flag that begins with `text`. If its value is the next word, that is taken from `rest`."""
+def _source(argument: Argument) -> Path:
+    """Outside the command line, an argument that names no file is mostly a comment, or was quoted as for a shell."""
+    text, place = argument
+    if place and text.startswith("#"):
+        raise refusal(place, "nvcc knows no comments here: remove the # and the text after it")
+    if place and text != "-" and not os.path.exists(text):
+        hint = ". Only double quotes hold an argument together" if "'" in text else ""
+        raise refusal(place, f"{text!r:.80} is neither a flag nor a file{hint}")
+    return Path(text)
+
+
+def _take(argument: Argument, rest: deque[Argument], arity: Mapping[str, bool]) -> tuple[str, str | None]:
+    """The name and the value of a flag. If the value is the next argument, that is taken from `rest`."""
+    text = argument.text
     name, equals, value = text.partition("=")
     if name not in arity and len(name) > 2 and _ATTACHED.match(text):
-        return Word(text[:2], text[2:].lstrip())
+        return text[:2], text[2:].lstrip()
     if equals:
-        return Word(name, value)
+        return name, value
     if name not in arity and not _is_nvrtcs(name):
-        return Word(name, rest.popleft() if rest and not _is_flag_or_source(rest[0]) else None)
+        return name, rest.popleft().text if rest and not _is_flag_or_source(rest[0].text) else None
     if not arity.get(name, flags.awaits_value(name)):
-        return Word(name, None)
+        return name, None
     if not rest:
-        raise ConfigError(f"{name} needs a value, after = or as the next word")
-    return Word(name, rest.popleft())
+        raise refusal(argument.place, f"{name} needs a value, after = or as the next word")
+    return name, rest.popleft().text
 
 
 def _is_nvrtcs(name: str) -> bool:
@@ -131,15 +159,6 @@ def _is_nvrtcs(name: str) -> bool:
 
 def _is_flag_or_source(text: str) -> bool:
     return text.startswith("-") or text.endswith(".cu") or (os.path.exists(text) and not os.path.isdir(text))
-
-
-def _words_in(file: Path, within: tuple[Path, ...]) -> list[str]:
-    if file.resolve() in within:
-        raise ConfigError(f"the options file {file} names itself")
-    try:
-        return shlex.split(file.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read the options file {file} ({getattr(error, 'strerror', error)})") from None
 
 
 def _check_for_the_host(receiver: str, words: Iterable[str]) -> None:
@@ -158,7 +177,7 @@ def _opened(word: Word) -> list[str]:
         items = (re.sub(r"^(-[\w-]+)[,\s]+", r"\1=", each) for each in flags.split_list(value.strip(",")))
         return [f"{word.name}={item}" for item in items if item]
     if name == "define-macro":
-        return [f"-D{value}"]
+        return [f"-D{one_macro(value)}"]
     if name == "undefine-macro":
         return [f"-U{macro}" for macro in value.split(",")]
     if name == "warning-as-error":

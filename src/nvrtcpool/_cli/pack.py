@@ -49,8 +49,9 @@ def pack(
         for path, jobs in packs.items():
             _list(path, jobs)
         return
-    if output.resolve() in map(Path.resolve, sources):
-        raise ConfigError(f"{output} is a source, and would be overwritten: choose another output")
+    places = shared.places_of(given)
+    places.reads("a source", *sources)
+    places.writes("the pack", output)  # which may be one of the packs that are read
     if output == Path("-"):
         raise ConfigError("a pack cannot go to standard output: name a file")
     if sources and not (arch or shared.arch_in(",".join(given.options))):
@@ -61,6 +62,9 @@ def pack(
     with shared.open_pool(given) as pool:
         packer = Packer(pool._config, pool._settler(), output)
         failed = _compile(packer, tasks)
+    if not is_pack(output):  # it is new or empty, and a header may be empty too
+        for job in (item.job for item in packer.contents.items.values()):
+            places.reads("a header", *(os.path.join(job.request.directory, path) for path in job.tree.files))
     if failed and (output.resolve() in map(Path.resolve, packs) or (output.exists() and not packer.contents.items)):
         complain(f"{output} is left as it was, since it would lose jobs")
     else:

@@ -52,6 +52,7 @@ def run(words: Sequence[str]) -> NoReturn:
         raise ConfigError(
             f"{given.record} would lose the jobs that this run does not use: record another, and merge them"
         )
+    shared.places_of(given).writes("the pack", given.record)
     shared.configure_log(given)
 
     counted = given.verbose or os.isatty(2)

@@ -21,6 +21,7 @@ def serve(
     from .._service.listener import listening
     from .._service.server import Server
 
+    shared.places_of(given).writes("the socket", socket)
     shared.configure_log(given)
     config = shared.server_config(given)
     with listening(socket) as listener:

@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from .. import ConfigError, Pool
+from .._base.places import Places
 from .._joblog import writer
 from .._pool.base import BasePool
 from .._pool.config import PoolConfig
+from .macros import one_macro
 from .terminal import complain
 
 Command = Callable[..., None]
 
 DEFAULT_TIMEOUT = 300
 RUN_SUMMARY = "Run COMMAND with every NVRTC compile in it going through one pool, and exit as it does."
-
-_LIST_FOR_NVCC = re.compile(r"\\,|^[^,]*(,[A-Za-z_]\w*(=[^,]*)?)+$")
 
 
 class Shared(NamedTuple):
@@ -109,6 +109,18 @@ def pool_options_in(given: Namespace) -> list[str]:
     return [name for name, option in POOL.items() if getattr(given, name) != option.default]
 
 
+def places_of(given: Namespace) -> Places:
+    """The files that the shared options name. A command adds its own before it writes anything."""
+    places = Places()
+    places.reads("the NVRTC library", given.nvrtc)
+    places.reads("a pack", *getattr(given, "packs", ()))
+    if given.log:
+        places.writes("the log", given.log)
+    else:  # as an input it is kept from other outputs, yet a variable that names a source stops no command
+        places.reads("the log", os.environ.get(writer.VARIABLE))
+    return places
+
+
 def configure_log(given: Namespace) -> None:
     """A variable that is set for a whole shell must not stop every command in it."""
     try:
@@ -156,15 +168,7 @@ def _connect(given: Namespace, has_fallbacks: bool) -> BasePool:
 
 def job_fields(given: Namespace) -> dict[str, Any]:
     """The value of "-D A=1" or "-I inc", given as one word, begins with a space."""
-    parts = [define.lstrip().partition("=") for define in given.defines]
-    for name, _, value in parts:
-        if re.fullmatch(r"\w+(,\w+)+", name):
-            raise ConfigError(f"-D{name} names several macros: give each its own -D")
-        if _LIST_FOR_NVCC.search(value):
-            complain(
-                f"warning: {name} is defined as {value}, where nvcc would read the comma differently. "
-                "Give each macro its own -D, and write no backslash before a comma."
-            )
+    parts = [one_macro(define).partition("=") for define in given.defines]
     fields = {
         "include_dirs": [each.lstrip() for each in given.include_dirs],
         "name_expressions": given.name_expressions,

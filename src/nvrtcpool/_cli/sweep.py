@@ -1,5 +1,6 @@
 """`nvrtcpool sweep`."""
 
+import os
 from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
@@ -8,7 +9,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from nvrtcpool_worker.common.wire import Compile
+
 from .. import ConfigError, Job
+from .._bundle import snapshot
+from .._pool.base import BasePool
 from ..sweep import Row, Space
 from ..sweep import sweep as run_sweep
 from ..sweep._resume import left_out_of
@@ -52,9 +57,10 @@ def sweep(
     report = reports[0] if reports else None
     if reports and len(reports) > 1:
         raise ConfigError("a sweep writes one report: give --report once, and run it again from the cache for another")
-    for written in (report, left_out_of(report)) if report else ():
-        if written.resolve() in {path.resolve() for path in (file, configs) if path}:
-            raise ConfigError(f"the report would overwrite {written}: name another file")
+    places = shared.places_of(given)
+    places.reads("a source", file)
+    places.reads("the file of configurations", configs)
+    places.writes("the report", report, report and left_out_of(report))
     options = ",".join(given.options)
     archs = shared.listed(arch or [shared.arch_in(options) or "native"])
     fields = shared.job_fields(given)
@@ -75,6 +81,8 @@ def sweep(
 
     findings = Findings()
     with shared.open_pool(given, has_fallbacks=False) as pool:
+        if report and report.exists():  # it is replaced long before the last configuration has read its headers
+            places.reads("a header", *_headers_named(pool, job, archs[0]))
         try:
             with progress(count and count * len(archs)) as advance:
 
@@ -104,6 +112,14 @@ def sweep(
             if findings.summary.counts:
                 findings.show(space, report)
     raise typer.Exit(0 if findings.summary.counts["ok"] else JOB_FAILED)
+
+
+def _headers_named(pool: BasePool, job: Job, arch: str) -> list[str]:
+    """The headers that the job's includes spell out, whatever the conditions around them."""
+    request = pool._resolver.resolve(job, arch).request
+    assert isinstance(request, Compile)
+    found = snapshot.take(snapshot.Search.of(request, snapshot.HEADER_SUFFIXES), guess=False)
+    return [os.path.join(request.directory, path) for path in found.files]
 
 
 def _all_of(conditions: list[str] | None) -> str:
