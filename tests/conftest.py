@@ -13,6 +13,8 @@ from support import ARCH, HERE
 
 for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE", "LOG", "SERVER"):
     os.environ.pop(f"NVRTCPOOL_{setting}", None)
+for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"):
+    os.environ.pop(name, None)
 
 # Where `run` keeps its stand-in for libnvrtc, which would else be the home folder.
 os.environ["XDG_STATE_HOME"] = str(HERE.parent / "build/state")

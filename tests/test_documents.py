@@ -52,7 +52,7 @@ def test_the_readmes_commands(tmp_path):
 
 
 def test_every_link_between_documents_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / (name or page.name)
             assert target.exists(), f"{page.name} links to {name}"

@@ -156,6 +156,11 @@ def test_it_holds_only_the_users_files_that_a_compile_read(make_pool, from_the_c
     assert b"a secret" not in everything and b"nvidia" not in everything
 
 
+def test_a_private_pack_stays_private_when_it_is_built_again(pool):
+    Path("k.pack").touch(0o600)
+    assert pool.pack([tiny(0)], "k.pack") == [] and Path("k.pack").stat().st_mode & 0o777 == 0o600
+
+
 def test_threads_and_forked_children_share_a_pack_that_has_been_deleted(make_pool, reader):
     make_pool(2).pack(map(tiny, range(8)), "k.pack")
     shutil.copy("k.pack", "copy.pack")

@@ -78,7 +78,8 @@ ONLY_IN_PLACE = {
 FOR_EACH_ARCHITECTURE = {
     "includes": '#if __CUDA_ARCH__ < 900\n#include "old/v.h"\n#else\n#include "new.h"\n#endif',
     "a macro": '#if __CUDA_ARCH__ < 900\n#define H "old/v.h"\n#else\n#define H "new.h"\n#endif\n#include H',
-    "a probe": "#if __CUDA_ARCH__ < 900 && __has_include(<old/v.h>)\n#include <old/v.h>\n#else\n#define VALUE 9\n#endif",
+    "a probe": "#if __CUDA_ARCH__ < 900 && __has_include(<old/v.h>)\n#include <old/v.h>\n"
+    "#else\n#define VALUE 9\n#endif",
 }
 
 

@@ -114,7 +114,10 @@ class Store:
         """Logs the first fault of the disk. A handler may block, so the caller chooses the thread."""
         error, self._unreported = self._unreported, None
         if error:
-            log.warning("nvrtcpool cannot use its cache in %s, so it will compile again: %s", self.folder, error)
+            cure = ". NVRTCPOOL_CACHE_DIR can name another folder" if error.errno else ""  # our refusals have their own
+            log.warning(
+                "nvrtcpool cannot use its cache in %s, so it will compile again: %s%s", self.folder, error, cure
+            )
 
     def usage(self) -> Usage:
         sizes = [info.st_size for _, info, temporary in self._entries() if not temporary]

@@ -48,9 +48,10 @@ class Findings:
             say("\nBest by occupancy and spills")
             columns = ["arch", *space.names, "occupancy", "limited by", "registers", "shared", "stack", "spills"]
             show_table(columns, map(_cells, best))
-        say(f"\n{summary.duplicates:,} of {summary.counts['ok']:,} binaries are duplicates of another")
+        if summary.duplicates:
+            say(f"\n{summary.duplicates:,} of {summary.counts['ok']:,} binaries are duplicates of another")
         if report:
-            say(f"The report is in {report}")
+            say(f"\nThe report is in {report}")
 
 
 def _show_causes(title: str, causes: Counter[str]) -> None:

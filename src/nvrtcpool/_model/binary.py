@@ -41,7 +41,10 @@ class Binary:
     _flags: tuple[str, ...] | None = field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name == "_flags" or not name.startswith("_")}
+        return _lasting(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_lasting(state))  # the first release pickled the kernels that it had read, too
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:
@@ -86,3 +89,8 @@ class Binary:
             if (code := getattr(self, kind)) is not None:
                 return getattr(ObjectCode, f"from_{kind}")(code, symbol_mapping=names)
         raise ConfigError("cuda.core takes a cubin, PTX or LTO IR, and this binary has none of them")
+
+
+def _lasting(state: Mapping[str, Any]) -> dict[str, Any]:
+    """What a pickle keeps. The rest is of this machine, or can be read from the cubin again."""
+    return {name: value for name, value in state.items() if name == "_flags" or not name.startswith("_")}

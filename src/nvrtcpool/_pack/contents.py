@@ -91,8 +91,10 @@ class Contents:
         return format.encode([item for _, item in sorted(self.items.copy().items())])
 
     def write(self, data: bytes | None = None) -> None:
+        """Always by renaming, since a pool may have the old pack open. The new pack is no less private than that."""
         try:
-            write_atomically(self.path, data or self.encode(), 0o666)
+            mode = os.stat(self.path).st_mode & 0o666 if os.path.exists(self.path) else 0o666
+            write_atomically(self.path, data or self.encode(), mode)
         except OSError as error:
             raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
 
