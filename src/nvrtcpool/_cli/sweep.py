@@ -118,7 +118,7 @@ def _headers_named(pool: BasePool, job: Job, arch: str) -> list[str]:
     """The headers that the job's includes spell out, whatever the conditions around them."""
     request = pool._resolver.resolve(job, arch).request
     assert isinstance(request, Compile)
-    found = snapshot.take(snapshot.Search.of(request, snapshot.HEADER_SUFFIXES), guess=False)
+    found = snapshot.take(snapshot.Search.of(request), guess=False)
     return [os.path.join(request.directory, path) for path in found.files]
 
 
