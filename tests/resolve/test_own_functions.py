@@ -1,5 +1,6 @@
-"""A source's own function wins over a stand-in's function of the same name, unless it loses under nvcc too."""
+"""A source's own function never silently loses to a stand-in of the same name, unless it loses under nvcc too."""
 
+import re
 import subprocess
 
 import pytest
@@ -18,10 +19,19 @@ KERNEL = "__global__ void k(double *o, char *s, const char *text, size_t size, f
 
 # The declaration of each own function, and a call that it can take.
 OF_STRINGS = {
+    "int strlen(const char *)": "strlen(text)",
+    "int strlen(char *)": "strlen(s)",
+    "template <class T> int strlen(T *)": "strlen(s)",
+    "int strncpy(char *, const char *, int)": "strncpy(s, text, 4)",
+    "int strchr(const char *, char)": "strchr(text, 'a')",
+    "template <class T> int memmove(T *, const T *, size_t)": "memmove(s, text, size)",
+}
+# C++ would give these calls to the standard function, or finds them ambiguous.
+CONTESTED = {
     "template <class T> int strlen(const T *)": "strlen(s)",
+    "template <class T> int strlen(T &&)": "strlen(text)",
     "template <class... T> int strcmp(T...)": "strcmp(text, text)",
     "int strlen(const void *)": "strlen(text)",
-    "int strlen(const char *)": "strlen(text)",
     "int strlen(View)": "strlen(text)",
     "int strncpy(char *, const char *, int)": "strncpy(s, text, size)",
     "int strncmp(const char *, const char *, unsigned)": "strncmp(text, text, size)",
@@ -56,7 +66,7 @@ def defined(declaration):
 
 
 def source_of(declaration, call, *, own_first):
-    own, includes = defined(declaration), "#include <cstring>\n" if declaration in OF_STRINGS else INCLUDES
+    own, includes = defined(declaration), INCLUDES if declaration in OF_MATH else "#include <cstring>\n"
     start = TYPES + own + includes if own_first else includes + TYPES + own
     return f"{start}using namespace std;\n{KERNEL} {{ *(int *)o = {call}; }}"
 
@@ -67,11 +77,28 @@ def with_libcudacxx(needs):
 
 
 @pytest.mark.parametrize("own_first", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_it_wins_every_call_that_it_can_take(pool, own_first):
+def test_it_wins_the_calls_that_it_fits_as_well(pool, own_first):
     cases = (OF_STRINGS | OF_MATH).items()
     jobs = (Job(source_of(*case, own_first=own_first), std_headers=True, tag=case) for case in cases)
     lost = [(done.job.tag, done.error) for done in pool.map(jobs) if not (done.ok and b"7777" in done.binary.ptx)]
     assert lost == []
+
+
+@pytest.mark.parametrize("own_first", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_call_that_it_would_lose_does_not_compile(pool, own_first):
+    jobs = (Job(source_of(*case, own_first=own_first), std_headers=True, tag=case) for case in CONTESTED.items())
+    refusal = r"rename yours|more than one instance of overloaded function"
+    assert [done.job.tag for done in pool.map(jobs) if not re.search(refusal, str(done.error))] == []
+
+
+@pytest.mark.parametrize("wrapper", ["const unsigned char *text", "Text text"])
+def test_one_that_cannot_take_a_standard_call_may_wrap_the_standard_function(pool, wrapper):
+    source = f"""#include <cstring>
+    struct Text {{ const char *start; __device__ explicit operator const char *() {{ return start; }} }};
+    __device__ size_t %s({wrapper}) {{ return 1 + strlen((const char *)text); }}
+    extern "C" __global__ void k(size_t *o, {wrapper}) {{ *o = %s(text); }}"""
+    own, renamed = (pool.compile(source % (name, name), std_headers=True) for name in ("strlen", "length"))
+    assert own.kernels["k"].code_digest == renamed.kernels["k"].code_digest
 
 
 def test_where_it_loses_it_loses_under_nvcc_too(pool, nvcc, tmp_path):
