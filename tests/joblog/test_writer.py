@@ -158,3 +158,16 @@ def test_a_log_can_share_a_file_with_the_commands_own_output(tmp_path):
     with open(tmp_path / "output", "w") as output:
         subprocess.run(command, cwd=tmp_path, env=environment(), stdout=output, check=True)
     assert [line["status"] for line in lines_in(tmp_path / "output")] == ["ok", "ok"]
+
+
+def test_a_nested_command_logs_to_a_stream_that_goes_into_a_file_of_other_text(tmp_path):
+    (tmp_path / "k.cu").write_text(tiny(0))
+    (tmp_path / "build.txt").write_text("make: entering\n")
+    program = [sys.executable, "-m", "nvrtcpool"]
+    quiet = ["sh", "-c", '"$@" 2>errors', "sh", *program, "compile", "k.cu", "--arch", "sm_90"]
+    with open(tmp_path / "build.txt", "a") as output:
+        command = [*program, "run", "--log", "/dev/stderr", *quiet]
+        subprocess.run(command, cwd=tmp_path, env=environment(), stderr=output, check=True)
+    first, second = (tmp_path / "build.txt").read_text().splitlines()
+    assert (first, json.loads(second)["status"]) == ("make: entering", "ok")
+    assert (tmp_path / "errors").read_text() == ""
