@@ -198,6 +198,20 @@ def test_a_link_and_a_copy_are_told_apart(tree, value_of, link, prefix):
     assert value_of.pool.stats().compiled == 2 + 2 * 4
 
 
+@pytest.mark.parametrize("folder", ["inc", "./inc", "."])
+def test_a_file_at_the_path_of_an_in_memory_header_counts(tree, value_of, folder):
+    for value in (1, 2):
+        tree(f"{folder}/a.h", value)
+        assert value_of("#include <a.h>", include_dirs=[folder], headers={f"{folder}/a.h": "#define VALUE 3"}) == value
+
+
+def test_an_operand_that_passes_through_no_macro_is_taken_as_written(tree, value_of):
+    source = "#if defined(__has_include) && __has_include(<_My/a.h>)\n#define VALUE 2\n#else\n#define VALUE 1\n#endif"
+    assert value_of(source, include_dirs=["inc"], defines={"_My": 3}) == 1
+    tree("inc/_My/a.h", "")
+    assert value_of(source, include_dirs=["inc"], defines={"_My": 3}) == 2
+
+
 def test_a_file_that_is_only_found_may_be_edited(tree, value_of):
     for text in ("one", "two"):
         tree("flag.txt", text)
@@ -259,6 +273,8 @@ def test_a_has_include_that_flips_misses(tree, value_of, operand, path):
         (f"{WRAPPER}#if LIB_HAS_INCLUDE(<tuning/__CUDA_ARCH__.h>)\n#endif", {}),
         ('#include "arch.h"\n#define TUNED __has_include(<ARCH/tuning.h>)\n#if TUNED\n#endif', {}),
         ("#define TUNED(arch) __has_include(<arch/tuning.h>)\n#if TUNED(hopper)\n#endif", {}),
+        (f"{WRAPPER}#define ARCH(x) x\n#if LIB_HAS_INCLUDE(<ARCH(hopper)/tuning.h>)\n#endif", {}),
+        ('#include "arch.h"\n#define SAME(x) x\n#if SAME(__has_include(<ARCH/tuning.h>))\n#endif', {}),
         ("#if TUNED(hopper)\n#endif", {"defines": {"TUNED(arch)": "__has_include(<arch/tuning.h>)"}}),
         ("static_assert(sizeof __DATE__);", {}),
         ("static_assert(sizeof WHEN);", {"defines": {"WHEN": "__TIME__"}}),

@@ -156,6 +156,14 @@ def test_it_holds_only_the_users_files_that_a_compile_read(make_pool, from_the_c
     assert b"a secret" not in everything and b"nvidia" not in everything
 
 
+def test_without_nvrtc_it_serves_in_its_folder_also_through_a_link(make_pool, monkeypatch):
+    make_pool().pack([Job(tiny(0), options=["-dlto"])], "k.pack")
+    os.symlink(".", "link")
+    monkeypatch.setenv("PWD", f"{os.getcwd()}/link")
+    script = f"print(nvrtcpool.Pool(arch=90, packs=['k.pack']).compile({tiny(0)!r}, options=['-dlto']).cached)"
+    assert without_nvrtc(script) == "True\n"
+
+
 def test_a_private_pack_stays_private_when_it_is_built_again(pool):
     Path("k.pack").touch(0o600)
     assert pool.pack([tiny(0)], "k.pack") == [] and Path("k.pack").stat().st_mode & 0o777 == 0o600

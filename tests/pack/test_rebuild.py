@@ -146,7 +146,7 @@ def test_a_rebuild_has_only_the_headers_that_the_packs_compiles_read(make_pool, 
         invoke("pack", "../k.pack", "--arch", "80,90", "-o", "../all.pack"),
     ):
         assert done.returncode == 1 and "old/v.h, which its pack does not hold" in done.stderr
-    make_pool().pack([job], "../k.pack", archs=[75, 90])
+    make_pool().pack([job], "../k.pack", archs=[75, 100])
     assert rebuild_without_the_project("all.pack").returncode == 0 and len(jobs_in("../all.pack")) == 2
     check_serves(make_pool, "../all.pack", job)
 

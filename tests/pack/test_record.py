@@ -62,6 +62,7 @@ def test_a_recording_adds_the_headers_that_an_include_names_and_a_rebuild_keeps_
     for arch in ("80", "90"):
         assert invoke("pack", "app.pack", "--arch", arch, "-o", "new.pack").returncode == 0
         assert (b"for old GPUs" in contents_of("new.pack")) == (arch == "80")
+    assert invoke("pack", "new.pack", "app.pack", "--arch", "80", "-o", "both.pack").stdout == "both.pack: 1 job\n"
 
 
 @pytest.mark.parametrize("first_to_end", [0, 1])

@@ -102,8 +102,7 @@ def make_pool(cluster):
 
 @pytest.fixture
 def private(cluster, request, monkeypatch):
-    folder = cluster.private / request.node.originalname
-    folder.mkdir()
+    folder = Path(tempfile.mkdtemp(prefix=request.node.originalname, dir=cluster.private))
     monkeypatch.chdir(folder)
     return folder
 
@@ -161,6 +160,7 @@ def test_headers_reach_nodes_that_cannot_see_them(make_pool, pool, private):
 def test_a_node_gets_only_the_files_that_an_include_names_or_a_compile_reads(make_pool, pool, private):
     secrets = dict.fromkeys(("creds.json", "inc/unused.h", "commented.h"), "// a secret")
     write_files(".", {**secrets, "inc/hopper/tuning.h": '#include "more.h"', "inc/hopper/more.h": "#define V 222"})
+    os.truncate(write_files(".", {"core": ""}) / "core", 300 << 20)
     source = """#define CONFIG "creds.json"
         // #include "commented.h"
         #define LIB_HAS_INCLUDE(x) __has_include(x)
@@ -171,7 +171,9 @@ def test_a_node_gets_only_the_files_that_an_include_names_or_a_compile_reads(mak
         __global__ void k(int *p) { *p = V; }"""
     remote = make_pool()
     for condition, is_stored in (("1", True), ("LIB_HAS_INCLUDE(<ARCH/tuning.h>)", False)):
-        job = Job(source % condition, include_dirs=["inc"], defines={"ARCH": "hopper"})
+        job = Job(
+            source % condition, include_dirs=["inc"], defines={"ARCH": "hopper"}, options=["--brief-diagnostics=true"]
+        )
         assert remote.compile(job) == pool.compile(job) and remote.compile(job).cached == is_stored
     copies = [path for path in Path(tempfile.gettempdir()).glob(f"nvrtcpool-*/**{private}/**/*") if path.is_file()]
     assert any(b"222" in path.read_bytes() for path in copies) and not any(

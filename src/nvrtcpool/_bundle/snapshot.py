@@ -22,6 +22,7 @@ from .._base.errors import ConfigError
 from .._model.job import MAX_TEXT_BYTES
 
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".def", ".cu")
+_MAX_BARE_HEADER_BYTES = 256 << 10
 _MAX_FOLDERS = 2000  # to look through for the file that a macro may name
 _MAX_SCANS = 8192
 
@@ -130,7 +131,7 @@ def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Sna
                 if (size := size + os.path.getsize(full)) > MAX_TEXT_BYTES:
                     raise ConfigError(f"the headers of {search.name} are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
                 text = own[path] = Path(full).read_bytes()
-                seen[path] = (digest := files.digest_of(text)), signature and signature[:2]
+                seen[path] = (digest := files.digest_of(text)), signature and files.which_file(signature)
                 scans.append(_scan(text, digest, guess=guess))
                 operands = scans[-1].operands
             fresh = {(os.path.dirname(path) if name[0] == '"' else "", name) for name in operands} - followed
@@ -171,8 +172,12 @@ def _likely_headers(search: Search) -> Iterator[str]:
         top = os.path.join(search.directory, folder)
         for _, (parent, _, names) in zip(range(most), os.walk(top), strict=False):
             below = parent[len(top) :].lstrip("/")
-            yield from (os.path.join(folder, below, name) for name in names if _looks_like_a_header(name))
+            yield from (os.path.join(folder, below, name) for name in names if _looks_like_a_header(parent, name))
 
 
-def _looks_like_a_header(name: str) -> bool:
-    return name.endswith(_HEADER_SUFFIXES) or re.fullmatch(r"[a-z_]+", name) is not None  # as the standard ones
+def _looks_like_a_header(folder: str, name: str) -> bool:
+    """The standard headers have no ending. Nor has a program or a core dump, but those are large."""
+    with suppress(OSError):
+        if re.fullmatch(r"[a-z_]+", name):
+            return os.path.getsize(os.path.join(folder, name)) <= _MAX_BARE_HEADER_BYTES
+    return name.endswith(_HEADER_SUFFIXES)

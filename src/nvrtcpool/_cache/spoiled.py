@@ -38,18 +38,22 @@ def doubt_about(entry: Entry, job: ResolvedJob) -> str | None:
         return fault
     if job.settings.records_paths or _shows_a_variable(entry):
         return "did not key it by the environment"
-    folders = folders_of(job)
-    own = [item for item in entry.files_from(job, folders.toolkit_roots) if files.is_contents(item[1])]
+    own = _own_headers(entry, job)
     if len({digest for _, digest, _ in own}) < len(own) and not all(signature for _, _, signature in own):
         return "did not tell a link from a copy"
+    folders = folders_of(job)
     for root, group in zip(folders.roots[: folders.toolkit_roots], entry.dependencies, strict=False):
-        for path, digest, _ in group:
-            if not files.in_toolkit(full := f"{root}/{path}", [root]):
-                return "took a path that leads out of the toolkit for the toolkit's"
-            # A local worker lists only the first part of a path that is missing.
-            if digest == files.ABSENT and "/" in path and not os.path.isdir(os.path.dirname(full)):
-                return "took it from a Ray node without comparing the node's headers"
+        if any(".." in path and not files.in_toolkit(f"{root}/{path}", [root]) for path, _, _ in group):
+            return "took a path that leads out of the toolkit for the toolkit's"
+        # Of a path that is missing, a local worker lists only the first missing part.
+        parents = {path.rpartition("/")[0] for path, digest, _ in group if digest == files.ABSENT}
+        if not all(os.path.isdir(f"{root}/{parent}") for parent in parents if parent):
+            return "took it from a Ray node without comparing the node's headers"
     return None
+
+
+def _own_headers(entry: Entry, job: ResolvedJob) -> list[wire.Dependency]:
+    return [item for item in entry.files_from(job, folders_of(job).toolkit_roots) if files.is_contents(item[1])]
 
 
 def _has_another_name(entry: Entry, name: str) -> bool:
@@ -65,19 +69,24 @@ def _wants_lto(job: ResolvedJob) -> bool:
 
 
 def _may_lack_a_probe(entry: Entry, job: ResolvedJob, request: wire.Compile) -> bool:
-    own = [item for item in entry.files_from(job, folders_of(job).toolkit_roots) if files.is_contents(item[1])]
+    own = _own_headers(entry, job)
     try:
         scans = [files.hidden_inputs_in(os.path.join(job.directory, path), digest) for path, digest, _ in own]
     except OSError:
         return True
-    return scanner.rewrites_a_probe([scanner.hidden_inputs_of(request), *scans])
+    if not (any(scan.exposed for scan in scans) or scanner.mentions_probe(scanner.text_of(request))):
+        return False  # as for nearly every job, which so is spared a scan of its source
+    scans.append(scanner.hidden_inputs_of(request))
+    return any(scan.computed_probe and scan.exposed for scan in scans) or scanner.rewrites_a_probe(scans)
 
 
 def _shows_a_variable(entry: Entry) -> bool:
-    """Whether it was made with another NVVM or another writer of ELF files than NVRTC chooses by itself."""
+    """Whether it was made with another NVVM, or another writer of ELF files, than NVRTC chooses by itself."""
     head = rb"release (\d+)\.(\d+),.*\n// Based on NVVM (\d+)[^$]*?\.target sm_(\d+)"
     if not (found := re.search(head, entry.outputs.get("ptx", b"")[:1000])):
         return False
     major, minor, nvvm, arch = map(int, found.groups())
+    has_old_nvvm, should_have_old_nvvm = nvvm == 7, arch < 100
     has_old_writer = entry.outputs.get("cubin", b"").count(b"\0.shstrtab\0") > 1  # it names each section twice
-    return (nvvm == 7) != (arch < 100) or (has_old_writer and (major, minor) > (13, 0) and arch >= 90)
+    may_have_old_writer = arch < 90 or (major, minor) <= (13, 0)
+    return has_old_nvvm != should_have_old_nvvm or (has_old_writer and not may_have_old_writer)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from nvrtcpool_worker.common import files, wire
@@ -14,7 +14,8 @@ class LeftOut(Exception):
 
 
 # Stands in for a file of which only its being there is known. A compile that reads it stops at once.
-PLACEHOLDER = b"#error nvrtcpool has no copy of this file\n"
+_NO_COPY = "nvrtcpool has no copy of this file"
+PLACEHOLDER = f"#error {_NO_COPY}\n".encode()
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +47,9 @@ class Tree:
     def other_files_in(self, request: wire.Compile, dependencies: Iterable[wire.Dependency]) -> Iterator[str]:
         """The files that a compile read, and that are neither ours nor the toolkit's."""
         ours = {(files.tidy(path), digest) for path, digest in self.digests.items()}
-        for path, digest, _ in dependencies:
-            if (
-                files.is_contents(digest)
-                and not files.in_toolkit(path, request.toolkit_dirs)
-                and (files.tidy(path), digest) not in ours
-            ):
+        read = ((path, digest) for path, digest, _ in dependencies if files.is_contents(digest))
+        for path, digest in read:
+            if not files.in_toolkit(path, request.toolkit_dirs) and (files.tidy(path), digest) not in ours:
                 yield path
 
     def difference(self, directory: str) -> str | None:
@@ -66,22 +64,34 @@ class Tree:
     def edited(self, directory: str) -> Iterator[str]:
         """The files that this machine has with other contents."""
         for path, digest in self.digests.items():
-            if digest != files.UNREAD and files.look(full := os.path.join(directory, path))[0] not in (
-                digest,
-                files.ABSENT,
-            ):
+            full = os.path.join(directory, path)
+            if digest != files.UNREAD and files.look(full)[0] not in (digest, files.ABSENT):
                 yield full
 
     def contradicts(self, other: "Tree") -> bool:
         """Whether the two were taken from different versions of the user's folders."""
-        for path in self.files.keys() & other.files.keys():
-            if self.files[path] != other.files[path] and PLACEHOLDER not in (self.files[path], other.files[path]):
-                return True
-        return self._lacks_a_file_of(other) or other._lacks_a_file_of(self)
+        shared = self.files.keys() & other.files.keys()
+        if any(len({self.files[path], other.files[path]} - {PLACEHOLDER}) > 1 for path in shared):
+            return True
+        links = [same_files({path: tree.same.get(path, path) for path in shared}) for tree in (self, other)]
+        return links[0] != links[1] or self._lacks_a_path_of(other) or other._lacks_a_path_of(self)
 
-    def _lacks_a_file_of(self, other: "Tree") -> bool:
+    def united(self, other: "Tree") -> "Tree":
+        """All that either of two trees knows. They must not contradict each other."""
+        if self.identity == other.identity:
+            return self
+        paths, links = self.files.keys() | other.files.keys(), other.same | self.same
+        firsts: dict[str, str] = {}
+        for path in sorted(paths):  # a link leads to an earlier path
+            firsts[path] = firsts.get(links.get(path, path), os.path.normpath(path))
+        same = same_files(firsts)
+        texts = {path: text for tree in (other, self) for path, text in tree.files.items() if text != PLACEHOLDER}
+        folders, absent = sorted({*self.folders, *other.folders}), sorted({*self.absent, *other.absent})
+        return Tree(with_placeholders(texts, paths, same), tuple(folders), tuple(absent), same=same)
+
+    def _lacks_a_path_of(self, other: "Tree") -> bool:
         absent = tuple(f"{path}/" for path in self.absent)
-        return any(f"{path}/".startswith(absent) for path in other.files)
+        return any(f"{path}/".startswith(absent) for path in (*other.files, *other.folders))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +117,9 @@ class PackedJob:
             ours.contradicts(theirs) for ours in (self.tree, self.nearby) for theirs in (other.tree, other.nearby)
         )
 
+    def with_headers_of(self, other: "PackedJob") -> "PackedJob":
+        return replace(self, tree=self.tree.united(other.tree), nearby=self.nearby.united(other.nearby))
+
     @property
     def arch(self) -> str | None:
         """None if the program left it to NVRTC."""
@@ -122,7 +135,7 @@ def same_files(identities: Mapping[str, Hashable]) -> dict[str, str]:
 def identities_on_disk(paths: Iterable[str], directory: str) -> dict[str, Hashable]:
     """For `same_files`."""
     signatures = ((path, files.look_without_reading(os.path.join(directory, path))[1]) for path in paths)
-    return {path: signature[:2] for path, signature in signatures if signature}
+    return {path: files.which_file(signature) for path, signature in signatures if signature}
 
 
 def with_placeholders(texts: Mapping[str, bytes], others: Iterable[str], same: Mapping[str, str]) -> dict[str, bytes]:
@@ -133,7 +146,7 @@ def with_placeholders(texts: Mapping[str, bytes], others: Iterable[str], same: M
 
 def placeholder_read_by(result: wire.Result) -> str | None:
     """The path of the placeholder that ended the compile, if one did."""
-    return result.read[-1] if result.status and result.read and PLACEHOLDER.decode().strip() in result.log else None
+    return result.read[-1] if result.status and result.read and _NO_COPY in result.log else None
 
 
 def reads_another_file(path: str) -> LeftOut:

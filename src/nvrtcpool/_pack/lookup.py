@@ -1,7 +1,7 @@
 """Serves jobs from packs, by the cache's rules."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
@@ -43,7 +43,7 @@ class Packs:
             digests = self._keys.digests(job.toolkit.nvrtc)
             jobs = [(job, digests)] * any(each.digests == digests for each in pack.compilers)
         else:
-            jobs = [(_with_toolkit_of(each, job), each.digests) for each in pack.compilers]
+            jobs = [(variant, each.digests) for each in pack.compilers for variant in _as_given(each, job)]
         objection = None
         for candidate, digests in jobs:
             keys = keys_to_try(self._keys.of(candidate, digests), candidate)
@@ -77,7 +77,10 @@ def checked_path(path: object) -> str:
     return str(absolute(text))
 
 
-def _with_toolkit_of(compiler: Compiler, job: ResolvedJob) -> ResolvedJob:
+def _as_given(compiler: Compiler, job: ResolvedJob) -> Iterator[ResolvedJob]:
+    """The job as the pack's builder would have resolved it: with its toolkit, and in this folder by either name."""
     assert isinstance(job.request, wire.Compile)
     folders = job.toolkit._replace(include_dirs=compiler.include_dirs).folders(job.request.std_headers)
-    return replace(job, request=job.request._replace(toolkit_dirs=folders))
+    real = os.path.realpath(job.directory) if job.settings.records_paths else job.directory
+    for directory in dict.fromkeys((job.directory, real)):
+        yield replace(job, request=job.request._replace(toolkit_dirs=folders, directory=directory))

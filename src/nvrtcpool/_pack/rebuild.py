@@ -35,22 +35,19 @@ def identity(packed: PackedJob, arch: str | None) -> Hashable:
     return digest_of(wire.pack(packed.request._replace(flags=_flags_for(packed, arch)))), packed.cache_key
 
 
-def best_sources(jobs: Iterable[PackedJob], arch: str | None) -> list[PackedJob]:
+def merged(jobs: Iterable[PackedJob], arch: str | None) -> list[PackedJob]:
     """Of packed jobs that become the same job, one for each version of the headers.
 
-    Each holds only the headers that its own architecture read. So the job for the nearest architecture is taken.
+    Each holds only the headers that its own architecture read, so they pool their headers.
     """
-
-    def distance(packed: PackedJob) -> tuple[object, ...]:
-        own, wanted = _ARCH.fullmatch(packed.arch or ""), _ARCH.fullmatch(arch or "")
-        gap = int(wanted[2]) - int(own[2]) if own and wanted else 0
-        return packed.arch != arch, gap < 0, abs(gap), -packed.seconds, packed.tree.identity
-
-    chosen: dict[Hashable, PackedJob] = {}
-    for packed in sorted(jobs, key=distance):
-        if all(other.arch == packed.arch or other.contradicts(packed) for other in chosen.values()):
-            chosen.setdefault((packed.tree.identity, packed.nearby.identity), packed)
-    return list(chosen.values())
+    versions: list[PackedJob] = []
+    for job in sorted(jobs, key=lambda job: (job.arch != arch, -job.seconds, job.tree.identity, job.nearby.identity)):
+        fitting = [index for index, version in enumerate(versions) if not version.contradicts(job)]
+        for index in fitting:
+            versions[index] = versions[index].with_headers_of(job)
+        if not fitting:
+            versions.append(job)
+    return versions
 
 
 def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> ResolvedJob:

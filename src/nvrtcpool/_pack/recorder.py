@@ -106,9 +106,8 @@ class Recorder:
                     with suppress(OSError):  # some file systems have no locks
                         fcntl.flock(file, fcntl.LOCK_EX)
                     found = os.fstat(file.fileno())
-                    if os.path.exists(self.path) and os.path.samestat(
-                        found, os.stat(self.path)
-                    ):  # else it was replaced
+                    is_still_there = os.path.exists(self.path) and os.path.samestat(found, os.stat(self.path))
+                    if is_still_there:
                         yield found
                         return
         except OSError as error:

@@ -55,7 +55,7 @@ def tasks_for(jobs: Iterable[Job | PackedJob], archs: Sequence[str | None]) -> l
             alike[rebuild.identity(job, arch), arch].append(job)
         else:
             tasks.append(Task(job, arch))
-    tasks += (Task(job, arch) for (_, arch), packed in alike.items() for job in rebuild.best_sources(packed, arch))
+    tasks += (Task(job, arch) for (_, arch), packed in alike.items() for job in rebuild.merged(packed, arch))
     return sorted(tasks, key=lambda task: _expected_work(task.origin), reverse=True)
 
 

@@ -43,7 +43,7 @@ class Trees:
             digests |= self._includes(request, read) | read
         paths = [path for path, digest in digests.items() if digest not in (files.ABSENT, files.FOLDER)]
         if text_of:
-            same = same_files({path: signature[:2] for path, _, signature in own if signature})
+            same = same_files({path: files.which_file(signature) for path, _, signature in own if signature})
         else:
             same = same_files(identities_on_disk(paths, request.directory))
 

@@ -100,7 +100,7 @@ class Trial:
                 raise LeftOut(_ONLY_IN_PLACE)  # it probed an absolute path, whose folder this machine lacks
             if files.is_contents(digest) and not self._in_toolkit(path):
                 digest = self.copy.original_digest(path, digest)
-            found[original] = original, digest, signature and signature[:2]
+            found[original] = original, digest, signature and files.which_file(signature)
         return tuple(found.values())
 
     def _check_labels_can_do(self, read: list[str], *, is_known: bool) -> None:

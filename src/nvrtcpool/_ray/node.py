@@ -224,7 +224,8 @@ def _with_toolkit(result: wire.Result, folders: dict[str, str]) -> wire.Result:
         return next((theirs + path[len(ours) :] for ours, theirs in moves.items() if path.startswith(ours)), path)
 
     dependencies = tuple(
-        (moved(path), digest, signature and signature[:2]) for path, digest, signature in result.dependencies
+        (moved(path), digest, signature and files.which_file(signature))
+        for path, digest, signature in result.dependencies
     )
     return result._replace(dependencies=dependencies, read=result.read and tuple(map(moved, result.read)))
 

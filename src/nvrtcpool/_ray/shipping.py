@@ -6,7 +6,6 @@ only the path, and puts a placeholder there. If a compile reads a placeholder, t
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nvrtcpool_worker.common import files, scanner, wire
@@ -87,24 +86,18 @@ def as_found_here(result: wire.Result, job: ResolvedJob) -> tuple[wire.Result, s
     assert isinstance(request, wire.Compile)
     if listed is None:
         return result, None
-    here: list[wire.Dependency] = []
-    for path, digest, _ in listed:
-        look = files.look if files.is_contents(digest) else files.look_without_reading
-        found, signature = look(os.path.join(request.directory, path))
-        here.append((path, found, signature))
-        differs = found != digest and files.is_contents(found)
-        if differs and files.in_toolkit(path, request.toolkit_dirs):
+    here = tuple(files.look_again(item, request.directory) for item in listed)
+    for (path, theirs, _), (_, ours, _) in zip(listed, here, strict=True):
+        if ours != theirs and files.is_contents(ours) and files.in_toolkit(path, request.toolkit_dirs):
             return result._replace(dependencies=None), path
 
-    def own(dependencies: Iterable[wire.Dependency]) -> list[wire.Dependency]:
-        return [item for item in dependencies if not files.in_toolkit(item[0], request.toolkit_dirs)]
-
-    is_same = [item[:2] for item in here] == [item[:2] for item in listed] and files.unchanged(
-        own(listed), request.directory
-    )
-    # A pack's job may have been compiled among copies, and a fallback's earlier attempts may have read other headers.
-    keep = request.track and (is_same or job.for_pack) and not (request.failed and scanner.may_read_own_files(request))
-    return result._replace(dependencies=(listed if job.for_pack else tuple(here)) if keep else None), None
+    # A fallback's earlier attempts may have read other headers than those that were sent now.
+    may_keep = request.track and not (request.failed and scanner.may_read_own_files(request))
+    if job.for_pack:  # it may have been compiled among copies, which are not here
+        return result._replace(dependencies=listed if may_keep else None), None
+    own = [item for item in listed if not files.in_toolkit(item[0], request.toolkit_dirs)]
+    is_same = [item[1] for item in here] == [item[1] for item in listed] and files.unchanged(own, request.directory)
+    return result._replace(dependencies=here if may_keep and is_same else None), None
 
 
 def _pack(request: wire.Compile, included: dict[str, bytes], possible: snapshot.Snapshot) -> Shipment:

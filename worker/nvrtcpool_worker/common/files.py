@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from . import scanner
 from .flags import Flag, search_path
-from .wire import Compile, Dependency
+from .wire import Compile, Dependency, Signature
 
 # Digests for what is not a file's contents.
 ABSENT, FOLDER, UNREADABLE = b"", b"folder", b"unreadable"
@@ -19,14 +19,13 @@ UNREAD = b"file"  # a file whose contents do not matter, as when only `__has_inc
 COARSEST_TICK_NS = 2_000_000_000
 
 _MAX_REMEMBERED = 50_000
-_digests: dict[tuple[int, ...], bytes] = {}
+_digests: dict[Signature, bytes] = {}
 
 
-def look(path: str) -> tuple[bytes, tuple[int, ...] | None]:
+def look(path: str) -> tuple[bytes, Signature | None]:
     """The digest of what is at `path`, and for a file its signature.
 
-    A signature begins with the file's device and inode. It ends there if the file is so new that it could change again
-    and keep its times. Otherwise it *vouches* for the digest while it stays the same.
+    A file that is so new that it could change again and keep its times gets only the short signature.
     """
     try:
         info = os.stat(path)
@@ -45,14 +44,14 @@ def look(path: str) -> tuple[bytes, tuple[int, ...] | None]:
     except OSError:
         return UNREADABLE, None
     if not settled:
-        return digest, signature[:2]
+        return digest, which_file(signature)
     if len(_digests) >= _MAX_REMEMBERED:
         _digests.clear()
     _digests[signature] = digest
     return digest, signature
 
 
-def look_without_reading(path: str) -> tuple[bytes, tuple[int, ...] | None]:
+def look_without_reading(path: str) -> tuple[bytes, Signature | None]:
     """As `look`, but the digest of any file is `UNREAD`."""
     try:
         info = os.stat(path)
@@ -78,8 +77,19 @@ def is_contents(digest: bytes) -> bool:
     return digest not in (ABSENT, FOLDER, UNREADABLE, UNREAD)
 
 
-def vouches(signature: tuple[int, ...] | None) -> bool:
-    return signature is not None and len(signature) > 2
+def vouches(signature: Signature | None) -> bool:
+    return signature is not None and signature != which_file(signature)
+
+
+def which_file(signature: Signature) -> Signature:
+    """The part of a signature that says which file it is, and nothing of the file's contents."""
+    return signature[:2]
+
+
+def look_again(dependency: Dependency, directory: str) -> Dependency:
+    """The dependency as it is now. A relative path starts from `directory`."""
+    path, digest, _ = dependency
+    return path, *(look if is_contents(digest) else look_without_reading)(os.path.join(directory, path))
 
 
 def unchanged(dependencies: Sequence[Dependency], directory: str) -> bool:
@@ -88,38 +98,43 @@ def unchanged(dependencies: Sequence[Dependency], directory: str) -> bool:
 
 def first_change(dependencies: Sequence[Dependency], directory: str) -> str | None:
     """The first path that is not as it was, or None. Relative paths start from `directory`."""
-    signatures_now = {}  # of the files that had to be looked at again
-    for path, digest, signature in dependencies:
+    now = list(dependencies)
+    for index, (path, digest, signature) in enumerate(dependencies):
         full = path if path[0] == "/" else f"{directory}/{path}"
         if digest == ABSENT:
             if os.access(full, os.F_OK):
                 return full
         elif not (signature and _has_signature(full, signature)):
-            found, signatures_now[path] = (look_without_reading if digest == UNREAD else look)(full)
-            if found != digest:
+            if (found := look_again(dependencies[index], directory))[1] != digest:
                 return full
-    if signatures_now:  # `#pragma once` can tell one file with two paths from two equal files
-        now = [(path, digest, then and signatures_now.get(path, then)) for path, digest, then in dependencies]
-        for (path, _, _), old, new in zip(now, file_numbers(dependencies), file_numbers(now), strict=True):
-            if old != new:
-                return os.path.join(directory, path)
-    return None
+            if signature:
+                now[index] = found
+    relinked = _first_relinked(dependencies, now)
+    return relinked and os.path.join(directory, relinked)
+
+
+def _first_relinked(before: Sequence[Dependency], now: list[Dependency]) -> str | None:
+    """The first path that was a link to another and is now a copy, or the reverse. `#pragma once` can tell."""
+    if now == list(before):
+        return None
+    numbers = zip(now, file_numbers(before), file_numbers(now), strict=True)
+    return next((path for (path, _, _), old, new in numbers if old != new), None)
 
 
 def file_numbers(dependencies: Iterable[Dependency]) -> list[int | None]:
     """A number for each dependency, equal where two paths lead to one file. None where there is no signature."""
-    numbers: dict[tuple[int, ...], int] = {}
-    return [numbers.setdefault(signature[:2], len(numbers)) if signature else None for _, _, signature in dependencies]
+    numbers: dict[Signature, int] = {}
+    return [numbers.setdefault(which_file(known), len(numbers)) if known else None for _, _, known in dependencies]
 
 
-def _has_signature(path: str, signature: tuple[int, ...]) -> bool:
+def _has_signature(path: str, signature: Signature) -> bool:
     try:
         return signature_of(os.stat(path)) == signature
     except OSError:
         return False
 
 
-def signature_of(info: os.stat_result) -> tuple[int, ...]:
+def signature_of(info: os.stat_result) -> Signature:
     # A program can restore a file's size and mtime, but not its ctime.
     return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
 

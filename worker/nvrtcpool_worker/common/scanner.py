@@ -40,7 +40,9 @@ _NO_PROBE = rb"""(?imx)
 """
 # The names that a word of an operand could expand: an object-like macro, or the parameters of a macro that probes.
 _MACRO = rb"#%s*define%s+(?:(\w+)(?![\w(])|\w+\(([^)\n]*)\)(?=.*(?i:has_include)\w*\s*\(\s*<))" % (_GAP, _GAP)
-_PREDEFINED = r"_\w*(?:[A-Z]\w*|__|cplusplus)"
+_PREDEFINED = rb"__\w*(?:[A-Z]\w*|__|cplusplus)"
+# A condition that calls no macro, so that its operands are read as they are written.
+_PLAIN_CONDITION = rb"(?m)^[ \t]*#[ \t]*(?:el)?if\b(?!.*\b(?!defined\b|__has_|if\b|elif\b)\w+[ \t]*\().*"
 
 
 class Directive(NamedTuple):
@@ -64,7 +66,8 @@ class HiddenInputs(NamedTuple):
     volatile: bool  # it reads the clock, or embeds a file
     probes: frozenset[str]  # the operands of __has_include
     computed_probe: bool  # a macro gives the operand of a __has_include
-    macros: frozenset[bytes]  # that it defines. They could rewrite a part of any text's operand
+    exposed: frozenset[bytes]  # the words of its operands in angle brackets that pass through a macro
+    macros: frozenset[bytes]  # that it defines. They could rewrite any text's exposed words
 
     @property
     def unknowable(self) -> bool:
@@ -144,13 +147,23 @@ def computed_includes(text: bytes) -> set[bytes]:
 
 
 def hidden_inputs(text: bytes) -> HiddenInputs:
-    text, found = spliced(text), []
-    if b"has_include" in text or b"HAS_INCLUDE" in text:
-        found = re.findall(_PROBE, re.sub(_NO_PROBE, b"", text))
-    probes = frozenset(os.fsdecode(each.strip()[1:].strip()[:-1]) for each in found if each)
+    text, found, exposed = spliced(text), [], b""
+    if mentions_probe(text):
+        found = re.findall(_PROBE, probing := re.sub(_NO_PROBE, b"", text))
+        in_macros = re.findall(_PROBE, re.sub(_PLAIN_CONDITION, b"", probing))
+        exposed = b" ".join(operand.partition(b"<")[2] for operand in in_macros)
     suspect = b"__DATE__" in text or b"__TIME" in text or b"embed" in text
-    macros = frozenset(b" ".join(map(b"".join, re.findall(_MACRO, text))).replace(b",", b" ").split())
-    return HiddenInputs(suspect and re.search(_VOLATILE, text) is not None, probes, b"" in found, macros)
+    return HiddenInputs(
+        volatile=suspect and re.search(_VOLATILE, text) is not None,
+        probes=frozenset(os.fsdecode(operand.strip()[1:].strip()[:-1]) for operand in found if operand),
+        computed_probe=b"" in found or b"(" in exposed,
+        exposed=frozenset(re.findall(rb"\w+", exposed)),
+        macros=frozenset(b" ".join(map(b"".join, re.findall(_MACRO, text))).replace(b",", b" ").split()),
+    )
+
+
+def mentions_probe(text: bytes) -> bool:
+    return b"has_include" in text or b"HAS_INCLUDE" in text
 
 
 def hidden_inputs_of(request: Compile) -> HiddenInputs:
@@ -165,9 +178,8 @@ def rewrites_a_probe(scans: Collection[HiddenInputs]) -> bool:
 
     An operand in angle brackets is only tokens while it passes through a macro, so each of its words can be expanded.
     """
-    words = {word for scan in scans for probe in scan.probes if probe[0] == "<" for word in re.findall(r"\w+", probe)}
-    names = set(map(to_c, words))
-    return any(re.fullmatch(_PREDEFINED, word) for word in words) or any(names & scan.macros for scan in scans)
+    words = {word for scan in scans for word in scan.exposed}
+    return any(re.fullmatch(_PREDEFINED, word) for word in words) or any(words & scan.macros for scan in scans)
 
 
 def hides_names(text: bytes) -> bool:

@@ -30,8 +30,11 @@ NAME = "<name>"  # the job's name, and the comments in its prefix
 NAME_LENGTH = "<name length>"  # without its folder. It matters only if the outputs hold the name
 BEFORE_NAME = b"_00000000_"  # in the symbols that hold it
 
-# A path, the digest of what was there, and the file's signature (or None). `files.look` explains them.
-Dependency = tuple[str, bytes, tuple[int, ...] | None]
+# A file's `stat` figures. A whole signature *vouches* for a digest while it stays the same. A short one has only the
+# device and the inode, which tell whether two paths are one file. For that, a pack's made-up numbers do as well.
+Signature = tuple[int, ...]
+# A path, the digest of what was there, and the file's signature if that is known.
+Dependency = tuple[str, bytes, Signature | None]
 # Each included file, with its depth, in the order of reading.
 Trace = tuple[tuple[int, str], ...]
 Method = Literal["plain", "minimal", "checkpoint"]
