@@ -118,7 +118,7 @@ def test_inputs_that_disagree_are_refused_unless_the_link_chooses(make_pool):
         ("ltoir ltoir", ["--fmad=true -Xptxas=-O3", ""], "-fma=1 -Xptxas=--opt-level=3"),
         ("ltoir ltoir", ["-lineinfo -Xptxas=-v --ftz=true", "--ftz=true"], "-ftz=1"),
         ("ltoir", ["--use_fast_math --ftz=false"], "-ftz=0 -prec-div=0 -prec-sqrt=0 -fma=1"),
-        ("ltoir", ["-G --dopt=on -dlto -Xptxas=--entry=k"], ""),
+        ("ltoir", ["-dlto --split-compile=2 -Xptxas=--entry=k"], ""),
         ("ltoir cubin", ["--maxrregcount=32", "--maxrregcount=40"], "-maxrregcount=32"),
         ("ltoir ptx", ["--fmad=false", "--ftz=true"], "-fma=0"),
         ("ptx ptx", ["--ftz=true -G", ""], ""),
@@ -135,12 +135,21 @@ def test_which_inputs_have_to_agree(kinds, flags, expected):
         assert linker_flags([], (), inputs) == expected.split()
 
 
+def test_a_job_that_turns_the_pools_fast_math_off_is_linked_without_it(make_pool, pool):
+    fast, precise = make_pool(options=Options(fast_math=True)), Options(fast_math=False, lto=True)
+    assert fast.link([fast.compile(ARITHMETIC, options=precise)]) == pool.link(
+        [pool.compile(ARITHMETIC, options=precise)]
+    )
+
+
 def test_an_inputs_options_overrule_the_pools(make_pool):
     pool = make_pool(options=["--maxrregcount=40"])
     assert pool.link([pool.compile(ARITHMETIC, options=["--maxrregcount=32"])]).kernels["k"].registers == 32
 
 
-@pytest.mark.parametrize("flags", [["--maxrregcount=32"], ["-Xptxas=-O1", "--fmad=false"], ["-rdc=true"]])
+@pytest.mark.parametrize(
+    "flags", [["--maxrregcount=32"], ["-Xptxas=-O1", "--fmad=false"], ["-rdc=true"], ["-G", "--dopt=on"]]
+)
 def test_ptx_is_disassembled_under_its_flags(pool, flags):
     ptx, cubin = (pool.compile(ARITHMETIC, options=flags, arch=arch) for arch in ("compute_90", "sm_90"))
     assert ptx.disassemble() == cubin.disassemble()

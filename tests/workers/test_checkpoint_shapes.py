@@ -95,6 +95,11 @@ def test_jobs_with_line_tables_share_a_checkpoint_only_under_one_name(make_pool)
     assert last.explanation.endswith("another name, which its line tables hold: give the jobs one name")
 
 
+def test_the_assemblers_own_line_tables_are_not_renamed_either(make_pool):
+    jobs = [job(INCLUDE + KERNEL % n, name=f"k{n}.cu", options=["-Xptxas=-lineinfo", "-rdc=true"]) for n in range(3)]
+    assert methods(check(make_pool(), jobs)) == ["checkpoint", "plain", "plain"]
+
+
 def test_names_of_other_lengths_share_a_checkpoint_unless_the_symbols_hold_them(make_pool, needs):
     needs(12, 9)  # the built-in header of 12.1 leaves such symbols in every program
 

@@ -28,13 +28,19 @@ class Input(NamedTuple):
     flags: list[Flag]
 
 
+Choices = list[tuple[Input, list[Flag]]]  # each input's flags for one setting
+
+
 def linker_flags(merged: list[Flag], options: Given, inputs: Sequence[Input]) -> list[str]:
     """The words for nvJitLink. `merged` is the link's own `options` with its pool's. Raises ConfigError."""
     own = parse_options(options)
     settled = {flag.setting for flag in _spelled_out([*own, *switched_off(options)])} | overrides().keys()
-    inherited = list(_agreed([item for item in inputs if item.kind != "cubin"], settled))
+    unfinished = [item for item in inputs if item.kind != "cubin"]
+    inherited = list(_agreed(unfinished, settled))
+    # An input that names no floating-point option has asked for the default, whatever this pool's options say.
+    kept = [flag for flag in _spelled_out(merged) if not (unfinished and flag.facts.baked) or flag.setting in settled]
     words = {}  # nvJitLink refuses a setting that is given twice
-    for flag in (*overruled(_spelled_out(merged), inherited), *inherited):
+    for flag in (*overruled(kept, inherited), *inherited):
         is_unknown = flag in own and flag.name not in NVRTC and not flag.name.startswith("X")
         for word in _translate(flag) or (flag.words if is_unknown else ()):  # a later release may know it
             words[word if word.startswith(_REPEATABLE) else word.partition("=")[0]] = word
@@ -47,15 +53,10 @@ def _agreed(inputs: list[Input], settled: Container[str]) -> Iterator[Flag]:
     conflicts = []
     for name in (name for name in dict.fromkeys(name for known in settings for name in known) if name not in settled):
         choices = [(item, known.get(name, [])) for item, known in zip(inputs, settings, strict=True)]
-        if _disagree(choices):
-            facts = [flag.facts for _, flags in choices for flag in flags]
-            if all(fact.optional for fact in facts):
-                continue
-            if all(fact.baked for fact in facts):
-                choices = [(item, flags) for item, flags in choices if item.kind == "ltoir"]
-        if _disagree(choices):
-            conflicts.append(_describe(name, choices))
-        yield from next((flags for _, flags in choices if flags), ())
+        voters = _those_that_matter(choices) if _disagree(choices) else choices
+        if _disagree(voters):
+            conflicts.append(_describe(name, voters))
+        yield from next((flags for _, flags in voters if flags), ())
     if conflicts:
         raise ConfigError(
             f"a link has one setting for all its inputs, and these were compiled differently ({'; '.join(conflicts)}): "
@@ -63,17 +64,24 @@ def _agreed(inputs: list[Input], settled: Container[str]) -> Iterator[Flag]:
         )
 
 
+def _those_that_matter(choices: Choices) -> Choices:
+    """Of inputs that disagree on a setting, those whose code depends on the link's choice."""
+    facts = [flag.facts for _, flags in choices for flag in flags]
+    if all(fact.optional for fact in facts):
+        return []
+    return [choice for choice in choices if choice[0].kind == "ltoir" or not all(fact.baked for fact in facts)]
+
+
 def _settings(flags: list[Flag]) -> dict[str, list[Flag]]:
     """The flags that a link takes from an input, by what they set. Of a flag that is repeated, the last counts."""
-    is_optimised = any(flag.name == "dopt" for flag in flags)  # then -G asks for no more than its input holds
     settings = defaultdict(list)
     for flag in {flag.name: flag for flag in _spelled_out(flags)}.values():
-        if _translate(flag) and not flag.facts.local and not (is_optimised and flag.name == "device-debug"):
+        if _translate(flag) and not flag.facts.local:
             settings[flag.setting].append(flag)
     return settings
 
 
-def _disagree(choices: list[tuple[Input, list[Flag]]]) -> bool:
+def _disagree(choices: Choices) -> bool:
     return len({_meaning(flags) for _, flags in choices}) > 1
 
 
@@ -82,7 +90,7 @@ def _meaning(flags: list[Flag]) -> frozenset[tuple[str, str]]:
     return frozenset((flag.name.removeprefix("ptxas:"), flag.value) for flag in flags) - _DEFAULTS
 
 
-def _describe(name: str, choices: list[tuple[Input, list[Flag]]]) -> str:
+def _describe(name: str, choices: Choices) -> str:
     firsts = {_meaning(flags): (item.number, " ".join(spell(flags))) for item, flags in reversed(choices)}
     said = (f"input {number} has {words or 'the default'}" for number, words in sorted(firsts.values()))
     return f"for {name.removeprefix('ptxas:')}, {' and '.join(said)}"

@@ -41,8 +41,6 @@ def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
     request = messages.read_request(message, ours.toolkit.include_dirs, config.arguments["std_headers"])
     variables = {name: wire.from_c(value) for name, value in message.pairs("variable_name", "variable")}
     check_words(tuple(variables.values()))
-    if isinstance(request, wire.Compile):
-        check_same_here(request, message.text("view", ""))
     toolkit = _toolkit(message, ours.toolkit).under(variables)
     overridden = tuple(overrides.read(variables).items())
     flags, arch, settings = _read_flags(request.flags, overridden, isinstance(request, wire.Link))
@@ -56,6 +54,7 @@ def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
     for_pack = bool(config.recorder or message.number("dependencies", int, 0))
     track, pch = (ours.track or for_pack) and settings.cacheable, settings.asks_for_pch and request.accelerate
     request = request._replace(flags=flags, track=track, submitted_ns=time.time_ns(), pch=pch)
+    check_same_here(request, message.text("view", ""))
     directory = _path(message, "directory")
     if settings.records_paths:
         request = request._replace(directory=recorded_path(directory, variables))

@@ -32,6 +32,7 @@ class Facts(NamedTuple):
     inner_names: bool = False  # the outputs hold the front end's own names, which count what it has read so far
     pipeline: bool = False  # beside -G it chooses another pipeline, which an earlier job's flags could have altered
     pch: str = ""  # it names a precompiled header's "file", or is a "setting" of precompiled headers
+    writes: str = ""  # the file that it writes, with {} for the value
     link: str = ""  # nvJitLink's word for it, with {} for the value
     ptxas: str = ""  # what NVRTC hands on to ptxas for it
     # A link takes its inputs' flags for nvJitLink and for ptxas, and refuses inputs that disagree on one. But:
@@ -89,7 +90,7 @@ WCMK.R word  std=c++23                         since=13.3
 WC.K.R bool  builtin-move-forward
 WC.K.R bool  builtin-initializer-list
 ...... -     pch                               since=12.8
-...... word  create-pch                        since=12.8 pch=file
+...... word  create-pch                        since=12.8 pch=file writes={}
 ...... word  use-pch                           since=12.8 pch=file
 ...... word  pch-dir                           since=12.8 pch=setting
 ...K.R bool  pch-verbose                       pch=setting
@@ -111,12 +112,12 @@ WC.K.R word  diag-error                        adds
 WC.K.R word  diag-suppress                     adds
 WC.K.R word  diag-warn                         adds
 WC.K.R bool  brief-diagnostics -brief-diag     since=12.1
-...... word  time
+...... word  time                              writes={}
 ...... word  time=                             link=-time local
-...K.R word  split-compile                     link=-split-compile={} optional
+...K.R word  split-compile                     link=-split-compile={} local
 ...K.R -     fdevice-syntax-only               since=12.4
 WC.K.R -     minimal                           since=12.4
-...... word  fdevice-time-trace
+...... word  fdevice-time-trace                writes={}.json
 ...K.R -     utf-8
 ...K.R bool  version-ident
 """
@@ -158,7 +159,7 @@ WCMKLR word  gpu-name -arch                    local
 .CMK.R -     device-debug -g                   sets=optimization
 .CMK.R word  Ofast-compile -Ofc                sets=optimization
 .CMK.R word  register-usage-level -regUsageLevel
-.CM... word  output-file -o                    local
+.CM... word  output-file -o                    local writes={}
 .CM... word  options-file -optf                local
 .CMK.R -     compile-as-tools-patch -astoolspatch
 .CMK.R -     suppress-async-bulk-multicast-advisory-warning since=12.2 optional

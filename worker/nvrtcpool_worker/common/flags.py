@@ -5,7 +5,7 @@ word.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .flag_table import NVRTC, PTXAS, Facts, facts_of
@@ -64,6 +64,11 @@ def search_path(flags: Iterable[Flag]) -> list[str]:
     return [flag.value + ending for flag in flags for ending in endings.get(flag.name, ())]
 
 
+def files_written(flags: Iterable[Flag]) -> list[str]:
+    """The files that these flags have NVRTC write, each once."""
+    return list(dict.fromkeys(flag.facts.writes.format(flag.value) for flag in flags if flag.facts.writes))
+
+
 def with_arch(words: Iterable[str], change: Callable[[str], str]) -> tuple[str, ...]:
     """The flags keep their order and their spellings."""
     return tuple(
@@ -82,10 +87,12 @@ def for_ptxas(flags: Iterable[Flag]) -> Iterator[str]:
             yield flag.facts.ptxas.format(flag.value)
 
 
-def after_front_end(flags: Iterable[Flag]) -> Iterator[Flag]:
+def after_front_end(flags: Sequence[Flag]) -> Iterator[Flag]:
     """The flags that matter to an assembler or a linker that carries on from a compile's PTX or LTO IR."""
+    is_optimised = bool(values(flags, "dopt"))  # then -G only has the front end make line tables
     for flag in flags:
-        if flag.facts.link or flag.facts.ptxas or flag.name.startswith(("ptxas:", "use_fast_math", "dopt")):
+        is_wanted = flag.facts.link or flag.facts.ptxas or flag.name.startswith(("ptxas:", "use_fast_math"))
+        if is_wanted and not (is_optimised and flag.name == "device-debug"):
             yield flag
 
 

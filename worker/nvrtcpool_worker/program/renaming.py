@@ -22,6 +22,7 @@ _TELLS = (
     (BEFORE_NAME, BEFORE_NAME + rb"\d"),
 )
 _ANY_NAME = "/"
+_LINE_TABLES = {"ptx": b"\t.file\t", "cubin": b".nv_debug_ptx_txt"}  # ptxas can make its own, of the PTX
 
 
 def names_told(texts: Mapping[str, bytes], own_text: bytes = b"") -> set[str]:
@@ -47,7 +48,7 @@ def obstacle(told: set[str], old: str, new: str) -> Declined | None:
 
 
 def renamed(result: Result, old: str, new: str) -> Result | Declined:
-    if b"\t.file\t" in result.outputs.get("ptx", b""):
+    if any(mark in result.outputs.get(kind, b"") for kind, mark in _LINE_TABLES.items()):
         return Declined("its line tables hold its name: give the jobs one name", (NAME,))
     old_token, new_token = _token(old), _token(new)
     texts = *result.outputs.values(), *map(to_c, (result.log, *result.lowered_names.values()))
