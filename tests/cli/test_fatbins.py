@@ -89,6 +89,14 @@ def test_a_fatbin_has_the_pieces_that_nvccs_has(nvcc, flags):
     assert pieces_of("k.fatbin") == pieces_of("nvcc.fatbin") != []
 
 
+def test_the_ptx_for_later_gpus_must_assemble_as_under_nvcc():
+    Path("k.cu").write_text('__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }')
+    done = invoke("compile", "-fatbin", "k.cu", "-arch=sm_90a")
+    assert done.returncode == 1 and not Path("k.fatbin").exists()
+    cure = re.search("To do without, write (.*)", done.stderr)[1]
+    assert invoke("compile", "-fatbin", "k.cu", *cure.split()).returncode == 0
+
+
 def pieces_of(file):
     """The kind and the architecture of each, and the options that it records, in one spelling."""
     pieces = []

@@ -108,7 +108,7 @@ def test_a_fault_in_an_options_file_names_the_file_and_the_line(line, message):
     assert done.returncode == 2 and "f.rsp, line 2" in done.stderr and message in done.stderr
 
 
-@pytest.mark.parametrize("value", ['-DA="a', "-DA=1,B", "--machine 32", "stray", "-lineinf"])
+@pytest.mark.parametrize("value", ['-DA="a', "-DA=1,B", "--machine 32", "stray", "-lineinf", "-arch=sm_90"])
 def test_a_fault_in_a_variable_names_it(value):
     done = invoke("compile", "k.cu", "-arch=sm_80", NVCC_APPEND_FLAGS=value)
     assert done.returncode == 2 and "NVCC_APPEND_FLAGS" in done.stderr
@@ -134,7 +134,7 @@ def test_endless_standard_input_is_refused():
     "macro",
     [
         *("T=pair<int,int>", "T=tuple<a,b,pair<c,d>,e>", "F(a,b)=g(a,b,c)", "A={1,b,c}", "A=1,2,3", "A=','"),
-        *('A="a,b,c"', "ARGS=int a, int b", "A=f(x,y=1)", "A=1,std::x"),
+        *('A="a,b,c"', "ARGS=int a, int b", "A=f(x,y=1)", "A=1,std::x", "A=Tile<(N>=2),float,4>"),
     ],
 )
 def test_a_comma_that_begins_no_macro_is_kept(macro):
@@ -153,6 +153,12 @@ def test_a_comma_that_could_begin_a_macro_is_refused_with_both_cures(macro):
         one_macro(macro)
     escaped = re.search("write '-D(.*)'", str(refused.value))[1]
     assert one_macro(escaped) == macro.replace("\\", "")
+
+
+def test_a_last_comma_is_refused_since_nvcc_drops_it():
+    with pytest.raises(ConfigError, match="drop the last comma"):
+        one_macro("A=1,")
+    assert one_macro(r"A=1\,") == "A=1,"
 
 
 def test_a_template_with_several_arguments_compiles():

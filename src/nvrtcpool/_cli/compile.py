@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nvrtcpool_worker.common import flags
+
 from .. import Binary, CompileError, ConfigError, Job, Outcome
 from .._base.files import write_output
 from .._base.places import Places
@@ -41,6 +43,8 @@ def compile(words: Sequence[str]) -> int:
         for file, destination in destinations(given, kinds, places).items()
     ]
     jobs = [dataclasses.replace(job, options=variant.options) for job in sources for variant in variants]
+    written = flags.files_written(flags.parse(variants[0].options.flags()))
+    places.writes("the compiler's own output", *written)
     if "fatbin" in kinds:
         fatbin.library()  # its lack is best heard of now
     if given.out:
@@ -49,13 +53,17 @@ def compile(words: Sequence[str]) -> int:
     status, complaints = 0, set()
     rules: list[str] | None = [] if given.depfile and len(sources) > 1 else None  # if one file gets all of them
     with shared.open_pool(given) as pool, progress(len(jobs)) as advance:
+        for job in jobs if any(map(os.path.exists, written)) else ():
+            places.reads("a header", *shared.headers_named(pool, job))
         for outcome in pool.map(jobs, ordered=False):
             places.reads("a header", *headers_read(outcome))
             source: _Source = outcome.job.tag
             source.outcomes.append(outcome)
             if not outcome.ok:
                 status = max(status, BROKEN if isinstance(outcome.error, ConfigError) else JOB_FAILED)
-                message = f"{outcome.error}{_save_if_died(outcome, variants, places)}"
+                variant = next(variant for variant in variants if variant.options is outcome.job.options)
+                arch = variant.name if len(variants) > 1 else None
+                message = f"{outcome.error}{_save_if_died(outcome, arch, places)}{variant.advice}"
                 if isinstance(outcome.error, FlagRefused):
                     message += compile_arguments.where_written(given, outcome.error.log)
                 if given.json:
@@ -117,14 +125,13 @@ def _is_empty(binary: Binary) -> bool:
     return binary.ptx is not None and not first_kernel(binary.ptx) and b".visible .func" not in binary.ptx
 
 
-def _save_if_died(outcome: Outcome, variants: list[Variant], places: Places) -> str:
-    """What to add to the error's message."""
+def _save_if_died(outcome: Outcome, arch: str | None, places: Places) -> str:
+    """What to add to the error's message. `arch` tells the bundles of one source apart."""
     if not isinstance(outcome.error, CompileError) or status_of(outcome.error) == "error":
         return ""
     output: Path = next(iter(outcome.job.tag.outputs.values()))
     stem = Path(Path(outcome.job.name).stem) if output == STREAM or output.is_char_device() else output.with_suffix("")
-    arch = next(variant.name for variant in variants if variant.options is outcome.job.options)
-    bundle = f"{stem}.{arch}.failure.zip" if len(variants) > 1 else f"{stem}.failure.zip"
+    bundle = f"{stem}.{arch}.failure.zip" if arch else f"{stem}.failure.zip"
     try:
         places.check_free(bundle, "the bundle")
         outcome.error.save(bundle)

@@ -4,15 +4,11 @@ from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
 
-from nvrtcpool_worker.common import flags
-
 from .. import ConfigError
 from .._base.places import Places
 from .outputs import check_ending
 
 STREAM = Path("-")
-
-_FLAGS_THAT_WRITE = ("time", "create-pch", "ptxas:output-file")
 
 
 class Destination(NamedTuple):
@@ -36,8 +32,6 @@ def destinations(given: Namespace, kinds: list[str], places: Places) -> dict[Pat
     for file, (outputs, _) in found.items():
         places.writes(f"the binary of {file}", *("/dev/stdout" if to == STREAM else to for to in outputs.values()))
     places.writes("the rule for make", *dict.fromkeys(depfile for _, depfile in found.values()))
-    for name in _FLAGS_THAT_WRITE:
-        places.writes("the compiler's own output", *dict.fromkeys(flags.values(given.flags, name)))
     if given.output and not given.emit:
         check_ending(given.output)
     return found

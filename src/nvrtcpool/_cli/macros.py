@@ -6,14 +6,15 @@ from .. import ConfigError
 
 _MAX_DEPTH = 64  # of brackets. A comma that lies deeper may be refused
 _LITERAL = r"""\\,|'\\?.'|"(?:[^"\\]|\\.)*"?"""  # or an escaped comma
-_BRACKETS = r"\([^()]*\)|\[[^][]*]|\{[^{}]*}|<[^<>=]*>"  # the last is no template in A=1<<2,B=8>>1
+_BRACKETS = r"\([^()]*\)|\[[^][]*]|\{[^{}]*}|<[^<>=()]*>"  # the last is no template in A=1<<2,B=8>>1
 _SECOND_MACRO = r",\s*([A-Za-z_]\w*)\s*(?:$|,|=(?!=))"
 
 
 def one_macro(text: str) -> str:
     r"""NAME or NAME=VALUE as NVRTC takes it. As in nvcc, `\,` is a comma. Raises if it could be meant as two macros."""
-    text = text.strip()
-    if "," in text and (second := re.search(_SECOND_MACRO, _outside_brackets(text))):
+    if "," not in (text := text.strip()):
+        return text
+    if second := re.search(_SECOND_MACRO, _outside_brackets(text)):
         name, equals, _ = text.partition("=")
         if "," in name.partition("(")[0] or not equals:
             raise ConfigError(f"-D{text} names several macros: give each its own -D")
@@ -22,6 +23,8 @@ def one_macro(text: str) -> str:
             f"in -D{text}, nvcc would take {second[1]} for another macro. For several macros, give each its own -D. "
             f"For one macro, write '-D{escaped}', with two backslashes and no quotes in an options file"
         )
+    if _outside_brackets(text).endswith(","):
+        raise ConfigError(f"nvcc would drop the last comma of -D{text}: leave it out, or write a backslash before it")
     return text.replace("\\,", ",")
 
 

@@ -11,7 +11,9 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from .. import ConfigError, Pool
+from nvrtcpool_worker.common.wire import Compile
+
+from .. import ConfigError, Job, Pool
 from .._base.places import Places
 from .._joblog import writer
 from .._pool.base import BasePool
@@ -119,6 +121,16 @@ def places_of(given: Namespace) -> Places:
     else:  # as an input it is kept from other outputs, yet a variable that names a source stops no command
         places.reads("the log", os.environ.get(writer.VARIABLE))
     return places
+
+
+def headers_named(pool: BasePool, job: Job) -> list[str]:
+    """The headers that the job's includes spell out. They must be known before a file is written that may be one."""
+    from .._bundle import snapshot  # which few commands need
+
+    request = pool._resolver.resolve(job).request
+    assert isinstance(request, Compile)
+    found = snapshot.take(snapshot.Search.of(request), guess=False)
+    return [os.path.join(request.directory, path) for path in found.files]
 
 
 def configure_log(given: Namespace) -> None:

@@ -1,19 +1,19 @@
 """`nvrtcpool sweep`."""
 
 import os
+import re
 from argparse import Namespace
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from nvrtcpool_worker.common.wire import Compile
+from nvrtcpool_worker.common import flags
 
 from .. import ConfigError, Job
-from .._bundle import snapshot
-from .._pool.base import BasePool
 from ..sweep import Row, Space
 from ..sweep import sweep as run_sweep
 from ..sweep._resume import left_out_of
@@ -62,6 +62,8 @@ def sweep(
     places.reads("the file of configurations", configs)
     places.writes("the report", report, report and left_out_of(report))
     options = ",".join(given.options)
+    written = flags.files_written(flags.parse(re.findall(r"(?:^|,)\s*-*extra\s*=([^,]*)", options)))
+    places.writes("the compiler's own output", *written)
     archs = shared.listed(arch or [shared.arch_in(options) or "native"])
     fields = shared.job_fields(given)
     space = Space(
@@ -81,8 +83,8 @@ def sweep(
 
     findings = Findings()
     with shared.open_pool(given, has_fallbacks=False) as pool:
-        if report and report.exists():  # it is replaced long before the last configuration has read its headers
-            places.reads("a header", *_headers_named(pool, job, archs[0]))
+        if any(map(os.path.exists, (*written, report or ""))):  # long before the last job has read its headers
+            places.reads("a header", *shared.headers_named(pool, replace(job, arch=archs[0])))
         try:
             with progress(count and count * len(archs)) as advance:
 
@@ -112,14 +114,6 @@ def sweep(
             if findings.summary.counts:
                 findings.show(space, report)
     raise typer.Exit(0 if findings.summary.counts["ok"] else JOB_FAILED)
-
-
-def _headers_named(pool: BasePool, job: Job, arch: str) -> list[str]:
-    """The headers that the job's includes spell out, whatever the conditions around them."""
-    request = pool._resolver.resolve(job, arch).request
-    assert isinstance(request, Compile)
-    found = snapshot.take(snapshot.Search.of(request), guess=False)
-    return [os.path.join(request.directory, path) for path in found.files]
 
 
 def _all_of(conditions: list[str] | None) -> str:

@@ -11,6 +11,7 @@ from nvrtcpool_worker.common import flags
 from .. import ConfigError, Options, Outcome
 from .._base.arch import NATIVE, normalise, real, virtual
 from . import shared
+from .compile_arguments import where_written
 
 _SECOND_GPU_NAME = re.compile(r"^ptxas warning *: incompatible redefinition for option 'gpu-name'.*\n?", re.MULTILINE)
 
@@ -20,17 +21,30 @@ class Piece(NamedTuple):
 
     arch: str  # whose features the source may use
     code: str  # the GPU that it is assembled for, or compute_NN for PTX, or lto_NN for LTO IR
+    portable_for: str | None = None  # the architecture with a suffix beside which nvcc adds this PTX
 
 
 class Variant(NamedTuple):
     options: Options
     later_gpu: str | None  # if ptxas assembles for another GPU than NVRTC compiled for
     name: str  # its piece's code
+    portable_for: str | None = None  # as in its piece. The PTX is assembled too, only to see that it can be
+
+    @property
+    def advice(self) -> str:
+        """What to add to the message of its failure."""
+        if not (arch := self.portable_for):
+            return ""
+        alone = f"-gencode arch={virtual(arch)},code={arch}"
+        return f"\nAs in nvcc, -fatbin -arch={arch} adds PTX for {self.name}. To do without, write {alone}"
 
     def corrected(self, outcome: Outcome) -> Outcome:
-        """ptxas takes the later of two GPUs, with a warning that the user has not earned."""
-        if not (self.later_gpu and (binary := outcome.binary)):
+        """The outcome with just the piece that was asked for."""
+        if not ((self.later_gpu or self.portable_for) and (binary := outcome.binary)):
             return outcome
+        if not self.later_gpu:
+            return replace(outcome, binary=replace(binary, arch=self.name, cubin=None))
+        # ptxas takes the later of two GPUs, with a warning that the user has not earned.
         return replace(outcome, binary=replace(binary, arch=self.later_gpu, log=_SECOND_GPU_NAME.sub("", binary.log)))
 
 
@@ -44,19 +58,21 @@ def variants_of(given: Namespace, kinds: list[str]) -> list[Variant]:
         raise ConfigError(
             f"compile takes one architecture, not {' and '.join(piece.code for piece in pieces)}, unless it writes "
             "only a fatbin: give -o FILE.fatbin, or run it for each"
+            + where_written(given, "-arch --arch --gpu-architecture -gencode")
         )
     own = flags.spell(flag for flag in given.flags if flag.name != "gpu-architecture")
 
-    def variant(arch: str, code: str) -> Variant:
+    def variant(arch: str, code: str, portable_for: str | None = None) -> Variant:
         is_assembled = code.startswith("sm_")
         later_gpu = code if is_assembled and code != real(arch) else None
-        typed = Options.parse(text, real(arch) if is_assembled else arch)
+        typed = Options.parse(text, real(arch) if is_assembled or portable_for else arch)
         extra = (*typed.extra, *own, *([f"-Xptxas=--gpu-name={later_gpu}"] if later_gpu else []))
         adds_lto = ("ltoir" in kinds or code.startswith("lto_")) and not has_lto
-        return Variant(replace(typed, extra=extra, lto=True if adds_lto else typed.lto), later_gpu, code)
+        return Variant(replace(typed, extra=extra, lto=True if adds_lto else typed.lto), later_gpu, code, portable_for)
 
+    # With -fatbin, nvcc puts PTX beside each piece of LTO IR. That takes an architecture by name.
     if has_lto and given.wants_ptx_too and all(piece.arch.startswith("compute_") for piece in pieces):
-        in_lto = [variant(arch, _lto(arch)) for arch, _ in pieces]
+        in_lto = [variant(arch, _lto(arch)) for arch, *_ in pieces]
         return [*map(_as_ptx, in_lto), *in_lto]
     return [variant(*piece) for piece in pieces]
 
@@ -76,8 +92,10 @@ def _pieces(given: Namespace) -> Iterator[Piece]:
         yield from _generated(f"arch={archs.pop()},code={','.join(given.code)}")
     for arch in archs:
         yield Piece(virtual(arch), arch)
-        if given.wants_ptx_too:  # PTX for compute_90a runs on no later GPU, so nvcc also adds PTX for compute_90
-            yield from (Piece(ptx, ptx) for ptx in (virtual(arch), virtual(arch).rstrip("af")))
+        if given.wants_ptx_too:
+            yield Piece(virtual(arch), virtual(arch))
+        if given.wants_ptx_too and (portable := virtual(arch).rstrip("af")) != virtual(arch):
+            yield Piece(portable, portable, arch)  # PTX for compute_90a runs on no later GPU
     for text in given.gencode:
         yield from _generated(text)
 
@@ -87,7 +105,8 @@ def _needed(pieces: list[Piece], kinds: list[str], has_lto: bool) -> list[Piece]
     if has_lto or set(kinds) <= {"ptx", "ltoir"}:
         return list({piece.arch: piece for piece in pieces}.values())
     assembled = {piece.arch for piece in pieces if piece.code.startswith("sm_") and kinds != ["fatbin"]}
-    return [piece for piece in dict.fromkeys(pieces) if piece.code.startswith("sm_") or piece.arch not in assembled]
+    distinct = {piece[:2]: piece for piece in pieces}.values()
+    return [piece for piece in distinct if piece.code.startswith("sm_") or piece.arch not in assembled]
 
 
 def _lto(arch: str) -> str:

@@ -16,11 +16,8 @@ _Value = Callable[[Mapping[str, Any]], Any]
 
 _MAX_BITS = 4096
 _LISTS = (ast.Tuple, ast.List)
-_C_OPERATORS = {
-    "&&": " and ",
-    "||": " or ",
-    "!": "~",
-}  # `not` would bind more loosely than C's !, and ~ binds as it does
+# `not` would bind more loosely than C's !, and ~ binds as it does.
+_C_OPERATORS = {"&&": " and ", "||": " or ", "!": "~"}
 _C_INTEGER = re.compile(r"([-+]?)(0[xX][0-9a-fA-F]+|0[bB][01]+|0[0-7]*|[1-9]\d*)[uUlL]{0,3}")
 _C_FLOAT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[fFlL]?")
 
