@@ -21,6 +21,7 @@ KERNEL = "__global__ void k(double *o, char *s, const char *text, size_t size, f
 OF_STRINGS = {
     "int strlen(const char *)": "strlen(text)",
     "int strlen(char *)": "strlen(s)",
+    "int strcmp(char *, char *)": 'strcmp(s, "a")',
     "template <class T> int strlen(T *)": "strlen(s)",
     "int strncpy(char *, const char *, int)": "strncpy(s, text, 4)",
     "int strchr(const char *, char)": "strchr(text, 'a')",
@@ -41,6 +42,9 @@ CONTESTED = {
     "int strchr(const char *, char)": "strchr(text, 0)",
     "int strrchr(const char *, long)": "strrchr(text, 0)",
     "template <class T> int strcpy(T *, const T *)": "strcpy(s, text)",
+    "template <class T> int strcmp(const T &, const T &)": "strcmp(text, text)",
+    "template <class T> int strlen(const volatile T *)": "strlen(text)",
+    "template <class T> int memmove(T *, const T *, size_t)": "memmove((void *)s, (const void *)text, size)",
 }
 OF_MATH = {
     "int abs(const Base &)": "abs(derived)",
@@ -89,6 +93,16 @@ def test_a_call_that_it_would_lose_does_not_compile(pool, own_first):
     jobs = (Job(source_of(*case, own_first=own_first), std_headers=True, tag=case) for case in CONTESTED.items())
     refusal = r"rename yours|more than one instance of overloaded function"
     assert [done.job.tag for done in pool.map(jobs) if not re.search(refusal, str(done.error))] == []
+
+
+@pytest.mark.parametrize("scope", ["namespace { %s }", "namespace my { %s } using namespace my;"])
+def test_one_in_a_namespace_takes_every_call_that_it_can_and_may_wrap_the_standard_function(pool, scope):
+    own = "__device__ int strncmp(const char *a, const char *b, int n) { return 7777 + ::strncmp(a, b, n); }"
+    ptx = pool.compile(
+        f"#include <cstring>\n{TYPES}{scope % own}\n{KERNEL} {{ *(int *)o = strncmp(s, text, size); }}",
+        std_headers=True,
+    ).ptx
+    assert b"7777" in ptx and b"call" not in ptx
 
 
 @pytest.mark.parametrize("wrapper", ["const unsigned char *text", "Text text"])

@@ -34,7 +34,6 @@ _MAX_UNWRITTEN = 50_000  # lines
 _FLUSH_SECONDS = 2.0
 _LOCK_SECONDS = 0.5
 _BATCH_SECONDS = 0.002  # between writes, or a stream of hits would start a thread and open the file for each
-_LENT = r"/proc/\d+/fd/\d+"  # the name that `configure_log` gives to a stream
 _HEAD_BYTES = 1 << 16  # in which a log has the start of a job's line
 _JOBS_LINE = rb'(?m)^\{"time": ?[\d.]+, ?"pid":'
 _CUT_LINE = rb'(\{["time:]*[\d.]*[,"pid]*)?'  # all that a kill or a full disk left of a first line
@@ -96,14 +95,14 @@ def configured_log() -> str | None:
     """The full path in the environment, if there is one. Processes that name the same file get the same text."""
     if not (given := os.environ.get(VARIABLE)):
         return None
-    return str(path) if _is_stream(path := absolute(given)) else os.path.realpath(path)
+    real = os.path.realpath(path := absolute(given))
+    return str(path) if real.startswith("/proc/") else real  # a pipe has no path of its own
 
 
 def configure_log(given: str | os.PathLike[str]) -> None:
     """Makes this the log of a command and of its children. Raises OSError if it is no log or cannot be written.
 
-    A pipe or a standard stream stays open, and other processes name it by our descriptor. So a pipe's reader sees
-    no end before ours, and a child knows that lines may go into a file that is no log.
+    A pipe stays open, so that its reader sees no end before ours, and so that other processes can name it.
     """
     descriptor = os.open(path := absolute(given), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
     try:
@@ -111,12 +110,11 @@ def configure_log(given: str | os.PathLike[str]) -> None:
     except OSError:
         os.close(descriptor)
         raise
-    is_file, streams = stat.S_ISREG(os.fstat(descriptor).st_mode), list(_streams_into(descriptor))
-    for stream in streams if is_file else ():  # which would otherwise overwrite our lines
-        fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
-    is_lent = (is_file and streams) or _is_stream(path)
-    os.environ[VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}" if is_lent else os.path.realpath(path)
-    if is_file and not is_lent:
+    is_nameless = (real := os.path.realpath(path)).startswith("/proc/")
+    os.environ[VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}" if is_nameless else real
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        for stream in _streams_into(descriptor):  # which would otherwise overwrite our lines
+            fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
         os.close(descriptor)
 
 
@@ -188,8 +186,6 @@ def _check_is_log(path: str | os.PathLike[str], descriptor: int, inputs: Iterabl
     """Raises OSError if lines would spoil the file. They may go wherever this process's own output goes."""
     if not stat.S_ISREG((info := os.fstat(descriptor)).st_mode) or any(_streams_into(descriptor)):
         return
-    if re.fullmatch(_LENT, os.fspath(path)):
-        return
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES).strip()
     if re.search(_JOBS_LINE, head):
@@ -197,11 +193,6 @@ def _check_is_log(path: str | os.PathLike[str], descriptor: int, inputs: Iterabl
     is_input = any(os.path.exists(name) and os.path.samestat(os.stat(name), info) for name in inputs)
     if is_input or not re.fullmatch(_CUT_LINE, head):
         raise OSError(errno.EEXIST, "the file is no job log, so it is left as it is. Name a new file")
-
-
-def _is_stream(path: os.PathLike[str]) -> bool:
-    """Whether it names a lent descriptor, or a pipe that has no path of its own."""
-    return bool(re.fullmatch(_LENT, os.fspath(path))) or os.path.realpath(path).startswith("/proc/")
 
 
 def _streams_into(descriptor: int) -> Iterator[int]:
