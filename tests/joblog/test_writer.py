@@ -171,3 +171,11 @@ def test_a_nested_command_logs_to_a_stream_that_goes_into_a_file_of_other_text(t
     first, second = (tmp_path / "build.txt").read_text().splitlines()
     assert (first, json.loads(second)["status"]) == ("make: entering", "ok")
     assert (tmp_path / "errors").read_text() == ""
+
+
+def test_a_log_that_is_also_the_commands_output_gets_each_line_once(tmp_path):
+    script = f"import nvrtcpool; nvrtcpool.connect(arch=90).compile({tiny(0)!r})"
+    with open(log := tmp_path / "jobs.log", "a") as output:
+        command = [*RUN, "--log", log, "env", f"NVRTCPOOL_LOG={log}", sys.executable, "-c", script]
+        subprocess.run(command, env=environment(), stdout=output, check=True)
+    assert len(lines_in(log)) == 1

@@ -29,6 +29,7 @@ from .._workers.account import Account
 from .._workers.submission import Reply
 
 VARIABLE = "NVRTCPOOL_LOG"
+IN_OUTPUT = "NVRTCPOOL_LOG_IN_OUTPUT"  # tells a command's children of a log that also holds the command's other output
 
 _MAX_UNWRITTEN = 50_000  # lines
 _FLUSH_SECONDS = 2.0
@@ -115,6 +116,7 @@ def configure_log(given: str | os.PathLike[str]) -> None:
     if stat.S_ISREG(os.fstat(descriptor).st_mode):
         for stream in _streams_into(descriptor):  # which would otherwise overwrite our lines
             fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
+            os.environ[IN_OUTPUT] = real
         os.close(descriptor)
 
 
@@ -183,8 +185,10 @@ def _inputs_of(job: ResolvedJob, ending: object) -> Iterator[str]:
 
 
 def _check_is_log(path: str | os.PathLike[str], descriptor: int, inputs: Iterable[str] = ()) -> None:
-    """Raises OSError if lines would spoil the file. They may go wherever this process's own output goes."""
+    """Raises OSError if lines would spoil the file. They may go wherever the command's own output goes."""
     if not stat.S_ISREG((info := os.fstat(descriptor)).st_mode) or any(_streams_into(descriptor)):
+        return
+    if os.path.realpath(path) == os.environ.get(IN_OUTPUT):
         return
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES).strip()

@@ -95,8 +95,8 @@ def _start(words: Sequence[str], server: Path, unloaded: Path | None) -> Command
     library, preloaded = str(shim.install()), os.environ.get("LD_PRELOAD", "")
     if library not in re.split("[ :]", preloaded):
         preloaded = f"{preloaded}:{library}" if preloaded else library
-    variables = {"LD_PRELOAD": preloaded, "NVRTCPOOL_SERVER": server}
-    variables |= {"NVRTCPOOL_UNLOADED": unloaded, writer.VARIABLE: writer.configured_log()}
+    variables = {"LD_PRELOAD": preloaded, "NVRTCPOOL_SERVER": server, "NVRTCPOOL_UNLOADED": unloaded}
+    variables |= {writer.VARIABLE: writer.configured_log(), writer.IN_OUTPUT: os.environ.get(writer.IN_OUTPUT)}
     return Command(words, {name: str(value) for name, value in variables.items() if value})
 
 
