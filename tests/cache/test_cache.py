@@ -275,6 +275,8 @@ def test_a_has_include_that_flips_misses(tree, value_of, operand, path):
         ("#define TUNED(arch) __has_include(<arch/tuning.h>)\n#if TUNED(hopper)\n#endif", {}),
         (f"{WRAPPER}#define ARCH(x) x\n#if LIB_HAS_INCLUDE(<ARCH(hopper)/tuning.h>)\n#endif", {}),
         ('#include "arch.h"\n#define SAME(x) x\n#if SAME(__has_include(<ARCH/tuning.h>))\n#endif', {}),
+        ('#include "arch.h"\n#define SAME(x) x\n#if SAME /**/ (__has_include(<ARCH/tuning.h>))\n#endif', {}),
+        ('#include "arch.h"\n#define __has_include_(x) __has_include(x)\n#if __has_include_(<ARCH/a.h>)\n#endif', {}),
         ("#if TUNED(hopper)\n#endif", {"defines": {"TUNED(arch)": "__has_include(<arch/tuning.h>)"}}),
         ("static_assert(sizeof __DATE__);", {}),
         ("static_assert(sizeof WHEN);", {"defines": {"WHEN": "__TIME__"}}),

@@ -77,7 +77,8 @@ def _may_lack_a_probe(entry: Entry, job: ResolvedJob, request: wire.Compile) -> 
     if not (any(scan.exposed for scan in scans) or scanner.mentions_probe(scanner.text_of(request))):
         return False  # as for nearly every job, which so is spared a scan of its source
     scans.append(scanner.hidden_inputs_of(request))
-    return any(scan.computed_probe and scan.exposed for scan in scans) or scanner.rewrites_a_probe(scans)
+    calls_a_macro = any(scan.computed_probe and scan.exposed for scan in scans)  # as in <ARCH(90)/tuning.h>
+    return calls_a_macro or scanner.rewrites_a_probe(scans)
 
 
 def _shows_a_variable(entry: Entry) -> bool:

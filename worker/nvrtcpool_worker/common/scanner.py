@@ -42,7 +42,7 @@ _NO_PROBE = rb"""(?imx)
 _MACRO = rb"#%s*define%s+(?:(\w+)(?![\w(])|\w+\(([^)\n]*)\)(?=.*(?i:has_include)\w*\s*\(\s*<))" % (_GAP, _GAP)
 _PREDEFINED = rb"__\w*(?:[A-Z]\w*|__|cplusplus)"
 # A condition that calls no macro, so that its operands are read as they are written.
-_PLAIN_CONDITION = rb"(?m)^[ \t]*#[ \t]*(?:el)?if\b(?!.*\b(?!defined\b|__has_|if\b|elif\b)\w+[ \t]*\().*"
+_PLAIN_CONDITION = rb"(?m)^[ \t]*#[ \t]*(?:el)?if\b(?!.*\b(?!(?:defined|__has_include)\b)\w+%s*\().*" % _GAP
 
 
 class Directive(NamedTuple):
@@ -65,7 +65,7 @@ class HiddenInputs(NamedTuple):
 
     volatile: bool  # it reads the clock, or embeds a file
     probes: frozenset[str]  # the operands of __has_include
-    computed_probe: bool  # a macro gives the operand of a __has_include
+    computed_probe: bool  # a macro gives the operand of a __has_include, or is called in an exposed one
     exposed: frozenset[bytes]  # the words of its operands in angle brackets that pass through a macro
     macros: frozenset[bytes]  # that it defines. They could rewrite any text's exposed words
 

@@ -151,7 +151,7 @@ def _only_in_memory(request: Compile, search: tuple[str, ...], read: set[str]) -
     def can_be_reached(name: str) -> bool:
         beside = (folder for folder, count in readers.items() if count > 1 or folder != os.path.dirname(name))
         folders = (os.path.join(folder, "") for folder in (*search, *beside) if folder)
-        return name != tidy(name) or name.startswith(tuple(folders))  # `search` no longer has its spellings
+        return name != tidy(name) or name.startswith(tuple(folders))  # only a tidy name compares with `search`
 
     return {name for name in in_memory if not can_be_reached(name)}
 
