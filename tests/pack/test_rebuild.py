@@ -151,6 +151,14 @@ def test_a_rebuild_has_only_the_headers_that_the_packs_compiles_read(make_pool, 
     check_serves(make_pool, "../all.pack", job)
 
 
+def test_two_files_stay_two_though_their_paths_look_like_one(make_pool):
+    includes, files = ONLY_IN_PLACE["a path that climbs out of a link"]
+    job = project(f'{includes}\n#if __CUDA_ARCH__ < 900\n#include "old.h"\n#endif', files | {"src/old.h": ""})
+    make_pool().pack([job], "../k.pack", archs=[80, 90])
+    invoke("pack", "../k.pack", "--arch", "80,90", "-o", "../all.pack")
+    check_serves(make_pool, "../all.pack", job)
+
+
 @pytest.mark.parametrize("edited", ["inc/v.h", "src/v.h"])
 def test_a_merge_keeps_each_version_of_the_headers_whatever_its_architecture(make_pool, edited):
     job = project('#include "v.h"', {"inc/v.h": "#define VALUE 1"})

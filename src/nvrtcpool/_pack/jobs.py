@@ -1,6 +1,7 @@
 """A job as a pack holds it: all that it takes to compile it again, with no other file but the toolkit's."""
 
 import os
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -69,10 +70,13 @@ class Tree:
                 yield full
 
     def contradicts(self, other: "Tree") -> bool:
-        """Whether the two were taken from different versions of the user's folders."""
-        shared = self.files.keys() & other.files.keys()
-        if any(len({self.files[path], other.files[path]} - {PLACEHOLDER}) > 1 for path in shared):
+        """Whether the two cannot be laid out as one: the user's folders changed, or a ".." climbs out of a link."""
+        if self.identity == other.identity:
+            return False
+        ours, theirs = self._texts_by_place, other._texts_by_place
+        if any(len(ours[place] | theirs[place]) > 1 for place in ours.keys() & theirs.keys()):
             return True
+        shared = self.files.keys() & other.files.keys()
         links = [same_files({path: tree.same.get(path, path) for path in shared}) for tree in (self, other)]
         return links[0] != links[1] or self._lacks_a_path_of(other) or other._lacks_a_path_of(self)
 
@@ -88,6 +92,13 @@ class Tree:
         texts = {path: text for tree in (other, self) for path, text in tree.files.items() if text != PLACEHOLDER}
         folders, absent = sorted({*self.folders, *other.folders}), sorted({*self.absent, *other.absent})
         return Tree(with_placeholders(texts, paths, same), tuple(folders), tuple(absent), same=same)
+
+    @cached_property
+    def _texts_by_place(self) -> dict[str, set[bytes]]:
+        texts: dict[str, set[bytes]] = defaultdict(set)
+        for path, text in self.files.items():
+            texts[os.path.normpath(path)] |= {text} - {PLACEHOLDER}
+        return texts
 
     def _lacks_a_path_of(self, other: "Tree") -> bool:
         absent = tuple(f"{path}/" for path in self.absent)

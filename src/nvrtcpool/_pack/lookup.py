@@ -78,7 +78,7 @@ def checked_path(path: object) -> str:
 
 
 def _as_given(compiler: Compiler, job: ResolvedJob) -> Iterator[ResolvedJob]:
-    """The job as the pack's builder would have resolved it: with its toolkit, and in this folder by either name."""
+    """The job as the pack's builder would have resolved it: with its toolkit, here or at this folder's real path."""
     assert isinstance(job.request, wire.Compile)
     folders = job.toolkit._replace(include_dirs=compiler.include_dirs).folders(job.request.std_headers)
     real = os.path.realpath(job.directory) if job.settings.records_paths else job.directory
