@@ -142,6 +142,10 @@ def test_a_job_that_turns_the_pools_fast_math_off_is_linked_without_it(make_pool
     )
 
 
+def test_ptx_leaves_the_pools_math_to_an_input_whose_options_are_not_known():
+    assert linker_flags(parse(["--fmad=false"]), (), [Input(2, "ptx", [])]) == ["-fma=0"]
+
+
 def test_an_inputs_options_overrule_the_pools(make_pool):
     pool = make_pool(options=["--maxrregcount=40"])
     assert pool.link([pool.compile(ARITHMETIC, options=["--maxrregcount=32"])]).kernels["k"].registers == 32

@@ -37,8 +37,9 @@ def linker_flags(merged: list[Flag], options: Given, inputs: Sequence[Input]) ->
     settled = {flag.setting for flag in _spelled_out([*own, *switched_off(options)])} | overrides().keys()
     unfinished = [item for item in inputs if item.kind != "cubin"]
     inherited = list(_agreed(unfinished, settled))
-    # An input that names no floating-point option has asked for the default, whatever this pool's options say.
-    kept = [flag for flag in _spelled_out(merged) if not (unfinished and flag.facts.baked) or flag.setting in settled]
+    kept = _spelled_out(merged)
+    if any(item.kind == "ltoir" for item in inputs):  # it has chosen its math and its -G, if only by naming none
+        kept = [flag for flag in kept if not flag.facts.baked or flag.setting in settled]
     words = {}  # nvJitLink refuses a setting that is given twice
     for flag in (*overruled(kept, inherited), *inherited):
         is_unknown = flag in own and flag.name not in NVRTC and not flag.name.startswith("X")
