@@ -95,6 +95,12 @@ def test_the_ptx_for_later_gpus_must_assemble_as_under_nvcc():
     assert done.returncode == 1 and not Path("k.fatbin").exists()
     cure = re.search("To do without, write (.*)", done.stderr)[1]
     assert invoke("compile", "-fatbin", "k.cu", *cure.split()).returncode == 0
+    assert "-gencode" not in invoke("compile", "-fatbin", "k.cu", "-arch=sm_90a", "-Dvoid=mistake").stderr
+
+
+def test_ptxas_reports_only_on_the_cubins_that_are_kept():
+    done = invoke("compile", "-fatbin", "k.cu", "-arch=sm_90a", "-Xptxas=-v")
+    assert done.stderr.count("registers") == done.stderr.count("stack frame") == 1 and "sm_90a" in done.stderr
 
 
 def pieces_of(file):

@@ -134,7 +134,7 @@ def test_endless_standard_input_is_refused():
     "macro",
     [
         *("T=pair<int,int>", "T=tuple<a,b,pair<c,d>,e>", "F(a,b)=g(a,b,c)", "A={1,b,c}", "A=1,2,3", "A=','"),
-        *('A="a,b,c"', "ARGS=int a, int b", "A=f(x,y=1)", "A=1,std::x", "A=Tile<(N>=2),float,4>"),
+        *('A="a,b,c"', "ARGS=int a, int b", "A=f(x,y=1)", "A=1,std::x", "A=Tile<(N>=2),float,4>", "A={1},{2}"),
     ],
 )
 def test_a_comma_that_begins_no_macro_is_kept(macro):

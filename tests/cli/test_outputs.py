@@ -172,6 +172,7 @@ def test_make_cannot_take_a_link_that_was_cut_for_up_to_date(tmp_path):
         ("compile k.cu --time=k.cu", "k.cu is a source"),
         ("compile k.cu -time v.h", "v.h is a header"),
         ("compile k.cu --create-pch=v.h", "v.h is a header"),
+        ("""compile named.cu '-DN="v.h"' --create-pch=v.h""", "v.h is a header"),
         ("sweep k.cu --options=extra=-time=k.cu", "k.cu is a source"),
         ("sweep k.cu --options=extra=-time=v.h", "v.h is a header"),
         ("compile k.cu -optf flags.rsp -o flags.rsp", "flags.rsp is an options file"),

@@ -54,7 +54,7 @@ def compile(words: Sequence[str]) -> int:
     rules: list[str] | None = [] if given.depfile and len(sources) > 1 else None  # if one file gets all of them
     with shared.open_pool(given) as pool, progress(len(jobs)) as advance:
         for job in jobs if any(map(os.path.exists, written)) else ():
-            places.reads("a header", *shared.headers_named(pool, job))
+            places.reads("a header", *shared.headers_named(pool, job, guess=True))
         for outcome in pool.map(jobs, ordered=False):
             places.reads("a header", *headers_read(outcome))
             source: _Source = outcome.job.tag
@@ -63,7 +63,7 @@ def compile(words: Sequence[str]) -> int:
                 status = max(status, BROKEN if isinstance(outcome.error, ConfigError) else JOB_FAILED)
                 variant = next(variant for variant in variants if variant.options is outcome.job.options)
                 arch = variant.name if len(variants) > 1 else None
-                message = f"{outcome.error}{_save_if_died(outcome, arch, places)}{variant.advice}"
+                message = f"{outcome.error}{_save_if_died(outcome, arch, places)}"
                 if isinstance(outcome.error, FlagRefused):
                     message += compile_arguments.where_written(given, outcome.error.log)
                 if given.json:
@@ -94,6 +94,9 @@ def _finish(source: _Source, variants: list[Variant], given: argparse.Namespace,
     outcomes = [variant.corrected(by_options[id(variant.options)]) for variant in variants]
     name, binaries = outcomes[0].job.name, [outcome.binary for outcome in outcomes if outcome.binary]
     outputs = source.outputs if len(binaries) == len(variants) else {}
+    failed = [variant for variant, outcome in zip(variants, outcomes, strict=True) if not outcome.ok]
+    if failed and all(variant.portable_for for variant in failed):
+        complain(failed[0].advice)
     for log in dict.fromkeys(binary.log.rstrip() for binary in binaries if binary.log.strip() and not given.json):
         note(log)
     if outputs and not given.json and all(map(_is_empty, binaries)):

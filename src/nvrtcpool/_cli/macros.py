@@ -23,7 +23,7 @@ def one_macro(text: str) -> str:
             f"in -D{text}, nvcc would take {second[1]} for another macro. For several macros, give each its own -D. "
             f"For one macro, write '-D{escaped}', with two backslashes and no quotes in an options file"
         )
-    if _outside_brackets(text).endswith(","):
+    if text.endswith(",") and not text.endswith("\\,"):
         raise ConfigError(f"nvcc would drop the last comma of -D{text}: leave it out, or write a backslash before it")
     return text.replace("\\,", ",")
 

@@ -123,13 +123,13 @@ def places_of(given: Namespace) -> Places:
     return places
 
 
-def headers_named(pool: BasePool, job: Job) -> list[str]:
-    """The headers that the job's includes spell out. They must be known before a file is written that may be one."""
+def headers_named(pool: BasePool, job: Job, *, guess: bool) -> list[str]:
+    """The job's headers, before it is compiled. With `guess`, also the files that a macro may name."""
     from .._bundle import snapshot  # which few commands need
 
     request = pool._resolver.resolve(job).request
     assert isinstance(request, Compile)
-    found = snapshot.take(snapshot.Search.of(request), guess=False)
+    found = snapshot.take(snapshot.Search.of(request), guess=guess)
     return [os.path.join(request.directory, path) for path in found.files]
 
 

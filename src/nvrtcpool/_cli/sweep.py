@@ -62,7 +62,8 @@ def sweep(
     places.reads("the file of configurations", configs)
     places.writes("the report", report, report and left_out_of(report))
     options = ",".join(given.options)
-    written = flags.files_written(flags.parse(re.findall(r"(?:^|,)\s*-*extra\s*=([^,]*)", options)))
+    extra = re.findall(r"(?:^|,)\s*-*extra\s*=([^,]*)", options)  # the rest cannot be parsed until {NAME} is filled
+    written = flags.files_written(flags.parse(extra))
     places.writes("the compiler's own output", *written)
     archs = shared.listed(arch or [shared.arch_in(options) or "native"])
     fields = shared.job_fields(given)
@@ -84,7 +85,7 @@ def sweep(
     findings = Findings()
     with shared.open_pool(given, has_fallbacks=False) as pool:
         if any(map(os.path.exists, (*written, report or ""))):  # long before the last job has read its headers
-            places.reads("a header", *shared.headers_named(pool, replace(job, arch=archs[0])))
+            places.reads("a header", *shared.headers_named(pool, replace(job, arch=archs[0]), guess=bool(written)))
         try:
             with progress(count and count * len(archs)) as advance:
 

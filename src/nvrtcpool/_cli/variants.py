@@ -13,6 +13,7 @@ from .._base.arch import NATIVE, normalise, real, virtual
 from . import shared
 from .compile_arguments import where_written
 
+_REPORT = re.compile(r"^(?:ptxas info|.* bytes stack frame,).*\n?", re.MULTILINE)  # of -Xptxas -v
 _SECOND_GPU_NAME = re.compile(r"^ptxas warning *: incompatible redefinition for option 'gpu-name'.*\n?", re.MULTILINE)
 
 
@@ -32,18 +33,16 @@ class Variant(NamedTuple):
 
     @property
     def advice(self) -> str:
-        """What to add to the message of its failure."""
-        if not (arch := self.portable_for):
-            return ""
-        alone = f"-gencode arch={virtual(arch)},code={arch}"
-        return f"\nAs in nvcc, -fatbin -arch={arch} adds PTX for {self.name}. To do without, write {alone}"
+        """What to say if only the PTX for later GPUs has failed."""
+        alone = f"-gencode arch={virtual(self.portable_for or '')},code={self.portable_for}"
+        return f"as in nvcc, -fatbin -arch={self.portable_for} adds PTX for {self.name}. To do without, write {alone}"
 
     def corrected(self, outcome: Outcome) -> Outcome:
         """The outcome with just the piece that was asked for."""
         if not ((self.later_gpu or self.portable_for) and (binary := outcome.binary)):
             return outcome
         if not self.later_gpu:
-            return replace(outcome, binary=replace(binary, arch=self.name, cubin=None))
+            return replace(outcome, binary=replace(binary, arch=self.name, cubin=None, log=_REPORT.sub("", binary.log)))
         # ptxas takes the later of two GPUs, with a warning that the user has not earned.
         return replace(outcome, binary=replace(binary, arch=self.later_gpu, log=_SECOND_GPU_NAME.sub("", binary.log)))
 
