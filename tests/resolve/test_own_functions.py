@@ -16,12 +16,12 @@ struct Derived : Base {};
 struct View { __device__ View(const char *) {} };
 """
 KERNEL = "__global__ void k(double *o, char *s, const char *text, size_t size, float x, short n, Derived derived)"
+REFUSAL = r"rename yours|more than one instance of overloaded function"
 
 # The declaration of each own function, and a call that it can take.
 OF_STRINGS = {
     "int strlen(const char *)": "strlen(text)",
     "int strlen(char *)": "strlen(s)",
-    "int strcmp(char *, char *)": 'strcmp(s, "a")',
     "template <class T> int strlen(T *)": "strlen(s)",
     "int strncpy(char *, const char *, int)": "strncpy(s, text, 4)",
     "int strchr(const char *, char)": "strchr(text, 'a')",
@@ -91,18 +91,25 @@ def test_it_wins_the_calls_that_it_fits_as_well(pool, own_first):
 @pytest.mark.parametrize("own_first", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_call_that_it_would_lose_does_not_compile(pool, own_first):
     jobs = (Job(source_of(*case, own_first=own_first), std_headers=True, tag=case) for case in CONTESTED.items())
-    refusal = r"rename yours|more than one instance of overloaded function"
-    assert [done.job.tag for done in pool.map(jobs) if not re.search(refusal, str(done.error))] == []
+    assert [done.job.tag for done in pool.map(jobs) if not re.search(REFUSAL, str(done.error))] == []
 
 
-@pytest.mark.parametrize("scope", ["namespace { %s }", "namespace my { %s } using namespace my;"])
-def test_one_in_a_namespace_takes_every_call_that_it_can_and_may_wrap_the_standard_function(pool, scope):
-    own = "__device__ int strncmp(const char *a, const char *b, int n) { return 7777 + ::strncmp(a, b, n); }"
-    ptx = pool.compile(
-        f"#include <cstring>\n{TYPES}{scope % own}\n{KERNEL} {{ *(int *)o = strncmp(s, text, size); }}",
-        std_headers=True,
-    ).ptx
-    assert b"7777" in ptx and b"call" not in ptx
+def test_one_in_an_unnamed_namespace_does_not_silently_lose(pool):
+    own = "namespace { __device__ int strncmp(const char *, const char *, int) { return 7777; } }"
+    source = f"#include <cstring>\n{TYPES}{own}\n{KERNEL} {{ *(int *)o = strncmp(s, text, %s); }}"
+    assert b"7777" in pool.compile(source % "4", std_headers=True).ptx
+    with pytest.raises(CompileError, match="rename yours"):
+        pool.compile(source % "size", std_headers=True)
+
+
+def test_a_wrapper_never_calls_itself(pool):
+    body = "const char *b) { return strcmp((const char *)a, b); }"
+    source = '#include <cstring>\n%s\n__global__ void k(int *o, unsigned char *s) { *o = %s(s, "a"); }'
+    extension = f"namespace my {{ using std::strcmp; __device__ int strcmp(const void *a, {body} }}"
+    assert b"st.global" in pool.compile(source % (extension, "my::strcmp"), std_headers=True).ptx
+    template = f"template <class T> __device__ int strcmp(const T *a, {body}"
+    with pytest.raises(CompileError, match=REFUSAL):
+        pool.compile(source % (template, "strcmp"), std_headers=True)
 
 
 @pytest.mark.parametrize("wrapper", ["const unsigned char *text", "Text text"])

@@ -1,6 +1,6 @@
-// NVRTC declares memcpy and memset by itself. A source may have its own version of any other function here, with any
-// signature, and ours never takes a call that the source's can take. But a global function that wraps the standard one
-// would then call itself. So a call that C++ would give to the standard function instead is an error, as under nvcc.
+// NVRTC declares memcpy and memset by itself. A source may have its own version of any other function here, which takes
+// the calls that it fits at least as well. Ours must go on winning the rest, or a wrapper would call itself. But if a
+// *rival* could take such a call, the call is an error, as it is under nvcc, whose versions are for the host.
 #pragma once
 #include "stddef.h"
 
@@ -56,83 +56,65 @@ _NVRTCPOOL_STRING char *strncpy(char *__to, const char *__from, size_t __count) 
   return __to;
 }
 
-// A parameter that takes what a _Tp takes, but by a user-defined conversion, which ranks below every other match.
-template <class _Tp> struct __weak {
-  _Tp __value;
-  template <class _Up> __device__ static _Up &&__any();
-  template <class _Class, class = int _Class::*> __device__ static void __converts(const _Class &, _Tp);
-
-  __device__ constexpr __weak(_Tp __x) : __value(__x) {}
-  template <class _Up, class = decltype(__converts(__any<_Up>(), __any<_Up>()))>
-  __device__ constexpr __weak(_Up &&__x) : __value(static_cast<_Up &&>(__x)) {}
-  __device__ constexpr operator _Tp() const { return __value; }
-};
-
-template <class _Tp, class _Up> struct __foreign { __device__ static void __takes(_Up); };
-template <class _Tp> struct __foreign<_Tp, _Tp> {};
-template <class _Tp> struct __foreign<_Tp, __weak<_Tp>> {};
+template <class _Tp, class> struct __just { typedef _Tp type; };
+template <class _Tp, class _Up> struct __differ { typedef void type; };
+template <class _Tp> struct __differ<_Tp, _Tp> {};
+template <class _Tp> __device__ _Tp __any();
+template <class _Tp> __device__ void __takes(_Tp);
 }  // namespace __nvrtcpool_string
 
-// An argument that fits the parameters that a _Tp fits, except ours. So a call of `strlen` with one for `const char *`
-// compiles only if the source has something like `strlen(const void *)`. Being global, it finds later declarations too.
-template <class _Tp, class _Late> struct __nvrtcpool_unlike {
-  template <class _Up, class = decltype(__nvrtcpool_string::__foreign<_Tp, _Up>::__takes(*(_Tp *)0))>
+// A rival is found by calling it with arguments that ours cannot take. Their types lead the lookup to the global and the
+// unnamed namespace, even to what is declared later. No type leads it to a namespace that `using namespace` opens.
+namespace { struct __nvrtcpool_unnamed; }
+// It fits each parameter that a _Tp fits, except a _Tp itself. So for `const char *`, it finds `strlen(const void *)`.
+template <class _Tp, class = __nvrtcpool_unnamed> struct __nvrtcpool_other {
+  template <class _Up, class = typename __nvrtcpool_string::__differ<_Tp, _Up>::type,
+            class = decltype(__nvrtcpool_string::__takes<_Up>(__nvrtcpool_string::__any<_Tp>()))>
   __device__ operator _Up() const;
 };
-// In place of a pointer, one that only a template such as `strlen(const T *)` can take.
-template <class _Late> __device__ volatile __nvrtcpool_unlike<int, _Late> *__nvrtcpool_retyped(const void *);
-template <class _Late> __device__ int __nvrtcpool_retyped(int);
 
-// The first template takes calls. Only a pointer to a function can choose the second, since no call gives its result.
-#define _NVRTCPOOL_YIELD(_Name, _Parameters, _Arguments)                                                              \
-  template <class... _None>                                                                                           \
-  _NVRTCPOOL_STRING auto _Name _Parameters -> decltype(__nvrtcpool_string::_Name _Arguments) {                        \
+namespace __nvrtcpool_string {
+// In place of a pointer, one that only a template can take.
+template <class _Tp> struct __retyped { typedef _Tp type; };
+template <class _Tp> struct __retyped<_Tp *> { typedef volatile __nvrtcpool_other<int> *type; };
+
+// Whether a _Call compiles with an __nvrtcpool_other in one of the places that are _Left, or else with retyped pointers.
+template <class _Call, class _Tried, class... _Left> struct __rival;
+template <class _Call, class... _Tried> struct __rival<_Call, void(_Tried...)> {
+  static const bool __exists = sizeof(_Call::template __compiles<typename __retyped<_Tried>::type...>(0)) == 1;
+};
+template <class _Call, class... _Tried, class _Tp, class... _Left>
+struct __rival<_Call, void(_Tried...), _Tp, _Left...> {
+  static const bool __exists = sizeof(_Call::template __compiles<_Tried..., __nvrtcpool_other<_Tp>, _Left...>(0)) == 1 ||
+                               __rival<_Call, void(_Tried..., _Tp), _Left...>::__exists;
+};
+template <class _Call, class... _All> __device__ __rival<_Call, void(), _All...> __rival_for(_All...);
+}  // namespace __nvrtcpool_string
+
+// Ours are templates, so a plain function wins a tie. Their parameters depend on _None, so that a tie with a template of
+// the source's is ambiguous, and so that the search for a rival waits until one of ours is used.
+#define _NVRTCPOOL_GLOBAL(_Result, _Name, _Parameters, _Arguments)                                                    \
+  struct __nvrtcpool_call_##_Name {                                                                                   \
+    template <class... _All, class = decltype(_Name(__nvrtcpool_string::__any<_All>()...))>                           \
+    __device__ static char __compiles(int);                                                                           \
+    template <class...> __device__ static long __compiles(...);                                                       \
+  };                                                                                                                  \
+  template <class _None = void> _NVRTCPOOL_STRING _Result _Name _Parameters {                                         \
+    static_assert(!decltype(__nvrtcpool_string::__rival_for<__nvrtcpool_call_##_Name> _Arguments)::__exists,          \
+                  "the standard " #_Name " would take a call that your own " #_Name " can take: rename yours");       \
     return __nvrtcpool_string::_Name _Arguments;                                                                      \
-  }                                                                                                                   \
-  template <class _Result, class... _All> _NVRTCPOOL_STRING _Result _Name(_All... __all) {                            \
-    return __nvrtcpool_string::_Name(__all...);                                                                       \
   }
-// The standard signature, which refuses the calls that it wins. It exists only if the source's takes _Arguments.
-// _Late puts that question off until each call. Its own _Parameters must not take them, or the question never ends.
-#define _NVRTCPOOL_CONTEST(_Name, _Parameters, _Arguments)                                                            \
-  template <class _Late = void> __device__ auto _Name _Parameters -> decltype(_Name _Arguments) {                     \
-    static_assert(!sizeof(_Late *), "the standard " #_Name " fits a call better than your own: rename yours");        \
-  }
-#define _Weak __nvrtcpool_string::__weak
-#define _Like(_Tp) *(_Tp *)0
-#define _Unlike(_Tp) __nvrtcpool_unlike<_Tp, _Late>()
-#define _Retyped(_Tp) __nvrtcpool_retyped<_Late>(_Like(_Tp))
-#define _NVRTCPOOL_TWO(_Name, _First, _Second)                                                                        \
-  _NVRTCPOOL_YIELD(_Name, (_Weak<_First> __a, _Weak<_Second> __b), (__a, __b))                                        \
-  _NVRTCPOOL_CONTEST(_Name, (_First, _Second), (_Retyped(_First), _Retyped(_Second)))                                 \
-  _NVRTCPOOL_CONTEST(_Name, (_First, _Second), (_Unlike(_First), _Like(_Second)))                                     \
-  _NVRTCPOOL_CONTEST(_Name, (_First, _Second), (_Like(_First), _Unlike(_Second)))
-#define _NVRTCPOOL_COUNTED(_Name, _First, _Second)                                                                    \
-  _NVRTCPOOL_YIELD(_Name, (_Weak<_First> __a, _Weak<_Second> __b, _Weak<size_t> __c), (__a, __b, __c))                \
-  _NVRTCPOOL_CONTEST(_Name, (_First, _Second, size_t), (_Retyped(_First), _Retyped(_Second), _Like(size_t)))          \
-  _NVRTCPOOL_CONTEST(_Name, (_First, _Second, size_t), (_Unlike(_First), _Like(_Second), _Like(size_t)))              \
-  _NVRTCPOOL_CONTEST(_Name, (_First, _Second, size_t), (_Like(_First), _Unlike(_Second), _Like(size_t)))              \
-  _NVRTCPOOL_CONTEST(_Name, (_First, _Second, size_t), (_Like(_First), _Like(_Second), _Unlike(size_t)))
-
-_NVRTCPOOL_YIELD(strlen, (_Weak<const char *> __a), (__a))
-_NVRTCPOOL_CONTEST(strlen, (const char *), (_Retyped(const char *)))
-_NVRTCPOOL_CONTEST(strlen, (const char *), (_Unlike(const char *)))
-_NVRTCPOOL_TWO(strcmp, const char *, const char *)
-_NVRTCPOOL_TWO(strchr, const char *, int)
-_NVRTCPOOL_TWO(strrchr, const char *, int)
-_NVRTCPOOL_TWO(strcpy, char *, const char *)
-_NVRTCPOOL_COUNTED(strncmp, const char *, const char *)
-_NVRTCPOOL_COUNTED(strncpy, char *, const char *)
-_NVRTCPOOL_COUNTED(memcmp, const void *, const void *)
-_NVRTCPOOL_COUNTED(memchr, const void *, int)
-_NVRTCPOOL_COUNTED(memmove, void *, const void *)
-
-#undef _Like
-#undef _Retyped
-#undef _Unlike
-#undef _Weak
-#undef _NVRTCPOOL_CONTEST
-#undef _NVRTCPOOL_COUNTED
+#define _Of(_Tp) typename __nvrtcpool_string::__just<_Tp, _None>::type
+_NVRTCPOOL_GLOBAL(size_t, strlen, (_Of(const char *) __a), (__a))
+_NVRTCPOOL_GLOBAL(int, memcmp, (_Of(const void *) __a, _Of(const void *) __b, _Of(size_t) __c), (__a, __b, __c))
+_NVRTCPOOL_GLOBAL(int, strncmp, (_Of(const char *) __a, _Of(const char *) __b, _Of(size_t) __c), (__a, __b, __c))
+_NVRTCPOOL_GLOBAL(int, strcmp, (_Of(const char *) __a, _Of(const char *) __b), (__a, __b))
+_NVRTCPOOL_GLOBAL(void *, memchr, (_Of(const void *) __a, _Of(int) __b, _Of(size_t) __c), (__a, __b, __c))
+_NVRTCPOOL_GLOBAL(char *, strchr, (_Of(const char *) __a, _Of(int) __b), (__a, __b))
+_NVRTCPOOL_GLOBAL(char *, strrchr, (_Of(const char *) __a, _Of(int) __b), (__a, __b))
+_NVRTCPOOL_GLOBAL(void *, memmove, (_Of(void *) __a, _Of(const void *) __b, _Of(size_t) __c), (__a, __b, __c))
+_NVRTCPOOL_GLOBAL(char *, strcpy, (_Of(char *) __a, _Of(const char *) __b), (__a, __b))
+_NVRTCPOOL_GLOBAL(char *, strncpy, (_Of(char *) __a, _Of(const char *) __b, _Of(size_t) __c), (__a, __b, __c))
+#undef _Of
+#undef _NVRTCPOOL_GLOBAL
 #undef _NVRTCPOOL_STRING
-#undef _NVRTCPOOL_TWO
-#undef _NVRTCPOOL_YIELD
