@@ -151,6 +151,15 @@ def test_a_rebuild_has_only_the_headers_that_the_packs_compiles_read(make_pool, 
     check_serves(make_pool, "../all.pack", job)
 
 
+def test_a_job_is_one_job_though_only_one_architecture_reads_a_relative_path(make_pool):
+    includes = "#if __CUDA_ARCH__ < 900\n#include <old.h>\n#endif\n#define VALUE 1"
+    job = project(includes, {"inc/old.h": ""}, {"include_dirs": ["inc"]})
+    make_pool().pack([job], "../k.pack", archs=[80, 90])
+    assert invoke("pack", "../k.pack", "--arch", "80,86,90", "-o", "../all.pack").returncode == 0
+    assert len(jobs_in("../all.pack")) == 3
+    check_serves(make_pool, "../all.pack", job)
+
+
 def test_two_files_stay_two_though_their_paths_look_like_one(make_pool):
     includes, files = ONLY_IN_PLACE["a path that climbs out of a link"]
     job = project(f'{includes}\n#if __CUDA_ARCH__ < 900\n#include "old.h"\n#endif', files | {"src/old.h": ""})

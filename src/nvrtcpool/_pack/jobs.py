@@ -123,13 +123,24 @@ class PackedJob:
         return self.nearby.difference(self.request.directory) or self.tree.difference(self.request.directory)
 
     def contradicts(self, other: "PackedJob") -> bool:
-        """Whether the two saw different versions of the user's folders."""
+        """Whether the two need different working directories, or have trees that cannot be laid out as one."""
+        if self._needs_directory and other._needs_directory and self.request.directory != other.request.directory:
+            return True
         return any(
             ours.contradicts(theirs) for ours in (self.tree, self.nearby) for theirs in (other.tree, other.nearby)
         )
 
     def with_headers_of(self, other: "PackedJob") -> "PackedJob":
-        return replace(self, tree=self.tree.united(other.tree), nearby=self.nearby.united(other.nearby))
+        request = self.request._replace(directory=(other if other._needs_directory else self).request.directory)
+        return replace(
+            self, request=request, tree=self.tree.united(other.tree), nearby=self.nearby.united(other.nearby)
+        )
+
+    @property
+    def _needs_directory(self) -> bool:
+        """A job that does not has "/" for its working directory."""
+        has_relative_paths = self.tree.has_relative_paths or self.nearby.has_relative_paths
+        return self.request.directory != "/" or has_relative_paths or "/" in self.pinned
 
     @property
     def arch(self) -> str | None:

@@ -31,8 +31,9 @@ def arch_for(packed: PackedJob, wanted: str | None) -> str | None:
 
 
 def identity(packed: PackedJob, arch: str | None) -> Hashable:
-    """Equal for packed jobs that become the same job, though perhaps among other headers."""
-    return digest_of(wire.pack(packed.request._replace(flags=_flags_for(packed, arch)))), packed.cache_key
+    """Equal for packed jobs that become the same job, though perhaps among other headers or in another folder."""
+    request = packed.request._replace(flags=_flags_for(packed, arch), directory="/")
+    return digest_of(wire.pack(request)), packed.cache_key
 
 
 def merged(jobs: Iterable[PackedJob], arch: str | None) -> list[PackedJob]:
