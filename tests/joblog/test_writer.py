@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 
 import pytest
@@ -179,3 +180,12 @@ def test_a_log_that_is_also_the_commands_output_gets_each_line_once(tmp_path):
         command = [*RUN, "--log", log, "env", f"NVRTCPOOL_LOG={log}", sys.executable, "-c", script]
         subprocess.run(command, env=environment(), stdout=output, check=True)
     assert len(lines_in(log)) == 1
+
+
+def test_a_log_can_be_a_stream_into_a_file_that_has_no_name(tmp_path):
+    (tmp_path / "k.cu").write_text(tiny(0))
+    command = [sys.executable, "-m", "nvrtcpool", "compile", "k.cu", "--arch", "sm_90", "--log", "/dev/stderr"]
+    with tempfile.TemporaryFile(dir=tmp_path) as errors:
+        subprocess.run(command, cwd=tmp_path, env=environment(), stderr=errors, check=True)
+        errors.seek(0)
+        assert json.load(errors)["status"] == "ok"

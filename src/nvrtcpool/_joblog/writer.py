@@ -96,8 +96,7 @@ def configured_log() -> str | None:
     """The full path in the environment, if there is one. Processes that name the same file get the same text."""
     if not (given := os.environ.get(VARIABLE)):
         return None
-    real = os.path.realpath(path := absolute(given))
-    return str(path) if real.startswith("/proc/") else real  # a pipe has no path of its own
+    return str(path) if _is_nameless(path := absolute(given)) else os.path.realpath(path)
 
 
 def configure_log(given: str | os.PathLike[str]) -> None:
@@ -111,13 +110,14 @@ def configure_log(given: str | os.PathLike[str]) -> None:
     except OSError:
         os.close(descriptor)
         raise
-    is_nameless = (real := os.path.realpath(path)).startswith("/proc/")
+    is_nameless, real = _is_nameless(path), os.path.realpath(path)
     os.environ[VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}" if is_nameless else real
     if stat.S_ISREG(os.fstat(descriptor).st_mode):
         for stream in _streams_into(descriptor):  # which would otherwise overwrite our lines
             fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
             os.environ[IN_OUTPUT] = real
-        os.close(descriptor)
+        if not is_nameless:
+            os.close(descriptor)
 
 
 def prepare(library: Library, table: Table | None) -> None:
@@ -197,6 +197,11 @@ def _check_is_log(path: str | os.PathLike[str], descriptor: int, inputs: Iterabl
     is_input = any(os.path.exists(name) and os.path.samestat(os.stat(name), info) for name in inputs)
     if is_input or not re.fullmatch(_CUT_LINE, head):
         raise OSError(errno.EEXIST, "the file is no job log, so it is left as it is. Name a new file")
+
+
+def _is_nameless(path: os.PathLike[str]) -> bool:
+    """Whether it leads through a descriptor to a pipe or a deleted file, which has no path of its own."""
+    return os.path.exists(path) and not os.path.exists(os.path.realpath(path))
 
 
 def _streams_into(descriptor: int) -> Iterator[int]:
