@@ -198,6 +198,12 @@ def test_no_output_may_be_an_input(bundle, line, message):
     assert done.returncode == 2 and message in done.stderr and contents() == before
 
 
+def test_a_file_that_a_source_only_mentions_may_be_an_output():
+    Path("timed.cu").write_text('#define TIMES "times.csv"\n__global__ void k() {}')
+    Path("times.csv").touch()
+    assert invoke("compile", "timed.cu", "-arch=sm_90", "-time", "times.csv").returncode == 0
+
+
 def test_the_log_of_the_variable_is_no_place_for_an_output():
     done = invoke("compile", "b.cu", "-arch=sm_90", "-MF", "jobs.log", NVRTCPOOL_LOG="jobs.log")
     assert done.returncode == 2 and "jobs.log is the log" in done.stderr

@@ -24,7 +24,7 @@ from . import compile_arguments, shared
 from .destinations import STREAM, destinations
 from .outputs import contents_of, kind_of, rule
 from .terminal import BROKEN, JOB_FAILED, complain, note, progress, say
-from .variants import Variant, variants_of
+from .variants import Variant, advice_on, variants_of
 
 
 @dataclasses.dataclass
@@ -95,8 +95,8 @@ def _finish(source: _Source, variants: list[Variant], given: argparse.Namespace,
     name, binaries = outcomes[0].job.name, [outcome.binary for outcome in outcomes if outcome.binary]
     outputs = source.outputs if len(binaries) == len(variants) else {}
     failed = [variant for variant, outcome in zip(variants, outcomes, strict=True) if not outcome.ok]
-    if failed and all(variant.portable_for for variant in failed):
-        complain(failed[0].advice)
+    if failed and (advice := advice_on(failed)):
+        complain(advice)
     for log in dict.fromkeys(binary.log.rstrip() for binary in binaries if binary.log.strip() and not given.json):
         note(log)
     if outputs and not given.json and all(map(_is_empty, binaries)):

@@ -129,7 +129,9 @@ def headers_named(pool: BasePool, job: Job, *, guess: bool) -> list[str]:
 
     request = pool._resolver.resolve(job).request
     assert isinstance(request, Compile)
-    found = snapshot.take(snapshot.Search.of(request), guess=guess)
+    found = snapshot.take(search := snapshot.Search.of(request), guess=guess)
+    if guess and found.dependencies is not None:  # no include is computed, so a mere mention names no header
+        found = snapshot.take(search, guess=False)
     return [os.path.join(request.directory, path) for path in found.files]
 
 

@@ -31,12 +31,6 @@ class Variant(NamedTuple):
     name: str  # its piece's code
     portable_for: str | None = None  # as in its piece. The PTX is assembled too, only to see that it can be
 
-    @property
-    def advice(self) -> str:
-        """What to say if only the PTX for later GPUs has failed."""
-        alone = f"-gencode arch={virtual(self.portable_for or '')},code={self.portable_for}"
-        return f"as in nvcc, -fatbin -arch={self.portable_for} adds PTX for {self.name}. To do without, write {alone}"
-
     def corrected(self, outcome: Outcome) -> Outcome:
         """The outcome with just the piece that was asked for."""
         if not ((self.later_gpu or self.portable_for) and (binary := outcome.binary)):
@@ -45,6 +39,14 @@ class Variant(NamedTuple):
             return replace(outcome, binary=replace(binary, arch=self.name, cubin=None, log=_REPORT.sub("", binary.log)))
         # ptxas takes the later of two GPUs, with a warning that the user has not earned.
         return replace(outcome, binary=replace(binary, arch=self.later_gpu, log=_SECOND_GPU_NAME.sub("", binary.log)))
+
+
+def advice_on(failed: list[Variant]) -> str | None:
+    """What to add if only the PTX for later GPUs has failed."""
+    if not (all(variant.portable_for for variant in failed) and (arch := failed[0].portable_for)):
+        return None
+    alone = f"-gencode arch={virtual(arch)},code={arch}"
+    return f"as in nvcc, -fatbin -arch={arch} adds PTX for {failed[0].name}. To do without, write {alone}"
 
 
 def variants_of(given: Namespace, kinds: list[str]) -> list[Variant]:
