@@ -145,4 +145,5 @@ def test_string_functions_take_what_the_real_ones_take_and_ignore_the_sources_ow
       int (*compare)(const char *, const char *) = strcmp;
       *o = compare(*b, "a") + strlen(strcpy(b[1], *b)) + memcmp(b, o, b->used) + memcmp(o, 0, COUNT);
     }"""
-    assert b"7777" not in pool.compile(source, std_headers=True).ptx
+    ptx = pool.compile(source, std_headers=True).ptx
+    assert b"7777" not in ptx and b"__nvrtcpool" not in ptx

@@ -81,12 +81,14 @@ template <class _Tp> struct __retyped<_Tp *> { typedef volatile __nvrtcpool_othe
 // Whether a _Call compiles with an __nvrtcpool_other in one of the places that are _Left, or else with retyped pointers.
 template <class _Call, class _Tried, class... _Left> struct __rival;
 template <class _Call, class... _Tried> struct __rival<_Call, void(_Tried...)> {
-  static const bool __exists = sizeof(_Call::template __compiles<typename __retyped<_Tried>::type...>(0)) == 1;
+  enum { __exists = sizeof(_Call::template __compiles<typename __retyped<_Tried>::type...>(0)) == 1 };
 };
 template <class _Call, class... _Tried, class _Tp, class... _Left>
 struct __rival<_Call, void(_Tried...), _Tp, _Left...> {
-  static const bool __exists = sizeof(_Call::template __compiles<_Tried..., __nvrtcpool_other<_Tp>, _Left...>(0)) == 1 ||
-                               __rival<_Call, void(_Tried..., _Tp), _Left...>::__exists;
+  enum {  // a static member would end up in the binary
+    __exists = sizeof(_Call::template __compiles<_Tried..., __nvrtcpool_other<_Tp>, _Left...>(0)) == 1 ||
+               __rival<_Call, void(_Tried..., _Tp), _Left...>::__exists
+  };
 };
 template <class _Call, class... _All> __device__ __rival<_Call, void(), _All...> __rival_for(_All...);
 }  // namespace __nvrtcpool_string
