@@ -160,6 +160,17 @@ def test_a_job_is_one_job_though_only_one_architecture_reads_a_relative_path(mak
     check_serves(make_pool, "../all.pack", job)
 
 
+@pytest.mark.parametrize("operand", ["v.h", "./v.h"])
+def test_a_job_stays_two_if_only_one_of_its_folders_has_a_header(make_pool, operand):
+    top = write_files("top", {"a/other.h": "", "b/v.h": "#define VALUE 2", "lib/v.h": "#define VALUE 1"})
+    job = Job(f'#include "{operand}"{KERNEL}', name="k.cu", include_dirs=[top / "lib"])
+    for folder in "ab":
+        os.chdir(top / folder)
+        make_pool().pack([job], f"../{folder}.pack")
+    assert invoke("pack", "../a.pack", "../b.pack", "-o", "../all.pack").returncode == 0
+    assert len(jobs_in("../all.pack")) == 2
+
+
 def test_two_files_stay_two_though_their_paths_look_like_one(make_pool):
     includes, files = ONLY_IN_PLACE["a path that climbs out of a link"]
     job = project(f'{includes}\n#if __CUDA_ARCH__ < 900\n#include "old.h"\n#endif', files | {"src/old.h": ""})

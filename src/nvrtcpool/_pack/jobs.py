@@ -101,8 +101,8 @@ class Tree:
         return texts
 
     def _lacks_a_path_of(self, other: "Tree") -> bool:
-        absent = tuple(f"{path}/" for path in self.absent)
-        return any(f"{path}/".startswith(absent) for path in (*other.files, *other.folders))
+        absent = tuple(f"{os.path.normpath(path)}/" for path in self.absent)
+        return any(f"{os.path.normpath(path)}/".startswith(absent) for path in (*other.files, *other.folders))
 
 
 @dataclass(frozen=True, kw_only=True)
