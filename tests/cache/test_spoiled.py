@@ -50,6 +50,14 @@ def test_one_that_reused_a_precompiled_header_misses(make_pool, aged):
     assert [pool.compile(COSTLY + STORE).cached for _ in range(2)] == [False, True]
 
 
+def test_one_without_its_lto_ir_misses(make_pool, aged):
+    pool = make_pool(options=["-dlto"])
+    pool.compile(tiny(0))
+    entry = aged(lambda entry: entry._replace(outputs={}))  # as NVRTC 11's was kept
+    assert "LTO IR" in fault_in(entry, pool._resolver.resolve(Job(tiny(0))))
+    assert pool.compile(tiny(0)).ltoir
+
+
 def test_a_link_misses(make_pool, aged):
     pool = make_pool()
     pool.link([part := pool.compile(tiny(0))])

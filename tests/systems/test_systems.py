@@ -6,9 +6,6 @@ import subprocess
 import pytest
 
 import nvrtcpool
-from nvrtcpool._cache import Miss
-from nvrtcpool._pool.config import PoolConfig
-from nvrtcpool_worker.common import wire
 from running import RUN, build, calling_nvrtc, output_of, with_nvrtc
 from support import CRASH, ROOT, tiny
 
@@ -74,10 +71,5 @@ def test_nvrtc_11_gives_its_lto_ir():
     script = "print(compile(program := create(tiny(0)), '-arch=compute_80', '-dlto'), get(program, 'NVVM').hex())"
     status, output, _ = output_of(*calling_nvrtc(script, library))
     assert status == 0 and len(output) > 1000 and output_of(*RUN, *calling_nvrtc(script, library)) == (0, output, "")
-
-    config = PoolConfig(arch="compute_80", nvrtc=library)  # an earlier release kept such a result without its bytes
-    job = config.resolver.resolve(nvrtcpool.Job(tiny(0), name="k.cu", options=["-dlto"]))
-    config.table.put(key := config.keys.of(job), job, wire.Result(None, "", {}, {}, 1.0, ()))
-    assert isinstance(config.table.get(key, job), Miss)
     with nvrtcpool.Pool(1, arch="compute_80", nvrtc=library) as pool:
         assert pool.compile(tiny(0), name="k.cu", options=["-dlto"]).ltoir
