@@ -122,7 +122,7 @@ def agreed_arch(arch: object, options: Given) -> str | None:
 
 
 def without_automatic_pch(flags: list[Flag]) -> tuple[list[Flag], bool]:
-    """The other flags, and whether `--pch` was there. Workers would leave its files behind, or clash over them."""
+    """The other flags, and whether `--pch` was there. NVRTC's precompiled headers can change a binary's bytes."""
     explicit = any(flag.facts.pch == "file" for flag in flags)
     others = [flag for flag in flags if flag.name != "pch" and (explicit or flag.facts.pch != "setting")]
     return others, not explicit and any(flag.name == "pch" for flag in flags)

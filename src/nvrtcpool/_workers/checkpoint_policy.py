@@ -204,7 +204,7 @@ def _request(job: Submission) -> wire.Compile:
 
 def _checkpoint(job: Submission, outline: Outline, cut: int, swept: set[str], *, cautious: bool = False) -> Checkpoint:
     park = wire.Park(_request(job), cut, tuple(sorted(swept - {wire.NAME_LENGTH})), cautious)
-    return Checkpoint(outline, park, job.timeout, job.lane._replace(flags=job.job.settings.lane), job.ticket)
+    return Checkpoint(outline, park, job.timeout, job.lane, job.ticket)
 
 
 def _deeper_cuts(outline: Outline, fitting: list[Checkpoint]) -> list[int]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Literal, NamedTuple, TypeAlias
 
-from nvrtcpool_worker.common.wire import Compile, Result
+from nvrtcpool_worker.common.wire import Result
 
 from .._base.errors import Error
 from .._cache import Claim, Verdict
@@ -81,8 +81,7 @@ class Submission:
 
     def __post_init__(self) -> None:
         job = self.job
-        holds_files = isinstance(job.request, Compile) and job.request.pch  # so its worker can be no checkpoint
-        self.lane, self.timeout = Lane(job.toolkit.nvrtc, job.settings.lane + " --pch" * holds_files), job.timeout
+        self.lane, self.timeout = Lane(job.toolkit.nvrtc, job.settings.lane), job.timeout
 
 
 class Jobs:
