@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nvrtcpool_worker.common import flags
+from nvrtcpool_worker.common.flag_table import DEFAULT_MATH, FAST_MATH
 
 from .._base.errors import ToolUnavailable
 
 _INSTALL = "nvidia-nvfatbin (CUDA 12: nvidia-nvfatbin-cu12) and a recent cuda-bindings"
-_MATH = {"ftz": False, "prec-div": True, "prec-sqrt": True, "fmad": True}  # the defaults
-_FAST_MATH = {"ftz": True, "prec-div": False, "prec-sqrt": False, "fmad": True}
 
 
 class Code(NamedTuple):
@@ -60,6 +59,6 @@ def _for_linker(given: Sequence[flags.Flag]) -> Iterator[str]:
         yield f"-split-compile {last['split-compile']}"
     if "generate-line-info" in last:
         yield "-generate-line-info"
-    for name, default in (_FAST_MATH if "use_fast_math" in last else _MATH).items():
-        is_on = last[name] == "true" if name in last else default
+    for name, default in (FAST_MATH if "use_fast_math" in last else DEFAULT_MATH).items():
+        is_on = last.get(name, default) == "true"
         yield f"-{name.replace('-', '_')}={is_on:d}"

@@ -8,15 +8,15 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from nvrtcpool_worker.common.flag_table import LINKER, NVRTC
+from nvrtcpool_worker.common.flag_table import DEFAULT_MATH, FAST_MATH, LINKER, NVRTC
 from nvrtcpool_worker.common.flags import Flag, parse, ptxas_word, spell
 
 from .._base.errors import ConfigError
 from .overrides import overrides, without_lists
 from .settings import Given, overruled, parse_options, switched_off
 
-_FAST_MATH = parse(["--ftz=true", "--prec-div=false", "--prec-sqrt=false", "--fmad=true"])
-_DEFAULTS = {("ftz", "false"), ("prec-div", "true"), ("prec-sqrt", "true"), ("fmad", "true"), ("opt-level", "3")}
+_FAST_MATH = parse([f"--{name}={value}" for name, value in FAST_MATH.items()])
+_DEFAULTS = {*DEFAULT_MATH.items(), ("opt-level", "3")}
 _REPEATABLE = ("-Xptxas", "-kernels-used", "-variables-used")
 
 

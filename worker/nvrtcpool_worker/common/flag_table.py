@@ -19,6 +19,10 @@ from typing import NamedTuple
 
 WORKER, CHECKPOINT, MINIMAL, CACHE, LINK, REPLAY = "WCMKLR"
 
+# The values of the floating-point flags that a job does not give, without and with --use_fast_math.
+DEFAULT_MATH = {"ftz": "false", "prec-div": "true", "prec-sqrt": "true", "fmad": "true"}
+FAST_MATH = {"ftz": "true", "prec-div": "false", "prec-sqrt": "false", "fmad": "true"}
+
 
 class Facts(NamedTuple):
     safe: str
@@ -29,7 +33,6 @@ class Facts(NamedTuple):
     adds: bool = False  # it adds up, and so displaces nothing
     lines: bool = False  # the outputs have line tables
     paths: bool = False  # the outputs hold the working directory
-    inner_names: bool = False  # the outputs hold the front end's own names, which count what it has read so far
     pipeline: bool = False  # beside -G it chooses another pipeline, which an earlier job's flags could have altered
     pch: str = ""  # it names a precompiled header's "file", or is a "setting" of precompiled headers
     writes: str = ""  # the file that it writes, with {} for the value
@@ -49,12 +52,12 @@ WC.K.R bool  relocatable-device-code -rdc      sets=rdc
 WC.K.R bool  relocatable-device-code=true      sets=rdc ptxas=--compile-only
 WC.K.R -     extensible-whole-program -ewp
 ...K.R -     tile-preview
-...K.R -     enable-tile                       since=13.3 paths inner_names
-...K.R -     tile-only                         paths inner_names
+...K.R -     enable-tile                       since=13.3 paths
+...K.R -     tile-only                         paths
 ...K.R -     simt-only
 ...K.R -     default-tile
 ...K.R -     diagnose-implicit-tile-var
-...K.R -     device-debug -G  sets=optimization lines paths inner_names link=-g ptxas=--device-debug baked
+...K.R -     device-debug -G  sets=optimization lines paths link=-g ptxas=--device-debug baked
 WCMKLR -     generate-line-info -lineinfo  sets=lineinfo lines paths link=-lineinfo ptxas=--generate-line-info optional
 WC.K.R word  dopt                              pipeline
 .CMK.R word  Ofast-compile -Ofc                since=12.5 sets=optimization link=-Ofc={} ptxas=--Ofast-compile={}
@@ -71,9 +74,9 @@ WCMK.R bool  fmad                              link=-fma={} ptxas=--fmad={} bake
 WCMK.R -     use_fast_math
 WCMK.R -     extra-device-vectorization
 ...K.R bool  modify-stack-limit
-W..K.R -     dlink-time-opt -dlto              paths inner_names pipeline link=-lto local
-...K.R -     gen-opt-lto                       paths inner_names
-...K.R -     optix-ir                          paths inner_names
+W..K.R -     dlink-time-opt -dlto              paths pipeline link=-lto local
+...K.R -     gen-opt-lto                       paths
+...K.R -     optix-ir                          paths
 WC.K.R word  jump-table-density -jtd           since=12.3 link=-jump-table-density={}
 WC.K.R bool  device-stack-protector  since=12.6 link=--device-stack-protector=true ptxas=--device-stack-protector=true
 WC.K.R bool  device-stack-protector=false      since=12.6
