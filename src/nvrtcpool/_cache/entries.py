@@ -57,6 +57,10 @@ class Entry(NamedTuple):
         groups = list(zip(starts, self.dependencies, strict=True))[first_root:]
         return [(start + path, digest, signature) for start, group in groups for path, digest, signature in group]
 
+    def own_headers(self, job: ResolvedJob) -> list[wire.Dependency]:
+        """The user's files that the compile read."""
+        return [item for item in self.files_from(job, folders_of(job).toolkit_roots) if files.is_contents(item[1])]
+
 
 # Why an entry of an earlier revision must not serve the job, or None.
 Suspicion = Callable[[Entry, ResolvedJob], str | None]
@@ -114,8 +118,7 @@ def _is_verbatim(job: ResolvedJob) -> bool:
 
 
 def _result(entry: Entry, key: str, job: ResolvedJob) -> wire.Result:
-    own = entry.files_from(job, folders_of(job).toolkit_roots)
-    read = tuple(path for path, digest, _ in own if files.is_contents(digest))
+    read = tuple(path for path, _, _ in entry.own_headers(job))
     dependencies = tuple(entry.files_from(job)) if job.for_pack else None
     status = FAILED if entry.key != key and entry.key == failure_key(key) else None
     made = entry.log, entry.outputs, entry.lowered_names, entry.seconds, dependencies, entry.method, entry.explanation

@@ -38,7 +38,7 @@ def doubt_about(entry: Entry, job: ResolvedJob) -> str | None:
         return fault
     if job.settings.records_paths or _shows_a_variable(entry):
         return "did not key it by the environment"
-    own = _own_headers(entry, job)
+    own = entry.own_headers(job)
     if len({digest for _, digest, _ in own}) < len(own) and not all(signature for _, _, signature in own):
         return "did not tell a link from a copy"
     folders = folders_of(job)
@@ -50,10 +50,6 @@ def doubt_about(entry: Entry, job: ResolvedJob) -> str | None:
         if not all(os.path.isdir(f"{root}/{parent}") for parent in parents if parent):
             return "took it from a Ray node without comparing the node's headers"
     return None
-
-
-def _own_headers(entry: Entry, job: ResolvedJob) -> list[wire.Dependency]:
-    return [item for item in entry.files_from(job, folders_of(job).toolkit_roots) if files.is_contents(item[1])]
 
 
 def _has_another_name(entry: Entry, name: str) -> bool:
@@ -69,7 +65,7 @@ def _wants_lto(job: ResolvedJob) -> bool:
 
 
 def _may_lack_a_probe(entry: Entry, job: ResolvedJob, request: wire.Compile) -> bool:
-    own = _own_headers(entry, job)
+    own = entry.own_headers(job)
     try:
         scans = [files.hidden_inputs_in(os.path.join(job.directory, path), digest) for path, digest, _ in own]
     except OSError:

@@ -86,7 +86,7 @@ def as_found_here(result: wire.Result, job: ResolvedJob) -> tuple[wire.Result, s
     assert isinstance(request, wire.Compile)
     if listed is None:
         return result, None
-    here = tuple(files.look_again(item, request.directory) for item in listed)
+    here = tuple((path, *files.look_again(os.path.join(request.directory, path), digest)) for path, digest, _ in listed)
     for (path, theirs, _), (_, ours, _) in zip(listed, here, strict=True):
         if ours != theirs and files.is_contents(ours) and files.in_toolkit(path, request.toolkit_dirs):
             return result._replace(dependencies=None), path

@@ -86,10 +86,9 @@ def which_file(signature: Signature) -> Signature:
     return signature[:2]
 
 
-def look_again(dependency: Dependency, directory: str) -> Dependency:
-    """The dependency as it is now. A relative path starts from `directory`."""
-    path, digest, _ = dependency
-    return path, *(look if is_contents(digest) else look_without_reading)(os.path.join(directory, path))
+def look_again(path: str, digest: bytes) -> tuple[bytes, Signature | None]:
+    """As `look`, for a path that had this digest. A file is read only if its contents counted."""
+    return look(path) if is_contents(digest) else look_without_reading(path)
 
 
 def unchanged(dependencies: Sequence[Dependency], directory: str) -> bool:
@@ -105,10 +104,10 @@ def first_change(dependencies: Sequence[Dependency], directory: str) -> str | No
             if os.access(full, os.F_OK):
                 return full
         elif not (signature and _has_signature(full, signature)):
-            if (found := look_again(dependencies[index], directory))[1] != digest:
+            if (found := look_again(full, digest))[0] != digest:
                 return full
             if signature:
-                now[index] = found
+                now[index] = path, *found
     relinked = _first_relinked(dependencies, now)
     return relinked and os.path.join(directory, relinked)
 
