@@ -14,6 +14,7 @@ import pytest
 from command import invoke
 from nvrtcpool import CompileError, ConfigError, Job
 from nvrtcpool._base.files import Output, write_output
+from nvrtcpool.sweep import Space, sweep
 from packing import write_files
 from support import HERE, environment, run_host
 
@@ -222,6 +223,12 @@ def test_a_failure_is_not_saved_over_its_own_files(pool, name):
     with pytest.raises(ConfigError, match="would be overwritten"):
         outcome.error.save(name)
     assert Path(name).read_text() == FILES[name]
+
+
+def test_a_sweep_from_python_keeps_a_header_that_only_a_late_configuration_reads(pool):
+    with pytest.raises(ConfigError, match=r"table\.csv is a header"):
+        list(sweep(pool, Job.from_file("late.cu"), Space({"N": range(1, 10)}), report="table.csv"))
+    assert Path("table.csv").read_text() == FILES["table.csv"]
 
 
 def test_a_sweeps_folder_may_not_lead_to_its_source():

@@ -11,9 +11,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from nvrtcpool_worker.common.wire import Compile
-
-from .. import ConfigError, Job, Pool
+from .. import ConfigError, Pool
 from .._base.places import Places
 from .._joblog import writer
 from .._pool.base import BasePool
@@ -121,18 +119,6 @@ def places_of(given: Namespace) -> Places:
     else:  # as an input it is kept from other outputs, yet a variable that names a source stops no command
         places.reads("the log", os.environ.get(writer.VARIABLE))
     return places
-
-
-def headers_named(pool: BasePool, job: Job, *, guess: bool) -> list[str]:
-    """The job's headers, before it is compiled. With `guess`, also the files that a macro may name."""
-    from .._bundle import snapshot  # which few commands need
-
-    request = pool._resolver.resolve(job).request
-    assert isinstance(request, Compile)
-    found = snapshot.take(search := snapshot.Search.of(request), guess=guess)
-    if guess and found.dependencies is not None:  # no include is computed, so a mere mention names no header
-        found = snapshot.take(search, guess=False)
-    return [os.path.join(request.directory, path) for path in found.files]
 
 
 def configure_log(given: Namespace) -> None:

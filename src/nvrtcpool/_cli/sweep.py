@@ -84,8 +84,8 @@ def sweep(
 
     findings = Findings()
     with shared.open_pool(given, has_fallbacks=False) as pool:
-        if any(map(os.path.exists, (*written, report or ""))):  # long before the last job has read its headers
-            places.reads("a header", *shared.headers_named(pool, replace(job, arch=archs[0]), guess=bool(written)))
+        if any(map(os.path.exists, written)):
+            places.reads("a header", *pool._headers_named(replace(job, arch=archs[0]), guess=True))
         try:
             with progress(count and count * len(archs)) as advance:
 

@@ -1,5 +1,6 @@
 """The ways to hand in a job, which every kind of pool shares. Each resolves the job and passes it to the engine."""
 
+import os
 import queue
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -8,6 +9,8 @@ from contextlib import suppress
 from itertools import islice
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from nvrtcpool_worker.common.wire import Compile
 
 from .._base import per_process
 from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
@@ -128,6 +131,17 @@ class BasePool:
         from .fingerprints import Fingerprints
 
         return Fingerprints(self._config)
+
+    def _headers_named(self, job: Job, *, guess: bool = False) -> list[str]:
+        """The job's headers, before it is compiled. With `guess`, also the files that a macro may name."""
+        from .._bundle import snapshot  # which few programs need
+
+        request = self._resolver.resolve(job).request
+        assert isinstance(request, Compile)
+        found = snapshot.take(search := snapshot.Search.of(request), guess=guess)
+        if guess and found.dependencies is not None:  # no include is computed, so a mere mention names no header
+            found = snapshot.take(search, guess=False)
+        return [os.path.join(request.directory, path) for path in found.files]
 
     def _settler(self) -> Settler:
         if self._closed:

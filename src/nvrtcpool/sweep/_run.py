@@ -81,6 +81,8 @@ def sweep(
     targets = _architectures(pool, job, [archs] if isinstance(archs, (str, int)) else archs)
     folder = None if out is None else Path(out)
     job = replace(job, arch=targets[0])
+    if report is not None and Path(report).exists():  # it is replaced long before the last job has read its headers
+        places.reads("a header", *_headers_named(pool, job))
     recipe = Recipe(
         job,
         space,
@@ -210,6 +212,14 @@ class _Sweep:
                     archs.add(arch)
                     yield replace(row, fingerprint=now)
         self._accepted_archs |= archs  # only now, since the earlier report must stay until all its failures are copied
+
+
+def _headers_named(pool: AnyPool, job: Job) -> list[str]:
+    """Only our own pools can tell. A job that they refuse is refused again, when it is compiled."""
+    try:
+        return getattr(pool, "_headers_named", lambda _: [])(job)
+    except ConfigError:
+        return []
 
 
 def _architectures(pool: AnyPool, job: Job, archs: Sequence[str | int]) -> list[str]:
