@@ -24,6 +24,7 @@ FILES = {
     "b.cu": "__global__ void b() {}",
     "bad.cu": '#include "w.h"\n#error always',
     "late.cu": '#if N == 9\n#include "table.csv"\n#endif\n__global__ void k() {}',
+    "late_named.cu": '#define TABLE "table.csv"\n#if N == 9\n#include TABLE\n#endif\n__global__ void k() {}',
     "named.cu": "#include N\n__global__ void k() {}",
     **dict.fromkeys(("v.h", "w.h", "table.csv"), "// a header\n"),
     "empty.h": "",
@@ -225,9 +226,10 @@ def test_a_failure_is_not_saved_over_its_own_files(pool, name):
     assert Path(name).read_text() == FILES[name]
 
 
-def test_a_sweep_from_python_keeps_a_header_that_only_a_late_configuration_reads(pool):
+@pytest.mark.parametrize("name", ["late.cu", "late_named.cu"])
+def test_a_sweep_from_python_keeps_a_header_that_only_a_late_configuration_reads(pool, name):
     with pytest.raises(ConfigError, match=r"table\.csv is a header"):
-        list(sweep(pool, Job.from_file("late.cu"), Space({"N": range(1, 10)}), report="table.csv"))
+        list(sweep(pool, Job.from_file(name), Space({"N": range(1, 10)}), report="table.csv"))
     assert Path("table.csv").read_text() == FILES["table.csv"]
 
 

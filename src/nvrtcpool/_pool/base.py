@@ -132,15 +132,15 @@ class BasePool:
 
         return Fingerprints(self._config)
 
-    def _headers_named(self, job: Job, *, guess: bool = False) -> list[str]:
-        """The job's headers, before it is compiled. With `guess`, also the files that a macro may name."""
+    def _headers_named(self, job: Job) -> list[str]:
+        """The job's headers, before it is compiled, with the files that a macro in an include may name."""
         from .._bundle import snapshot  # which few programs need
 
         request = self._resolver.resolve(job).request
         assert isinstance(request, Compile)
-        found = snapshot.take(search := snapshot.Search.of(request), guess=guess)
-        if guess and found.dependencies is not None:  # no include is computed, so a mere mention names no header
-            found = snapshot.take(search, guess=False)
+        found = snapshot.take(search := snapshot.Search.of(request), guess=False)
+        if found.computed:  # otherwise a mere mention names no header
+            found = snapshot.take(search)
         return [os.path.join(request.directory, path) for path in found.files]
 
     def _settler(self) -> Settler:
