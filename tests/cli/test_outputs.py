@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -198,6 +199,7 @@ def test_no_output_may_be_an_input(bundle, line, message):
     before = contents()
     done = invoke(command, *(["--arch", "90"] if command in ("compile", "sweep", "pack") else []), *rest)
     assert done.returncode == 2 and message in done.stderr and contents() == before
+    assert "The report is in" not in done.stdout
 
 
 def test_a_file_that_a_source_only_mentions_may_be_an_output():
@@ -226,11 +228,36 @@ def test_a_failure_is_not_saved_over_its_own_files(pool, name):
     assert Path(name).read_text() == FILES[name]
 
 
-@pytest.mark.parametrize("name", ["late.cu", "late_named.cu"])
-def test_a_sweep_from_python_keeps_a_header_that_only_a_late_configuration_reads(pool, name):
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("late.cu", range(1, 10)), ("late_named.cu", range(1, 10)), ("named.cu", ['"v.h"', '"w.h"', '"table.csv"'])],
+)
+def test_a_sweep_from_python_keeps_a_header_that_only_a_late_configuration_reads(pool, name, values):
+    before = contents()
+    rows = sweep(pool, Job.from_file(name), Space({"N": values}), report="table.csv")
     with pytest.raises(ConfigError, match=r"table\.csv is a header"):
-        list(sweep(pool, Job.from_file(name), Space({"N": range(1, 10)}), report="table.csv"))
-    assert Path("table.csv").read_text() == FILES["table.csv"]
+        list(rows)
+    assert contents() == before
+
+
+def test_only_a_sweep_that_ends_replaces_a_file_that_is_no_report(pool):
+    arguments = pool, Job.from_file("b.cu"), Space({"N": [1, 2]})
+    before = contents()
+    with closing(sweep(*arguments, report="table.csv")) as rows:
+        next(rows)
+    assert contents() == before
+    list(sweep(*arguments, report="table.csv"))
+    assert len(Path("table.csv").read_text().splitlines()) == 3
+
+
+@pytest.mark.parametrize("report", ["r.csv", "r.jsonl", "r.html"])
+@pytest.mark.parametrize("keep", [None, "registers < 0"])
+def test_an_earlier_report_is_replaced_at_once_though_a_macro_mentions_it(pool, report, keep):
+    job = Job(f'#define RESULTS "{report}"\n#ifdef CONFIG\n#include CONFIG\n#endif\n__global__ void k() {{}}')
+    list(sweep(pool, job, Space({"N": [1]}), report=report, keep=keep))
+    with closing(sweep(pool, job, Space({"N": [123456, 1234567]}), report=report)) as rows:
+        next(rows)
+        assert "123456" in Path(report).read_text()
 
 
 def test_a_sweeps_folder_may_not_lead_to_its_source():

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from ..sweep import Row, Space, Summary
+from ..sweep._report import may_be_a_header
 from .terminal import count_of, say, show_table, tally
 
 _CAUSES_SHOWN = 10
@@ -50,7 +51,7 @@ class Findings:
             show_table(columns, map(_cells, best))
         if summary.duplicates:
             say(f"\n{summary.duplicates:,} of {summary.counts['ok']:,} binaries are duplicates of another")
-        if report:
+        if report and not may_be_a_header(report):  # a sweep that is cut short leaves such a file alone
             say(f"\nThe report is in {report}")
 
 

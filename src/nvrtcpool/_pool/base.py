@@ -138,9 +138,10 @@ class BasePool:
 
         request = self._resolver.resolve(job).request
         assert isinstance(request, Compile)
-        found = snapshot.take(search := snapshot.Search.of(request), guess=False)
-        if found.computed:  # otherwise a mere mention names no header
-            found = snapshot.take(search)
+        search = snapshot.Search.of(request)
+        found = snapshot.take(search, guess=False)
+        if found.computed:  # only then can a name in a string or a macro be a header's
+            found = snapshot.take(search, guess=True)
         return [os.path.join(request.directory, path) for path in found.files]
 
     def _settler(self) -> Settler:

@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from .. import ConfigError
 from .._base.files import Output
+from ._row import is_report
 from ._text import INVISIBLE, open_text
 
 Record = dict[str, Any]
@@ -69,6 +70,16 @@ def read(path: Path) -> Iterator[Record]:
             values = _json_lines(file)
             head: Record = next(values, {"params": [], "columns": []})
             yield from (dict(zip(head["params"] + head["columns"], cells, strict=False)) for cells in values)
+
+
+def may_be_a_header(path: Path) -> bool:
+    """Whether a report's place holds a file with other contents, which a compile may need."""
+    if not (path.is_file() and path.stat().st_size):
+        return False
+    with path.open(encoding="latin-1") as file:
+        if format_of(path) == ".html":
+            return _ROWS_BEGIN not in file
+        return not is_report(re.findall(r"\w+", file.readline()))
 
 
 def _cell(value: object) -> object:

@@ -23,6 +23,7 @@ class Records(ExitStack):
         self._writers: dict[Path, _report.Writer] = {}
         self._outputs: list[Output] = []
         self._is_published = False
+        self._may_be_a_header = _report.may_be_a_header(report)
         report.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as undo:
             undo.push(self)
@@ -44,6 +45,11 @@ class Records(ExitStack):
             if left_out_of(self._report) not in self._writers:
                 left_out_of(self._report).unlink(missing_ok=True)
             self._is_published = True
+
+    def publish_early(self) -> None:
+        """Publishes before every job has been compiled, unless one of the rest may need the file."""
+        if not self._may_be_a_header:
+            self.publish()
 
     def _open(self, path: Path) -> _report.Writer:
         self._outputs.append(output := self.enter_context(Output(path)))
