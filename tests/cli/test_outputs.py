@@ -182,7 +182,9 @@ def test_make_cannot_take_a_link_that_was_cut_for_up_to_date(tmp_path):
         ("sweep k.cu --configs c.csv --sample 1 --report hard.csv", "hard.csv is the file of configurations"),
         ("sweep k.cu --param N=1 --report source.csv", "source.csv is a source"),
         ("sweep late.cu --param N=1..9 --report table.csv", "table.csv is a header"),
+        ("sweep late.cu --param N=1 --report table.csv", "table.csv is a header"),
         ("""sweep named.cu --param 'N="table.csv"' --report table.csv""", "table.csv is a header"),
+        ("""sweep named.cu -j1 --param 'N="v.h","table.csv"' --report table.csv""", "table.csv is a header"),
         ("sweep k.cu --param N=1 --report r.jsonl --log r.jsonl", "the log and the report would both be written"),
         ("sweep k.cu --param N=1 --log v.h", "the file is no job log"),
         ("pack k.cu -o empty.h", "empty.h is a header"),
@@ -234,14 +236,15 @@ def test_a_failure_is_not_saved_over_its_own_files(pool, name):
 )
 def test_a_sweep_from_python_keeps_a_header_that_only_a_late_configuration_reads(pool, name, values):
     before = contents()
-    rows = sweep(pool, Job.from_file(name), Space({"N": values}), report="table.csv")
     with pytest.raises(ConfigError, match=r"table\.csv is a header"):
-        list(rows)
+        list(sweep(pool, Job.from_file(name), Space({"N": values}), report="table.csv"))
     assert contents() == before
 
 
-def test_only_a_sweep_that_ends_replaces_a_file_that_is_no_report(pool):
+@pytest.mark.parametrize("old", [b"\n", b"// arch, status, registers\n", b"\xff\xfe\0\xd8\0", b"\x7fELF\0\0\0"])
+def test_only_a_sweep_that_ends_replaces_a_file_that_is_not_a_report(pool, old):
     arguments = pool, Job.from_file("b.cu"), Space({"N": [1, 2]})
+    Path("table.csv").write_bytes(old)
     before = contents()
     with closing(sweep(*arguments, report="table.csv")) as rows:
         next(rows)

@@ -44,7 +44,6 @@ class Snapshot:
     looked_at: dict[str, bytes]  # every path that was looked at, with its digest
     # The same paths, if the search finds the same again for as long as they are unchanged.
     dependencies: tuple[Dependency, ...] | None
-    computed: bool  # a macro may name a file
 
 
 @dataclass(frozen=True)
@@ -144,8 +143,7 @@ def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Sna
     if computed and guess:
         follow(list(_likely_headers(search)))
     listed = tuple((path, *seen[path]) for path in sorted(seen))
-    looked_at = {path: digest for path, digest, _ in listed}
-    return Snapshot(own, looked_at, None if computed and guess else listed, computed)
+    return Snapshot(own, {path: digest for path, digest, _ in listed}, None if computed and guess else listed)
 
 
 def _mentioned(text: bytes) -> list[str]:

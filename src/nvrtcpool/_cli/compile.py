@@ -54,7 +54,7 @@ def compile(words: Sequence[str]) -> int:
     rules: list[str] | None = [] if given.depfile and len(sources) > 1 else None  # if one file gets all of them
     with shared.open_pool(given) as pool, progress(len(jobs)) as advance:
         for job in jobs if any(map(os.path.exists, written)) else ():
-            places.reads("a header", *pool._headers_named(job))
+            places.reads("a header", *pool._headers_named(job, guess=True))
         for outcome in pool.map(jobs, ordered=False):
             places.reads("a header", *headers_read(outcome))
             source: _Source = outcome.job.tag

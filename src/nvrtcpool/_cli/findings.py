@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from ..sweep import Row, Space, Summary
-from ..sweep._report import may_be_a_header
+from ..sweep._report import holds_something_else
 from .terminal import count_of, say, show_table, tally
 
 _CAUSES_SHOWN = 10
@@ -51,7 +51,9 @@ class Findings:
             show_table(columns, map(_cells, best))
         if summary.duplicates:
             say(f"\n{summary.duplicates:,} of {summary.counts['ok']:,} binaries are duplicates of another")
-        if report and not may_be_a_header(report):  # a sweep that is cut short leaves such a file alone
+        if report and holds_something_else(report):
+            say(f"\nThe sweep was cut short, and {report} is not a report, so it was left as it was")
+        elif report:
             say(f"\nThe report is in {report}")
 
 

@@ -85,7 +85,7 @@ def sweep(
     findings = Findings()
     with shared.open_pool(given, has_fallbacks=False) as pool:
         if any(map(os.path.exists, written)):
-            places.reads("a header", *pool._headers_named(replace(job, arch=archs[0])))
+            places.reads("a header", *pool._headers_named(replace(job, arch=archs[0]), guess=True))
         try:
             with progress(count and count * len(archs)) as advance:
 

@@ -132,16 +132,15 @@ class BasePool:
 
         return Fingerprints(self._config)
 
-    def _headers_named(self, job: Job) -> list[str]:
-        """The job's headers, before it is compiled, with the files that a macro in an include may name."""
+    def _headers_named(self, job: Job, *, guess: bool = False) -> list[str]:
+        """The job's headers, before it is compiled. With `guess`, also the files that a macro may name."""
         from .._bundle import snapshot  # which few programs need
 
         request = self._resolver.resolve(job).request
         assert isinstance(request, Compile)
-        search = snapshot.Search.of(request)
-        found = snapshot.take(search, guess=False)
-        if found.computed:  # only then can a name in a string or a macro be a header's
-            found = snapshot.take(search, guess=True)
+        found = snapshot.take(search := snapshot.Search.of(request), guess=guess)
+        if guess and found.dependencies is not None:  # no include is computed, so a mere mention names no header
+            found = snapshot.take(search, guess=False)
         return [os.path.join(request.directory, path) for path in found.files]
 
     def _settler(self) -> Settler:

@@ -5,7 +5,7 @@ import html
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TextIO
@@ -72,14 +72,16 @@ def read(path: Path) -> Iterator[Record]:
             yield from (dict(zip(head["params"] + head["columns"], cells, strict=False)) for cells in values)
 
 
-def may_be_a_header(path: Path) -> bool:
-    """Whether a report's place holds a file with other contents, which a compile may need."""
+def holds_something_else(path: Path) -> bool:
+    """Whether the file in a report's place is neither empty nor a report."""
     if not (path.is_file() and path.stat().st_size):
         return False
-    with path.open(encoding="latin-1") as file:
-        if format_of(path) == ".html":
-            return _ROWS_BEGIN not in file
-        return not is_report(re.findall(r"\w+", file.readline()))
+    form = format_of(path)
+    with suppress(ValueError, csv.Error), open_text(path) as file:  # it need not even be text
+        if form == ".html":
+            return not any(line == _ROWS_BEGIN for line in file)
+        return not is_report(next(csv.reader(file) if form == ".csv" else read(path), ()))
+    return True
 
 
 def _cell(value: object) -> object:

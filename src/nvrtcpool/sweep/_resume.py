@@ -23,7 +23,7 @@ class Records(ExitStack):
         self._writers: dict[Path, _report.Writer] = {}
         self._outputs: list[Output] = []
         self._is_published = False
-        self._may_be_a_header = _report.may_be_a_header(report)
+        self._may_be_a_header = _report.holds_something_else(report)
         report.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as undo:
             undo.push(self)
@@ -47,7 +47,7 @@ class Records(ExitStack):
             self._is_published = True
 
     def publish_early(self) -> None:
-        """Publishes before every job has been compiled, unless one of the rest may need the file."""
+        """Publishes before every job has been compiled, unless one of the rest may read the file as a header."""
         if not self._may_be_a_header:
             self.publish()
 

@@ -63,8 +63,8 @@ def sweep(
         kernel: Whose resources to report. By default the first name expression's, else the kernel that the
             parameters change most.
         out: A folder for the binaries, each failure's log, and a bundle of each crash, time-out and memory error.
-        report: A .csv, .jsonl or .html file, which is valid however the sweep ends. If a file of that name is no
-            report, only a sweep that runs to its end replaces it, and only if no job has read it as a header.
+        report: A .csv, .jsonl or .html file, which is valid however the sweep ends. But a file that holds something
+            other than a report is replaced only by a sweep that runs to its end.
         resume: Whether to repeat the failures in an existing `report` rather than compile them again. A failure
             is compiled again if its source, headers, flags, limits or NVRTC have changed, or if `out` lacks its files.
         keep: A condition such as "registers <= 64". Only rows that meet it are yielded and reported.
@@ -82,6 +82,8 @@ def sweep(
     targets = _architectures(pool, job, [archs] if isinstance(archs, (str, int)) else archs)
     folder = None if out is None else Path(out)
     job = replace(job, arch=targets[0])
+    if report is not None and Path(report).exists():  # jobs may fail or stop before they read it
+        places.reads("a header", *_headers_named(pool, job))
     recipe = Recipe(
         job,
         space,
@@ -211,6 +213,14 @@ class _Sweep:
                     archs.add(arch)
                     yield replace(row, fingerprint=now)
         self._accepted_archs |= archs  # only now, since the earlier report must stay until all its failures are copied
+
+
+def _headers_named(pool: AnyPool, job: Job) -> list[str]:
+    """Only our own pools can tell. A job that they refuse is refused again, when it is compiled."""
+    try:
+        return getattr(pool, "_headers_named", lambda _: [])(job)
+    except ConfigError:
+        return []
 
 
 def _architectures(pool: AnyPool, job: Job, archs: Sequence[str | int]) -> list[str]:
