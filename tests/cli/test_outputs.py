@@ -263,6 +263,14 @@ def test_an_earlier_report_is_replaced_at_once_though_a_macro_mentions_it(pool, 
         assert "123456" in Path(report).read_text()
 
 
+@pytest.mark.parametrize(("title", "separator", "encoding"), [("", ";", "utf-8-sig"), ("Tiles\n\n", "\t", "utf-16")])
+def test_so_is_a_report_that_a_spreadsheet_has_saved(pool, title, separator, encoding):
+    Path("r.csv").write_text(title + (HERE / "formats/report-v3.csv").read_text().replace(",", separator), encoding)
+    with closing(sweep(pool, Job.from_file("b.cu"), Space({"N": [1, 2]}), report="r.csv")) as rows:
+        next(rows)
+        assert Path("r.csv").read_text().startswith("N,arch,status,")
+
+
 def test_a_sweeps_folder_may_not_lead_to_its_source():
     line = ["sweep", "b.cu", "--arch", "90", "--param", "N=1", "--out", "out"]
     assert invoke(*line).returncode == 0

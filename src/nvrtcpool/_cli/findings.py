@@ -14,6 +14,7 @@ _METHODS_SHOWN = 3
 class Findings:
     def __init__(self) -> None:
         self.summary = Summary()
+        self.is_whole = False  # the sweep has run to its end
         self._methods: Counter[tuple[str, str]] = Counter()
         self._kernel = ""
         self._rejected = 0
@@ -51,7 +52,7 @@ class Findings:
             show_table(columns, map(_cells, best))
         if summary.duplicates:
             say(f"\n{summary.duplicates:,} of {summary.counts['ok']:,} binaries are duplicates of another")
-        if report and holds_something_else(report):
+        if report and not self.is_whole and holds_something_else(report):
             say(f"\nThe sweep was cut short, and {report} is not a report, so it was left as it was")
         elif report:
             say(f"\nThe report is in {report}")

@@ -111,6 +111,7 @@ def sweep(
                 with closing(rows):
                     for row in rows:
                         add(row, kept=True)
+                findings.is_whole = True
         finally:
             if findings.summary.counts:
                 findings.show(space, report)

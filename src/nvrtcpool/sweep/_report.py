@@ -73,14 +73,11 @@ def read(path: Path) -> Iterator[Record]:
 
 
 def holds_something_else(path: Path) -> bool:
-    """Whether the file in a report's place is neither empty nor a report."""
+    """Whether the file in a report's place is neither empty nor a report, even one that a spreadsheet has saved."""
     if not (path.is_file() and path.stat().st_size):
         return False
-    form = format_of(path)
-    with suppress(ValueError, csv.Error), open_text(path) as file:  # it need not even be text
-        if form == ".html":
-            return not any(line == _ROWS_BEGIN for line in file)
-        return not is_report(next(csv.reader(file) if form == ".csv" else read(path), ()))
+    with suppress(UnicodeError), open_text(path) as file:  # it need not even be text
+        return not any(line == _ROWS_BEGIN or is_report(re.split(r'[,;\t"\n]', line)) for line in file)
     return True
 
 

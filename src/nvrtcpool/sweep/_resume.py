@@ -1,6 +1,7 @@
 """What one run of a sweep leaves for the next: its report, and the failures that `keep` left out of the report."""
 
 import json
+import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,7 +24,8 @@ class Records(ExitStack):
         self._writers: dict[Path, _report.Writer] = {}
         self._outputs: list[Output] = []
         self._is_published = False
-        self._may_be_a_header = _report.holds_something_else(report)
+        # A read-only file is best heard of at the first row.
+        self._may_be_a_header = os.access(report, os.W_OK) and _report.holds_something_else(report)
         report.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as undo:
             undo.push(self)

@@ -82,7 +82,7 @@ def sweep(
     targets = _architectures(pool, job, [archs] if isinstance(archs, (str, int)) else archs)
     folder = None if out is None else Path(out)
     job = replace(job, arch=targets[0])
-    if report is not None and Path(report).exists():  # jobs may fail or stop before they read it
+    if report is not None and Path(report).exists():  # a header is kept even if no job gets as far as reading it
         places.reads("a header", *_headers_named(pool, job))
     recipe = Recipe(
         job,
