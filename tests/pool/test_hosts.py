@@ -73,14 +73,16 @@ def test_a_dropped_pool_ends_its_work_and_its_threads(cache):
 def test_a_forked_child_has_its_own_workers_and_never_touches_the_parents():
     run_host("""
         from concurrent.futures import wait
-        descriptors = len(os.listdir("/proc/self/fd"))
+        # The thread that prunes the cache may have a folder open at the fork.
+        count = lambda: sum(not os.path.isdir(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd"))
+        descriptors = count()
         with new_pool(2) as pool:
             finished, pending = pool.submit(tiny(0)), pool.submit(HANG)
             outcomes = pool.map(map(tiny, range(10, 20)))
             finished.result(), next(outcomes)
             theirs = {worker.pid for worker in pool.stats().workers}
             if os.fork() == 0:
-                assert len(os.listdir("/proc/self/fd")) == descriptors
+                assert count() == descriptors
                 assert pool.stats().workers == () and finished.result().cubin
                 assert wait([pending]).done and not pending.cancel()
                 for call in (pending.result, outcomes.__next__):
@@ -160,8 +162,10 @@ def test_closed_standard_streams_stay_closed():
     run_host("""
         os.closerange(0, 3)
         pool = new_pool()
-        compiled = pool.compile(tiny(0)).cubin and pool.compile(tiny(0)).cached
-        os._exit(not compiled or [os.open(os.devnull, os.O_RDONLY) for _ in range(3)] != [0, 1, 2])
+        assert pool.compile(tiny(0)).cubin and pool.compile(tiny(0)).cached
+        # The thread that prunes the cache has a folder open now and then, under the lowest free number.
+        wait_until(lambda: not any(os.path.lexists(f"/proc/self/fd/{number}") for number in range(3)))
+        assert pool.stats().workers
     """)
 
 
