@@ -253,6 +253,11 @@ def test_only_a_sweep_that_ends_replaces_a_file_that_is_not_a_report(pool, old):
     assert len(Path("table.csv").read_text().splitlines()) == 3
 
 
+def test_a_sweep_that_is_cut_short_says_that_it_left_such_a_file():
+    done = invoke("sweep", "named.cu", "--arch", "90", "-j1", "--param", 'N="v.h","table.csv"', "--report", "table.csv")
+    assert "table.csv is not a report, so it was left as it was" in done.stdout
+
+
 @pytest.mark.parametrize("report", ["r.csv", "r.jsonl", "r.html"])
 @pytest.mark.parametrize("keep", [None, "registers < 0"])
 def test_an_earlier_report_is_replaced_at_once_though_a_macro_mentions_it(pool, report, keep):
@@ -264,7 +269,7 @@ def test_an_earlier_report_is_replaced_at_once_though_a_macro_mentions_it(pool, 
 
 
 @pytest.mark.parametrize(("title", "separator", "encoding"), [("", ";", "utf-8-sig"), ("Tiles\n\n", "\t", "utf-16")])
-def test_so_is_a_report_that_a_spreadsheet_has_saved(pool, title, separator, encoding):
+def test_a_report_that_a_spreadsheet_has_saved_is_replaced_at_once(pool, title, separator, encoding):
     Path("r.csv").write_text(title + (HERE / "formats/report-v3.csv").read_text().replace(",", separator), encoding)
     with closing(sweep(pool, Job.from_file("b.cu"), Space({"N": [1, 2]}), report="r.csv")) as rows:
         next(rows)

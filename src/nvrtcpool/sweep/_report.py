@@ -73,7 +73,7 @@ def read(path: Path) -> Iterator[Record]:
 
 
 def holds_something_else(path: Path) -> bool:
-    """Whether the file in a report's place is neither empty nor a report, even one that a spreadsheet has saved."""
+    """Whether the file in a report's place is neither empty nor a report. A spreadsheet's copy is a report too."""
     if not (path.is_file() and path.stat().st_size):
         return False
     with suppress(UnicodeError), open_text(path) as file:  # it need not even be text
