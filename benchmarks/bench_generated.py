@@ -20,6 +20,11 @@ def generated(figures, _):
     sources = enumerate(workloads.HEADER_HEAVY["CUB"].replace("REDUCE_WARPS", str(n)) for n in range(1, 9))
     jobs = [{"source": f"// kernel {n}\n{source}", "name": f"k{n}.cu"} for n, source in sources]
     contest(figures, "CUB, 8 jobs with a name and a banner each", jobs, "in process", "one at a time", rounds=3)
+    for flag in ("-dlto", "-G"):
+        jobs = [{"source": workloads.cub_with_lambda(n), "flags": [flag]} for n in range(8)]
+        contest(figures, f"CUB, 8 jobs with a lambda, {flag}", jobs, "in process", "one at a time", rounds=3)
+    jobs = [{"source": workloads.after_prelude(n)} for n in range(8)]
+    contest(figures, "8 kernels after a prelude of 3,000 lines", jobs, "in process", "one at a time", rounds=5)
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(locate()[1][0], folder, ignore=shutil.ignore_patterns("cccl"), dirs_exist_ok=True)
         jobs = [{"source": _HALF % n, "flags": [f"-I{folder}"]} for n in range(12)]
@@ -33,8 +38,8 @@ def precompiled(figures, _):
     for title, name, flags in (
         ("one name", "kernel.cu", []),
         ("a name each", "k{}.cu", []),
-        ("a flag that allows no checkpoint", "k{}.cu", ["--split-compile=1"]),
-        ("-G", "k{}.cu", ["-G"]),
+        ("one name, -G", "kernel.cu", ["-G"]),
+        ("a name each, -G", "k{}.cu", ["-G"]),
     ):
         jobs = [{"source": each, "name": name.format(n), "flags": ["--pch", *flags]} for n, each in enumerate(sources)]
         runs = [[_whole_program(jobs, wrapper) for wrapper in ((), RUN)] for _ in range(3)]
@@ -43,7 +48,7 @@ def precompiled(figures, _):
 
 
 def recorded(figures, _):
-    """RECORDED_JOBS names a file with a job on each line: a JSON object of `source`, `name`, `arch` and `flags`."""
+    """RECORDED_JOBS names a file with a job on each line: a JSON object of the arguments of `Direct.compile`."""
     jobs = list(map(json.loads, Path(os.environ["RECORDED_JOBS"]).read_text().splitlines()))
     contest(figures, f"{len(jobs)} recorded jobs", jobs, "in process", "one at a time", rounds=3)
 

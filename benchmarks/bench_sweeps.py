@@ -16,6 +16,8 @@ from direct import Direct, locate
 from harness import new_pool
 from nvrtcpool._base.machine import usable_cpus
 
+_MANY = "typedef float T{};", "#define M{} 1"
+
 
 def cub(figures, _):
     cores = usable_cpus()
@@ -47,6 +49,7 @@ def worst_cases(figures, _):
     cheap = [{"source": f'#include "a.h"\n{workloads.tiny(n)}', "headers": {"a.h": ""}} for n in range(20 * cores)]
     unlike = [job | {"source": f"struct S{n};\n{source}"} for n, job in enumerate(sweep(8))]
     for title, jobs, how in (
+        *((f"four jobs with 20,000 lines like {line.format(0)}", _with_many(line), "map") for line in _MANY),
         ("one job", sweep(1), "map"),
         ("two jobs at once", sweep(2), "map"),
         ("two jobs one at a time", sweep(2), "one at a time"),
@@ -60,6 +63,15 @@ def worst_cases(figures, _):
         ("tiny kernels with an empty header", cheap, "map"),
     ):
         contest(figures, title, jobs, "accelerate=False", how, rounds=3)
+
+
+def _with_many(line):
+    header = "".join(
+        f"template <class T> struct P{n} {{ __device__ T f(T x) {{ return x * {n}; }} }};\n" for n in range(2500)
+    )
+    include, headers = '#include "a.h"\n', {"a.h": f"#pragma once\n{header}"}
+    prefix = include + "".join(f"{line.format(n)}\n" for n in range(20_000)) + include
+    return [{"source": prefix + workloads.tiny(n), "headers": headers} for n in range(4)]
 
 
 def contest(figures, title, jobs, peer, ours, *, library=None, rounds=1):
@@ -84,7 +96,7 @@ _loaded = cache(Direct)
 
 def _directly(toolkit, job):
     result = _loaded(*toolkit).compile(**job)
-    return result.cubin, result.ptx
+    return result.cubin, result.ptx, result.ltoir
 
 
 def _one(pool, job):
@@ -109,7 +121,7 @@ def _compile(contestant, jobs, toolkit):
             made = (
                 [each.binary for each in pool.map(ours)] if "map" in contestant else [_one(pool, job) for job in ours]
             )
-        outputs = [(binary.cubin, binary.ptx) if binary else (None, None) for binary in made]
+        outputs = [(binary.cubin, binary.ptx, binary.ltoir) if binary else (None,) * 3 for binary in made]
     return time.perf_counter() - began, outputs
 
 

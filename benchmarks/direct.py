@@ -16,6 +16,7 @@ class Result(NamedTuple):
     ptx: bytes | None
     ltoir: bytes | None
     log: str
+    lowered_names: dict[str, str]
 
 
 def locate(library=None):
@@ -51,8 +52,14 @@ class Direct:
             self.library.nvrtcAddNameExpression(program, expression.encode())
         status = self.library.nvrtcCompileProgram(program, len(words), words)
         cubin, ptx, ltoir, log = (self._get(program, what) for what in ("CUBIN", "PTX", "LTOIR", "ProgramLog"))
+        lowered = {each: self._lowered(program, each) for each in name_expressions if not status}
         self.library.nvrtcDestroyProgram(byref(program))
-        return Result(status, cubin or None, ptx[:-1] or None, ltoir or None, log.replace(b"\0", b"").decode("latin-1"))
+        log = log.replace(b"\0", b"").decode("latin-1")
+        return Result(status, cubin or None, ptx[:-1] or None, ltoir or None, log, lowered)
+
+    def _lowered(self, program, expression):
+        self.library.nvrtcGetLoweredName(program, expression.encode(), byref(name := c_char_p()))
+        return (name.value or b"").decode()
 
     def _get(self, program, what):
         size = c_size_t()

@@ -42,6 +42,40 @@ def cub_sweep(count, source=HEADER_HEAVY["CUB"]):
     return [{"source": source, "flags": each} for each in flags]
 
 
+def cub_with_lambda(number):
+    return f"""#include <cub/block/block_reduce.cuh>
+
+extern "C" __global__ void reduce(float *out, const float *in) {{
+  using Reduce = cub::BlockReduce<float, {32 * (number + 1)}>;
+  __shared__ typename Reduce::TempStorage storage;
+  float sum = Reduce(storage).Reduce(in[threadIdx.x], [](float a, float b) {{ return a + b * {number + 1}; }});
+  if (threadIdx.x == 0) *out = sum;
+}}
+"""
+
+
+def after_prelude(number):
+    """A kernel after 3,000 lines of vector types and their functions, as Slang and Warp paste them in."""
+    lines = []
+    for index, element in zip(range(100), itertools.cycle(("float", "int", "double", "unsigned"))):
+        vector = f"Vector{index}"
+        lines += f"struct {vector}", "{", f"    {element} x, y, z, w;", "};", ""
+        for sign in "+-*/":
+            parts = ", ".join(f"a.{each} {sign} b.{each}" for each in "xyzw")
+            head = f"__device__ __forceinline__ {vector} operator{sign}({vector} a, {vector} b)"
+            lines += head, "{", f"    return {{{parts}}};", "}", ""
+        products = " + ".join(f"a.{each} * b.{each}" for each in "xyzw")
+        lines += (
+            f"__device__ __forceinline__ {element} dot({vector} a, {vector} b)",
+            "{",
+            f"    return {products};",
+            "}",
+            "",
+        )
+    kernel = f'extern "C" __global__ void k{number}(float *o, Vector{4 * number} *v) {{ *o = dot(v[0] + v[1], v[2]); }}'
+    return "\n".join([*lines, kernel, ""])
+
+
 def cutlass_sweep(count, headers):
     space = itertools.product(range(count), (64, 128), (64, 128), (3, 4, 5, 6))
     macros = ([f"-DSWEEP_ROUND={r}", f"-DP_M={m}", f"-DP_N={n}", f"-DP_STAGES={stages}"] for r, m, n, stages in space)
@@ -88,5 +122,5 @@ def corpus(folder):
 
 
 def distinct(sources, count, start=0):
-    """`sources` repeated, each copy with a comment of its own."""
-    return [f"{source}\n// {n}\n" for n, source in zip(range(start, start + count), itertools.cycle(sources))]
+    """`sources` repeated, each copy with a comment of its own. It comes first, so that no copy shares a prelude."""
+    return [f"// {n}\n{source}" for n, source in zip(range(start, start + count), itertools.cycle(sources))]

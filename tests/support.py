@@ -41,11 +41,6 @@ def case(name):
     return (HERE / "cases" / name).read_text()
 
 
-def late(include):
-    """Text that keeps an include in the remainder, since no cut lies after a `#line` in a conditional."""
-    return f"#if 0\n#line 1\n#endif\n{include}\n"
-
-
 def direct_all(jobs):
     """What NVRTC itself gives for each job in a process that has compiled nothing else; None where it crashes.
 

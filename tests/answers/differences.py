@@ -9,12 +9,13 @@ from typing import NamedTuple
 import nvrtcpool
 from direct import locate
 from nvrtcpool._cuda.toolkit import STD_HEADERS
-from support import ARCH, COSTLY, CRASH, late
+from support import ARCH, COSTLY, CRASH
 
 INCLUDES = {
     "none": "",
     "in the prefix": '#include "cfg.h"\n#include <own.h>\n#include <shared.h>\n',
-    "in the remainder": "#include <own.h>\n#include <shared.h>\n" + late('#ifndef CURED\n#include "cfg.h"\n#endif'),
+    # No cut is tried after an include that is spelled so.
+    "in the remainder": '#include <own.h>\n#include <shared.h>\n#ifndef CURED\n%:include "cfg.h"\n#endif\n',
 }
 # What a generator puts around the includes and the kernel.
 SHAPES = {

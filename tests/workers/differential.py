@@ -7,18 +7,26 @@ from support import direct_all, outputs, run_together
 STORE = 'extern "C" __global__ void k(int *o) { *o = %s; }\n'
 
 
-def check(pool, jobs, compared=list, run=run_together):
-    """Returns each job's outcome."""
+def check(pool, jobs, compared=list, run=run_together, log=str):
+    """Returns each job's outcome. `log` may take out of both logs what is allowed to differ."""
     outcomes = run(pool, jobs)
     references = direct_all(list(map(_call, compared(jobs))))
     for job, outcome, expected in zip(compared(jobs), compared(outcomes), references, strict=True):
-        got = (None, None, None) if isinstance(outcome, Exception) else outputs(outcome)
-        assert (got, _untimed(outcome.log)) == (outputs(expected), _untimed(expected.log)), repr(job.source)
+        assert log(_untimed(outcome.log)) == log(_untimed(expected.log)), repr(job.source)
+        assert isinstance(outcome, Exception) == bool(expected.status), repr(job.source)
+        if not expected.status:
+            assert (outputs(outcome), outcome.lowered_names) == (outputs(expected), expected.lowered_names), job.source
     return outcomes
 
 
 def one_by_one(pool, jobs):
     return [(future := pool.submit(job)).exception() or future.result() for job in jobs]
+
+
+def without_unused_names(log):
+    """A renamed fork lacks some warnings 177 and 550, and so may have the remark after the first warning elsewhere."""
+    warning = r"^.*: warning #(?:177|550)-D: .*\n(?: .*\n)*\n?"
+    return re.sub(f"(?m){warning}|^Remark: The warnings can be suppressed.*\n\n?", "", log)
 
 
 def _call(job):

@@ -4,12 +4,12 @@ import random
 import re
 
 import pytest
-from differential import STORE, check, one_by_one
+from differential import STORE, check, one_by_one, without_unused_names
 
 import workloads
 from marks import choose
 from nvrtcpool import Job
-from support import COSTLY, late, methods, outputs, run_together
+from support import COSTLY, lines_in, methods
 
 pytestmark = pytest.mark.release_full
 
@@ -78,9 +78,6 @@ def test_random_sweeps(make_pool, tmp_path, seed):
         jobs.append(Job(source, name=name, defines=defines, **fields))
     outcomes = check(make_pool(), jobs)
     assert set(methods(outcomes)) <= {"checkpoint", "error"}, [each.explanation for each in outcomes[1:]]
-    for job, binary in zip(jobs, outcomes, strict=True):
-        if not isinstance(binary, Exception):
-            assert binary.lowered_names == {each: f"_Z1tILi{each[2:-1]}EEvPi" for each in job.name_expressions}
 
 
 def test_cub(make_pool, needs, thinned):
@@ -168,86 +165,100 @@ def test_the_cut_moves_before_a_header_that_uses_the_macro(make_pool, tmp_path, 
 TELLING = {
     "its level": (STORE % "__INCLUDE_LEVEL__", {}),
     "its level, by a header": (STORE % "LEVEL", {"headers": {"a.h": "#define LEVEL __INCLUDE_LEVEL__"}}),
-    "a later header's level": (late('#include "b.h"'), {"headers": {"b.h": STORE % "__INCLUDE_LEVEL__"}}),
-    "a header beside it": (late('#include "beside.h"') + STORE % "BESIDE", {}),
-    "a computed include": ('#define H "beside.h"\n' + late("#include H") + STORE % "BESIDE", {}),
+    "a later header's level": ('#include "b.h"\n', {"headers": {"b.h": STORE % "__INCLUDE_LEVEL__"}}),
+    "a header beside it": ('#include "beside.h"\n' + STORE % "BESIDE", {}),
+    "a computed include": ('#define H "beside.h"\n#include H\n' + STORE % "BESIDE", {}),
     "a probe": ('#if __has_include("beside.h")\n' + STORE % 1 + "#endif\n", {}),
+    "a computed probe": ('#define H "beside.h"\n#if __has_include(H)\n' + STORE % 1 + "#endif\n", {}),
     "a header's probe": ("#if HAS\n#error\n#endif", {"headers": {"a.h": '#define HAS __has_include("beside.h")'}}),
+    "unused": (f"static __device__ int idle, set;\n{STORE % 'set = 1'}", {}),
     "unused, by a flag": ("static __device__ int idle;" + STORE % 1, {"options": ["--diag-error=177"]}),
     "unused, by a pragma": ("static __device__ int idle;", {"headers": {"a.h": "#pragma nv_diag_error 177"}}),
     "unused, as all warnings": ("static __device__ int idle;" + STORE % 1, {"options": ["-Werror=all-warnings"]}),
-    "a redefinition": ("#define SWEPT 9\n" + STORE % "SWEPT", {}),
-    "a last backslash": (STORE % 1 + "// \\", {}),
+    "line markers": ('# 1 "in.h" 1 3\nstruct In;\n# 40 "out.cu" 2\n' + STORE % "__LINE__; assert(*o)", {}),
+    "a line marker that is left open": ('# 1 "in.h" 1\n' + STORE % 1, {}),
+    "digraphs": ("%:define ONE 1\n" + STORE % "ONE", {}),
+    "a last backslash": (STORE % 1 + "// \\", {"name_expressions": ["k"]}),
     "an open conditional": ("#if 0\n", {}),
     "an open comment": ("/* ", {}),
-    "a call of the last name": ("(3)\n" + STORE % "X", {"headers": {"a.h": "#define F(x) enum { X = x };\nF"}}),
-    "a bad name expression": (STORE % 1, {"name_expressions": ["none<1>"]}),
+    "a bad name expression": (STORE % 1, {"name_expressions": ["none<1>", "k // \\"]}),
     "a byte that ends a source": (STORE % 1 + "// \udcff\n__global__ void lost() {}\n", {}),
     "an odd name": (STORE % "sizeof __FILE__", {"name": 'a"b\\c.cu'}),
+    "threads in the back end": (STORE % 1, {"options": ["--split-compile=2"]}),
 }  # fmt: skip
-# One for each place that decides. test_remainder.py has the text of the others.
-END_TO_END = [
-    *("its level", "its level, by a header", "a later header's level", "a header beside it", "a redefinition"),
-    *("an open conditional", "a bad name expression"),
-]
+IN_EVERY_RUN = ["its level, by a header", "a header beside it", "unused", "unused, as all warnings", "line markers"]
 
 
-@pytest.mark.parametrize("what", choose(TELLING, test=END_TO_END, release=["an open conditional"]))
-def test_a_remainder_that_could_tell_is_compiled_plainly(make_pool, tmp_path, monkeypatch, what):
+def forks_in(log):
+    """A job that fails has no `method`, but its line in the log has."""
+    return [line["method"] == "checkpoint" for line in lines_in(log)]
+
+
+@pytest.mark.parametrize("what", choose(TELLING, release=IN_EVERY_RUN[2:]))
+def test_a_remainder_is_read_as_the_rest_of_the_main_file(make_pool, tmp_path, monkeypatch, needs, what):
+    needs(*(12, 4) if what in ("unused, as all warnings", "threads in the back end") else (11, 0))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NVRTCPOOL_LOG", "log")
     (tmp_path / "beside.h").write_text("#define BESIDE 3")
     text, fields = TELLING[what]
     fields = fields | {"headers": {"a.h": "", **fields.get("headers", {})}}
     fields["headers"]["a.h"] = COSTLY + fields["headers"]["a.h"]
-    assert "checkpoint" not in methods(check(make_pool(), sweep(f'#include "a.h"\n{text}', (1, 2), **fields)))
+    with make_pool() as pool:
+        check(pool, [Job(f'#include "a.h"\nstruct S{n};\n{text}', **fields) for n in range(2)])
+    assert forks_in(tmp_path / "log") == [True] * 2
 
 
-BESIDE = {
-    "plainly": ('#include "cfg.h"', True),
-    "after a comment": ('# /* tuned */ include "cfg.h"', True),
-    "after a continued line": ('# \\\n include "cfg.h"', True),
-    "after a form feed": ('#\finclude "cfg.h"', False),
-    "with more on its line": ('#include "cfg.h" more', False),
-    "in a raw string": ('#include <cfg.h>\n__device__ char s[] = R\\\n"(\n#include "cfg.h"\n)";', False),
+NOT_AFTER_AN_OPENING = {
+    "a redefinition": "#define SWEPT 9\n",
+    "a call of the last name": "#define F(x) enum { X = x };\nF\n(SWEPT)\n",
+    "dead code": "#if 0\nSWEPT\n#endif\n",
+    "a continued line": "// a space follows \\ \nSWEPT\n",
+    # After a #line, NVRTC would quote a line of the source for the header's note.
+    "line markers": 'enum { X = SWEPT };\n# 1 "in.h" 1\n# 40 "out.cu" 2\n#include "b.h"\n',
 }
 
 
-@pytest.mark.parametrize("how", choose(BESIDE, test=["plainly"], release=["plainly"]))
-def test_a_fork_finds_the_header_that_nvrtc_finds(make_pool, tmp_path, how):
+@pytest.mark.parametrize("what", choose(NOT_AFTER_AN_OPENING, release=["line markers"]))
+def test_a_job_that_a_swept_macros_definition_could_change_gets_no_fork(make_pool, what):
+    source = "\n" * 600 + NOT_AFTER_AN_OPENING[what] + STORE % "SWEPT"
+    jobs = sweep(source, (1, 2), headers={"b.h": "[[deprecated]] typedef int old;\nstruct S { old x; };"})
+    assert "checkpoint" not in methods(check(make_pool(), jobs))
+
+
+def test_a_header_that_reads_the_clock_after_the_cut_is_compiled_plainly(make_pool, tmp_path):
+    (tmp_path / "late.h").write_text("#ifdef __TIME__\n#endif")
+    jobs = [Job(f"{COSTLY}{STORE % n}#include <late.h>\n", include_dirs=[tmp_path]) for n in range(2)]
+    assert "late.h depends on the clock" in check(make_pool(), jobs)[0].explanation
+
+
+@pytest.mark.parametrize("options", choose([(), ("--no-source-include",)], release=[()]))
+def test_a_fork_finds_the_header_that_nvrtc_finds(make_pool, tmp_path, options):
     for folder, value in (("src", 1111), ("inc", 2222)):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "cfg.h").write_text(f"#define V {value} + sizeof __FILE__\n")
-    include, forks = BESIDE[how]
-    source = f"{COSTLY}{late(include)}{STORE % 'V'}"
-    for name, options, forked in (
-        ("src/k.cu", [], forks),
-        ("src/k.cu", ["--no-source-include"], True),
-        ("src//k.cu", [], False),
-    ):
-        jobs = sweep(source, (1, 2), name=f"{tmp_path}/{name}", options=options, include_dirs=[tmp_path / "inc"])
-        assert methods(check(make_pool(), jobs))[0] == ("checkpoint" if forked else "plain")
+    fields = {"name": f"{tmp_path}/src//k.cu", "options": options, "include_dirs": [tmp_path / "inc"]}
+    jobs = [Job(f'{COSTLY}struct S{n};\n#\finclude "cfg.h"\n{STORE % "V"}', **fields) for n in range(2)]
+    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
 
 
-@pytest.mark.parametrize(
-    ("options", "method"),
-    [
-        (["-G"], "plain"),
-        (["-dlto"], "plain"),
-        pytest.param(["-lineinfo", "-rdc=true"], "checkpoint", marks=pytest.mark.release),
-        ([], "checkpoint"),
-    ],
-)
-def test_lambdas_and_local_enumerators_keep_their_names(make_pool, options, method):
-    source = f"{COSTLY}template <class F> __device__ __noinline__ int apply(F f) {{ assert(f(1)); return f(3); }}\n"
-    source += STORE % "apply([=](int x) { return x * o[1] + SWEPT; }); enum Mode { A, B } m = Mode(o[2]); o[3] = m"
-    assert methods(check(make_pool(), sweep(source, (1, 2), options=options))) == [method] * 2
+LAMBDA = f"""{COSTLY}template <class F> __device__ __noinline__ int apply(F f) {{ assert(f(1)); return f(3); }}
+template <int N> __global__ void t(int *o) {{ enum Kind {{ FIRST = N }} kind = Kind(*o); *o = kind; }}
+{STORE % "apply([=](int x) { return x * o[1] + SWEPT; }); enum Mode { A, B } m = Mode(o[2]); o[3] = m"}"""
 
 
-def test_only_the_warning_of_an_unused_name_at_file_scope_is_missing(make_pool):
-    source = f'{COSTLY}#pragma GCC diagnostic error "-Wunused-variable"\nstatic __device__ int idle;\n{STORE % "SWEPT"}'
-    jobs = sweep(source, (1, 2))
-    for forked, plain in zip(*(run_together(make_pool(accelerate=on), jobs) for on in (True, False)), strict=True):
-        assert outputs(forked) == outputs(plain) and '"idle"' in plain.log and '"idle"' not in forked.log
+@pytest.mark.parametrize("flags", choose(["-G", "-dlto", "-lineinfo -rdc=true", ""], release=["-G", "-dlto"]))
+def test_lambdas_and_local_enumerators_keep_their_names(make_pool, flags):
+    jobs = [Job(LAMBDA.replace("SWEPT", str(n)), options=flags.split(), name_expressions=[f"t<{n}>"]) for n in (1, 2)]
+    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
+    method = "plain" if flags in ("-G", "-dlto") else "checkpoint"  # a swept macro would be counted in their names
+    assert methods(check(make_pool(), sweep(LAMBDA, (1, 2), options=flags.split()))) == [method] * 2
+
+
+def test_only_a_renamed_fork_lacks_the_warning_of_an_unused_name_at_file_scope(make_pool):
+    source = f'{COSTLY}#pragma GCC diagnostic error "-Wunused-variable"\nstatic __device__ int idle;\n{STORE % 1}'
+    jobs = [Job(source, name=name) for name in ("k1.cu", "k2.cu")]
+    binaries = check(make_pool(), jobs, log=without_unused_names)
+    assert [(each.method, '"idle"' in each.log) for each in binaries] == [("checkpoint", True), ("checkpoint", False)]
 
 
 @pytest.mark.parametrize(
@@ -260,6 +271,8 @@ def test_a_cut_inside_braces(make_pool, opening, closing):
     assert [each.explanation for each in outcomes] == ["forked after line 3"] * 2
 
 
-def test_pre_included_headers_are_a_prefix(make_pool):
-    jobs = sweep(STORE % "SWEPT + __LINE__", (1, 2), options=["--pre-include=a.h"], headers={"a.h": COSTLY})
-    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
+@pytest.mark.parametrize("flags", ["", "-G"])
+def test_pre_included_headers_are_a_prefix(make_pool, flags):
+    fields = {"options": ["--pre-include=a.h", *flags.split()], "headers": {"a.h": COSTLY}}
+    binaries = check(make_pool(), [Job(STORE % f"{n} + __LINE__", **fields) for n in (1, 2)])
+    assert [each.explanation for each in binaries] == ["forked after the pre-included headers"] * 2

@@ -59,18 +59,21 @@ SHAPES = {
 FLAGS = ["", "-lineinfo", "-rdc=true", "-rdc=true -lineinfo", "-G", "-dlto"]
 
 
-@pytest.mark.parametrize("flags", choose(FLAGS, test=["", "-rdc=true -lineinfo"], release=["-rdc=true -lineinfo"]))
+@pytest.mark.parametrize(
+    "flags", choose(FLAGS, test=["", "-rdc=true -lineinfo", "-G"], release=["-rdc=true -lineinfo"])
+)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_shape_forks_where_that_is_exact(make_pool, tmp_path, shape, flags):
     jobs = [SHAPES[shape](n, tmp_path, options=flags.split()) for n in (1, 2, 3)]
     has_line_tables_and_names = "-lineinfo" in flags and len({each.name for each in jobs}) > 1
-    method = "plain" if flags in ("-G", "-dlto") or has_line_tables_and_names else "checkpoint"
+    differs_early = shape not in ("a header in memory", "only for NVRTC", "in a conditional", "a guard")
+    method = "plain" if (flags in ("-G", "-dlto") and differs_early) or has_line_tables_and_names else "checkpoint"
     assert methods(check(make_pool(), jobs)) == [method] * 3
 
 
 @pytest.mark.release
 @pytest.mark.parametrize("options", choose([(), ("-rdc=true",)], test=[()]))
-def test_any_name_of_the_same_length_gets_its_own_symbols_and_log(make_pool, plain, options):
+def test_any_name_of_the_same_length_gets_its_own_symbols_and_log(make_pool, options):
     names = ["k00.cu", "k01.cu", "a/k00.cu", "k-2.ii", "k 3.cc", "k444.c", "55.cpp", "kernel", "_7_k00", "k06.cu"]
     jobs = [
         job(INCLUDE + KERNEL % ("nonsense" if name == "k06.cu" else n), name=name, options=options)
@@ -78,9 +81,7 @@ def test_any_name_of_the_same_length_gets_its_own_symbols_and_log(make_pool, pla
     ]
     assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 9 + ["error"]
     named = [job(INCLUDE + KERNEL % 1, name=name, name_expressions=["inner<1>", "&hidden"]) for name in names[:2]]
-    forked, expected = run_together(make_pool(), named), run_together(plain, named)
-    assert [each.lowered_names for each in forked] == [each.lowered_names for each in expected]
-    assert forked == expected and methods(forked) == ["checkpoint"] * 2
+    assert methods(check(make_pool(), named)) == ["checkpoint"] * 2
 
 
 @pytest.mark.release
@@ -92,7 +93,7 @@ def test_jobs_with_line_tables_share_a_checkpoint_only_under_one_name(make_pool)
     pool = make_pool()
     assert methods(check(pool, jobs)) == ["plain", *["checkpoint"] * 3]
     (last,) = check(pool, [replace(jobs[0], name="k2.cu")])
-    assert last.explanation.endswith("another name, which its line tables hold: give the jobs one name")
+    assert last.explanation.endswith("another name, under -lineinfo: give the jobs one name")
 
 
 def test_the_assemblers_own_line_tables_are_not_renamed_either(make_pool):
@@ -130,6 +131,7 @@ TELLING = {
     "a probe for the source": ('#if __has_include("k1.cu")\n#define X 1\n#else\n#define X 2\n#endif', "", STORE % "X"),
     "an include of itself": ("", "", f'#ifndef ONCE\n#define ONCE\n#include "k1.cu"\n{STORE % 1}#endif\n'),
     "a symbol in the code": ("", "", "__device__ int x_00000000_5_k1_cu_;\n" + STORE % "x_00000000_5_k1_cu_"),
+    "unused, by a pragma": ("#pragma nv_diag_error 177", "", "static __device__ int idle;"),
     "a missing header": ("", "", "int a;\n#include <none.h>\n"),
 }
 
@@ -181,12 +183,33 @@ def test_a_header_beside_each_file_is_that_files_own(make_pool, tmp_path):
     assert methods(check(make_pool(), jobs[1:])) == ["checkpoint", "checkpoint", "plain", "checkpoint"]
 
 
-def test_a_configuration_beside_each_file_forks(make_pool, tmp_path):
-    jobs = []
-    for n in range(3):
-        (tmp_path / f"c{n}").mkdir()
-        (tmp_path / f"c{n}/config.inc").write_text(f"#define TILE {n}\n")
-        jobs.append(job(f'{INCLUDE}#include "config.inc"\n{KERNEL % "TILE"}', name=f"{tmp_path}/c{n}/k.cu"))
+BESIDE = {
+    "an include": '#include "config.h"\n',
+    "a computed include": '#define NAME "config.h"\n#include NAME\n',
+    "a probe": "#if HAS\n#define TILE 1\n#else\n#define TILE 2\n#endif\n",
+}
+
+
+@pytest.mark.parametrize("how", choose(BESIDE, release=["a computed include"]))
+@pytest.mark.parametrize("folder", ["c0", "c1"])
+def test_a_renamed_fork_finds_nothing_beside_another_source(make_pool, tmp_path, how, folder):
+    for each in ("c0", "c1", "common"):
+        (tmp_path / each).mkdir()
+    (tmp_path / folder / "config.h").write_text("#define TILE 1\n")
+    if how != "a probe":
+        (tmp_path / "common/config.h").write_text("#define TILE 2\n")
+    fields = {
+        "headers": {"a.h": f'{COSTLY}#define HAS __has_include("config.h")'},
+        "include_dirs": [tmp_path / "common"],
+    }
+    sources = (f'#include "a.h"\nstruct S{n};\n{BESIDE[how]}{STORE % "TILE"}' for n in range(2))
+    jobs = [Job(source, name=f"{tmp_path}/c{n}/k.cu", **fields) for n, source in enumerate(sources)]
+    assert methods(check(make_pool(), jobs))[1] == "plain"
+
+
+def test_sources_in_one_folder_share_the_headers_beside_them(make_pool, tmp_path):
+    (tmp_path / "config.inc").write_text("#define TILE 3\n")
+    jobs = [job(f'{INCLUDE}#include "config.inc"\n{KERNEL % "TILE"}', name=f"{tmp_path}/k{n}.cu") for n in range(3)]
     assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 3
 
 
@@ -215,7 +238,50 @@ def test_a_header_in_memory_means_the_same_in_a_fork(make_pool, how):
     library, config = CONFIGS[how]
     source = '#include "a.h"\n#include "config.h"\n#include <config.h>\n' + STORE % "X * 100 + Y"
     headers = ({"a.h": f"#pragma once\n{COSTLY}{library}", "config.h": config % n} for n in range(3))
-    check(make_pool(), [Job(source, headers=each) for each in headers])
+    outcomes = check(make_pool(), [Job(source, headers=each) for each in headers])
+    assert set(methods(outcomes)) <= {"checkpoint", "error"} or how == "included by another header too"
+
+
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_a_checkpoint_stops_at_a_header_that_differs_within_its_includes(make_pool, tmp_path, is_on_disk):
+    library = COSTLY + '#include "config.h"\nenum { Y = X + 1 };'
+    (tmp_path / "a.h").write_text(library)
+    headers = [{"config.h": f"enum {{ X = {n} }};"} | ({} if is_on_disk else {"a.h": library}) for n in range(2)]
+    jobs = [Job('#include "a.h"\n' + STORE % "Y", headers=each, include_dirs=[tmp_path]) for each in headers]
+    # Forks would share their position in a file that is open.
+    expected = "another header includes config.h" if is_on_disk else "forked at the header config.h"
+    assert check(make_pool(), jobs)[0].explanation == expected
+
+
+PRELUDE = "".join(f"__device__ int helper{n}(int x) {{ return x * {n}; }}\n" for n in range(600))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("head", ["", INCLUDE])
+def test_jobs_that_share_a_pasted_prelude_fork_where_they_first_differ(make_pool, head):
+    sources = (f"{head}{PRELUDE}\n{STORE % f'helper{n}(*o)'}" for n in range(2))
+    binaries = check(make_pool(), list(map(job, sources)))
+    assert [each.explanation for each in binaries] == [f"forked after line {601 + bool(head)}"] * 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "line"),
+    [
+        ("{\n  *o =\n  TILE;\n}", 603),
+        ("{\n  *o = max(1,\n  TILE);\n}", 602),
+        ("{ /* the size,\n  TILE */ *o = TILE; }", 601),
+    ],
+)
+def test_a_macro_is_swept_up_to_the_last_plain_line_before_its_first_mention(make_pool, kernel, line):
+    source = f'{PRELUDE}extern "C" __global__ void k(int *o)\n{kernel}'
+    binaries = check(make_pool(), [Job(source, defines={"TILE": n}) for n in range(2)])
+    assert [each.explanation for each in binaries] == [f"forked after line {line}"] * 2
+
+
+def test_a_source_that_cannot_be_read_closely_is_cut_after_its_last_include(make_pool):
+    source = f"\f\n{INCLUDE}{KERNEL % 'TILE'}"
+    binaries = check(make_pool(), [job(source, defines={"TILE": n}) for n in range(2)])
+    assert [each.explanation for each in binaries] == ["forked after line 2"] * 2
 
 
 @pytest.mark.parametrize("seed", choose(range(8), test=[0], release=[0]))

@@ -25,7 +25,6 @@ from support import (
     environment,
     host_command,
     is_gone,
-    late,
     methods,
     run_host,
     run_together,
@@ -43,19 +42,8 @@ def sweep(count=3, source=COSTLY + BODY, **fields):
 
 
 def parked(pool):
-    """The ids of the pool's checkpoints. Each waits in its handler of SIGIO, with an empty gate."""
-
-    def is_checkpoint(pid):
-        try:
-            return "LEASE" in Path(f"/proc/{pid}/fdinfo/5").read_text() and not is_fork(pid)
-        except OSError:
-            return False
-
-    def is_fork(pid):
-        flags = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[6]
-        return int(flags) & 0x40  # PF_FORKNOEXEC
-
-    return {worker.pid for worker in pool.stats().workers if not worker.busy and is_checkpoint(worker.pid)}
+    """The ids of the pool's checkpoints."""
+    return {each.pid for each in pool._settler().engine.backend.take_snapshot().checkpoints if each.state == "parked"}
 
 
 @pytest.fixture
@@ -92,7 +80,7 @@ def test_each_other_method_says_why(make_pool, needs):
         (make_pool(accelerate=False), sweep(2), "plain", "accelerate is off"),
         (make_pool(2, cache_key="other"), sweep(2), "plain", "with these includes"),
         (make_pool(), sweep(2, '#include "a.h"\n', headers={"a.h": "// __DATE__"}), "plain", "depends on the clock"),
-        (make_pool(), sweep(2, options=["--split-compile=2"]), "plain", "not used with --split-compile=2"),
+        (make_pool(), sweep(2, options=["--time=-"]), "plain", "not used with --time=-"),
     ):
         first = run_together(pool, jobs)[0]
         assert first.method == method and why in first.explanation and not parked(pool)
@@ -153,8 +141,7 @@ def test_a_header_that_is_edited_and_put_back_while_it_is_parsed_drops_it(make_p
 
 
 def test_the_cache_knows_the_remainders_headers_and_keeps_methods_apart(make_pool, tmp_path):
-    pool, source = make_pool(), f"{COSTLY}{late('#include <own.h>')}{BODY}"
-    jobs = sweep(2, source, include_dirs=[tmp_path])
+    pool, jobs = make_pool(), [Job(f"{COSTLY}{tiny(n)}#include <own.h>\n", include_dirs=[tmp_path]) for n in range(2)]
     (tmp_path / "own.h").write_text("")
     assert methods(run_together(pool, jobs)) == ["checkpoint"] * 2 and pool.compile(jobs[0]).cached
     assert make_pool(accelerate=False).compile(jobs[0]).method == "plain"
@@ -208,6 +195,14 @@ def test_one_that_dies_while_it_is_made_fails_no_job_of_itself(make_pool):
     assert not any(future.done() for future in futures) and pool.stats().crashes == 0
     os.kill(plain_worker, signal.SIGSEGV)
     assert isinstance(futures[0].exception(), CompilerCrash) and not futures[1].done()
+
+
+@pytest.mark.release
+def test_a_real_crash_before_the_cut_is_the_jobs_crash(make_pool):
+    pool, headers = make_pool(options=["--modify-stack-limit=false"]), {"a.h": "__device__ int a = " + "(" * 100_000}
+    errors = run_together(pool, [Job('#include "a.h"\n' + tiny(n), headers=headers) for n in range(2)])
+    assert {(type(error), error.signal) for error in errors} == {(CompilerCrash, signal.SIGSEGV)}
+    assert (pool.stats().spawned, pool.stats().crashes) == (3, 2)
 
 
 def test_one_that_hangs_while_it_is_made_fails_no_job_of_itself(make_pool):
@@ -388,12 +383,12 @@ def test_nothing_outlives_a_killed_host():
     wait_until(lambda: all(map(is_gone, pids)))
 
 
-def test_without_leases_jobs_are_plain_and_doctor_says_so(make_pool, tmp_path, monkeypatch, compile_c):
-    no_leases = compile_c("no_leases.c", "no_leases.so")
+def test_where_the_trial_fails_jobs_are_plain_and_doctor_says_so(make_pool, monkeypatch, compile_c):
+    no_protection = compile_c("no_protection.c", "no_protection.so")
     assert "checkpoints        ok: forked" in invoke("doctor").stdout
-    monkeypatch.setenv("LD_PRELOAD", str(no_leases))
-    binaries = run_together(make_pool(), sweep())
-    assert methods(binaries) == ["plain"] * 3 and "do not work here" in binaries[-1].explanation
+    monkeypatch.setenv("LD_PRELOAD", str(no_protection))
+    binaries = run_together(make_pool(), [*sweep(), *sweep(source="struct Other;\n" + COSTLY + BODY)])
+    assert methods(binaries) == ["plain"] * 6 and all("a trial fork did not" in each.explanation for each in binaries)
     assert "not available: checkpoints do not work here" in invoke("doctor").stdout
 
 
@@ -413,16 +408,17 @@ def test_a_sweeps_summary_says_how_it_was_compiled(tmp_path):
         ("#ifndef TILE\n#include <a>\nint a;\n#endif\n", [5]),
         ("#define A \\\n#include <a>\n// \\\n#include <b>\n/*\n#include <c>\n*/\n", []),
         ('auto s = R"(\n#include <a>\n)"; char c = \'"\';\n#include <b>\n', [5]),
-        ("F(\n#include <a>\n)\n#line 20\n#include <b>\n", [21]),
-        ("#include <a>\n#if 1\n#line 9\n#endif\n#include <b>\n", [2]),
-        ("#include <a>\n%:if 1\n#include <b>\n", [2]),
+        ("F(\n#include <a>\n)\n#line 20\n#include <b>\n", [6]),
+        ("#include <a>\n%:if 1\n#include <b>\n#include <c>\nint a;\n", [2, 5]),
+        pytest.param("#include <a>\n" + "#define A\n" * 300 + "#include <b>\n#include <c>\n", [2, 304], id="long"),
     ],
 )
-def test_where_a_source_can_be_cut(source, lines):
-    assert [cut.line for cut in prefix.shape(source.encode(), pre_included=False).cuts] == lines
+def test_which_lines_follow_the_cuts_after_includes(source, lines):
+    ends = prefix.shape(source.encode(), pre_included=False).includes
+    assert [source.count("\n", 0, end) + 1 for end in ends] == lines
 
 
 @pytest.mark.parametrize("filler", [" ", "/* ", '"', "'", 'R"(', "1'", "\\\n", "#define A "])
 def test_no_text_makes_the_patterns_backtrack(filler):
-    source = f"#include <a>\n#define A {filler * 100_000}\n#include <b>\n"  # minutes, if one does
-    assert prefix.shape(source.encode(), pre_included=False).cuts[0].line == 2
+    source = f"#include <a>\n#define A {filler * (60_000 // len(filler))}\n#include <b>\n"  # minutes, if one does
+    assert min(prefix.shape(source.encode(), pre_included=False).includes) == len("#include <a>\n")

@@ -280,7 +280,7 @@ def test_a_crowds_cut_is_the_last_at_which_the_jobs_agree(simulate, headers, swe
     for n in range(3):
         pool.submit(f'#include "a.h"\n{HEAVY}#include "{n}.h"\n', defines={"SAME": 1, "SWEPT": n}, headers=headers)
     pool.step()
-    assert [each.request[1:3] for each in pool.checkpoints] == [(1, swept)]
+    assert [each.request[1:3] for each in pool.checkpoints] == [(2, swept)]
 
 
 def test_a_search_that_changes_one_macro_at_a_time_needs_one_checkpoint(simulate):
@@ -307,7 +307,7 @@ def test_a_fork_that_parses_for_longer_than_it_saved_gets_a_deeper_checkpoint_be
     pool.begin(f"{HEAVY}typedef float X;\n#include <heavier.h>\n")
     assert len(pool.checkpoints) == 1
     pool.wait(PARKED.seconds)
-    assert pool.checkpoints[1].request[1:3] == (1, (wire.NAME, "SWEPT", "X"))
+    assert pool.checkpoints[1].request[1:3] == (2, (wire.NAME, "SWEPT", "X"))
 
 
 def test_no_job_waits_for_a_guess_or_for_its_core(simulate):
@@ -349,20 +349,76 @@ MISMATCHES = {
     "its flags or macros are in another order": {"options": ["-std=c++17", "-w"]},
     "the macro EXTRA differs: define it once in every job": {"defines": {"EXTRA": 1}},
     "the include folder /c64 differs: put what differs in an in-memory header": {"include_dirs": ["/c64"]},
-    "the header a.h differs: include it after the costly headers": {"headers": {"a.h": "int a;"}},
+    "the header heavy.h differs: include it after the costly headers": {"headers": {"heavy.h": "int a;"}},
+    "other in-memory headers": {"headers": {"heavy.h": "", "b.h": ""}},
     "another number of name expressions": {"name_expressions": ["k"]},
 }
 
 
 @pytest.mark.parametrize("why", MISMATCHES)
 def test_a_job_that_cannot_share_says_what_differs_and_the_cure(simulate, why):
-    pool, usual = simulate(), {"source": "enum { N = 32 };\n" + HEAVY, "name": "k32.cu", "headers": {"a.h": ""}}
+    pool, usual = simulate(), {"source": "enum { N = 32 };\n" + HEAVY, "name": "k32.cu", "headers": {"heavy.h": ""}}
     usual["options"] = ["-w", "-std=c++17"]
     for fields in (usual, usual | MISMATCHES[why]):
         job = pool.submit(**fields)
         pool.step()
         (explanation,) = pool.run([job], parse_seconds=1)
     assert explanation.startswith(f"the same includes as k32.cu, but {why}")
+
+
+@pytest.mark.parametrize(
+    ("options", "other", "why"),
+    [
+        (["-G"], {"defines": {"N": 2}}, "the macro N differs under -G: define it after the includes"),
+        (["-dlto"], {"name": "other1.cu"}, "another name, under -dlto: give the jobs one name"),
+        (["--diag-error=177"], {"name": "other1.cu"}, "another name, under --diag-error=177: give the jobs one name"),
+    ],
+)
+def test_a_flag_that_keeps_jobs_apart_is_named(simulate, options, other, why):
+    pool, usual = simulate(), {"options": options, "defines": {"N": 1}}
+    for fields in (usual, usual | other):
+        job = pool.submit(HEAVY, **fields)
+        pool.step()
+        (explanation,) = pool.run([job], parse_seconds=1)
+    assert explanation.endswith(why)
+
+
+def test_a_prelude_is_cut_at_the_last_line_that_the_most_jobs_share(simulate):
+    pool = simulate()
+    for n in range(4):
+        pool.submit("int a;\n" * 700 + f"int b{n // 2};\nint c;\nint d{n};\n")
+    pool.step()
+    assert [each.request.cut for each in pool.checkpoints] == [700]
+
+
+def test_long_sources_that_share_few_lines_get_no_checkpoint(simulate):
+    pool = simulate()
+    jobs = [pool.submit("int a;\n" * 499 + f"int b{n};\n" * 100) for n in range(4)]
+    pool.step()
+    assert set(pool.run(jobs, parse_seconds=1)) == {"no job with its name and flags shares its first 500 lines"}
+
+
+def test_only_a_librarys_first_checkpoint_has_a_trial_and_none_follows_a_failed_trial(simulate):
+    pool = simulate()
+    pool.run(pool.sweep(2))
+    pool.run(pool.sweep(2, "#include <other.h>\n"))
+    assert [each.request.with_trial for each in pool.checkpoints] == [True, False]
+    pool = simulate(2)
+    jobs = pool.sweep(3)
+    pool.say(pool.working(), wire.Declined("the trial failed", is_final=True))
+    assert set(pool.run(jobs + pool.sweep(3, "#include <other.h>\n"), parse_seconds=1)) == {"the trial failed"}
+    pool.begin("#include <third.h>\n")
+    assert not pool.checkpoints
+
+
+def test_a_nested_header_stays_in_the_prefix_if_its_forks_save_little(simulate):
+    pool = simulate()
+    jobs = [pool.submit(HEAVY, headers={"nested.h": str(n // 3)}) for n in range(6)]
+    pool.step()
+    assert [each.request.swept for each in pool.checkpoints] == [('"nested.h"',)]
+    pool.run(jobs[:1], parse_seconds=2 * PARKED.seconds)
+    assert pool.run(jobs) == ["checkpoint"] * 6
+    assert [each.request.swept for each in pool.checkpoints] == [(wire.NAME,)] * 2
 
 
 def test_a_macro_that_the_prefix_uses_stays_in_it(simulate):

@@ -27,16 +27,22 @@ def test_it_asks_for_a_checkpoint_at_the_first_job(make_pool, scratch, workers):
     assert pool.compile(jobs[0]).cached
 
 
+@pytest.mark.parametrize("flag", ["-G", "-dlto"])
+def test_it_asks_for_one_under_flags_that_allow_no_sweep_too(make_pool, flag):
+    jobs = [Job(COSTLY + tiny(n), options=["--pch", flag]) for n in range(2)]
+    assert methods(check(make_pool(), jobs, run=one_by_one)) == ["checkpoint"] * 2
+
+
 @pytest.mark.release
 @pytest.mark.parametrize("flag", ["--split-compile=1", "-G"])
-def test_a_job_that_gets_no_checkpoint_is_compiled_plainly(make_pool, flag):
+def test_jobs_that_cannot_share_a_checkpoint_keep_their_own_names_and_logs(make_pool, flag):
     header = """#warning from a header
         static __device__ int total(int x) { static int sum; return sum += x; }
         __global__ void reduce(int *p) { *p = total(*p); }"""
     source = '#include "a.h"\nstatic __device__ int calls;\n' + STORE % "calls++"
     jobs = [Job(source, name=f"k{n}.cu", headers={"a.h": header}, options=["--pch", flag]) for n in range(3)]
     binaries = check(make_pool(), jobs, run=one_by_one)
-    assert methods(binaries) == ["plain"] * 3 and all("from a header" in each.log for each in binaries)
+    assert all("from a header" in each.log for each in binaries)
 
 
 def test_a_probe_beside_the_source_is_made_in_each_folder(make_pool, tmp_path):

@@ -38,6 +38,8 @@ def doubt_about(entry: Entry, job: ResolvedJob) -> str | None:
         return fault
     if job.settings.records_paths or _shows_a_variable(entry):
         return "did not key it by the environment"
+    if entry.method == "checkpoint":
+        return "left warnings out of a fork's log"
     own = entry.own_headers(job)
     if len({digest for _, digest, _ in own}) < len(own) and not all(signature for _, _, signature in own):
         return "did not tell a link from a copy"

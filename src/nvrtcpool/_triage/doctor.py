@@ -153,7 +153,7 @@ class Examination:
             self._problem(
                 "warning",
                 f"sweeps will parse their headers for every job, because {first.explanation}",
-                "mount /proc and run `sysctl fs.leases-enable=1`; a sandbox such as gVisor may have no file leases",
+                "see that /proc is mounted, and that this is a release of NVRTC that nvrtcpool supports",
             )
 
     def _server(self) -> None:

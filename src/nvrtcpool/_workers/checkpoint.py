@@ -52,9 +52,8 @@ class Checkpoint:
 
     def fits(self, outline: Outline, *, any_length: bool = True) -> bool:
         """Unless `any_length`, the names must be equally long."""
-        if not self.outline.shares(outline, cut := self.request.cut):
-            return False
-        return self.outline.differences(outline, cut) <= {*self.request.swept, *[wire.NAME_LENGTH] * any_length}
+        allowed = {*self.request.swept, wire.NAME_LENGTH} if any_length else {*self.request.swept}
+        return self.outline.differences(outline, self.request.cut) <= allowed
 
     def move(self, state: CheckpointState) -> None:
         assert state in _TRANSITIONS[self.state], f"a checkpoint cannot go from {self.state} to {state}"

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from nvrtcpool_worker.common import wire
 
+from .._cuda.toolkit import Library
 from .._resolve.mismatch import OutlinedJob, mismatch
-from .._resolve.outline import Outline
+from .._resolve.outline import PRELUDE_LINES, Outline
 from .checkpoint import Checkpoint
 
 HORIZON = 256  # the waiting jobs of a family, and the finished jobs of the pool, that a decision looks at
@@ -16,6 +17,7 @@ COSTLY_SECONDS = 0.03  # includes that take less cost no more CPU time than a fo
 TOO_CHEAP = "its includes take too little time to be worth a checkpoint"
 _MAX_BACKOFFS = 4096
 _MAX_EXAMPLES = 8
+_NEIGHBOURS = 4  # the waiting jobs, and the finished ones, with which a job's prelude is compared
 _SKIPS_IF_TRANSIENT, _SKIPS_IF_LASTING = 1, 64
 
 
@@ -57,6 +59,7 @@ class Option(NamedTuple):
 class History:
     def __init__(self) -> None:
         self.finished: deque[Finished] = deque(maxlen=HORIZON)
+        self.verdicts: dict[Library, str] = {}  # why a library's trial fork failed, or nothing if it passed
         self._backoffs: dict[int, _Backoff] = {}
         self._examples: dict[tuple[bytes, ...], OutlinedJob] = {}  # the first job with each list of includes
 
@@ -67,21 +70,32 @@ class History:
         """Whether results have shown that the outputs of such jobs do not hold their names."""
         return {each.holds_name for each in self._finished_like(outline)} - {None} == {False}
 
+    def cuts(self, outline: Outline, waiting: list[Outline]) -> list[int]:
+        """The cuts that are worth trying: after each include, and at the end of a prelude that another job shares."""
+        others = [each for each in waiting if each is not outline][:_NEIGHBOURS]
+        others += (each.outline for each in self._finished_like(outline)[-_NEIGHBOURS:])
+        return sorted({*outline.includes, *filter(None, map(outline.end_of_prelude, others))})
+
     def options(self, outline: Outline, cuts: list[int], waiting: list[Outline]) -> list[Option]:
         finished, any_length, options = self._finished_like(outline), self.suits_any_length(outline), []
         for cut in cuts:
-            backoff = self._backoffs.get(outline.prefixes[cut]) or _Backoff()
+            backoff = self._backoffs.get(outline.key(cut)) or _Backoff()
             used = backoff.used | backoff.doubted if backoff.doubts_left else backoff.used
-            fixed = used if any_length else used | {wire.NAME_LENGTH}
+            allowed = outline.sweepable(cut) - (used if any_length else used | {wire.NAME_LENGTH})
             if not backoff.skips_left:
-                now = [each for each in waiting if _agree(outline, each, cut, fixed)]
-                before = [each for each in finished if _agree(outline, each.outline, cut, fixed)]
+                now = [each for each in waiting if outline.differences(each, cut) <= allowed]
+                before = [each for each in finished if outline.differences(each.outline, cut) <= allowed]
                 options.append(Option(cut, used, now, before, bool(backoff.doubted)))
         return options
 
     def back_off(self, checkpoint: Checkpoint, why: wire.Declined) -> None:
-        prefixes, cut = checkpoint.outline.prefixes, checkpoint.request.cut
-        for key in prefixes[why.from_cut :] if why.used else prefixes[0 if why.too_cheap else cut : cut + 1]:
+        outline, cut = checkpoint.outline, checkpoint.request.cut
+        if why.is_final:
+            self.verdicts[checkpoint.lane.library] = why.reason
+        affected = (
+            range(why.from_cut, len(outline.prefixes)) if why.used else range(0 if why.too_cheap else cut, cut + 1)
+        )
+        for key in {outline.key(each) for each in (*outline.includes, cut) if each in affected}:
             backoff = self._backoffs.setdefault(key, _Backoff())
             backoff.reason = why.reason
             if why.is_doubt:
@@ -99,20 +113,23 @@ class History:
     def skip(self, outline: Outline, cuts: list[int]) -> str:
         """Counts a job against its prefixes' backoffs, and gives the reason for the deepest."""
         reason = ""
-        for backoff in filter(None, (self._backoffs.get(outline.prefixes[cut]) for cut in cuts)):
+        for backoff in filter(None, map(self._backoffs.get, dict.fromkeys(map(outline.key, cuts)))):
             reason = backoff.reason if backoff.skips_left or backoff.used or backoff.doubts_left else reason
             backoff.skips_left, backoff.doubts_left = max(backoff.skips_left - 1, 0), max(backoff.doubts_left - 1, 0)
         return reason
 
     def why_plain(self, request: wire.Compile, outline: Outline, options: list[Option]) -> str:
         """Why a job gets no checkpoint, though no checkpoint for its prefix has failed."""
-        example, last = self._examples.setdefault(outline.includes, (request, outline)), outline.usable[-1]
-        if len(self._examples) > _MAX_EXAMPLES:
-            del self._examples[next(iter(self._examples))]
         if any(each.is_costly for each in options):
             return "a core was free to make a checkpoint beside it"
         if any(len(each.waiting) > 1 and not each.finished for each in options):
             return "the jobs with these includes can all start at once"
+        if not outline.includes:
+            return TOO_CHEAP if options else f"no job with its name and flags shares its first {PRELUDE_LINES} lines"
+        last = max(outline.includes)
+        example = self._examples.setdefault(tuple(outline.includes.values()), (request, outline))
+        if len(self._examples) > _MAX_EXAMPLES:
+            del self._examples[next(iter(self._examples))]
         if not outline.shares(example[1], last) and (reason := mismatch((request, outline), example)):
             return reason
         if any(each.finished for each in options):
@@ -124,7 +141,3 @@ class History:
 
     def _finished_like(self, outline: Outline) -> list[Finished]:
         return [each for each in self.finished if each.outline.family == outline.family]
-
-
-def _agree(one: Outline, other: Outline, cut: int, fixed: set[str]) -> bool:
-    return one.shares(other, cut) and fixed.isdisjoint(one.differences(other, cut))

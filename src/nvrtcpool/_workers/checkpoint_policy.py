@@ -12,7 +12,8 @@ checkpoint that a free core makes beside the first job with its prefix. The rule
 5. The cut is where the most jobs still agree, and of several such cuts the last. A guess cuts where most can be swept.
    A deeper checkpoint follows only if the forks still do most of the parsing.
 6. All that can be swept is swept. But a first crowd with headers of its own sweeps only what differs, since all of it
-   would wait in vain if a header used one more macro.
+   would wait in vain if a header used one more macro. So do jobs that differ in a nested header, at which NVRTC may
+   stop before the cut. That header stays in the prefix from then on, if the forks do most of the parsing.
 7. If a prefix turns out to use a part, the part stays in the prefix. Only jobs with the same value share it then.
 8. Where jobs would wait, a macro that a header only *may* use stays in the prefix too, for a number of jobs.
 9. Names of different lengths share a checkpoint once results have shown that the outputs do not hold the name.
@@ -77,7 +78,9 @@ class CheckpointPolicy:
         fitting = self._fitting(outline)
         ready = [each for each in fitting if not each.beside or each.state is PARKED or self._has_crowd(each, free)]
         route = Route(why_plain="its checkpoint was still being made, and a core was free")
-        if cuts := _deeper_cuts(outline, fitting):
+        if reason := self._history.verdicts.get(job.lane.library):
+            return Route(why_plain=reason)
+        if (cuts := self._deeper_cuts(outline, fitting)) or not fitting:
             route = self._plan(job, outline, cuts, free)
         if ready and not route.checkpoint and (best := ready[-1]) not in route.drop:
             if best.served and best.parked and best.parked.seconds < COSTLY_SECONDS and not has_spare_core:
@@ -90,7 +93,9 @@ class CheckpointPolicy:
         self, job: Submission, outline: Outline, idle: Collection[Checkpoint], memory_is_short: Callable[[], bool]
     ) -> Route:
         """A checkpoint for a free core to make while the job runs, if one is worth it."""
-        options = self._history.options(outline, _deeper_cuts(outline, self._fitting(outline)), [outline])
+        if self._history.verdicts.get(job.lane.library):
+            return Route()
+        options = self._history.options(outline, self._deeper_cuts(outline, self._fitting(outline)), [outline])
         if costly := [each for each in options if each.is_costly]:
             option = max(costly, key=lambda each: each.rank)
             drop = self._making_room(lambda each: each.last_ticket < option.finished[-1].ticket)
@@ -103,7 +108,7 @@ class CheckpointPolicy:
             return Route()
         if drop is None:
             return Route()
-        made = _checkpoint(job, outline, option.cut, outline.sweepable(option.cut).difference(option.used))
+        made = self._checkpoint(job, outline, option)
         made.wanted_ahead, made.beside = True, job
         return Route(make=made, drop=drop)
 
@@ -111,8 +116,11 @@ class CheckpointPolicy:
         budget = min(_MAX_BYTES, self._memory() // 4)
         return sum(each.size for each in self.all if each not in without) + size <= budget
 
-    def on_result(self, job: Submission, result: wire.Result, origin: Checkpoint | None) -> bool:
-        """Whether the checkpoint that served the job, if any, is still worth having."""
+    def on_parked(self, checkpoint: Checkpoint) -> None:
+        self._history.verdicts[checkpoint.lane.library] = ""
+
+    def on_result(self, job: Submission, result: wire.Result, origin: Checkpoint | None) -> wire.Declined | None:
+        """Why the checkpoint that served the job is no longer worth having, if that is so."""
         saved = origin.parked.seconds if origin and origin.parked else 0.0
         if isinstance(job.outline, Outline):
             holds_name = None if result.status else wire.BEFORE_NAME in result.outputs.get("ptx", b"")
@@ -120,11 +128,17 @@ class CheckpointPolicy:
         for each in self.all:
             each.beside = None if each.beside is job else each.beside
         if origin is None:
-            return True
+            return None
         origin.served += 1
         origin.outgrown = result.parse_seconds > saved
         origin.profit += saved - result.system_seconds
-        return origin.profit >= 0 or origin.served <= _TRIAL
+        if origin.outgrown and (nested := sorted(origin.outline.nested.intersection(origin.request.swept))):
+            return wire.Declined(
+                f"its includes read {nested[0]} early: include it after the costly headers", (*nested,)
+            )
+        if origin.profit < 0 and origin.served > _TRIAL:
+            return wire.Declined("its forks cost more time than its checkpoint saved", too_cheap=True)
+        return None
 
     def on_wasted_fork(self, origin: Checkpoint, why: wire.Declined, seconds: float) -> bool:
         """Whether the checkpoint is still worth having, now that a fork has declined a job."""
@@ -156,11 +170,25 @@ class CheckpointPolicy:
         since = job.ticket if option in crowds or is_first else option.finished[-1].ticket
         if (drop := self._making_room(lambda each: each.last_ticket < since)) is None:
             return Route(why_plain="the pool holds as many checkpoints as it may")
-        swept = outline.sweepable(option.cut).difference(option.used)
-        if outline.has_own_headers and is_first and option in crowds:
-            swept = {name for other in option.waiting for name in outline.differences(other, option.cut)}
-        made = _checkpoint(job, outline, option.cut, swept, cautious=not option.was_doubted)
+        is_sparing = outline.has_own_headers and is_first and option in crowds
+        made = self._checkpoint(job, outline, option, is_sparing=is_sparing, cautious=not option.was_doubted)
         return Route(made, "", made, drop)
+
+    def _checkpoint(
+        self, job: Submission, outline: Outline, option: Option, *, is_sparing: bool = False, cautious: bool = False
+    ) -> Checkpoint:
+        swept = _differences(outline, [*option.waiting, *(each.outline for each in option.finished)], option.cut)
+        if not (is_sparing or swept & outline.nested):
+            swept = outline.sweepable(option.cut).difference(option.used, outline.nested)
+        with_trial = job.lane.library not in self._history.verdicts
+        park = wire.Park(_request(job), option.cut, tuple(sorted(swept - {wire.NAME_LENGTH})), cautious, with_trial)
+        return Checkpoint(outline, park, job.timeout, job.lane, job.ticket)
+
+    def _deeper_cuts(self, outline: Outline, fitting: list[Checkpoint]) -> list[int]:
+        if fitting and not fitting[-1].outgrown:
+            return []
+        cuts = self._history.cuts(outline, self._waiting_like(outline))
+        return [cut for cut in cuts if not fitting or cut > fitting[-1].request.cut]
 
     def _fitting(self, outline: Outline) -> list[Checkpoint]:
         """The deepest last."""
@@ -202,22 +230,16 @@ def _request(job: Submission) -> wire.Compile:
     return job.job.request
 
 
-def _checkpoint(job: Submission, outline: Outline, cut: int, swept: set[str], *, cautious: bool = False) -> Checkpoint:
-    park = wire.Park(_request(job), cut, tuple(sorted(swept - {wire.NAME_LENGTH})), cautious)
-    return Checkpoint(outline, park, job.timeout, job.lane, job.ticket)
-
-
-def _deeper_cuts(outline: Outline, fitting: list[Checkpoint]) -> list[int]:
-    best = fitting[-1] if fitting else None
-    return [cut for cut in outline.usable if best is None or (best.outgrown and cut > best.request.cut)]
+def _differences(outline: Outline, others: list[Outline], cut: int) -> set[str]:
+    return {name for other in others for name in outline.differences(other, cut)}
 
 
 def _most_general(outline: Outline, options: list[Option]) -> Option:
-    """The last of the cuts that leave the name and the most headers to be swept, and no macro in the prefix."""
+    """The last of the cuts that lie before the code, leave the most headers to be swept, and keep no macro."""
 
     def generality(option: Option) -> tuple[int, ...]:
-        sweepable = outline.sweepable(option.cut)
-        return -len(option.used), sum(not name.isidentifier() for name in sweepable), option.cut
+        headers = sum(name.startswith('"') for name in outline.sweepable(option.cut))
+        return -len(option.used), headers + (option.cut < outline.portable_cuts), option.cut
 
     return max(options, key=generality)
 
@@ -226,5 +248,6 @@ def _is_crowd(outline: Outline, option: Option, free: int) -> bool:
     """Jobs that could all start do not wait for a checkpoint that a header's use of a macro may spoil."""
     if len(option.waiting) > free or len(option.waiting) < _CROWD:
         return len(option.waiting) > free
-    differences = {name for other in option.waiting for name in outline.differences(other, option.cut)}
-    return not (outline.has_own_headers and any(map(str.isidentifier, differences)))
+    return not (
+        outline.has_own_headers and any(map(str.isidentifier, _differences(outline, option.waiting, option.cut)))
+    )

@@ -107,6 +107,7 @@ class CheckpointSet:
 
     def on_parked(self, checkpoint: Checkpoint, parked: wire.Parked) -> None:
         checkpoint.move(PARKED)
+        self._policy.on_parked(checkpoint)
         checkpoint.parked, checkpoint.last_used = parked, self._workers.now()
         if self._policy.has_room(0):
             self._release_held(checkpoint)
@@ -114,8 +115,8 @@ class CheckpointSet:
             self.drop(checkpoint, wire.Declined("its checkpoint needs more memory than the pool may spend on them"))
 
     def on_result(self, job: Submission, result: wire.Result, origin: Checkpoint | None) -> None:
-        if not self._policy.on_result(job, result, origin) and origin:
-            self.drop(origin, wire.Declined("its forks cost more time than its checkpoint saved", too_cheap=True))
+        if (why := self._policy.on_result(job, result, origin)) and origin:
+            self.drop(origin, why)
 
     def on_declined_job(self, origin: Checkpoint, why: wire.Declined, seconds: float) -> None:
         if not self._policy.on_wasted_fork(origin, why, seconds):

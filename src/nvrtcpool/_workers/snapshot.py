@@ -54,7 +54,7 @@ def take(workers: WorkerSet, jobs: Iterable[Submission], checkpoints: Iterable[C
 
 
 def _checkpoint_stats(checkpoint: Checkpoint, now: float) -> CheckpointStats:
-    operands = checkpoint.outline.includes[: checkpoint.request.cut + 1]
+    operands = (each for cut, each in checkpoint.outline.includes.items() if cut <= checkpoint.request.cut)
     return CheckpointStats(
         name=checkpoint.request.job.name,
         includes=[each.decode(errors="replace") for each in operands if each],

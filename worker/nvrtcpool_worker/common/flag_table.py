@@ -6,9 +6,9 @@ row for NAME=VALUE replaces the row for NAME when the flag has that value.
 Safe for (a dot means that it is not known to be):
 
 W  a shared worker: it changes nothing in later compiles. -G, --restrict and --Ofast-compile=max are known to.
-C  a checkpoint. The outputs of -G and -dlto hold names that count all lines and macros, and a checkpoint adds some.
+C  a checkpoint that sweeps macros or names, which adds lines and macros. The outputs of -G and -dlto count those.
 M  --minimal. The outputs of -rdc and -G are known to differ under it.
-K  keeping in the cache: it touches no file but those that a result's dependencies list.
+K  keeping in the cache, and any other checkpoint: it touches no file but those that a result's dependencies list.
 L  a shared worker, in a link. nvJitLink is another library, with its own state.
 R  a replay or a rebuild: it touches no file, so it may come from a stranger's bundle or pack.
 
@@ -17,7 +17,7 @@ The value is `-` for none, a `bool`, a `word`, `free` text, or the `flags` of an
 
 from typing import NamedTuple
 
-WORKER, CHECKPOINT, MINIMAL, CACHE, LINK, REPLAY = "WCMKLR"
+WORKER, SWEEP, MINIMAL, CACHE, LINK, REPLAY = "WCMKLR"
 
 # The values of the floating-point flags that a job does not give, without and with --use_fast_math.
 DEFAULT_MATH = {"ftz": "false", "prec-div": "true", "prec-sqrt": "true", "fmad": "true"}
@@ -32,6 +32,7 @@ class Facts(NamedTuple):
     sets: str = ""  # flags that set the same thing displace each other; by default, it sets its own name
     adds: bool = False  # it adds up, and so displaces nothing
     lines: bool = False  # the outputs have line tables
+    errors: bool = False  # it makes errors of warnings
     paths: bool = False  # the outputs hold the working directory
     pipeline: bool = False  # beside -G it chooses another pipeline, which an earlier job's flags could have altered
     pch: str = ""  # it names a precompiled header's "file", or is a "setting" of precompiled headers
@@ -102,7 +103,7 @@ WC.K.R bool  builtin-initializer-list
 WCMK.R -     disable-warnings -w
 ...K.R -     Wreorder
 ...K.R -     Wconversion
-WC.K.R word  warning-as-error -Werror
+WC.K.R word  warning-as-error -Werror          errors
 ...K.R word  fmax-errors
 .CMK.R -     restrict
 WC.K.R -     device-as-default-execution-space -default-device
@@ -111,7 +112,7 @@ WCMK.R -     device-int128
 ...K.R word  optimization-info -opt-info
 .C.K.R -     display-error-number -err-no
 .C.K.R -     no-display-error-number -no-err-no
-WC.K.R word  diag-error                        adds
+WC.K.R word  diag-error                        adds errors
 WC.K.R word  diag-suppress                     adds
 WC.K.R word  diag-warn                         adds
 WC.K.R bool  brief-diagnostics -brief-diag     since=12.1

@@ -1,28 +1,31 @@
 """Where a source can be cut into a prefix, which a checkpoint parses, and a remainder. Only text; no I/O.
 
-A cut lies after each include that is outside comments and parentheses. If the include is in a conditional, the cut lies
-after the `#endif`, unless NVRTC is known to take that branch. Reading stops at anything that only a real preprocessor
-could follow. A misreading cannot change a result, since `traps` has NVRTC confirm each cut.
+Any line can end a prefix. The cuts most worth trying lie after the includes. If an include is in a conditional, its
+cut lies after the `#endif`, unless NVRTC is known to take that branch. A misreading cannot change a result: a cut
+is exact wherever it lies, and `traps` has NVRTC confirm each cut at which macros are defined.
 
 A cut is *portable* if only directives, comments and aliases come before it. Such a prefix puts neither the source's
 name nor its line numbers into the program, so jobs with other names and other comments can share it. An *alias* is a
 line like `typedef float X;`, which CuPy puts between its includes. It is read here as if it were a directive.
+
+Cuts are numbered so that jobs with other comments agree: first the portable ones, and then one for each later line.
 """
 
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import takewhile
+from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
 from . import scanner
 from .flags import Flag, parse, values
 from .wire import Compile, to_c
 
-_LONGEST = 1 << 20
+# How much of a source is read closely. Beyond that, no macro is swept, and only the last include is found.
+_MAX_BYTES, _MAX_DIRECTIVES = 64 << 10, 256
 
 _OBJECT_LIKE = rb"(\w+)((?:[ \t].*)?)"
-# Text that means the same in a flag, in a #define and in a name expression, and that NVRTC never warns of.
+# Text that means the same in a flag and in a #define, and that NVRTC never warns of.
 _SIMPLE = rb"""(?:[\w \t(){}\[\]<>,.:;+\-*&|^~!=]|%(?!:)|\?(?!\?)|/(?![/*])|"[^"\\?\n\x80-\xff]*")*"""
 _TAKEN = rb"(?:ifdef |if (?:defined[ (]*)?)__CUDACC(?:_RTC)?__[ )]*"
 _GUARD = rb"(?:ifndef |if ! ?defined[ (]*)(\w+)[ )]*\ndefine \1(?: 1)?"
@@ -55,20 +58,17 @@ class Edit(NamedTuple):
     text: bytes
 
 
-class Cut(NamedTuple):
-    end: int
-    line: int  # the next line's number, after any #line
-    file: bytes | None  # if a #line has named one
-    operand: bytes  # of the last include, with its brackets or quotes
-    depth: int = 0  # of the conditionals that are open
-    portable: bool = True
-
-
 class Shape(NamedTuple):
-    cuts: tuple[Cut, ...]
+    includes: dict[int, bytes]  # the operand of each, with its brackets or quotes, by where the prefix ends after it
     macros: tuple[Macro, ...]
     portable_edits: tuple[Edit, ...]  # these take the comments out of a portable prefix, and test its aliases
     portable_end: int  # of the last directive that could be in a portable prefix
+    read_end: int  # of what was read closely
+
+    @property
+    def portable_cuts(self) -> list[int]:
+        """Where the prefix ends at each. The first is empty."""
+        return [0, *(end for end in self.includes if 0 < end <= self.portable_end)]
 
 
 def shape_of(job: Compile) -> Shape:
@@ -77,24 +77,36 @@ def shape_of(job: Compile) -> Shape:
 
 def shape(source: bytes, *, pre_included: bool) -> Shape:
     """With a `--pre-include`, even the empty prefix has includes."""
-    last = source.rfind(b"include", 0, _LONGEST)
+    last = source.rfind(b"include", 0, _MAX_BYTES)
     if last >= 0 and re.search(rb"#[ \t]*if", source[:last]):
-        last = max(last, source.rfind(b"endif", 0, _LONGEST))
+        last = max(last, source.rfind(b"endif", 0, _MAX_BYTES))
     found = _shape(source[: (source.find(b"\n", last) + 1 or last) if last >= 0 else 0])
-    return found._replace(cuts=(Cut(0, 1, None, b""),) * pre_included + found.cuts)
+    includes = ({0: b""} if pre_included else {}) | found.includes
+    unread = list(re.finditer(rb"\n[ \t]*#[ \t]*include[ \t]*(\S+).*(?=\n)", b"\n" + source[found.read_end :]))
+    return found._replace(includes=includes | {found.read_end + each.end(): each[1] for each in unread[-1:]})
 
 
-def pieces(source: bytes, cuts: Iterable[Cut], edits: Iterable[Edit]) -> Iterator[bytes]:
-    """The edited text from each cut to the next."""
+def cuts(source: bytes, shape: Shape) -> list[int]:
+    """Where the prefix ends at each cut."""
+    *portable, last = shape.portable_cuts
+    return [*portable, *accumulate((len(line) + 1 for line in source[last:].split(b"\n")[:-1]), initial=last)]
+
+
+def includes_by_cut(ends: list[int], shape: Shape) -> dict[int, bytes]:
+    """The operand of the last include, for each of the cuts that follow one."""
+    return {cut: shape.includes[end] for cut, end in enumerate(ends) if end in shape.includes}
+
+
+def pieces(source: bytes, ends: Iterable[int], edits: Iterable[Edit]) -> Iterator[bytes]:
+    """The edited text from each end to the next."""
     position, waiting = 0, sorted(edits, reverse=True)
-    for cut in cuts:
-        parts: list[bytes] = []
-        while waiting and waiting[-1].start < cut.end:
+    for end in ends:
+        text = b""
+        while waiting and waiting[-1].start < end:
             edit = waiting.pop()
-            parts += source[position : edit.start], edit.text
-            position = edit.end
-        yield b"".join([*parts, source[position : cut.end]])
-        position = cut.end
+            text, position = text + source[position : edit.start] + edit.text, edit.end
+        yield text + source[position:end]
+        position = end
 
 
 def flag_macro(flag: Flag) -> Macro | None:
@@ -103,9 +115,9 @@ def flag_macro(flag: Flag) -> Macro | None:
     return Macro(name, text, -1) if flag.name == "define-macro" and _may_move(to_c(name), text) else None
 
 
-def has_slots(job: Compile) -> bool:
-    """Whether its name expressions can vary between the jobs of one checkpoint."""
-    return all(each.strip() and is_simple(to_c(each)) for each in job.name_expressions)
+def has_line_markers(source: bytes) -> bool:
+    """Whether it has lines such as `# 1 "a.h" 1`. After a `#line` of ours, they make NVRTC quote the wrong lines."""
+    return re.search(rb'#[ \t]*\d+[ \t]+"', source) is not None
 
 
 def refuse_macros(alias: bytes) -> bytes:
@@ -114,48 +126,40 @@ def refuse_macros(alias: bytes) -> bytes:
     return b"#if %s\n#error\n#endif\n" % b" || ".join(b"defined " + word for word in words)
 
 
-def is_simple(text: bytes) -> bool:
-    return b"__VA_" not in text and re.fullmatch(_SIMPLE, text) is not None
-
-
 def _may_move(name: bytes, value: bytes) -> bool:
     """The compiler may read a reserved name without expanding it, so such a macro must stay."""
-    return re.fullmatch(rb"(?!defined$)[A-Za-z]\w*", name) is not None and is_simple(value)
+    is_simple = b"__VA_" not in value and re.fullmatch(_SIMPLE, value) is not None
+    return is_simple and re.fullmatch(rb"(?!defined$)[A-Za-z]\w*", name) is not None
 
 
 @lru_cache(maxsize=8)
-def _shape(text: bytes) -> Shape:
-    text = text[: scanner.readable_length(text)]
-    directives = list(_with_aliases(text))
+def _shape(whole: bytes) -> Shape:
+    text = whole[: scanner.readable_length(whole)]
+    directives = list(islice(_with_aliases(text), _MAX_DIRECTIVES))
     edits, portable_end = _portable_part(text, directives)
     has_guard = _has_guard(directives)
-    cuts, macros = [], []
-    line, file, position, parentheses = 1, None, 0, 0
+    includes, macros, parentheses = {}, [], 0
     taken, operand = 0, b""  # the open conditionals that are known to be taken, and the include that awaits a cut
     for each in directives:
-        line, position = line + text.count(b"\n", position, each.end), each.end
         parentheses += each.code.count(b"(") - each.code.count(b")")
         written = text[each.start : each.start + len(each.rest)]
         taken = min(taken, each.depth)
         operand = written if each.name == b"include" else operand
-        if each.name == b"line" or each.name.isdigit():
-            marker = re.fullmatch(rb'([1-9]\d{0,8})(?:[ \t]+"([^"\\]+)")?', written)
-            if each.depth or each.name != b"line" or not marker:
-                break
-            line, file = int(marker[1]), marker[2] or file
-        elif each.depth > taken:
+        if each.depth > taken:
             continue
-        elif (has_guard and each is directives[0]) or re.fullmatch(_TAKEN, _spelled(each)):
+        if (has_guard and each is directives[0]) or re.fullmatch(_TAKEN, _spelled(each)):
             taken += 1
         elif each.name in (b"include", b"endif"):
             if operand and not parentheses:
-                cuts.append(Cut(each.end, line, file, operand, taken, each.end <= portable_end))
+                includes[each.end] = operand
             operand = b""
         elif each.name == b"typedef" and each.end <= portable_end and _KEYWORDS.issuperset(each.rest.split()[:-1]):
             macros.append(Macro(each.rest.split()[-1].decode(), text[each.sign : each.end - 1], each.sign, True))
         elif each.name == b"define" and (parts := re.fullmatch(_OBJECT_LIKE, written)) and _may_move(*parts.groups()):
             macros.append(Macro(parts[1].decode(), parts[2], each.start + parts.end(1)))
-    return Shape(tuple(cuts), tuple(macros), tuple(edits), portable_end)
+    is_whole = text == whole and len(directives) < _MAX_DIRECTIVES
+    read_end = len(text) if is_whole else directives[-1].end if directives else 0
+    return Shape(includes, tuple(macros), tuple(edits), portable_end, read_end)
 
 
 def _with_aliases(text: bytes) -> Iterator[scanner.Directive]:

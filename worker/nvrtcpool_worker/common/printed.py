@@ -10,7 +10,7 @@ from collections.abc import Container
 from functools import cache
 from itertools import takewhile
 
-from .wire import GATE, MAX_PRINTED, Trace, from_c, to_c
+from .wire import MAX_PRINTED, Trace, from_c, to_c
 
 # Undocumented, so a trace counts only if it has the expected shape. It leaves the outputs unchanged.
 TRACE_FLAGS = ("-Xcudafe", "--trace_includes")
@@ -78,20 +78,15 @@ def missing_header(log: str) -> str | None:
 def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tuple[Trace, bool, bytes]:
     """The include trace in `output`, whether it is complete, and the rest of the output."""
     lines = from_c(output).split("\n")
-    complete = _TRACE_END in lines
-    if complete:
-        end = lines.index(_TRACE_END)
-        traced, rest = lines[:end], lines[end + 1 :]
+    # A line marker that is left open has the end come twice, and indented.
+    if ends := [number for number, line in enumerate(lines) if line.lstrip(" ") == _TRACE_END]:
+        traced, rest = lines[: ends[-1]], lines[ends[-1] + 1 :]
     else:
         is_file = cache(lambda path: path in in_memory or os.path.isfile(os.path.join(directory, path)))
-        traced = list(
-            takewhile(lambda line: (path := line.lstrip(" ")) in (BUILTIN_HEADER, GATE) or is_file(path), lines)
-        )
+        traced = list(takewhile(lambda line: (path := line.lstrip(" ")) == BUILTIN_HEADER or is_file(path), lines))
         rest = lines[len(traced) :]
         if len(rest) == 1 and is_cut_off(output):  # in the middle of the trace's last line
             rest = []
-    trace = tuple((len(line) - len(path), path) for line in traced if (path := line.lstrip(" ")) != BUILTIN_HEADER)
-    if (0, GATE) in trace:  # what a fork's remainder includes, the source includes
-        gate = trace.index((0, GATE))
-        trace = trace[:gate] + tuple((max(depth - 1, 0), path) for depth, path in trace[gate + 1 :])
-    return trace, complete, to_c("\n".join(rest))
+    paths = ((line, line.lstrip(" ")) for line in traced)
+    trace = tuple((len(line) - len(path), path) for line, path in paths if path not in (BUILTIN_HEADER, _TRACE_END))
+    return trace, bool(ends), to_c("\n".join(rest))

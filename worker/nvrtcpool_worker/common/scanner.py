@@ -152,14 +152,19 @@ def hidden_inputs(text: bytes) -> HiddenInputs:
         found = re.findall(_PROBE, probing := re.sub(_NO_PROBE, b"", text))
         in_macros = re.findall(_PROBE, re.sub(_PLAIN_CONDITION, b"", probing))
         exposed = b" ".join(operand.partition(b"<")[2] for operand in in_macros)
-    suspect = b"__DATE__" in text or b"__TIME" in text or b"embed" in text
     return HiddenInputs(
-        volatile=suspect and re.search(_VOLATILE, text) is not None,
+        volatile=is_volatile(text),
         probes=frozenset(os.fsdecode(operand.strip()[1:].strip()[:-1]) for operand in found if operand),
         computed_probe=b"" in found or b"(" in exposed,
         exposed=frozenset(re.findall(rb"\w+", exposed)),
         macros=frozenset(b" ".join(map(b"".join, re.findall(_MACRO, text))).replace(b",", b" ").split()),
     )
+
+
+def is_volatile(text: bytes) -> bool:
+    """Whether it reads the clock, or embeds a file."""
+    text = spliced(text)
+    return (b"__DATE__" in text or b"__TIME" in text or b"embed" in text) and re.search(_VOLATILE, text) is not None
 
 
 def mentions_probe(text: bytes) -> bool:
@@ -222,10 +227,15 @@ def spliced(text: bytes) -> bytes:
 
 
 def mentions(text: bytes, name: str) -> bool:
-    """Whether `name` stands in `text` as a whole word, be it in a comment."""
+    return first_mention(text, name) is not None
+
+
+def first_mention(text: bytes, name: str) -> int | None:
+    """Where `name` first stands in `text` as a whole word, be it in a comment."""
     word = to_c(name)
     # The look-behind comes after the word so that the search can skip ahead by its first letters.
-    return word in text and re.search(rb"%s(?<!\w%s)(?!\w)" % ((re.escape(word),) * 2), text) is not None
+    found = word in text and re.search(rb"%s(?<!\w%s)(?!\w)" % ((re.escape(word),) * 2), text)
+    return found.start() if found else None
 
 
 def _decoded(found: Iterable[bytes]) -> list[str]:

@@ -18,11 +18,10 @@ import msgpack
 
 MAX_PAYLOAD = 1 << 30
 MAX_PRINTED = 8 << 20
+MAX_FORKED_TEXT = 4 << 20  # a source or a swept header. Scanning more could hold up a server for seconds
 
 # Where a worker finds its descriptors. NVRTC prints to 1 and 2, so the pipes cannot be there.
 REQUEST_FD, REPLY_FD, PROGRAM_FD = 3, 4, 5
-GATE_FD = PROGRAM_FD  # which is free once the worker runs
-GATE = f"/proc/self/fd/{GATE_FD}"  # the file at which a checkpoint stops
 
 # The jobs of one checkpoint may differ in its *swept* parts. A part is the name of a macro or of an alias, a
 # `header_part`, or one of these two.
@@ -75,6 +74,7 @@ class Park(NamedTuple):
     cut: int  # an index into the job's cuts
     swept: tuple[str, ...]  # the parts in which the checkpoint's jobs may differ
     cautious: bool = False  # jobs wait for it, so it should decline at once if a header may well use a swept macro
+    with_trial: bool = True  # no checkpoint has yet shown that this library can be forked
 
 
 class Prefault(NamedTuple):
@@ -118,6 +118,7 @@ class Declined(NamedTuple):
     transient: bool = False  # whether another checkpoint may well succeed
     too_cheap: bool = False  # it saved less than its forks cost, so an earlier cut would too
     is_doubt: bool = False  # the prefix only may use the parts in `used`
+    is_final: bool = False  # no checkpoint works with this library
 
 
 class Result(NamedTuple):

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from ..common import printed
@@ -21,7 +22,15 @@ class Attempt(NamedTuple):
         return self.read if self.complete else None
 
 
-def attempt(nvrtc: Nvrtc, request: Compile, extra_flags: Sequence[str] = (), *, traced: bool) -> Attempt:
+def attempt(
+    nvrtc: Nvrtc,
+    request: Compile,
+    extra_flags: Sequence[str] = (),
+    *,
+    traced: bool,
+    within: Callable[[int], AbstractContextManager[object]] = nullcontext,
+) -> Attempt:
+    """Compiles the job. `within` gets the address of NVRTC's program, and gives a context for the compile."""
     flags = [*printed.TRACE_FLAGS] if traced else []
     # NVRTC's own cache ignores some options, and starts the CUDA driver even when the environment disables it.
     if nvrtc.version >= (12, 9):
@@ -31,7 +40,7 @@ def attempt(nvrtc: Nvrtc, request: Compile, extra_flags: Sequence[str] = (), *, 
     began = time.perf_counter()
     log, outputs, names = b"", {}, {}
     try:
-        with nvrtc.program(request) as program:
+        with nvrtc.program(request) as program, within(program.address):
             status = program.compile(flags)
             log = program.log()
             if status is None or request.verbatim:

@@ -9,17 +9,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from ..common import environment, files, remainder, scanner, wire
+from ..common import environment, files, scanner, wire
 from ..common.flags import parse
 from ..common.wire import Compile, Declined, to_c
-from . import channel, dependencies, gate, renaming, traps
+from . import channel, dependencies, renaming, traps
 from .attempt import Attempt
 from .pages import WrittenPages
+from .texts import Texts
 
 CHANGED = "a header has changed"
-BESIDE = "a header beside the source is included after the point where the jobs differ"
-
-_OUR_FILES = "/proc/self/fd/"
 
 
 class ParsedPrefix(NamedTuple):
@@ -27,16 +25,17 @@ class ParsedPrefix(NamedTuple):
 
     stub: Compile
     cut: int
+    header: str | None  # the swept header at which it stopped, if that came before the cut
     swept: tuple[str, ...]
     printed: bytes  # the include trace so far
     read: set[str]
     dependencies: tuple[wire.Dependency, ...]
-    beside: tuple[str, ...]  # the headers that it found in its source's folder
     names_told: set[str]  # by its headers
+    line: int = 0  # the number that NVRTC gives the line after the cut, if a probe has asked
 
 
-def resume(parsed: ParsedPrefix, pages: WrittenPages) -> Callable[[Attempt], NoReturn]:
-    """Waits for a job, and opens the gate on it. Returns what to call when the compile has ended."""
+def resume(parsed: ParsedPrefix, texts: Texts, pages: WrittenPages) -> Callable[[Attempt], NoReturn]:
+    """Waits for a job, and writes its texts. Returns what to call when the compile has ended."""
     channel.send(wire.Forked(os.getpid()))
     while isinstance(job := channel.receive(), wire.Prefault):
         pages.copy(interrupted=lambda: channel.has_request(0))
@@ -44,19 +43,30 @@ def resume(parsed: ParsedPrefix, pages: WrittenPages) -> Callable[[Attempt], NoR
         os._exit(0)
     channel.send_started()
     fork = _Fork(parsed, pages, job)
-    if declined := fork.begin():
+    if declined := fork.begin(texts):
         _end(declined)
     return lambda done: _end(fork.reply(done))
+
+
+def header_text(job: Compile, path: str) -> bytes:
+    """The text of a header that a compile has read. Empty if it is gone, which the list of dependencies notices."""
+    if path in job.headers:
+        return job.headers[path]
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return file.read(os.fstat(file.fileno()).st_size)
+    except (OSError, ValueError):
+        return b""
 
 
 class _Fork:
     def __init__(self, parsed: ParsedPrefix, pages: WrittenPages, job: Compile) -> None:
         self._parsed, self._pages, self._job = parsed, pages, job
         self._start, self._start_at, self._system_at_start = time.perf_counter(), time.time(), _system_seconds()
-        self._split = traps.split(job, parsed.cut, parsed.swept)
+        self._split = traps.split(job, parsed.cut, parsed.swept, parsed.line)
         self._is_renamed = job.name != parsed.stub.name
 
-    def begin(self) -> Declined | None:
+    def begin(self, texts: Texts) -> Declined | None:
         job, parsed, split = self._job, self._parsed, self._split
         try:
             environment.enter(job.directory)
@@ -65,26 +75,22 @@ class _Fork:
         self._began = dependencies.start_clock(job)
         if not files.unchanged(parsed.dependencies, job.directory):
             return Declined(CHANGED, transient=True)
-        if not self._has_the_same_prefix():
-            return Declined("it differs from the checkpoint's jobs before the last include")
+        if split.stub._replace(name=parsed.stub.name if split.is_portable else job.name) != parsed.stub:
+            return Declined("it differs from the checkpoint's jobs before the cut")
         if self._is_renamed and (declined := renaming.obstacle(parsed.names_told, parsed.stub.name, job.name)):
             return declined
-        if (text := remainder.anchored(job, split.remainder)) is None:
-            return Declined(BESIDE)
+        if split.opening and (obstacle := traps.opening_obstacle(job, split)):
+            return Declined(obstacle)
         self._pages.copy()
         os.write(2, parsed.printed)
         try:
-            gate.open_on(split.opening + text)
-            for descriptor, header in split.headers.items():
-                gate.open_on(header, descriptor)
+            texts.fill(split.opening + split.remainder, split.headers, job.name_expressions)
         except OSError as error:
             return Declined(f"its remainder could not be written: {error}")
         return None
 
     def reply(self, done: Attempt) -> wire.Result | Declined:
         job, split = self._job, self._split
-        ours = {f"{_OUR_FILES}{descriptor}" for descriptor in split.headers}
-        done = done._replace(read=tuple(each for each in done.read if each[1] not in ours))
         if declined := self._reason_to_recompile(done):
             return declined
         result = renaming.renamed(done.result, self._parsed.stub.name, job.name) if self._is_renamed else done.result
@@ -93,46 +99,41 @@ class _Fork:
         if not result.status:
             self._pages.note()
         listed = dependencies.of_attempt(job, parse(job.flags), done, self._began) if job.track else None
-        names, line = result.lowered_names, job.source.count(b"\n", 0, split.cuts[-1].end)
+        names = result.lowered_names
         return result._replace(
-            lowered_names={each: names[split.slots.get(each, each)] for each in job.name_expressions if names},
+            lowered_names={each: names[split.slots[each]] for each in job.name_expressions if names},
             seconds=time.perf_counter() - self._start,
             dependencies=listed,
             method="checkpoint",
-            explanation=f"forked after line {line}" if line else "forked after the pre-included headers",
+            explanation=f"forked {self._place()}",
             parse_seconds=done.parsed_at - self._start_at,
-            read=tuple(path for path in result.read or () if path not in ours),
             system_seconds=_system_seconds() - self._system_at_start,
         )
 
-    def _has_the_same_prefix(self) -> bool:
-        job, parsed, stub = self._job, self._parsed, self._split.stub
-        if wire.NAME in parsed.swept and self._split.cuts[-1].portable:
-            stub = stub._replace(name=parsed.stub.name)
-        swept_headers = (name for name, text in job.headers.items() if text != stub.headers[name])
-        return (
-            stub == parsed.stub
-            and remainder.beside(job, stub.source) == parsed.beside
-            and all(remainder.can_be_swept(name, job.headers[name]) for name in swept_headers)
-        )
+    def _place(self) -> str:
+        if self._parsed.header:
+            return f"at the header {self._parsed.header}"
+        line = self._job.source.count(b"\n", 0, self._split.ends[-1])
+        return f"after line {line}" if line else "after the pre-included headers"
 
     def _reason_to_recompile(self, done: Attempt) -> Declined | None:
-        job, parsed, log = self._job, self._parsed, done.result.log
+        job, parsed, split, log = self._job, self._parsed, self._split, done.result.log
         if used := traps.sprung(log, parsed.swept):  # the warning would say where the macro was defined
             macro, file = next(iter(used.items()))
             return Declined(f"{job.name if file == traps.PREFIX_NAME else file} redefines the macro {macro}", (*used,))
         if traps.PREFIX_NAME in log or to_c(traps.PREFIX_NAME) in done.result.outputs.get("ptx", b""):
             return Declined("its messages point at a line before its last include", (wire.NAME,))
-        if traps.OURS in log or _OUR_FILES in log or remainder.log_differs(log):
+        if split.opening and traps.shows_our_lines(log):
             return Declined("a checkpoint would have changed its messages")
         read = {path for _, path in done.read}
-        if job.name in read:
+        if job.name in read and split.opening:
             return Declined("it includes itself")
-        later = {path: remainder.header_text(job, path) for path in read - parsed.read}
-        if obstacle := remainder.header_obstacle(later):
-            return Declined(obstacle)
+        later = {path: header_text(job, path) for path in read - parsed.read}
+        if late := next((path for path, text in later.items() if scanner.is_volatile(text)), None):
+            return Declined(f"{late} depends on the clock or on #embed")  # NVRTC read the clock before the cut
         if self._is_renamed:
-            return renaming.obstacle(renaming.names_told(later, scanner.text_of(job)), parsed.stub.name, job.name)
+            told, old = parsed.names_told | renaming.names_told(later, job), parsed.stub.name
+            return renaming.obstacle(told, old, job.name) or renaming.folder_obstacle(told, old, job, done.read)
         return None
 
 

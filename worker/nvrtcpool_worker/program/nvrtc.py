@@ -76,6 +76,7 @@ class Nvrtc:
 class Program:
     def __init__(self, nvrtc: Nvrtc, library: ctypes.CDLL, handle: c_void_p) -> None:
         self._nvrtc, self._library, self._handle = nvrtc, library, handle
+        self.address = handle.value or 0
 
     def compile(self, flags: Iterable[str]) -> str | None:
         """Returns the name of the failure, or None."""

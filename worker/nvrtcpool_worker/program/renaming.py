@@ -1,11 +1,12 @@
-"""Gives a fork's result the name of its own job, where its checkpoint was made under another name. No I/O.
+"""Gives a fork's result the name of its own job, where its checkpoint was made under another name.
 
 The remainder has its own name from a `#line`. NVRTC puts the checkpoint's name in two more places: in the last line of
 a failure's log, and in symbols with internal linkage, as in `_INTERNAL_00000000_7_k032_cu_k`. Replacing that *token* is
 exact if nothing has to move for it, so the names must then be equally long without their folders.
 
 Line tables hold the token in other forms too: as lists of bytes, and in a digest. So a result that has any is never
-renamed.
+renamed. NVRTC also goes on looking for includes beside the checkpoint's source, and warns of unused names at file scope
+(177 and 550) only under the checkpoint's name. The lack of those warnings is the one difference that is let through.
 """
 
 import os
@@ -13,37 +14,58 @@ import re
 from collections.abc import Mapping
 
 from ..common import scanner
-from ..common.wire import BEFORE_NAME, NAME, NAME_LENGTH, Declined, Result, from_c, to_c
+from ..common.files import in_toolkit, tidy
+from ..common.flags import parse, search_path
+from ..common.wire import BEFORE_NAME, NAME, NAME_LENGTH, Compile, Declined, Result, Trace, from_c, to_c
 
 # Each word spares most texts its pattern.
 _TELLS = (
     (b"__BASE", rb"__BASE(?:_?|_FILE\w*)\b"),
     (b"BASE_FILE", rb"\b_?BASE_FILE"),
     (BEFORE_NAME, BEFORE_NAME + rb"\d"),
+    (b"diag_", rb"diag_(?:error|\s*##)"),  # it may make errors of the missing warnings
 )
 _ANY_NAME = "/"
 _LINE_TABLES = {"ptx": b"\t.file\t", "cubin": b".nv_debug_ptx_txt"}  # ptxas can make its own, of the PTX
 
 
-def names_told(texts: Mapping[str, bytes], own_text: bytes = b"") -> set[str]:
-    """The names, without their folders, under which the code in these files might compile otherwise.
+def names_told(texts: Mapping[str, bytes], job: Compile | None = None) -> set[str]:
+    """The names, without their folders, under which the code in these files, and in the job, might compile otherwise.
 
-    An include or a `__has_include` finds the source itself by its name. `__BASE_FILE__` tells any name,
-    for which `_ANY_NAME` stands. `own_text` is code that is in no file.
+    An include or a `__has_include` finds the source itself by its name. `__BASE_FILE__` tells any name, for which
+    `_ANY_NAME` stands. The set also has each quoted operand of a `__has_include` whole, with its opening quote.
     """
-    names = set(texts)
-    for text in map(scanner.spliced, (own_text, *texts.values())):
-        names.update(probe[1:] for probe in scanner.hidden_inputs(text).probes)
-        if any(word in text and re.search(form, text) for word, form in _TELLS):
+    names, quoted = set(texts), set[str]()
+    own = [(job.name, scanner.text_of(job))] if job else []
+    for path, text in ((path, scanner.spliced(text)) for path, text in (*own, *texts.items())):
+        scan = scanner.hidden_inputs(text)
+        names.update(probe[1:] for probe in scan.probes)
+        quoted.update(probe for probe in scan.probes if probe[0] == '"')
+        is_unknown = job and scan.unknowable and not in_toolkit(path, job.toolkit_dirs)
+        if is_unknown or any(word in text and re.search(form, text) for word, form in _TELLS):
             return {_ANY_NAME}
-    return set(map(os.path.basename, names))
+    return quoted.union(map(os.path.basename, names))
 
 
 def obstacle(told: set[str], old: str, new: str) -> Declined | None:
     if _ANY_NAME in told:
-        return Declined("its code may read its name, as __BASE_FILE__ does: give the jobs one name", (NAME,))
+        return Declined("its code may tell its name, as __BASE_FILE__ does: give the jobs one name", (NAME,))
     if clash := told & {os.path.basename(old), os.path.basename(new)}:
         return Declined(f"it includes or looks for a file that is named {min(clash)}, like a source")
+    return None
+
+
+def folder_obstacle(told: set[str], old: str, job: Compile, trace: Trace) -> Declined | None:
+    """If the two sources lie in different folders, nothing that the job looked for may lie beside either."""
+    folders = os.path.dirname(old), os.path.dirname(job.name)
+    if folders[0] == folders[1]:
+        return None
+    starts = [os.path.join(tidy(each), "") for each in (folders[0], *search_path(parse(job.flags)), *job.toolkit_dirs)]
+    included = {tidy(path) for depth, path in trace if not depth and path not in job.headers}
+    spellings = {path.removeprefix(start) for path in included for start in starts}
+    for name in spellings.union(each[1:] for each in told if each.startswith('"')):
+        if not name.startswith("/") and any(os.path.lexists(os.path.join(each, name)) for each in folders):
+            return Declined(f"{name} lies beside one of the jobs' sources: keep that header in an include folder")
     return None
 
 

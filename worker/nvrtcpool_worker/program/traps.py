@@ -1,50 +1,54 @@
 """The texts that a checkpoint compiles, and what their logs say about the swept parts. No I/O.
 
-The *stub* is a job's prefix, followed by an include of the gate. Within it each swept macro is a trap, whose expansion
-is an error that no pragma or flag can suppress, also through pasting or stringifying. `#ifdef` sees it defined, as it
-should. So a stub without errors has left NVRTC as any values would have, and a remainder can begin by defining them.
+The *stub* is a job with only the prefix of its source, and with its swept headers empty. Two jobs may share a
+checkpoint only if their stubs are equal. If no macro and no name is swept, a fork's text is its job's, byte for byte.
 
-A swept alias becomes such a macro, and is declared only in the remainder. No header may ask whether it is defined.
+In the stub each swept macro is a trap, whose expansion is an error that no pragma or flag can suppress, also through
+pasting or stringifying. `#ifdef` sees it defined, as it should. So a stub without errors has left NVRTC as any values
+would have, and a fork can define them in an *opening* before its remainder.
 
-A swept header is a trap too. In a fork, it includes a file that holds the job's own text.
+A swept alias becomes such a macro, and is declared only in the opening. No header may ask whether it is defined.
 
 If the name is swept, the prefix loses its comments, and goes by a name of ours. So a log or an output that refers to a
-line of the prefix shows it.
-
-Two jobs may share a checkpoint only if their stubs are equal. `renaming` has the conditions for another name.
+line of the prefix shows it. `renaming` has the conditions for another name.
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ..common import prefix, scanner
 from ..common.flags import parse
-from ..common.wire import GATE, GATE_FD, NAME, Compile, header_part, to_c
+from ..common.wire import NAME, Compile, header_part, to_c
+from .texts import slots_for
 
 OURS = "__nvrtcpool_"
 PREFIX_NAME = f"{OURS}prefix"
+_OUR_NUMBERS = 1_618_030_000  # from here on: the opening's lines, and a probe's values
 
 
 class Split(NamedTuple):
     stub: Compile
-    opening: bytes  # what goes before the remainder: the swept macros, the name expressions and the open conditionals
+    opening: bytes  # what goes before the remainder: the swept macros, and a #line that undoes their lines
     remainder: bytes
-    headers: dict[int, bytes]  # the text of each swept header, by the descriptor that a fork puts it behind
-    slots: dict[str, str]  # the macro that stands for each name expression
-    cuts: tuple[prefix.Cut, ...]  # up to and including the chosen cut
+    headers: dict[str, bytes]  # that are swept
+    slots: dict[str, str]  # of the name expressions
+    ends: list[int]  # of the prefix at each cut, up to and including the chosen cut
     aliases: tuple[prefix.Macro, ...]  # that are swept
+    is_portable: bool  # whether the stub is free of the job's name and comments
 
 
-def split(job: Compile, index: int, swept: Collection[str]) -> Split:
-    flags = parse(job.flags)
-    shape = prefix.shape_of(job)
-    cut, words = shape.cuts[index], []
-    is_portable = NAME in swept and cut.portable
-    moved = [each for each in shape.macros if each.name in swept and each.start < cut.end]
+def split(job: Compile, cut: int, swept: Collection[str], line: int = 0) -> Split:
+    """`line` is the number that NVRTC gives the line after the stub, which a `#line` in it can make any number."""
+    shape, words = prefix.shape_of(job), []
+    ends = prefix.cuts(job.source, shape)[: cut + 1]
+    is_portable = NAME in swept and cut < len(shape.portable_cuts)
+    moved = [each for each in shape.macros if each.name in swept and each.start < ends[-1]]
     moved = [each for each in moved if is_portable or not each.is_alias]
-    text = _stub_text(job.source, cut, moved, shape.portable_edits if is_portable else None)
-    for flag in flags:
+    edits = [macro.replaced(to_c(f" {_trap(macro.name)}")) for macro in moved]
+    (text,) = prefix.pieces(job.source, ends[-1:], [*edits, *(shape.portable_edits if is_portable else ())])
+    for flag in parse(job.flags):
         if (macro := prefix.flag_macro(flag)) and macro.name in swept:
             words.append(f"-D{macro.name}={_trap(macro.name)}")
             moved.append(macro)
@@ -54,59 +58,89 @@ def split(job: Compile, index: int, swept: Collection[str]) -> Split:
         # The trap expands to `uses_X(` inside a macro argument. Arguments are expanded in isolation, so the `)` never
         # comes, and NVRTC reports an error that names X.
         words += f"-D{OURS}same_{name}(x)=x", f"-D{OURS}open_{name}={OURS}uses_{name}(", f"-D{OURS}uses_{name}(a,b)="
-    headers = dict(enumerate((name for name in job.headers if header_part(name) in swept), GATE_FD + 1))
 
-    # NVRTC instantiates the expressions in the order of their text, and so must the slots.
-    ordered = sorted(set(job.name_expressions)) if prefix.has_slots(job) else []
-    slots = {expression: f"{OURS}name_{number:06}" for number, expression in enumerate(ordered)}
-    lines = [_marker(1, to_c(PREFIX_NAME)), *map(_restored, moved)]
-    lines += (to_c(f"#define {slot} {expression}\n") for expression, slot in slots.items())
-    lines += to_c(f"#define {OURS}forked\n"), b"#if 1\n" * cut.depth, _marker(cut.line, cut.file or to_c(job.name))
+    opening = b"".join(map(_restored, moved))
+    if is_portable:
+        line += job.source.count(b"\n", 0, ends[-1]) - text.count(b"\n")
+        text = to_c(f'#line 1 "{PREFIX_NAME}"\n') + text
+        opening += b'#line %d "%s"\n' % (line, to_c(job.name))
+    elif opening:
+        opening = b"#line %d\n%s#line %d\n" % (_OUR_NUMBERS, opening, line)
+
+    slots = slots_for(job.name_expressions)
+    headers = {name: text for name, text in job.headers.items() if header_part(name) in swept}
     stub = job._replace(
         source=text,
-        headers=job.headers | {name: _header_trap(descriptor) for descriptor, name in headers.items()},
+        headers=job.headers | dict.fromkeys(headers, b""),
         flags=tuple(words),
-        name_expressions=tuple(slots.values()) or job.name_expressions,
+        name_expressions=tuple(slots.values()),
         track=True,
         submitted_ns=0,
         why_plain="",
         failed=(),
         pch=False,
     )
-    texts = {descriptor: _marker(1, to_c(name)) + job.headers[name] for descriptor, name in headers.items()}
     aliases = tuple(each for each in moved if each.is_alias)
-    return Split(stub, b"".join(lines), job.source[cut.end :], texts, slots, shape.cuts[: index + 1], aliases)
+    return Split(stub, opening, job.source[ends[-1] :], headers, slots, ends, aliases, is_portable)
+
+
+def cut_for_macros(job: Compile, cut: int) -> int:
+    """The last cut up to this one that can take an opening: outside comments and parentheses."""
+    ends = prefix.cuts(job.source, prefix.shape_of(job))
+    position = parentheses = found = 0
+    for line in scanner.blanked(job.source[: ends[cut]]).split(b"\n")[:-1]:
+        parentheses += 0 if line.lstrip().startswith(b"#") else line.count(b"(") - line.count(b")")
+        position += len(line) + 1
+        found = found if parentheses else position
+    return bisect_right(ends, found) - 1
+
+
+def opening_obstacle(job: Compile, split: Split) -> str | None:
+    """What an opening could change in this job, though the probe has passed."""
+    if scanner.blanked(split.remainder).lstrip().startswith(b"("):
+        return "a parenthesis follows the cut, and may call a macro whose name is before it"
+    return "it has line markers" if prefix.has_line_markers(job.source) else None
 
 
 def macros_in(swept: Iterable[str]) -> list[str]:
     return sorted(filter(str.isidentifier, swept))
 
 
-def probe(swept: Iterable[str]) -> bytes:
-    """A remainder that ends the compile at once, with a further error for each trap that a header has replaced."""
+def probe(macros: Iterable[str]) -> bytes:
+    """A remainder that ends the compile at once, but only if its first line is read as a directive.
+
+    It gives a further error for each trap that a header has replaced.
+    """
     checks = (
         f"#undef {OURS}open_{name}\n#define {OURS}open_{name} {number}\n"
-        f"#if {name} != {number}\n@ {OURS}uses_{name}\n#endif\n"
-        for number, name in enumerate(swept, 1_618_033_988)
+        f"#if {name} != {number}\n@ {OURS}lost_{name}\n#endif\n"
+        for number, name in enumerate(macros, _OUR_NUMBERS)
     )
-    return to_c(f"{''.join(checks)}#error {OURS}end\n")
+    return to_c(f"#define {OURS}first\n{''.join(checks)}#ifdef {OURS}first\n#error {OURS}end\n#endif\n")
 
 
-def is_clean(probe_log: str) -> bool:
-    """NVRTC words its last line otherwise if there were ordinary errors too."""
-    return f"{OURS}end" in probe_log and re.search(r"(?m)^1 catastrophic error detected", probe_log) is not None
+def line_of_probe(log: str, swept: Collection[str]) -> int | None:
+    """The number of the probe's first line, or None if the probe's log shows that an opening would not be exact."""
+    end = re.search(rf"(?m)^.*\((\d+)\): catastrophic error.*{OURS}end", log)
+    # NVRTC words its last line otherwise if there were ordinary errors too.
+    if end and re.search(r"(?m)^1 catastrophic error detected", log) and not sprung(log, swept):
+        return int(end[1]) + 2 - probe(macros_in(swept)).count(b"\n")
+    return None
 
 
-def sprung(log: str, swept: Collection[str]) -> dict[str, str]:
-    """The swept macros and headers that the log shows to be used or redefined, each with the first file that does."""
-    headers = re.findall(rf"(?m)^(.+?)\(\d+\): .*{OURS}included", log)
-    found = {header_part(name): name for name in headers if header_part(name) in swept}
-    for file, name in re.findall(
-        rf'(?m)^(.+?)\(\d+\): .*(?:"{OURS}uses_|redefinition of macro "|\n *@ {OURS}uses_)(\w+)', log
-    ):
-        if name in swept:
-            found.setdefault(name, file)
-    return found
+def sprung(log: str, swept: Collection[str]) -> dict[str, str | None]:
+    """The swept macros that the log shows to be used or redefined, each with the first file that does, if it says."""
+    found: dict[str, str | None] = {}
+    for file, name in re.findall(rf'(?m)^(.+?)\(\d+\): .*(?:"{OURS}uses_|redefinition of macro ")(\w+)', log):
+        found.setdefault(name, file)
+    for name in re.findall(rf"{OURS}lost_(\w+)", log):
+        found.setdefault(name, None)
+    return {name: file for name, file in found.items() if name in swept}
+
+
+def shows_our_lines(log: str) -> bool:
+    """Whether a fork's log quotes or numbers a line that is not its job's."""
+    return OURS in log or str(_OUR_NUMBERS)[:6] in log
 
 
 def evident_uses(text: bytes, swept: Collection[str], *, in_conditionals: bool = False) -> list[str]:
@@ -141,25 +175,6 @@ def _restored(swept: prefix.Macro) -> bytes:
     name, value = to_c(swept.name), swept.value
     definition = prefix.refuse_macros(value) + value if swept.is_alias else b"#define %s %s" % (name, value)
     return b"#undef %s\n%s\n" % (name, definition)
-
-
-def _stub_text(
-    source: bytes, cut: prefix.Cut, moved: Iterable[prefix.Macro], portable: Iterable[prefix.Edit] | None
-) -> bytes:
-    traps = [macro.replaced(to_c(f" {_trap(macro.name)}")) for macro in moved]
-    (text,), line = prefix.pieces(source, [cut], [*traps, *(portable or ())]), cut.line
-    if portable is not None:
-        text, line = _marker(1, to_c(PREFIX_NAME)) + text, text.count(b"\n") + 1
-    text += to_c(f'#if __LINE__ != {line}\n#error {OURS}misread\n#endif\n#include "{GATE}"\n')
-    return text + b"#endif\n" * cut.depth
-
-
-def _marker(line: int, name: bytes) -> bytes:
-    return b'#line %d "%s"\n' % (line, name)
-
-
-def _header_trap(descriptor: int) -> bytes:
-    return to_c(f'#ifndef {OURS}forked\n#error {OURS}included\n#endif\n#include "/proc/self/fd/{descriptor}"\n')
 
 
 def _trap(name: str) -> str:
