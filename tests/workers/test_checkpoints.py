@@ -14,7 +14,7 @@ import pytest
 from command import invoke
 from marks import choose
 from nvrtcpool import CompileOutOfMemory, CompilerCrash, CompileTimeout, Job, WorkerStartError
-from nvrtcpool_worker.common import prefix
+from nvrtcpool_worker.common import prefix, wire
 from support import (
     COSTLY,
     CRASH,
@@ -398,6 +398,10 @@ def test_a_sweeps_summary_says_how_it_was_compiled(tmp_path):
     assert "Methods: 4 checkpoint (forked after line 1)\n" in done.stdout
 
 
+def shape_of(source):
+    return prefix.shape_of(wire.Compile(source.encode(), "k.cu", {}, (), (), (), "/"))
+
+
 @pytest.mark.parametrize(
     ("source", "lines"),
     [
@@ -406,19 +410,19 @@ def test_a_sweeps_summary_says_how_it_was_compiled(tmp_path):
         ("#ifdef __CUDACC_RTC__\n#include <a>\n#include <b>\n#else\n#include <c>\n#endif\n", [3, 4, 7]),
         ("// k.cuh\n#ifndef K_CUH\n#define K_CUH\n#include <a>\nint a;\n#endif\n", [5]),
         ("#ifndef TILE\n#include <a>\nint a;\n#endif\n", [5]),
-        ("#define A \\\n#include <a>\n// \\\n#include <b>\n/*\n#include <c>\n*/\n", []),
+        ("#define A \\\n#include <a>\n// \\\n#include <b>\n/*\n#include <c>\n*/\n#include <d>\n", [9]),
         ('auto s = R"(\n#include <a>\n)"; char c = \'"\';\n#include <b>\n', [5]),
-        ("F(\n#include <a>\n)\n#line 20\n#include <b>\n", [6]),
+        ("F(\n#include <a>\n)\n#line 20\n#include <b>\n", [3, 6]),
         ("#include <a>\n%:if 1\n#include <b>\n#include <c>\nint a;\n", [2, 5]),
         pytest.param("#include <a>\n" + "#define A\n" * 300 + "#include <b>\n#include <c>\n", [2, 304], id="long"),
     ],
 )
 def test_which_lines_follow_the_cuts_after_includes(source, lines):
-    ends = prefix.shape(source.encode(), pre_included=False).includes
-    assert [source.count("\n", 0, end) + 1 for end in ends] == lines
+    shape = shape_of(source)
+    assert [source.count("\n", 0, end) + 1 for end in map(shape.ends.__getitem__, shape.includes)] == lines
 
 
 @pytest.mark.parametrize("filler", [" ", "/* ", '"', "'", 'R"(', "1'", "\\\n", "#define A "])
 def test_no_text_makes_the_patterns_backtrack(filler):
     source = f"#include <a>\n#define A {filler * (60_000 // len(filler))}\n#include <b>\n"  # minutes, if one does
-    assert min(prefix.shape(source.encode(), pre_included=False).includes) == len("#include <a>\n")
+    assert shape_of(source).includes[1] == b"<a>"

@@ -6,22 +6,15 @@ from nvrtcpool_worker.common import prefix
 from nvrtcpool_worker.common.flags import Flag, parse
 from nvrtcpool_worker.common.wire import Compile, header_part
 
-from .outline import Outline, flag_against_names, flag_against_sweeps, header_beside, without_values
-
-OutlinedJob = tuple[Compile, Outline]
+from .outline import Outline, flag_against_names, flag_against_sweeps, header_beside
 
 
-def mismatch(ours: OutlinedJob, theirs: OutlinedJob) -> str:
-    """Empty if the difference is not the user's to mend."""
-    difference = next(_differences(ours, theirs), None)
-    return f"the same includes as {theirs[0].name}, but {difference}" if difference else ""
-
-
-def _differences(ours: OutlinedJob, theirs: OutlinedJob) -> Iterator[str]:
-    (job, outline), (other, _), cut = ours, theirs, max(ours[1].includes)
+def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Outline) -> Iterator[str]:
+    """Each difference that is the user's to mend, with its cure. The first is the one to tell."""
+    cut, shape = max(outline.includes), prefix.shape_of(job)
     if job.directory != other.directory:
         yield "another working directory: submit them from one directory"
-    flags, other_flags = _settings(*ours), _settings(*theirs)
+    flags, other_flags = _settings(job, outline), _settings(other, other_outline)
     if prefix.has_line_markers(job.source) and (job.name, job.flags) != (other.name, other.flags):
         yield "it has line markers, and another name or other flags: give the jobs one name and the same flags"
     for flag in (each for each in (*flags, *other_flags) if (each in flags) != (each in other_flags)):
@@ -44,28 +37,18 @@ def _differences(ours: OutlinedJob, theirs: OutlinedJob) -> Iterator[str]:
         yield "another number of name expressions: give every job as many"
     if job.name != other.name and (against := flag_against_names(flags)):
         yield f"another name, under {' '.join(against.words)}: give the jobs one name"
-
-    for (number, line), (_, other_line) in zip(_lines(*ours), _lines(*theirs), strict=False):
-        if line != other_line:
-            yield f"line {number} differs before them: move it after the includes"
     if job.name != other.name and cut >= outline.portable_cuts:
-        number = job.source.count(b"\n", 0, prefix.shape_of(job).portable_end) + 1
+        number = job.source.count(b"\n", 0, shape.portable_end) + 1
         yield f"another name, and more than plain directives from line {number} on: begin with the includes"
-    if found := header_beside(job):
+    if found := job.name != other.name and header_beside(job):
         yield f"it finds {found} beside its source: keep that header in memory or in an include folder"
+    for each, end in enumerate(shape.ends[: cut + 1]):
+        if outline.prefixes[each : each + 1] != other_outline.prefixes[each : each + 1]:
+            place = "a directive before line" if each < outline.portable_cuts else "line"
+            number = job.source.count(b"\n", 0, end)
+            yield f"{place} {number} differs before them: move it after the includes"
 
 
 def _settings(job: Compile, outline: Outline) -> list[Flag]:
     """The flags, without the values that may differ."""
-    return [Flag(flag.name, flag.macro, ()) if flag.macro in outline.values else flag for flag in parse(job.flags)]
-
-
-def _lines(job: Compile, outline: Outline) -> Iterator[tuple[int, bytes]]:
-    """The numbered lines up to the last include, without the values and the comments that may differ."""
-    shape, is_portable = prefix.shape_of(job), max(outline.includes) < len(outline.wordings)
-    edits = without_values(shape, outline.values, aliases=is_portable)
-    if is_portable:
-        comments = shape.portable_edits
-        edits += (each._replace(text=b"\n" * job.source.count(b"\n", each.start, each.end)) for each in comments)
-    (text,) = prefix.pieces(job.source, [max(shape.includes)], edits)
-    return ((number, line) for number, line in enumerate(text.split(b"\n"), 1) if line or not is_portable)
+    return [Flag(flag.name, flag.macro, ()) if flag.macro in outline.parts else flag for flag in parse(job.flags)]

@@ -1,14 +1,13 @@
 """What finished jobs and failed checkpoints have shown about each prefix, and the cuts that this leaves. No I/O."""
 
 from collections import deque
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nvrtcpool_worker.common import wire
 
 from .._cuda.toolkit import Library
-from .._resolve.mismatch import OutlinedJob, mismatch
+from .._resolve.mismatch import mismatches
 from .._resolve.outline import PRELUDE_LINES, Outline
 from .checkpoint import Checkpoint
 
@@ -42,9 +41,10 @@ class Option(NamedTuple):
     """A cut at which a checkpoint could be made for a job."""
 
     cut: int
-    used: Collection[str]  # the parts that must stay in the prefix
+    used: set[str]  # the parts that must stay in the prefix
     waiting: list[Outline]  # the jobs that could share it, that job among them
     finished: list[Finished]  # and those that could have
+    differences: set[str]  # between that job and all of these
     was_doubted: bool
 
     @property
@@ -61,7 +61,7 @@ class History:
         self.finished: deque[Finished] = deque(maxlen=HORIZON)
         self.verdicts: dict[Library, str] = {}  # why a library's trial fork failed, or nothing if it passed
         self._backoffs: dict[int, _Backoff] = {}
-        self._examples: dict[tuple[bytes, ...], OutlinedJob] = {}  # the first job with each list of includes
+        self._examples: dict[tuple[bytes, ...], tuple[wire.Compile, Outline]] = {}  # by includes, the first job
 
     def is_first(self, outline: Outline) -> bool:
         return not self._finished_like(outline)
@@ -71,9 +71,11 @@ class History:
         return {each.holds_name for each in self._finished_like(outline)} - {None} == {False}
 
     def cuts(self, outline: Outline, waiting: list[Outline]) -> list[int]:
-        """The cuts that are worth trying: after each include, and at the end of a prelude that another job shares."""
+        """The cuts that are worth trying: after each include, and where the prelude ends, as far as other jobs show."""
         others = [each for each in waiting if each is not outline][:_NEIGHBOURS]
         others += (each.outline for each in self._finished_like(outline)[-_NEIGHBOURS:])
+        if not (others or outline.includes):
+            return [outline.first_kernel] if outline.first_kernel in outline.prelude_cuts else []
         return sorted({*outline.includes, *filter(None, map(outline.end_of_prelude, others))})
 
     def options(self, outline: Outline, cuts: list[int], waiting: list[Outline]) -> list[Option]:
@@ -85,17 +87,17 @@ class History:
             if not backoff.skips_left:
                 now = [each for each in waiting if outline.differences(each, cut) <= allowed]
                 before = [each for each in finished if outline.differences(each.outline, cut) <= allowed]
-                options.append(Option(cut, used, now, before, bool(backoff.doubted)))
+                others = *now, *(each.outline for each in before)
+                differences = {name for other in others for name in outline.differences(other, cut)}
+                options.append(Option(cut, used, now, before, differences, bool(backoff.doubted)))
         return options
 
     def back_off(self, checkpoint: Checkpoint, why: wire.Declined) -> None:
         outline, cut = checkpoint.outline, checkpoint.request.cut
         if why.is_final:
             self.verdicts[checkpoint.lane.library] = why.reason
-        affected = (
-            range(why.from_cut, len(outline.prefixes)) if why.used else range(0 if why.too_cheap else cut, cut + 1)
-        )
-        for key in {outline.key(each) for each in (*outline.includes, cut) if each in affected}:
+        first, last = (why.from_cut, len(outline.prefixes)) if why.used else (0 if why.too_cheap else cut, cut)
+        for key in {outline.key(each) for each in (*outline.includes, cut) if first <= each <= last}:
             backoff = self._backoffs.setdefault(key, _Backoff())
             backoff.reason = why.reason
             if why.is_doubt:
@@ -125,18 +127,18 @@ class History:
         if any(len(each.waiting) > 1 and not each.finished for each in options):
             return "the jobs with these includes can all start at once"
         if not outline.includes:
-            return TOO_CHEAP if options else f"no job with its name and flags shares its first {PRELUDE_LINES} lines"
-        last = max(outline.includes)
-        example = self._examples.setdefault(tuple(outline.includes.values()), (request, outline))
+            alone = f"no job with its name and flags shares its first {PRELUDE_LINES} lines"
+            return TOO_CHEAP if any(each.finished for each in options) else alone
+        job, example = self._examples.setdefault(tuple(outline.includes.values()), (request, outline))
         if len(self._examples) > _MAX_EXAMPLES:
             del self._examples[next(iter(self._examples))]
-        if not outline.shares(example[1], last) and (reason := mismatch((request, outline), example)):
-            return reason
+        same, last = f"the same includes as {job.name}, but", max(outline.includes)
+        if not outline.shares(example, last) and (reason := next(mismatches(request, outline, job, example), "")):
+            return f"{same} {reason}"
         if any(each.finished for each in options):
             return TOO_CHEAP
-        if outline.shares(example[1], last) and wire.NAME_LENGTH in outline.differences(example[1], last):
-            cure = "give the files names of one length"
-            return f"the same includes as {example[0].name}, but its symbols may hold its name: {cure}"
+        if outline.shares(example, last) and wire.NAME_LENGTH in outline.differences(example, last):
+            return f"{same} its symbols may hold its name: give the files names of one length"
         return "the first job with these includes"
 
     def _finished_like(self, outline: Outline) -> list[Finished]:

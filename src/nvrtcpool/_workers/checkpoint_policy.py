@@ -22,7 +22,7 @@ checkpoint that a free core makes beside the first job with its prefix. The rule
     used it since the new one was first needed, or for a guess, if it is idle. Otherwise the job compiles plainly.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
@@ -76,11 +76,9 @@ class CheckpointPolicy:
         family = self._waiting.get(outline.family, {})
         free += sum(each in family for each in reserved)
         fitting = self._fitting(outline)
-        ready = [each for each in fitting if not each.beside or each.state is PARKED or self._has_crowd(each, free)]
+        ready = [each for each in fitting if not each.beside or each.state is PARKED or self._wanted_by(each) > free]
         route = Route(why_plain="its checkpoint was still being made, and a core was free")
-        if reason := self._history.verdicts.get(job.lane.library):
-            return Route(why_plain=reason)
-        if (cuts := self._deeper_cuts(outline, fitting)) or not fitting:
+        if (cuts := self._deeper_cuts(job, outline, fitting)) or not fitting:
             route = self._plan(job, outline, cuts, free)
         if ready and not route.checkpoint and (best := ready[-1]) not in route.drop:
             if best.served and best.parked and best.parked.seconds < COSTLY_SECONDS and not has_spare_core:
@@ -93,9 +91,7 @@ class CheckpointPolicy:
         self, job: Submission, outline: Outline, idle: Collection[Checkpoint], memory_is_short: Callable[[], bool]
     ) -> Route:
         """A checkpoint for a free core to make while the job runs, if one is worth it."""
-        if self._history.verdicts.get(job.lane.library):
-            return Route()
-        options = self._history.options(outline, self._deeper_cuts(outline, self._fitting(outline)), [outline])
+        options = self._history.options(outline, self._deeper_cuts(job, outline, self._fitting(outline)), [outline])
         if costly := [each for each in options if each.is_costly]:
             option = max(costly, key=lambda each: each.rank)
             drop = self._making_room(lambda each: each.last_ticket < option.finished[-1].ticket)
@@ -108,16 +104,13 @@ class CheckpointPolicy:
             return Route()
         if drop is None:
             return Route()
-        made = self._checkpoint(job, outline, option)
+        made = self._checkpoint(job, outline, option, is_first_crowd=False)
         made.wanted_ahead, made.beside = True, job
         return Route(make=made, drop=drop)
 
     def has_room(self, size: int, without: tuple[Checkpoint, ...] = ()) -> bool:
         budget = min(_MAX_BYTES, self._memory() // 4)
         return sum(each.size for each in self.all if each not in without) + size <= budget
-
-    def on_parked(self, checkpoint: Checkpoint) -> None:
-        self._history.verdicts[checkpoint.lane.library] = ""
 
     def on_result(self, job: Submission, result: wire.Result, origin: Checkpoint | None) -> wire.Declined | None:
         """Why the checkpoint that served the job is no longer worth having, if that is so."""
@@ -129,13 +122,11 @@ class CheckpointPolicy:
             each.beside = None if each.beside is job else each.beside
         if origin is None:
             return None
-        origin.served += 1
+        origin.served, self._history.verdicts[job.lane.library] = origin.served + 1, ""
         origin.outgrown = result.parse_seconds > saved
         origin.profit += saved - result.system_seconds
         if origin.outgrown and (nested := sorted(origin.outline.nested.intersection(origin.request.swept))):
-            return wire.Declined(
-                f"its includes read {nested[0]} early: include it after the costly headers", (*nested,)
-            )
+            return wire.Declined(f"{nested[0]} is read early: include it after the costly headers", (*nested,))
         if origin.profit < 0 and origin.served > _TRIAL:
             return wire.Declined("its forks cost more time than its checkpoint saved", too_cheap=True)
         return None
@@ -164,28 +155,25 @@ class CheckpointPolicy:
         others = [each for each in without_core if each.is_costly]
         if outline.asks_for_pch and is_first and without_core:
             others = [_most_general(outline, without_core)]
-        reason = self._history.skip(outline, cuts) or self._history.why_plain(_request(job), outline, options)
+        reason = self._history.verdicts.get(job.lane.library) or self._history.skip(outline, cuts)
         if not (option := max(crowds + others, key=lambda each: each.rank, default=None)):
-            return Route(why_plain=reason)
+            return Route(why_plain=reason or self._history.why_plain(_request(job), outline, options))
         since = job.ticket if option in crowds or is_first else option.finished[-1].ticket
         if (drop := self._making_room(lambda each: each.last_ticket < since)) is None:
             return Route(why_plain="the pool holds as many checkpoints as it may")
-        is_sparing = outline.has_own_headers and is_first and option in crowds
-        made = self._checkpoint(job, outline, option, is_sparing=is_sparing, cautious=not option.was_doubted)
+        made = self._checkpoint(job, outline, option, is_first_crowd=is_first and option in crowds)
+        made.request = made.request._replace(cautious=not option.was_doubted)
         return Route(made, "", made, drop)
 
-    def _checkpoint(
-        self, job: Submission, outline: Outline, option: Option, *, is_sparing: bool = False, cautious: bool = False
-    ) -> Checkpoint:
-        swept = _differences(outline, [*option.waiting, *(each.outline for each in option.finished)], option.cut)
-        if not (is_sparing or swept & outline.nested):
-            swept = outline.sweepable(option.cut).difference(option.used, outline.nested)
+    def _checkpoint(self, job: Submission, outline: Outline, option: Option, is_first_crowd: bool) -> Checkpoint:
+        is_sparing = (is_first_crowd and outline.has_own_headers) or option.differences & outline.nested
+        swept = option.differences if is_sparing else outline.sweepable(option.cut) - outline.nested - option.used
         with_trial = job.lane.library not in self._history.verdicts
-        park = wire.Park(_request(job), option.cut, tuple(sorted(swept - {wire.NAME_LENGTH})), cautious, with_trial)
+        park = wire.Park(_request(job), option.cut, tuple(sorted(swept - {wire.NAME_LENGTH})), with_trial=with_trial)
         return Checkpoint(outline, park, job.timeout, job.lane, job.ticket)
 
-    def _deeper_cuts(self, outline: Outline, fitting: list[Checkpoint]) -> list[int]:
-        if fitting and not fitting[-1].outgrown:
+    def _deeper_cuts(self, job: Submission, outline: Outline, fitting: list[Checkpoint]) -> list[int]:
+        if (fitting and not fitting[-1].outgrown) or self._history.verdicts.get(job.lane.library):
             return []
         cuts = self._history.cuts(outline, self._waiting_like(outline))
         return [cut for cut in cuts if not fitting or cut > fitting[-1].request.cut]
@@ -196,8 +184,8 @@ class CheckpointPolicy:
         fitting = (each for each in self.all if each.fits(outline, any_length=any_length))
         return sorted(fitting, key=lambda each: each.request.cut)
 
-    def _has_crowd(self, checkpoint: Checkpoint, free: int) -> bool:
-        return sum(map(checkpoint.fits, self._waiting_like(checkpoint.outline))) > free
+    def _wanted_by(self, checkpoint: Checkpoint) -> int:
+        return sum(map(checkpoint.fits, self._waiting_like(checkpoint.outline)))
 
     def _waiting_like(self, outline: Outline) -> list[Outline]:
         return list(islice(self._waiting.get(outline.family, {}).values(), HORIZON))
@@ -206,7 +194,8 @@ class CheckpointPolicy:
         self, is_spent: Callable[[Checkpoint], bool], drop: tuple[Checkpoint, ...] = ()
     ) -> tuple[Checkpoint, ...] | None:
         """The checkpoints to drop for a new checkpoint, or None if there is no room."""
-        candidates = (each for each in self._unwanted() if is_spent(each) and each not in drop)
+        parked = sorted((each for each in self.all if each.parked), key=lambda each: each.last_ticket)
+        candidates = (each for each in parked if is_spent(each) and each not in drop and not self._wanted_by(each))
         most = min(_MAX_COUNT, self._most_for_descriptors())
         while len(self.all) - len(drop) >= most or not self.has_room(TYPICAL_BYTES, drop):
             if (candidate := next(candidates, None)) is None:
@@ -219,19 +208,10 @@ class CheckpointPolicy:
         held = sum(DESCRIPTORS * (1 + bool(each.spare)) + START_DESCRIPTORS for each in self.all)
         return (self._free_descriptors() + held) // 2 // (2 * DESCRIPTORS + START_DESCRIPTORS)
 
-    def _unwanted(self) -> Iterator[Checkpoint]:
-        for each in sorted(self.all, key=lambda each: each.last_ticket):
-            if each.parked and not any(map(each.fits, self._waiting_like(each.outline))):
-                yield each
-
 
 def _request(job: Submission) -> wire.Compile:
     assert isinstance(job.job.request, wire.Compile)  # a link has no outline
     return job.job.request
-
-
-def _differences(outline: Outline, others: list[Outline], cut: int) -> set[str]:
-    return {name for other in others for name in outline.differences(other, cut)}
 
 
 def _most_general(outline: Outline, options: list[Option]) -> Option:
@@ -248,6 +228,4 @@ def _is_crowd(outline: Outline, option: Option, free: int) -> bool:
     """Jobs that could all start do not wait for a checkpoint that a header's use of a macro may spoil."""
     if len(option.waiting) > free or len(option.waiting) < _CROWD:
         return len(option.waiting) > free
-    return not (
-        outline.has_own_headers and any(map(str.isidentifier, _differences(outline, option.waiting, option.cut)))
-    )
+    return not (outline.has_own_headers and any(map(str.isidentifier, option.differences)))

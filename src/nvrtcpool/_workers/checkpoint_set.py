@@ -107,7 +107,6 @@ class CheckpointSet:
 
     def on_parked(self, checkpoint: Checkpoint, parked: wire.Parked) -> None:
         checkpoint.move(PARKED)
-        self._policy.on_parked(checkpoint)
         checkpoint.parked, checkpoint.last_used = parked, self._workers.now()
         if self._policy.has_room(0):
             self._release_held(checkpoint)

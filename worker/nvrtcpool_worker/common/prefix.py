@@ -12,6 +12,7 @@ Cuts are numbered so that jobs with other comments agree: first the portable one
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate, islice, takewhile
@@ -24,6 +25,7 @@ from .wire import Compile, to_c
 # How much of a source is read closely. Beyond that, no macro is swept, and only the last include is found.
 _MAX_BYTES, _MAX_DIRECTIVES = 64 << 10, 256
 
+_INCLUDE = rb"\n[ \t]*#[ \t]*include[ \t]*(\S+).*(?=\n)"
 _OBJECT_LIKE = rb"(\w+)((?:[ \t].*)?)"
 # Text that means the same in a flag and in a #define, and that NVRTC never warns of.
 _SIMPLE = rb"""(?:[\w \t(){}\[\]<>,.:;+\-*&|^~!=]|%(?!:)|\?(?!\?)|/(?![/*])|"[^"\\?\n\x80-\xff]*")*"""
@@ -59,42 +61,27 @@ class Edit(NamedTuple):
 
 
 class Shape(NamedTuple):
-    includes: dict[int, bytes]  # the operand of each, with its brackets or quotes, by where the prefix ends after it
-    macros: tuple[Macro, ...]
-    portable_edits: tuple[Edit, ...]  # these take the comments out of a portable prefix, and test its aliases
+    ends: list[int]  # of the prefix, at each cut
+    portable: int  # how many of the cuts are. The first has an empty prefix
+    includes: dict[int, bytes]  # the cuts after includes, each with the operand. A --pre-include has the first cut
+    macros: list[Macro]
+    portable_edits: list[Edit]  # these take the comments out of a portable prefix, and test its aliases
     portable_end: int  # of the last directive that could be in a portable prefix
-    read_end: int  # of what was read closely
-
-    @property
-    def portable_cuts(self) -> list[int]:
-        """Where the prefix ends at each. The first is empty."""
-        return [0, *(end for end in self.includes if 0 < end <= self.portable_end)]
 
 
 def shape_of(job: Compile) -> Shape:
-    return shape(job.source, pre_included=bool(values(parse(job.flags), "pre-include")))
-
-
-def shape(source: bytes, *, pre_included: bool) -> Shape:
-    """With a `--pre-include`, even the empty prefix has includes."""
-    last = source.rfind(b"include", 0, _MAX_BYTES)
+    last = (source := job.source).rfind(b"include", 0, _MAX_BYTES)
     if last >= 0 and re.search(rb"#[ \t]*if", source[:last]):
         last = max(last, source.rfind(b"endif", 0, _MAX_BYTES))
-    found = _shape(source[: (source.find(b"\n", last) + 1 or last) if last >= 0 else 0])
-    includes = ({0: b""} if pre_included else {}) | found.includes
-    unread = list(re.finditer(rb"\n[ \t]*#[ \t]*include[ \t]*(\S+).*(?=\n)", b"\n" + source[found.read_end :]))
-    return found._replace(includes=includes | {found.read_end + each.end(): each[1] for each in unread[-1:]})
-
-
-def cuts(source: bytes, shape: Shape) -> list[int]:
-    """Where the prefix ends at each cut."""
-    *portable, last = shape.portable_cuts
-    return [*portable, *accumulate((len(line) + 1 for line in source[last:].split(b"\n")[:-1]), initial=last)]
-
-
-def includes_by_cut(ends: list[int], shape: Shape) -> dict[int, bytes]:
-    """The operand of the last include, for each of the cuts that follow one."""
-    return {cut: shape.includes[end] for cut, end in enumerate(ends) if end in shape.includes}
+    found, macros, edits, portable_end = _read(source[: (source.find(b"\n", last) + 1 or last) if last >= 0 else 0])
+    operands = ({0: b""} if values(parse(job.flags), "pre-include") else {}) | found
+    read = max((portable_end, *operands))
+    operands |= {read + each.end(): each[1] for each in list(re.finditer(_INCLUDE, b"\n" + source[read:]))[-1:]}
+    *ends, end = 0, *(end for end in found if end <= portable_end)
+    portable = len(ends) + 1
+    ends += accumulate((len(line) + 1 for line in source[end:].split(b"\n")[:-1]), initial=end)
+    includes = {bisect_left(ends, end): operand for end, operand in operands.items()}
+    return Shape(ends, portable, includes, macros, edits, portable_end)
 
 
 def pieces(source: bytes, ends: Iterable[int], edits: Iterable[Edit]) -> Iterator[bytes]:
@@ -133,15 +120,17 @@ def _may_move(name: bytes, value: bytes) -> bool:
 
 
 @lru_cache(maxsize=8)
-def _shape(whole: bytes) -> Shape:
-    text = whole[: scanner.readable_length(whole)]
+def _read(text: bytes) -> tuple[dict[int, bytes], list[Macro], list[Edit], int]:
+    """Each include's operand, by where its cut lies, and the last three fields of a `Shape`."""
+    text = text[: scanner.readable_length(text)]
     directives = list(islice(_with_aliases(text), _MAX_DIRECTIVES))
     edits, portable_end = _portable_part(text, directives)
-    has_guard = _has_guard(directives)
-    includes, macros, parentheses = {}, [], 0
+    # A macro's default value looks like a guard, but has no include in it.
+    guarded = (each.name for each in takewhile(lambda each: each.depth, directives[1:]))
+    has_guard = re.fullmatch(_GUARD, b"\n".join(map(_spelled, directives[:2]))) and b"include" in guarded
+    includes, macros = {}, []
     taken, operand = 0, b""  # the open conditionals that are known to be taken, and the include that awaits a cut
     for each in directives:
-        parentheses += each.code.count(b"(") - each.code.count(b")")
         written = text[each.start : each.start + len(each.rest)]
         taken = min(taken, each.depth)
         operand = written if each.name == b"include" else operand
@@ -149,17 +138,13 @@ def _shape(whole: bytes) -> Shape:
             continue
         if (has_guard and each is directives[0]) or re.fullmatch(_TAKEN, _spelled(each)):
             taken += 1
-        elif each.name in (b"include", b"endif"):
-            if operand and not parentheses:
-                includes[each.end] = operand
-            operand = b""
+        elif operand and each.name in (b"include", b"endif"):
+            includes[each.end], operand = operand, b""
         elif each.name == b"typedef" and each.end <= portable_end and _KEYWORDS.issuperset(each.rest.split()[:-1]):
             macros.append(Macro(each.rest.split()[-1].decode(), text[each.sign : each.end - 1], each.sign, True))
         elif each.name == b"define" and (parts := re.fullmatch(_OBJECT_LIKE, written)) and _may_move(*parts.groups()):
             macros.append(Macro(parts[1].decode(), parts[2], each.start + parts.end(1)))
-    is_whole = text == whole and len(directives) < _MAX_DIRECTIVES
-    read_end = len(text) if is_whole else directives[-1].end if directives else 0
-    return Shape(includes, tuple(macros), tuple(edits), portable_end, read_end)
+    return includes, macros, edits, portable_end
 
 
 def _with_aliases(text: bytes) -> Iterator[scanner.Directive]:
@@ -173,13 +158,6 @@ def _with_aliases(text: bytes) -> Iterator[scanner.Directive]:
             return
         yield each._replace(code=code)
         position, depth = each.end, each.depth_after
-
-
-def _has_guard(directives: list[scanner.Directive]) -> bool:
-    """A macro's default value looks the same, but has no include in it."""
-    inside = takewhile(lambda each: each.depth, directives[1:])
-    is_spelled_so = re.fullmatch(_GUARD, b"\n".join(map(_spelled, directives[:2]))) is not None
-    return is_spelled_so and any(each.name == b"include" for each in inside)
 
 
 def _portable_part(text: bytes, directives: Iterable[scanner.Directive]) -> tuple[list[Edit], int]:

@@ -24,27 +24,22 @@ from .texts import Texts
 
 _MAX_TEXTS = 32  # that a cautious checkpoint reads for each cut before it parses
 _CURE = "let the source include the costly headers before that"
-_UNAVAILABLE = "checkpoints do not work here"
+_UNAVAILABLE, _GIVE_UP = "checkpoints do not work here", b"\n#error\n"
 
 
-def park(nvrtc: Nvrtc, request: wire.Park) -> Declined:
-    """Returns only if this worker does not become a checkpoint."""
-    return _Checkpoint(nvrtc, request).run()
-
-
-class _Checkpoint:
+class Checkpoint:
     def __init__(self, nvrtc: Nvrtc, request: wire.Park) -> None:
         self._nvrtc, self._request, self._swept = nvrtc, request, request.swept
         self._first, self._macros = Compile(*request.job), traps.macros_in(request.swept)
         self._cut = traps.cut_for_macros(self._first, request.cut) if self._macros else request.cut
         self._split = traps.split(self._first, self._cut, self._swept)
-        self._includes = prefix.includes_by_cut(self._split.ends, prefix.shape_of(self._first))
-        self._flags = parse(self._first.flags)
+        self._shape, self._flags = prefix.shape_of(self._first), parse(self._first.flags)
         self._texts = Texts(self._split.stub, self._split.headers, self._stopped)
         self._trial: cloning.Scout | None = None
         self._finish: Callable[[Attempt], Declined] = self._explain_miss
 
-    def run(self) -> Declined:
+    def park(self) -> Declined:
+        """Returns only if this worker does not become a checkpoint."""
         try:
             environment.enter(self._first.directory)
             if declined := self._evident_use():
@@ -59,8 +54,8 @@ class _Checkpoint:
 
     def _evident_use(self) -> Declined | None:
         """Looks for a swept macro in the texts before each cut, to spare a parse that would end in its trap."""
-        is_cautious = self._request.cautious
-        for cut in sorted({*self._includes, self._cut}) if self._macros else ():
+        is_cautious, earlier = self._request.cautious, [cut for cut in self._shape.includes if cut < self._cut]
+        for cut in (*earlier, self._cut) if self._macros else ():
             texts = list(islice(self._texts_before(cut), _MAX_TEXTS if is_cautious else 2))
             for name, text in texts[:2]:
                 if used := traps.evident_uses(text, self._macros):
@@ -72,7 +67,7 @@ class _Checkpoint:
 
     def _texts_before(self, cut: int) -> Iterator[tuple[str, bytes]]:
         """The prefix, the user's header that it includes last, and then the headers that this may include in turn."""
-        job, search, last = self._first, search_path(self._flags), self._includes.get(cut)
+        job, search, last = self._first, search_path(self._flags), self._shape.includes.get(cut)
         yield job.name, self._own_text(cut)
         waiting, seen = [(job.name, os.fsdecode(last[:-1]))] if last else [], set()
         for includer, operand in waiting:
@@ -85,12 +80,12 @@ class _Checkpoint:
 
     def _own_text(self, cut: int) -> bytes:
         edits = (each.replaced(b"") for each in self._split.aliases)
-        return next(prefix.pieces(self._first.source, [self._split.ends[cut]], edits))
+        return next(prefix.pieces(self._first.source, [self._shape.ends[cut]], edits))
 
     def _failed_trial(self) -> Declined | None:
         """Waits for the trial, the first time that it is asked."""
         scout, self._trial = self._trial, None
-        if scout and scout.wait() != trial.PASSED:
+        if scout and not scout.wait():
             return Declined(f"{_UNAVAILABLE}: a trial fork did not give NVRTC's own result", is_final=True)
         return None
 
@@ -113,12 +108,11 @@ class _Checkpoint:
             self._serve(seconds, self._list_headers())
         elif (probe := cloning.Scout()).is_child:
             self._finish = lambda done: probe.report(done.result.log)
-            self._texts.end_with(traps.probe(self._macros))
+            self._texts.fill(traps.probe(self._macros), self._split.headers)
         else:
             parsed, log = self._list_headers(), probe.wait()
-            if (line := traps.line_of_probe(log, self._swept)) is None:
-                parsed = self._explain(log)
-            self._serve(seconds, parsed if isinstance(parsed, Declined) else parsed._replace(line=line or 0))
+            line = traps.line_of_probe(log, self._swept)
+            self._serve(seconds, self._explain(log) if line is None else parsed, line or 0)
 
     def _list_headers(self) -> fork.ParsedPrefix | Declined:
         stub = self._split.stub
@@ -129,21 +123,19 @@ class _Checkpoint:
                 if tested := [name.decode() for name in aliases & traps.tested_names(text)]:
                     return Declined(f"{path} asks whether the type {tested[0]} is a macro", tuple(tested))
         if (listed := dependencies.record(stub, self._flags, self._trace, self._began)) is None:
-            for path in (each for each in texts if not files.in_toolkit(each, stub.toolkit_dirs)):
-                if scanner.hidden_inputs(texts[path]).unknowable:
-                    return Declined(f"{path} depends on the clock, on #embed or on a computed __has_include")
-            scans = [scanner.hidden_inputs_of(stub), *map(scanner.hidden_inputs, texts.values())]
-            if scans[0].unknowable or scanner.rewrites_a_probe(scans):
-                return Declined("it depends on the clock, on #embed or on a computed __has_include")
+            scans = {"it": scanner.hidden_inputs_of(stub)} | {path: scanner.hidden_inputs(texts[path]) for path in read}
+            own = (path for path in scans if not files.in_toolkit(path, stub.toolkit_dirs) and scans[path].unknowable)
+            if culprit := next(own, "it" if scanner.rewrites_a_probe(scans.values()) else ""):
+                return Declined(f"{culprit} depends on the clock, on #embed or on a computed __has_include")
             return Declined(fork.CHANGED, transient=True)
         told = renaming.names_told(texts) if self._split.is_portable else set()
         return fork.ParsedPrefix(stub, self._cut, self._header, self._swept, self._printed, read, listed, told)
 
     def _give_up(self, declined: Declined) -> None:
         self._finish = lambda _: declined
-        self._texts.end_with(b"\n#error\n")
+        self._texts.fill(_GIVE_UP, dict.fromkeys(self._split.headers, _GIVE_UP))
 
-    def _serve(self, seconds: float, parsed: fork.ParsedPrefix | Declined) -> None:
+    def _serve(self, seconds: float, parsed: fork.ParsedPrefix | Declined, line: int = 0) -> None:
         if isinstance(parsed, Declined):
             self._give_up(parsed)
             return
@@ -153,7 +145,7 @@ class _Checkpoint:
         pages = WrittenPages()
         channel.send(wire.Parked(seconds, process.private_memory()))
         cloning.fork_on_request()
-        self._finish = fork.resume(parsed, self._texts, pages)
+        self._finish = fork.resume(parsed._replace(line=line), self._texts, pages)
 
     # In the worker itself.
 
@@ -169,7 +161,7 @@ class _Checkpoint:
                 return Declined("its code before the includes uses a macro, or fails", (wire.NAME,), self._cut)
             return Declined("its includes do not compile by themselves, or are not reached")
         macro, file = next(iter(used.items()))
-        if file is None:
+        if not file:
             return Declined(f"a header undefines or redefines the macro {macro}", tuple(used))
         user = self._first.name if file == traps.PREFIX_NAME else file
         return Declined(f"{user} uses the macro {macro}: {_CURE}", tuple(used), self._first_cut_after(user))
@@ -180,6 +172,6 @@ class _Checkpoint:
         for depth, path in self._trace:
             outermost = outermost if depth else path
             if path == file:
-                names = {cut: os.fsdecode(operand[1:-1]) for cut, operand in self._includes.items()}
+                names = {cut: os.fsdecode(operand[1:-1]) for cut, operand in self._shape.includes.items()}
                 return next((cut for cut, name in names.items() if name and outermost.endswith(name)), 0)
         return self._cut

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from ..common import environment, files, scanner, wire
+from ..common import environment, files, prefix, scanner, wire
 from ..common.flags import parse
 from ..common.wire import Compile, Declined, to_c
 from . import channel, dependencies, renaming, traps
 from .attempt import Attempt
 from .pages import WrittenPages
-from .texts import Texts
+from .texts import Texts, slots_for
 
 CHANGED = "a header has changed"
 
@@ -79,8 +79,10 @@ class _Fork:
             return Declined("it differs from the checkpoint's jobs before the cut")
         if self._is_renamed and (declined := renaming.obstacle(parsed.names_told, parsed.stub.name, job.name)):
             return declined
-        if split.opening and (obstacle := traps.opening_obstacle(job, split)):
-            return Declined(obstacle)
+        if split.opening and scanner.blanked(split.remainder).lstrip().startswith(b"("):
+            return Declined("a parenthesis follows the cut, and may call a macro whose name is before it")
+        if split.opening and prefix.has_line_markers(job.source):
+            return Declined("it has line markers, and the checkpoint's jobs have none")
         self._pages.copy()
         os.write(2, parsed.printed)
         try:
@@ -99,22 +101,18 @@ class _Fork:
         if not result.status:
             self._pages.note()
         listed = dependencies.of_attempt(job, parse(job.flags), done, self._began) if job.track else None
-        names = result.lowered_names
+        names, slots, header = result.lowered_names, slots_for(job.name_expressions), self._parsed.header
+        line = job.source.count(b"\n") - split.remainder.count(b"\n")
+        place = f"after line {line}" if line else "after the pre-included headers"
         return result._replace(
-            lowered_names={each: names[split.slots[each]] for each in job.name_expressions if names},
+            lowered_names={each: names[slots[each]] for each in job.name_expressions if names},
             seconds=time.perf_counter() - self._start,
             dependencies=listed,
             method="checkpoint",
-            explanation=f"forked {self._place()}",
+            explanation=f"forked at the header {header}" if header else f"forked {place}",
             parse_seconds=done.parsed_at - self._start_at,
             system_seconds=_system_seconds() - self._system_at_start,
         )
-
-    def _place(self) -> str:
-        if self._parsed.header:
-            return f"at the header {self._parsed.header}"
-        line = self._job.source.count(b"\n", 0, self._split.ends[-1])
-        return f"after line {line}" if line else "after the pre-included headers"
 
     def _reason_to_recompile(self, done: Attempt) -> Declined | None:
         job, parsed, split, log = self._job, self._parsed, self._split, done.result.log
@@ -123,7 +121,7 @@ class _Fork:
             return Declined(f"{job.name if file == traps.PREFIX_NAME else file} redefines the macro {macro}", (*used,))
         if traps.PREFIX_NAME in log or to_c(traps.PREFIX_NAME) in done.result.outputs.get("ptx", b""):
             return Declined("its messages point at a line before its last include", (wire.NAME,))
-        if split.opening and traps.shows_our_lines(log):
+        if split.opening and any(mark in log for mark in traps.MARKS):
             return Declined("a checkpoint would have changed its messages")
         read = {path for _, path in done.read}
         if job.name in read and split.opening:

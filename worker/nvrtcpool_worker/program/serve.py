@@ -44,9 +44,9 @@ def _answer(nvrtc: Nvrtc, compiler: Compiler, request: wire.Message) -> wire.Res
 
         return link(request)
     if isinstance(request, wire.Park):
-        from .checkpoint import park
+        from .checkpoint import Checkpoint
 
-        return park(nvrtc, request)
+        return Checkpoint(nvrtc, request).park()
     assert isinstance(request, wire.Compile)
     return compiler.compile(request)
 

@@ -26,6 +26,7 @@ from .texts import slots_for
 OURS = "__nvrtcpool_"
 PREFIX_NAME = f"{OURS}prefix"
 _OUR_NUMBERS = 1_618_030_000  # from here on: the opening's lines, and a probe's values
+MARKS = OURS, str(_OUR_NUMBERS)[:6]  # by which a log shows that it quotes or numbers a line of ours
 
 
 class Split(NamedTuple):
@@ -33,8 +34,6 @@ class Split(NamedTuple):
     opening: bytes  # what goes before the remainder: the swept macros, and a #line that undoes their lines
     remainder: bytes
     headers: dict[str, bytes]  # that are swept
-    slots: dict[str, str]  # of the name expressions
-    ends: list[int]  # of the prefix at each cut, up to and including the chosen cut
     aliases: tuple[prefix.Macro, ...]  # that are swept
     is_portable: bool  # whether the stub is free of the job's name and comments
 
@@ -42,12 +41,11 @@ class Split(NamedTuple):
 def split(job: Compile, cut: int, swept: Collection[str], line: int = 0) -> Split:
     """`line` is the number that NVRTC gives the line after the stub, which a `#line` in it can make any number."""
     shape, words = prefix.shape_of(job), []
-    ends = prefix.cuts(job.source, shape)[: cut + 1]
-    is_portable = NAME in swept and cut < len(shape.portable_cuts)
-    moved = [each for each in shape.macros if each.name in swept and each.start < ends[-1]]
+    end, is_portable = shape.ends[: cut + 1][-1], NAME in swept and cut < shape.portable
+    moved = [each for each in shape.macros if each.name in swept and each.start < end]
     moved = [each for each in moved if is_portable or not each.is_alias]
     edits = [macro.replaced(to_c(f" {_trap(macro.name)}")) for macro in moved]
-    (text,) = prefix.pieces(job.source, ends[-1:], [*edits, *(shape.portable_edits if is_portable else ())])
+    (text,) = prefix.pieces(job.source, [end], [*edits, *(shape.portable_edits if is_portable else ())])
     for flag in parse(job.flags):
         if (macro := prefix.flag_macro(flag)) and macro.name in swept:
             words.append(f"-D{macro.name}={_trap(macro.name)}")
@@ -61,45 +59,28 @@ def split(job: Compile, cut: int, swept: Collection[str], line: int = 0) -> Spli
 
     opening = b"".join(map(_restored, moved))
     if is_portable:
-        line += job.source.count(b"\n", 0, ends[-1]) - text.count(b"\n")
+        line += job.source.count(b"\n", 0, end) - text.count(b"\n")
         text = to_c(f'#line 1 "{PREFIX_NAME}"\n') + text
         opening += b'#line %d "%s"\n' % (line, to_c(job.name))
     elif opening:
         opening = b"#line %d\n%s#line %d\n" % (_OUR_NUMBERS, opening, line)
 
-    slots = slots_for(job.name_expressions)
     headers = {name: text for name, text in job.headers.items() if header_part(name) in swept}
-    stub = job._replace(
-        source=text,
-        headers=job.headers | dict.fromkeys(headers, b""),
-        flags=tuple(words),
-        name_expressions=tuple(slots.values()),
-        track=True,
-        submitted_ns=0,
-        why_plain="",
-        failed=(),
-        pch=False,
-    )
+    texts = text, job.name, job.headers | dict.fromkeys(headers, b""), tuple(slots_for(job.name_expressions).values())
+    stub = Compile(*texts, tuple(words), job.toolkit_dirs, job.directory, track=True, verbatim=job.verbatim)
     aliases = tuple(each for each in moved if each.is_alias)
-    return Split(stub, opening, job.source[ends[-1] :], headers, slots, ends, aliases, is_portable)
+    return Split(stub, opening, job.source[end:], headers, aliases, is_portable)
 
 
 def cut_for_macros(job: Compile, cut: int) -> int:
     """The last cut up to this one that can take an opening: outside comments and parentheses."""
-    ends = prefix.cuts(job.source, prefix.shape_of(job))
+    ends = prefix.shape_of(job).ends
     position = parentheses = found = 0
     for line in scanner.blanked(job.source[: ends[cut]]).split(b"\n")[:-1]:
         parentheses += 0 if line.lstrip().startswith(b"#") else line.count(b"(") - line.count(b")")
         position += len(line) + 1
         found = found if parentheses else position
     return bisect_right(ends, found) - 1
-
-
-def opening_obstacle(job: Compile, split: Split) -> str | None:
-    """What an opening could change in this job, though the probe has passed."""
-    if scanner.blanked(split.remainder).lstrip().startswith(b"("):
-        return "a parenthesis follows the cut, and may call a macro whose name is before it"
-    return "it has line markers" if prefix.has_line_markers(job.source) else None
 
 
 def macros_in(swept: Iterable[str]) -> list[str]:
@@ -128,19 +109,11 @@ def line_of_probe(log: str, swept: Collection[str]) -> int | None:
     return None
 
 
-def sprung(log: str, swept: Collection[str]) -> dict[str, str | None]:
+def sprung(log: str, swept: Collection[str]) -> dict[str, str]:
     """The swept macros that the log shows to be used or redefined, each with the first file that does, if it says."""
-    found: dict[str, str | None] = {}
-    for file, name in re.findall(rf'(?m)^(.+?)\(\d+\): .*(?:"{OURS}uses_|redefinition of macro ")(\w+)', log):
-        found.setdefault(name, file)
-    for name in re.findall(rf"{OURS}lost_(\w+)", log):
-        found.setdefault(name, None)
-    return {name: file for name, file in found.items() if name in swept}
-
-
-def shows_our_lines(log: str) -> bool:
-    """Whether a fork's log quotes or numbers a line that is not its job's."""
-    return OURS in log or str(_OUR_NUMBERS)[:6] in log
+    uses = re.findall(rf'(?m)^(.+?)\(\d+\): .*(?:"{OURS}uses_|redefinition of macro ")(\w+)|{OURS}lost_(\w+)', log)
+    first_files = {used or lost: file for file, used, lost in reversed(uses)}
+    return {name: first_files[name] for _, used, lost in uses if (name := used or lost) in swept}
 
 
 def evident_uses(text: bytes, swept: Collection[str], *, in_conditionals: bool = False) -> list[str]:
@@ -166,9 +139,8 @@ def evident_uses(text: bytes, swept: Collection[str], *, in_conditionals: bool =
 
 def tested_names(text: bytes) -> set[bytes]:
     """The names of which the text may ask whether they are macros."""
-    return set(
-        re.findall(rb"(?s)def(?:ined|(?<=ifdef)|(?<=ifndef))\b(?:[\s(]|/\*.*?\*/)*(?=(\w+))", scanner.spliced(text))
-    )
+    test = rb"(?s)def(?:ined|(?<=ifdef)|(?<=ifndef))\b(?:[\s(]|/\*.*?\*/)*(?=(\w+))"
+    return set(re.findall(test, scanner.spliced(text)))
 
 
 def _restored(swept: prefix.Macro) -> bytes:
