@@ -19,7 +19,7 @@ SWEEP = ["sweep", "k.cu", "--arch", "90", "-j", "1", "--report", "r.csv"]
 @pytest.fixture(autouse=True)
 def _earlier_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("k.cu").write_text(f"static_assert(N != 2);\n#if N == 3\n{HANG}\n#endif\n__global__ void k() {{}}")
+    Path("k.cu").write_text(f"static_assert(N != 2);\n#if N == 3\n#undef N\n{HANG}\n#endif\n__global__ void k() {{}}")
     assert invoke(*SWEEP, "--param", "N=1,2", "--keep", "registers > 0").returncode == 0
 
 
