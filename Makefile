@@ -48,7 +48,7 @@ CORE_TESTS := tests/answers tests/base tests/test_formats.py tests/pool tests/se
 endif
 
 .PHONY: bytecode demo downloads test test-full test-versions test-conda test-lowest test-systems test-aarch64 \
-	test-integrations test-ray lint bench bench-ray soak soak-answers
+	test-integrations test-ray lint bench bench-ray soak soak-answers soak-forks
 
 demo: $(VENV)/.has-test
 	$(BIN)/nvrtcpool sweep examples/matmul.cu --arch sm_90 --block TX,TY \
@@ -123,6 +123,9 @@ soak: $(VENV)/.has-bench soak-answers
 # With a second release of NVRTC, for jobs that differ in their library.
 soak-answers: $(VENV)/.has-test .toolkits/13.0.88/.installed
 	$(PYTEST) tests/answers -rP --show-capture=stdout --timeout 0 --soak $(RUNS) --seed $(SEED)
+
+soak-forks: $(VENV)/.has-test
+	$(MAKE) FULL=1 test test-versions ARGS='-k test_random_families -rP --show-capture=stdout --timeout 0 --soak $(RUNS) --seed $(SEED)'
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

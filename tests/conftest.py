@@ -25,8 +25,8 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--soak", type=int, default=0, metavar="RUNS", help="long runs of each test in tests/answers")
-    parser.addoption("--seed", default="0", help="for tests/answers")
+    parser.addoption("--soak", type=int, default=0, metavar="RUNS", help="long runs of each random test")
+    parser.addoption("--seed", default="0", help="for the random tests")
 
 
 @pytest.fixture(params=["a sample", pytest.param("all", marks=pytest.mark.full)])

@@ -37,7 +37,7 @@ def with_dependencies(change):
 
 def test_ordinary_entries_go_on_serving(make_pool, aged):
     pool, inc = make_pool(), write_files("inc", {"own.h": "#include <cuda/std/climits>"})
-    jobs = [Job(tiny(0)), Job(tiny(0), arch=80), Job(f"#include <own.h>{STORE}", include_dirs=[inc], options=["--pch"])]
+    jobs = [Job(tiny(0)), Job(tiny(0), arch=80), Job(f"#include <own.h>{STORE}", include_dirs=[inc])]
     run_together(pool, jobs)
     aged()
     assert [pool.compile(job).cached for job in jobs] == [True] * 3
@@ -47,6 +47,13 @@ def test_one_that_reused_a_precompiled_header_misses(make_pool, aged):
     pool = make_pool(options=["--pch"])
     pool.compile(COSTLY + STORE)
     aged(lambda entry: entry._replace(explanation="it reused a precompiled header"))
+    assert [pool.compile(COSTLY + STORE).cached for _ in range(2)] == [False, True]
+
+
+def test_one_that_was_forked_misses_since_its_log_may_lack_warnings(make_pool, aged):
+    pool = make_pool(options=["--pch"])
+    assert pool.compile(COSTLY + STORE).method == "checkpoint"
+    assert fault_in(aged(), pool._resolver.resolve(Job(COSTLY + STORE))) is None  # so a pack serves on
     assert [pool.compile(COSTLY + STORE).cached for _ in range(2)] == [False, True]
 
 

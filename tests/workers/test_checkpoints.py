@@ -405,7 +405,7 @@ def shape_of(source):
 @pytest.mark.parametrize(
     ("source", "lines"),
     [
-        ("int a;\n#include <a>\n  #  include <b//c> /* d\n */\n", [3]),
+        ("int a;\n#include <a>\n  #  include <b//c> /* d\n */\n", [3, 4]),
         ("#if 1\n#include <a>\n#else\n#include <b>\n#endif\n#include <c>\n", [6, 7]),
         ("#ifdef __CUDACC_RTC__\n#include <a>\n#include <b>\n#else\n#include <c>\n#endif\n", [3, 4, 7]),
         ("// k.cuh\n#ifndef K_CUH\n#define K_CUH\n#include <a>\nint a;\n#endif\n", [5]),

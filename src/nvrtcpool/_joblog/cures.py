@@ -27,6 +27,7 @@ _PLAIN = {
     "includes nothing|includes are too small|too little time|source is too long|cost more time|it is a link": (
         "Nothing: a checkpoint would save no time"
     ),
+    "shares its first": "Nothing: only a long prelude that jobs share is worth a checkpoint",
     "the first job|a core was free|can all start at once|^a header has changed": (
         "Nothing: later jobs can share a checkpoint"
     ),
