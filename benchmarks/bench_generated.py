@@ -42,19 +42,26 @@ def precompiled(figures, _):
         ("a name each, -G", "k{}.cu", ["-G"]),
     ):
         jobs = [{"source": each, "name": name.format(n), "flags": ["--pch", *flags]} for n, each in enumerate(sources)]
-        runs = [[_whole_program(jobs, wrapper) for wrapper in ((), RUN)] for _ in range(3)]
-        detail = "{:.2f} s against {:.2f} s".format(*map(median, zip(*runs, strict=True)))
-        figures.add(f"--pch, 8 kernels, {title} / the program alone", median(a / b for a, b in runs), "x", detail)
+        _under_run(figures, f"--pch, 8 kernels, {title}", jobs, is_whole=True)
 
 
 def recorded(figures, _):
     """RECORDED_JOBS names a file with a job on each line: a JSON object of the arguments of `Direct.compile`."""
     jobs = list(map(json.loads, Path(os.environ["RECORDED_JOBS"]).read_text().splitlines()))
     contest(figures, f"{len(jobs)} recorded jobs", jobs, "in process", "one at a time", rounds=3)
+    _under_run(figures, f"{len(jobs)} recorded jobs, the time in NVRTC's calls", jobs, is_whole=False)
 
 
-def _whole_program(jobs, wrapper):
-    with tempfile.TemporaryDirectory() as folder:
-        # NVRTC makes no precompiled header that outgrows this heap, and libcu++ outgrows the default.
-        variables = os.environ | {"NVRTCPOOL_CACHE_DIR": folder, "NVRTC_PCH_HEAP_SIZE": str(1 << 30)}
-        return timed(from_cold, "in process", jobs, wrapper=wrapper, cwd=folder, env=variables)[0]
+def _under_run(figures, title, jobs, *, is_whole):
+    """A program that calls NVRTC for each job. Its start and its end count if the time `is_whole`."""
+
+    def seconds(wrapper):
+        with tempfile.TemporaryDirectory() as folder:
+            # NVRTC makes no precompiled header that outgrows this heap, and libcu++ outgrows the default.
+            variables = os.environ | {"NVRTCPOOL_CACHE_DIR": folder, "NVRTC_PCH_HEAP_SIZE": str(1 << 30)}
+            whole, (compiling, _) = timed(from_cold, "in process", jobs, wrapper=wrapper, cwd=folder, env=variables)
+            return whole if is_whole else compiling
+
+    runs = [(seconds(()), seconds(RUN)) for _ in range(3)]
+    detail = "{:.2f} s against {:.2f} s".format(*map(median, zip(*runs, strict=True)))
+    figures.add(f"{title}, under run / the program alone", median(a / b for a, b in runs), "x", detail)
