@@ -55,25 +55,9 @@ extern "C" __global__ void reduce(float *out, const float *in) {{
 
 
 def after_prelude(number):
-    """A kernel after 3,000 lines of vector types and their functions, as Slang and Warp paste them in."""
-    lines = []
-    for index, element in zip(range(100), itertools.cycle(("float", "int", "double", "unsigned"))):
-        vector = f"Vector{index}"
-        lines += f"struct {vector}", "{", f"    {element} x, y, z, w;", "};", ""
-        for sign in "+-*/":
-            parts = ", ".join(f"a.{each} {sign} b.{each}" for each in "xyzw")
-            head = f"__device__ __forceinline__ {vector} operator{sign}({vector} a, {vector} b)"
-            lines += head, "{", f"    return {{{parts}}};", "}", ""
-        products = " + ".join(f"a.{each} * b.{each}" for each in "xyzw")
-        lines += (
-            f"__device__ __forceinline__ {element} dot({vector} a, {vector} b)",
-            "{",
-            f"    return {products};",
-            "}",
-            "",
-        )
-    kernel = f'extern "C" __global__ void k{number}(float *o, Vector{4 * number} *v) {{ *o = dot(v[0] + v[1], v[2]); }}'
-    return "\n".join([*lines, kernel, ""])
+    """A kernel after 3,000 lines of small functions, which a generator has pasted in."""
+    lines = (f"__device__ inline float h{n}(float x) {{ return x * {n}.f + sqrtf(x + {n}); }}\n" for n in range(3000))
+    return "".join(lines) + f'extern "C" __global__ void k{number}(float *o) {{ *o = h{number}(o[1]); }}\n'
 
 
 def cutlass_sweep(count, headers):

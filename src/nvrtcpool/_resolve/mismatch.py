@@ -40,7 +40,7 @@ def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Ou
     if job.name != other.name and cut >= outline.portable_cuts:
         number = job.source.count(b"\n", 0, shape.portable_end) + 1
         yield f"another name, and more than plain directives from line {number} on: begin with the includes"
-    if found := job.name != other.name and header_beside(job):
+    if found := job.name != other.name and header_beside(job, shape.ends[cut]):
         yield f"it finds {found} beside its source: keep that header in memory or in an include folder"
     for each, end in enumerate(shape.ends[: cut + 1]):
         if outline.prefixes[each : each + 1] != other_outline.prefixes[each : each + 1]:

@@ -98,10 +98,10 @@ def flag_against_names(flags: Sequence[Flag]) -> Flag | None:
     return next((flag for flag in flags if flag.facts.lines or flag.facts.errors), flag_against_sweeps(flags))
 
 
-def header_beside(job: wire.Compile) -> str | None:
-    """A file beside the source that one of its quoted includes may find."""
+def header_beside(job: wire.Compile, end: int) -> str | None:
+    """A file beside the source that one of its quoted includes before `end` may find."""
     folder = os.path.join(job.directory, os.path.dirname(job.name))
-    names = (each[1:] for each in scanner.operands(job.source) if each[0] == '"' and not each.startswith('"/'))
+    names = (each[1:] for each in scanner.operands(job.source[:end]) if re.match('"[^/]', each))
     return next((name for name in names if name not in job.headers and os.path.lexists(f"{folder}/{name}")), None)
 
 
@@ -127,7 +127,8 @@ def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outl
     nested = frozenset(map(wire.header_part, job.headers.keys() - first_uses.keys()))
 
     portable = ends[: shape.portable] if can_sweep and re.fullmatch(_FITS_A_LINE_DIRECTIVE, job.name) else []
-    place = job.name if flag_against_names(flags) else header_beside(job) and os.path.dirname(job.name)
+    folder = header_beside(job, ends[last_include]) and os.path.dirname(job.name)
+    place = job.name if flag_against_names(flags) else folder  # as much of the name as no fork can change
     start = hash((library, place, job.directory, *search_path(flags), *values(flags, "pre-include"), *job.headers))
     swept = [macro for macro in shape.macros if macro.name in parts]
     prefixes = _hashes(job, ends, [each.replaced(b"") for each in swept if not each.is_alias], hash((start, job.name)))

@@ -15,6 +15,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from io import BytesIO
 from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ def shape_of(job: Compile) -> Shape:
     operands |= {read + each.end(): each[1] for each in list(re.finditer(_INCLUDE, b"\n" + source[read:]))[-1:]}
     *ends, end = 0, *(end for end in found if end <= portable_end)
     portable = len(ends) + 1
-    ends += accumulate((len(line) + 1 for line in source[end:].split(b"\n")[:-1]), initial=end)
+    ends += accumulate(map(len, BytesIO(source[end:])), initial=end)
     includes = {bisect_left(ends, end): operand for end, operand in operands.items()}
     return Shape(ends, portable, includes, macros, edits, portable_end)
 

@@ -35,7 +35,7 @@ class Checkpoint:
         self._split = traps.split(self._first, self._cut, self._swept)
         self._shape, self._flags = prefix.shape_of(self._first), parse(self._first.flags)
         self._texts = Texts(self._split.stub, self._split.headers, self._stopped)
-        self._trial: cloning.Scout | None = None
+        self._trial: Callable[[], bool] | None = None
         self._finish: Callable[[Attempt], Declined] = self._explain_miss
 
     def park(self) -> Declined:
@@ -84,8 +84,8 @@ class Checkpoint:
 
     def _failed_trial(self) -> Declined | None:
         """Waits for the trial, the first time that it is asked."""
-        scout, self._trial = self._trial, None
-        if scout and not scout.wait():
+        has_passed, self._trial = self._trial, None
+        if has_passed and not has_passed():
             return Declined(f"{_UNAVAILABLE}: a trial fork did not give NVRTC's own result", is_final=True)
         return None
 

@@ -1,6 +1,8 @@
 """Tries one tiny fork, to learn whether checkpoints are exact with this NVRTC on this system."""
 
 import os
+from collections.abc import Callable
+from contextlib import nullcontext
 
 from ..common.wire import Compile
 from .attempt import attempt
@@ -13,9 +15,13 @@ _JOB = Compile(_PREFIX + _REMAINDER, "k.cu", {"h": b"enum { V = 7 }; int unused;
 _STUB = _JOB._replace(source=_PREFIX, headers={"h": b""}, name_expressions=(*slots_for(["k<1>"]).values(),))
 
 
-def begin(nvrtc: Nvrtc) -> Scout:
-    """The trial runs in a child, beside whatever the worker does next. Its report is empty unless it has passed."""
+def begin(nvrtc: Nvrtc) -> Callable[[], bool]:
+    """Two children compile the job, beside whatever the worker does next. Returns what waits for the verdict."""
+    plain, forked = _compile_in_a_child(nvrtc, _JOB), _compile_in_a_child(nvrtc, _STUB)
+    return lambda: plain.wait() == forked.wait() != ""
 
+
+def _compile_in_a_child(nvrtc: Nvrtc, job: Compile) -> Scout:
     def stopped(_: str | None) -> None:
         if not (fork := Scout()).is_child:
             scout.report(fork.wait())  # which adds nothing: the fork goes on below, and reports for itself
@@ -24,10 +30,9 @@ def begin(nvrtc: Nvrtc) -> Scout:
     if (scout := Scout()).is_child:
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the worker's capture is in use
-            plain, texts = attempt(nvrtc, _JOB, traced=False).result, Texts(_STUB, _JOB.headers, stopped)
-            forked = attempt(nvrtc, _STUB, traced=False, within=texts.guarding).result
-            ours, theirs = ((each.log, each.outputs, *each.lowered_names.values()) for each in (forked, plain))
-            scout.report("passed" if plain.outputs and ours == theirs else "")
+            texts = Texts(job, job.headers, stopped)
+            done = attempt(nvrtc, job, traced=False, within=texts.guarding if job is _STUB else nullcontext).result
+            scout.report("" if done.status else repr((done.log, done.outputs, *done.lowered_names.values())))
         finally:
             os._exit(0)
     return scout
