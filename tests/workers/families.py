@@ -54,6 +54,7 @@ FLAGS = [
     *("-G", "-G", "-dlto", "-dlto", "-lineinfo", "-lineinfo", "-rdc=true", "-Werror=all-warnings", "--diag-error=177"),
     *("--use_fast_math", "-std=c++20", "-default-device", "-brief-diag=true", "-Xptxas=-v", "-Wreorder", "-w"),
 ]
+FILLER = "// ;\n" * PRELUDE_LINES  # which passes for a prelude
 TEMPLATE = """template <int N> __global__ void named(int *o) {
   enum Kind { FIRST = N } kind = Kind(*o);
   *o = [=] { return kind + N; }();
@@ -94,7 +95,7 @@ def family(seed, size=3):
     kernel = f'extern "C" __global__ void k(int *o) {{\n  *o = SWEPT + TOP{library_calls}{config_calls}{calls};\n}}'
     lines = f"{body}{TEMPLATE}\n".splitlines(keepends=True)
     cut = chance.randrange(len(lines)) if sometimes(0.7) else None
-    shared = "" if cut is None else "\n" * PRELUDE_LINES + "".join(lines[:cut]).replace("@", "0")
+    shared = "" if cut is None else FILLER + "".join(lines[:cut]).replace("@", "0")
     rest = "".join(lines[cut:]) + '#include "config.h"\n' * (config == "by the source") + kernel
     rest += chance.choice(["", "\n", "\n", *("\n" + each for each in some(ENDINGS, 0.4))])
     head = "\f\n" * sometimes(0.1) + head  # which keeps the rest from being read closely

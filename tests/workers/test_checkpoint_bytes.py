@@ -5,6 +5,7 @@ import re
 
 import pytest
 from differential import STORE, check, one_by_one, without_unused_names
+from families import FILLER
 
 import workloads
 from marks import choose
@@ -211,6 +212,7 @@ def test_a_remainder_is_read_as_the_rest_of_the_main_file(make_pool, tmp_path, m
 NOT_AFTER_AN_OPENING = {
     "a redefinition": "#define SWEPT 9\n",
     "a call of the last name": "#define F(x) enum { X = x };\nF\n(SWEPT)\n",
+    "the same, after a continued line": "#define F(x) enum { X = x };\nF\n\\ \n(SWEPT)\n",
     "dead code": "#if 0\nSWEPT\n#endif\n",
     "a continued line": "// a space follows \\ \nSWEPT\n",
     # After a #line, NVRTC would quote a line of the source for the header's note.
@@ -220,9 +222,22 @@ NOT_AFTER_AN_OPENING = {
 
 @pytest.mark.parametrize("what", choose(NOT_AFTER_AN_OPENING, release=["line markers"]))
 def test_a_job_that_a_swept_macros_definition_could_change_gets_no_fork(make_pool, what):
-    source = "\n" * 600 + NOT_AFTER_AN_OPENING[what] + STORE % "SWEPT"
+    source = FILLER + NOT_AFTER_AN_OPENING[what] + STORE % "SWEPT"
     jobs = sweep(source, (1, 2), headers={"b.h": "[[deprecated]] typedef int old;\nstruct S { old x; };"})
     assert "checkpoint" not in methods(check(make_pool(), jobs))
+
+
+@pytest.mark.parametrize("before", ["#if 0\n", "#if 0\n(\n#endif\n" + "\n" * 200 + "#if 1\n"], ids=["dead", "open"])
+def test_jobs_that_agree_in_their_macros_fork_where_none_could_be_defined(make_pool, before):
+    jobs = [Job(f"{FILLER}{before}struct S{n};\n#endif\n{STORE % 'SAME'}", defines={"SAME": 1}) for n in range(2)]
+    line = (FILLER + before).count("\n")
+    assert [each.explanation for each in check(make_pool(), jobs)] == [f"forked after line {line}"] * 2
+
+
+def test_many_swept_headers_take_little_memory(make_pool):
+    source = COSTLY + "".join(f'#include "{n}.h"\n' for n in range(40)) + STORE % "V0 + V39"
+    jobs = [Job(source, headers={f"{n}.h": f"enum {{ V{n} = {value} }};" for n in range(40)}) for value in range(2)]
+    assert methods(check(make_pool(memory_limit="300MB"), jobs)) == ["checkpoint"] * 2
 
 
 def test_a_header_that_reads_the_clock_after_the_cut_is_compiled_plainly(make_pool, tmp_path):

@@ -207,6 +207,18 @@ def test_a_renamed_fork_finds_nothing_beside_another_source(make_pool, tmp_path,
     assert methods(check(make_pool(), jobs))[1] == "plain"
 
 
+@pytest.mark.parametrize(("other", "beside"), [("a//k.cu", "a/z"), ("b/k.cu", "b/z.stdh")])
+def test_a_folder_is_known_by_its_spelling_and_a_header_by_either_of_its_names(make_pool, tmp_path, other, beside):
+    for folder in ("a", "b", "common"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "common/z").write_text("enum { V = 1 };")
+    (tmp_path / beside).write_text("enum { V = sizeof __FILE__ };")
+    source = f'{COSTLY}struct S%d;\n#define Z "z"\n#include Z\n{STORE % "V"}'
+    names, folders = ("a/k.cu", other), [tmp_path / "common"]
+    jobs = [Job(source % n, name=f"{tmp_path}/{name}", include_dirs=folders) for n, name in enumerate(names)]
+    assert methods(check(make_pool(), jobs))[1] == "plain"
+
+
 def test_sources_in_one_folder_share_the_headers_beside_them(make_pool, tmp_path):
     (tmp_path / "config.inc").write_text("#define TILE 3\n")
     jobs = [job(f'{INCLUDE}#include "config.inc"\n{KERNEL % "TILE"}', name=f"{tmp_path}/k{n}.cu") for n in range(3)]
@@ -257,9 +269,9 @@ PRELUDE = "".join(f"__device__ int helper{n}(int x) {{ return x * {n}; }}\n" for
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("head", ["", INCLUDE])
-def test_jobs_that_share_a_pasted_prelude_fork_where_they_first_differ(make_pool, head):
-    sources = (f"{head}{PRELUDE}\n{STORE % f'helper{n}(*o)'}" for n in range(2))
+@pytest.mark.parametrize(("head", "foot"), [("", ""), (INCLUDE, ""), ("", INCLUDE)])
+def test_jobs_that_share_a_pasted_prelude_fork_where_they_first_differ(make_pool, head, foot):
+    sources = (f"{head}{PRELUDE}\n{STORE % f'helper{n}(*o)'}{foot}" for n in range(2))
     binaries = check(make_pool(), list(map(job, sources)))
     assert [each.explanation for each in binaries] == [f"forked after line {601 + bool(head)}"] * 2
 

@@ -385,11 +385,21 @@ def test_nothing_outlives_a_killed_host():
 
 def test_where_the_trial_fails_jobs_are_plain_and_doctor_says_so(make_pool, monkeypatch, compile_c):
     no_protection = compile_c("no_protection.c", "no_protection.so")
-    assert "checkpoints        ok: forked" in invoke("doctor").stdout
     monkeypatch.setenv("LD_PRELOAD", str(no_protection))
     binaries = run_together(make_pool(), [*sweep(), *sweep(source="struct Other;\n" + COSTLY + BODY)])
     assert methods(binaries) == ["plain"] * 6 and all("a trial fork did not" in each.explanation for each in binaries)
     assert "not available: checkpoints do not work here" in invoke("doctor").stdout
+
+
+@pytest.mark.release
+def test_doctor_finds_that_they_work():
+    assert "checkpoints        ok: forked" in invoke("doctor").stdout
+
+
+def test_a_trial_that_dies_is_made_again(make_pool, tmp_path, monkeypatch, compile_c):
+    monkeypatch.setenv("LD_PRELOAD", str(compile_c("first_child_dies.c", "first_child_dies.so")))
+    binaries = run_together(make_pool(), sweep(4))
+    assert "its trial gave no result" in binaries[0].explanation and binaries[-1].method == "checkpoint"
 
 
 def test_a_sweeps_summary_says_how_it_was_compiled(tmp_path):

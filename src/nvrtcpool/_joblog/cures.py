@@ -39,6 +39,7 @@ _PLAIN = {
     "^line .* could tell that": "Move that line before the last include",
     "depends on the clock": _NO_CLOCK,
     "no include at which|do not compile by themselves|code before the includes": "Begin the source with its includes",
+    "does not compile by itself": "Mend the errors in its log, or let the jobs agree in their names and macros",
     "redefines the macro": "Give the macro that differs another name",
     "would have changed its messages|messages point at": "Mend the warnings or errors in its log",
     "header beside the source": "Keep that header in an include folder",

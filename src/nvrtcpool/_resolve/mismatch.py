@@ -14,7 +14,10 @@ def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Ou
     cut, shape = max(outline.includes), prefix.shape_of(job)
     if job.directory != other.directory:
         yield "another working directory: submit them from one directory"
-    flags, other_flags = _settings(job, outline), _settings(other, other_outline)
+    flags, other_flags = (  # without the values that may differ
+        [Flag(flag.name, flag.macro, ()) if flag.macro in parts else flag for flag in parse(words)]
+        for words, parts in ((job.flags, outline.parts), (other.flags, other_outline.parts))
+    )
     if prefix.has_line_markers(job.source) and (job.name, job.flags) != (other.name, other.flags):
         yield "it has line markers, and another name or other flags: give the jobs one name and the same flags"
     for flag in (each for each in (*flags, *other_flags) if (each in flags) != (each in other_flags)):
@@ -47,8 +50,3 @@ def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Ou
             place = "a directive before line" if each < outline.portable_cuts else "line"
             number = job.source.count(b"\n", 0, end)
             yield f"{place} {number} differs before them: move it after the includes"
-
-
-def _settings(job: Compile, outline: Outline) -> list[Flag]:
-    """The flags, without the values that may differ."""
-    return [Flag(flag.name, flag.macro, ()) if flag.macro in outline.parts else flag for flag in parse(job.flags)]

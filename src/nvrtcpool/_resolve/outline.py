@@ -9,6 +9,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import accumulate, islice
 from operator import xor
 from typing import NamedTuple
@@ -19,8 +20,8 @@ from nvrtcpool_worker.common.flags import Flag, parse, search_path, values
 
 from .._cuda.toolkit import Library
 
-PRELUDE_LINES = 500  # that jobs must share, after any includes, for a cut among them to be worth a checkpoint
-_MAX_MACROS = 256  # that are swept
+PRELUDE_LINES = 500  # without an include, and as many semicolons: less is not worth a checkpoint
+_MAX_MACROS, _MAX_HEADERS = 256, 32  # that are swept, the headers unless they differ
 _PREFIX = "<prefix>"  # stands for every difference that cannot be swept
 _FITS_A_LINE_DIRECTIVE = r'(?!-|.*["\\?])[ -~]+'
 
@@ -37,7 +38,7 @@ class Outline(NamedTuple):
     prefixes: Sequence[int]  # for each cut, a hash of what comes before it, without the parts' values
     wordings: tuple[int, ...]  # for each cut at which the name can be swept, a hash of it, the comments and the aliases
     parts: dict[str, Part]
-    nested: frozenset[str]  # the in-memory headers that the source does not name, and that its includes may well read
+    nested: frozenset[str]  # the in-memory headers that only other headers name, and those beyond `_MAX_HEADERS`
     includes: dict[int, bytes]  # the cuts after the includes, each with the operand
     portable_cuts: int  # how many cuts lie before the first line of code
     prelude_cuts: range  # those that lie so far after the includes that they are worth trying too
@@ -76,13 +77,13 @@ def outline_of(job: wire.Compile | wire.Link, library: Library) -> Outline | str
         return "it is a link"
     if not job.accelerate:
         return "accelerate is off"
-    if not scanner.mentions_include(job) and job.source.count(b"\n") < PRELUDE_LINES:  # as most generated kernels
+    if not scanner.mentions_include(job) and job.source.count(b";") < PRELUDE_LINES:  # as most generated kernels
         return "it includes nothing"
     if len(job.source) > wire.MAX_FORKED_TEXT:
         return "its source is too long for a checkpoint"
     flags = parse((*job.flags, *dict(library.variables).get("NVRTC_APPEND_FLAGS", "").split()))
     if flag := next((each for each in flags if not {CACHE, SWEEP}.intersection(each.facts.safe)), None):
-        return f"checkpoints are not used with {' '.join(flag.words)}"
+        return f"checkpoints are not used with {' '.join(flag.words)}"  # it may open a file, which forks would share
     if scanner.is_volatile(b"\n".join((job.source, scanner.words_of(job, flags)))):
         return "it depends on the clock or on #embed"
     return _outline(job, flags, library)
@@ -108,7 +109,8 @@ def header_beside(job: wire.Compile, end: int) -> str | None:
 def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outline | str:
     shape = prefix.shape_of(job)
     ends, includes, last_include = shape.ends, shape.includes, max(shape.includes, default=0)
-    prelude_cuts = range(last_include + PRELUDE_LINES, len(ends))
+    head = reduce(lambda last, cut: cut if cut < last + PRELUDE_LINES else last, includes, 0)  # the includes before it
+    prelude_cuts = range(head + PRELUDE_LINES, len(ends) if job.source.count(b";") >= PRELUDE_LINES else 0)
     has_own_headers = 0 in includes or files.includes_own_file(job, flags, job.source[: ends[last_include]])
     reason = "it has no include at which it could be cut"
     if includes and job.toolkit_dirs and not (has_own_headers or job.pch or scanner.hides_names(job.source)):
@@ -118,16 +120,17 @@ def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outl
     ends = ends if prelude_cuts else ends[: last_include + 1]
 
     can_sweep = not (flag_against_sweeps(flags) or prefix.has_line_markers(job.source))
-    parts = dict(islice(_macros(job, flags, shape), _MAX_MACROS if can_sweep else 0))
-    named = reversed(list(scanner.includes(job.source))) if job.headers else ()
-    first_uses = {operand[1:]: bisect_right(ends, span.start) for operand, span in named}
+    parts = dict(islice(_macros(job, flags, shape, ends[head]), _MAX_MACROS if can_sweep else 0))
+    named = [each for each in scanner.includes(job.source) if each[0][1:] in job.headers] if job.headers else []
+    first_uses = {operand[1:]: bisect_right(ends, span.start) for operand, span in reversed(named)}
     for name, text in job.headers.items():
-        parts[wire.header_part(name)] = Part(hash(text), range(first_uses.get(name, len(ends))))
+        end = first_uses.get(name, len(ends)) if len(text) <= wire.MAX_FORKED_TEXT else 0
+        parts[wire.header_part(name)] = Part(hash(text), range(end))
     parts[wire.NAME_LENGTH] = Part(len(os.path.basename(job.name)), range(len(ends)))
-    nested = frozenset(map(wire.header_part, job.headers.keys() - first_uses.keys()))
+    nested = frozenset(map(wire.header_part, job.headers.keys() - list(first_uses)[:_MAX_HEADERS]))
 
     portable = ends[: shape.portable] if can_sweep and re.fullmatch(_FITS_A_LINE_DIRECTIVE, job.name) else []
-    folder = header_beside(job, ends[last_include]) and os.path.dirname(job.name)
+    folder = header_beside(job, ends[last_include]) and job.name[: job.name.rfind("/") + 1]
     place = job.name if flag_against_names(flags) else folder  # as much of the name as no fork can change
     start = hash((library, place, job.directory, *search_path(flags), *values(flags, "pre-include"), *job.headers))
     swept = [macro for macro in shape.macros if macro.name in parts]
@@ -136,23 +139,21 @@ def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outl
     prefixes[: len(portable)] = _hashes(job, portable, edits, start)
 
     settings = (flag.macro if flag.macro in parts else flag.words for flag in flags)
-    first = prefixes[min(includes, default=prelude_cuts.start)]
+    first = prefixes[min((*includes, *prelude_cuts[:1]))]
     family = hash((first, job.verbatim, len(set(job.name_expressions)), *settings))
     cuts = includes, shape.portable, prelude_cuts, bisect_right(ends, job.source.find(b"__global__")) - 1
     return Outline(family, prefixes, wordings, parts, nested, *cuts, has_own_headers, job.pch)
 
 
-def _macros(job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape) -> Iterator[tuple[str, Part]]:
-    """The macros and aliases that can be swept. In a prelude, a macro's cuts end where it is first mentioned."""
-    ends, last_include = shape.ends, shape.ends[max(shape.includes, default=0)]
-    macros, prelude = [each for each in shape.macros if each.start < last_include], job.source[last_include:]
-    defined = Counter([*(flag.macro for flag in flags), *(macro.name for macro in macros)])
-    for macro in (*filter(None, map(prefix.flag_macro, flags)), *macros):
+def _macros(job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape, head: int) -> Iterator[tuple[str, Part]]:
+    """The macros and aliases that can be swept. After `head`, a macro's cuts end where it is first mentioned."""
+    defined = Counter([*(flag.macro for flag in flags), *(macro.name for macro in shape.macros)])
+    for macro in (*filter(None, map(prefix.flag_macro, flags)), *shape.macros):
         if defined[macro.name] == 1:
-            mention = scanner.first_mention(prelude, macro.name)
-            end = len(ends) if mention is None else bisect_right(ends, last_include + mention)
-            end = shape.portable if macro.is_alias else end
-            yield macro.name, Part(macro.value, range(bisect_right(ends, macro.start), end))
+            mention = scanner.first_mention(job.source, macro.name, max(head, macro.start))
+            end = len(shape.ends) if mention is None else bisect_right(shape.ends, mention)
+            cuts = range(bisect_right(shape.ends, macro.start), shape.portable if macro.is_alias else end)
+            yield macro.name, Part(macro.value, cuts)
 
 
 def _hashes(job: wire.Compile, ends: list[int], edits: list[prefix.Edit], start: int) -> "array[int]":

@@ -63,23 +63,20 @@ class History:
         self._backoffs: dict[int, _Backoff] = {}
         self._examples: dict[tuple[bytes, ...], tuple[wire.Compile, Outline]] = {}  # by includes, the first job
 
-    def is_first(self, outline: Outline) -> bool:
-        return not self._finished_like(outline)
-
     def suits_any_length(self, outline: Outline) -> bool:
         """Whether results have shown that the outputs of such jobs do not hold their names."""
-        return {each.holds_name for each in self._finished_like(outline)} - {None} == {False}
+        return {each.holds_name for each in self.finished_like(outline)} - {None} == {False}
 
     def cuts(self, outline: Outline, waiting: list[Outline]) -> list[int]:
         """The cuts that are worth trying: after each include, and where the prelude ends, as far as other jobs show."""
         others = [each for each in waiting if each is not outline][:_NEIGHBOURS]
-        others += (each.outline for each in self._finished_like(outline)[-_NEIGHBOURS:])
+        others += (each.outline for each in self.finished_like(outline)[-_NEIGHBOURS:])
         if not (others or outline.includes):
             return [outline.first_kernel] if outline.first_kernel in outline.prelude_cuts else []
         return sorted({*outline.includes, *filter(None, map(outline.end_of_prelude, others))})
 
     def options(self, outline: Outline, cuts: list[int], waiting: list[Outline]) -> list[Option]:
-        finished, any_length, options = self._finished_like(outline), self.suits_any_length(outline), []
+        finished, any_length, options = self.finished_like(outline), self.suits_any_length(outline), []
         for cut in cuts:
             backoff = self._backoffs.get(outline.key(cut)) or _Backoff()
             used = backoff.used | backoff.doubted if backoff.doubts_left else backoff.used
@@ -141,5 +138,5 @@ class History:
             return f"{same} its symbols may hold its name: give the files names of one length"
         return "the first job with these includes"
 
-    def _finished_like(self, outline: Outline) -> list[Finished]:
+    def finished_like(self, outline: Outline) -> list[Finished]:
         return [each for each in self.finished if each.outline.family == outline.family]

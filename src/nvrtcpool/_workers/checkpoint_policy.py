@@ -149,7 +149,7 @@ class CheckpointPolicy:
 
     def _plan(self, job: Submission, outline: Outline, cuts: list[int], free: int) -> Route:
         options = self._history.options(outline, cuts, self._waiting_like(outline) or [outline])
-        is_first = self._history.is_first(outline)
+        is_first = not self._history.finished_like(outline)
         crowds = [each for each in options if _is_crowd(outline, each, free) and (each.is_costly or not each.finished)]
         without_core = [each for each in options if len(each.waiting) >= free]
         others = [each for each in without_core if each.is_costly]

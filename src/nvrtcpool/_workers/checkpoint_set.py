@@ -83,7 +83,7 @@ class CheckpointSet:
         for each in list(self.all):
             if each.state is not PARKED and each.beside and each.beside.state is ENDED:  # it may hang as the job did
                 self.drop(each)
-            elif each.state is not PARKED or self._has_busy_fork(each):
+            elif each.state is not PARKED or any(fork.origin is each and fork.work for fork in self._workers.live):
                 each.last_used = now
         if now >= self._next_look and (idle := self._idle()):
             self._next_look, is_short = now + _LOOK_SECONDS, memory_is_short()
@@ -130,9 +130,6 @@ class CheckpointSet:
             reason = f"its checkpoint was lost: {fault.detail or 'it died'}"
             transient = worker.state is not WorkerState.WORKING or fault.blameless
             self.drop(worker.work, wire.Declined(reason, transient=transient))
-
-    def _has_busy_fork(self, checkpoint: Checkpoint) -> bool:
-        return any(worker.origin is checkpoint and worker.work for worker in self._workers.live)
 
     def _idle(self) -> list[Checkpoint]:
         return [each for each in self.all if self._workers.now() >= each.last_used + IDLE_SECONDS]

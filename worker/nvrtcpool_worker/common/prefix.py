@@ -105,7 +105,7 @@ def flag_macro(flag: Flag) -> Macro | None:
 
 def has_line_markers(source: bytes) -> bool:
     """Whether it has lines such as `# 1 "a.h" 1`. After a `#line` of ours, they make NVRTC quote the wrong lines."""
-    return re.search(rb'#[ \t]*\d+[ \t]+"', source) is not None
+    return re.search(rb"\n[ \t]*#[ \t]*\d", b"\n" + source) is not None
 
 
 def refuse_macros(alias: bytes) -> bytes:

@@ -230,11 +230,11 @@ def mentions(text: bytes, name: str) -> bool:
     return first_mention(text, name) is not None
 
 
-def first_mention(text: bytes, name: str) -> int | None:
-    """Where `name` first stands in `text` as a whole word, be it in a comment."""
+def first_mention(text: bytes, name: str, start: int = 0) -> int | None:
+    """Where `name` first stands in `text` as a whole word, from `start` on, be it in a comment."""
     word = to_c(name)
     # The look-behind comes after the word so that the search can skip ahead by its first letters.
-    found = word in text and re.search(rb"%s(?<!\w%s)(?!\w)" % ((re.escape(word),) * 2), text)
+    found = word in text and re.compile(rb"%s(?<!\w%s)(?!\w)" % ((re.escape(word),) * 2)).search(text, start)
     return found.start() if found else None
 
 

@@ -74,7 +74,7 @@ class Park(NamedTuple):
     cut: int  # an index into the job's cuts
     swept: tuple[str, ...]  # the parts in which the checkpoint's jobs may differ
     cautious: bool = False  # jobs wait for it, so it should decline at once if a header may well use a swept macro
-    with_trial: bool = True  # no checkpoint has yet shown that this library can be forked
+    with_trial: bool = False  # no checkpoint has yet shown that this library can be forked
 
 
 class Prefault(NamedTuple):

@@ -11,6 +11,7 @@ import gc
 import os
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import islice
 
 from ..common import environment, files, prefix, printed, scanner, wire
@@ -24,7 +25,7 @@ from .texts import Texts
 
 _MAX_TEXTS = 32  # that a cautious checkpoint reads for each cut before it parses
 _CURE = "let the source include the costly headers before that"
-_UNAVAILABLE, _GIVE_UP = "checkpoints do not work here", b"\n#error\n"
+_MAX_RETREAT = 100  # lines, by which a cut moves back to get out of parentheses
 
 
 class Checkpoint:
@@ -35,7 +36,7 @@ class Checkpoint:
         self._split = traps.split(self._first, self._cut, self._swept)
         self._shape, self._flags = prefix.shape_of(self._first), parse(self._first.flags)
         self._texts = Texts(self._split.stub, self._split.headers, self._stopped)
-        self._trial: Callable[[], bool] | None = None
+        self._failed_trial: Callable[[], Declined | None] = lambda: None
         self._finish: Callable[[Attempt], Declined] = self._explain_miss
 
     def park(self) -> Declined:
@@ -44,16 +45,19 @@ class Checkpoint:
             environment.enter(self._first.directory)
             if declined := self._evident_use():
                 return declined
-            self._trial = trial.begin(self._nvrtc) if self._request.with_trial else None
+            self._failed_trial = cache(trial.begin(self._nvrtc)) if self._request.with_trial else self._failed_trial
             self._began = dependencies.start_clock(self._first._replace(track=True))
             self._cpu_at_start = time.process_time()
             done = attempt(self._nvrtc, self._split.stub, traced=True, within=self._texts.guarding)
         except OSError as error:
-            return self._failed_trial() or Declined(f"{_UNAVAILABLE}: {error}")
+            self._failed_trial()
+            return Declined(f"checkpoints do not work here: {error}")
         return self._failed_trial() or self._finish(done)
 
     def _evident_use(self) -> Declined | None:
         """Looks for a swept macro in the texts before each cut, to spare a parse that would end in its trap."""
+        if self._request.cut - self._cut > _MAX_RETREAT:
+            return Declined("no macro can be defined at its cut", (*self._macros,), self._request.cut)
         is_cautious, earlier = self._request.cautious, [cut for cut in self._shape.includes if cut < self._cut]
         for cut in (*earlier, self._cut) if self._macros else ():
             texts = list(islice(self._texts_before(cut), _MAX_TEXTS if is_cautious else 2))
@@ -82,13 +86,6 @@ class Checkpoint:
         edits = (each.replaced(b"") for each in self._split.aliases)
         return next(prefix.pieces(self._first.source, [self._shape.ends[cut]], edits))
 
-    def _failed_trial(self) -> Declined | None:
-        """Waits for the trial, the first time that it is asked."""
-        has_passed, self._trial = self._trial, None
-        if has_passed and not has_passed():
-            return Declined(f"{_UNAVAILABLE}: a trial fork did not give NVRTC's own result", is_final=True)
-        return None
-
     # Where NVRTC has stopped.
 
     def _stopped(self, header: str | None) -> None:
@@ -103,16 +100,16 @@ class Checkpoint:
             used = (wire.header_part(header),)
             self._give_up(Declined(f"another header includes {header}", used, self._first_cut_after(header)))
         elif not cloning.can_fork():
-            self._give_up(Declined("NVRTC had other threads or open files after the includes"))
+            self._give_up(Declined("NVRTC had other threads or open files at the cut"))
         elif not self._split.opening:
             self._serve(seconds, self._list_headers())
         elif (probe := cloning.Scout()).is_child:
             self._finish = lambda done: probe.report(done.result.log)
-            self._texts.fill(traps.probe(self._macros), self._split.headers)
+            self._texts.fill(traps.probe(self._macros))
         else:
             parsed, log = self._list_headers(), probe.wait()
             line = traps.line_of_probe(log, self._swept)
-            self._serve(seconds, self._explain(log) if line is None else parsed, line or 0)
+            self._serve(seconds, self._explain(log, was_reached=True) if line is None else parsed, line or 0)
 
     def _list_headers(self) -> fork.ParsedPrefix | Declined:
         stub = self._split.stub
@@ -133,7 +130,7 @@ class Checkpoint:
 
     def _give_up(self, declined: Declined) -> None:
         self._finish = lambda _: declined
-        self._texts.fill(_GIVE_UP, dict.fromkeys(self._split.headers, _GIVE_UP))
+        self._texts.fill(b"\n#error\n")
 
     def _serve(self, seconds: float, parsed: fork.ParsedPrefix | Declined, line: int = 0) -> None:
         if isinstance(parsed, Declined):
@@ -153,13 +150,13 @@ class Checkpoint:
         if done.result.status == wire.OUT_OF_MEMORY:  # there is no telling what NVRTC left half done
             os._exit(1)
         self._trace = done.read
-        return self._explain(done.result.log)
+        return self._explain(done.result.log, was_reached=False)
 
-    def _explain(self, log: str) -> Declined:
+    def _explain(self, log: str, *, was_reached: bool) -> Declined:
         if not (used := traps.sprung(log, self._swept)):
-            if log.startswith(traps.PREFIX_NAME):
-                return Declined("its code before the includes uses a macro, or fails", (wire.NAME,), self._cut)
-            return Declined("its includes do not compile by themselves, or are not reached")
+            # A cut that NVRTC has reached can serve the jobs that need nothing to be defined there.
+            parts = (wire.NAME,) if log.startswith(traps.PREFIX_NAME) else self._swept if was_reached else ()
+            return Declined("its prefix does not compile by itself, or its end is not reached", parts, self._cut)
         macro, file = next(iter(used.items()))
         if not file:
             return Declined(f"a header undefines or redefines the macro {macro}", tuple(used))

@@ -79,14 +79,14 @@ class _Fork:
             return Declined("it differs from the checkpoint's jobs before the cut")
         if self._is_renamed and (declined := renaming.obstacle(parsed.names_told, parsed.stub.name, job.name)):
             return declined
-        if split.opening and scanner.blanked(split.remainder).lstrip().startswith(b"("):
-            return Declined("a parenthesis follows the cut, and may call a macro whose name is before it")
+        if split.opening and scanner.blanked(scanner.spliced(split.remainder)).lstrip().startswith(b"("):
+            return Declined("a parenthesis follows the cut, and may call a macro whose name is before it", parsed.swept)
         if split.opening and prefix.has_line_markers(job.source):
             return Declined("it has line markers, and the checkpoint's jobs have none")
         self._pages.copy()
         os.write(2, parsed.printed)
         try:
-            texts.fill(split.opening + split.remainder, split.headers, job.name_expressions)
+            texts.fill(split.opening + split.remainder, job)
         except OSError as error:
             return Declined(f"its remainder could not be written: {error}")
         return None
@@ -120,7 +120,7 @@ class _Fork:
             macro, file = next(iter(used.items()))
             return Declined(f"{job.name if file == traps.PREFIX_NAME else file} redefines the macro {macro}", (*used,))
         if traps.PREFIX_NAME in log or to_c(traps.PREFIX_NAME) in done.result.outputs.get("ptx", b""):
-            return Declined("its messages point at a line before its last include", (wire.NAME,))
+            return Declined("its messages point at a line before the cut", (wire.NAME,))
         if split.opening and any(mark in log for mark in traps.MARKS):
             return Declined("a checkpoint would have changed its messages")
         read = {path for _, path in done.read}

@@ -57,14 +57,14 @@ def obstacle(told: set[str], old: str, new: str) -> Declined | None:
 
 def folder_obstacle(told: set[str], old: str, job: Compile, trace: Trace) -> Declined | None:
     """If the two sources lie in different folders, nothing that the job looked for may lie beside either."""
-    folders = os.path.dirname(old), os.path.dirname(job.name)
-    if folders[0] == folders[1]:
+    if len(set(folders := [name[: name.rfind("/") + 1] for name in (old, job.name)])) == 1:  # NVRTC keeps each slash
         return None
     starts = [os.path.join(tidy(each), "") for each in (folders[0], *search_path(parse(job.flags)), *job.toolkit_dirs)]
     included = {tidy(path) for depth, path in trace if not depth and path not in job.headers}
     spellings = {path.removeprefix(start) for path in included for start in starts}
     for name in spellings.union(each[1:] for each in told if each.startswith('"')):
-        if not name.startswith("/") and any(os.path.lexists(os.path.join(each, name)) for each in folders):
+        paths = (folder + name.removesuffix(".stdh") + suffix for folder in folders for suffix in ("", ".stdh"))
+        if not name.startswith("/") and any(map(os.path.lexists, paths)):  # NVRTC tries that suffix too
             return Declined(f"{name} lies beside one of the jobs' sources: keep that header in an include folder")
     return None
 
@@ -75,16 +75,11 @@ def renamed(result: Result, old: str, new: str) -> Result | Declined:
     old_token, new_token = _token(old), _token(new)
     texts = *result.outputs.values(), *map(to_c, (result.log, *result.lowered_names.values()))
     if len(old_token) != len(new_token) and any(old_token in text for text in texts):
-        return Declined(
-            f"its symbols hold its name, which is not as long as {old}: give the files names of one length",
-            (NAME_LENGTH,),
-        )
+        cure = "give the files names of one length"
+        return Declined(f"its symbols hold its name, which is not as long as {old}: {cure}", (NAME_LENGTH,))
 
-    last_line = 'in the compilation of "{}".'
-    elsewhere = re.search(
-        rf"(?<![\w/.-]){re.escape(old)}(?![\w/-]|\.\w)", result.log.replace(last_line.format(old), "")
-    )
-    if elsewhere or "open source file" in result.log:
+    last_line, mention = 'in the compilation of "{}".', rf"(?<![\w/.-]){re.escape(old)}(?![\w/-]|\.\w)"
+    if re.search(mention, result.log.replace(last_line.format(old), "")) or "open source file" in result.log:
         return Declined(f"a checkpoint that was made for {old} would have changed its messages")
 
     def rename(text: bytes, is_log: bool = False) -> bytes:

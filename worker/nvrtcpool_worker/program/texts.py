@@ -14,7 +14,7 @@ import ctypes
 import mmap
 import os
 import struct
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import c_size_t, c_void_p
 
@@ -68,18 +68,23 @@ class Texts:
             stack.callback(_libc.signal, _SIGSEGV, None)
             yield
 
-    def fill(self, remainder: bytes, headers: Mapping[str, bytes], expressions: Iterable[str] = ()) -> None:
-        """Writes the rest of the source, each unknown header, and the name expressions. Raises OSError."""
+    def fill(self, remainder: bytes, job: Compile | None = None) -> None:
+        """Writes the rest of the source, and the job's headers and name expressions. Raises OSError.
+
+        Without a job, each unknown header gets the remainder too, which suits lines that only end the compile.
+        """
         for name, room in self._rooms.items():
-            _check(_libc.mprotect(c_void_p(room), c_size_t(_ROOM), mmap.PROT_READ | mmap.PROT_WRITE))
-            _write(room, _ROOM, remainder + self._tail if name is None else headers[name])
-        if expressions:
+            text = job.headers[name] if job and name is not None else remainder + self._tail
+            size = min(len(text) + len(_END), _ROOM)  # no more, since writable pages count as allocated memory
+            _check(_libc.mprotect(c_void_p(room), c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE))
+            _write(room, size, text)
+        if job and job.name_expressions:
             slots = _name_map(self._stub.name_expressions)
             strings = range(self._program, self._program + _PROGRAM_END, 8)  # its place depends on the release
             string = next((at for at in strings if _word(at + _SIZE).value == len(slots)), None)
             if not string or _read(string) != slots:
                 raise OSError(_UNKNOWN)
-            _write(_word(string).value, len(slots), _name_map(expressions))
+            _write(_word(string).value, len(slots), _name_map(job.name_expressions))
 
     def _on_fault(self, _: int, info: int, __: int) -> None:
         try:

@@ -33,7 +33,7 @@ class Split(NamedTuple):
     stub: Compile
     opening: bytes  # what goes before the remainder: the swept macros, and a #line that undoes their lines
     remainder: bytes
-    headers: dict[str, bytes]  # that are swept
+    headers: list[str]  # that are swept
     aliases: tuple[prefix.Macro, ...]  # that are swept
     is_portable: bool  # whether the stub is free of the job's name and comments
 
@@ -65,7 +65,7 @@ def split(job: Compile, cut: int, swept: Collection[str], line: int = 0) -> Spli
     elif opening:
         opening = b"#line %d\n%s#line %d\n" % (_OUR_NUMBERS, opening, line)
 
-    headers = {name: text for name, text in job.headers.items() if header_part(name) in swept}
+    headers = [name for name in job.headers if header_part(name) in swept]
     texts = text, job.name, job.headers | dict.fromkeys(headers, b""), tuple(slots_for(job.name_expressions).values())
     stub = Compile(*texts, tuple(words), job.toolkit_dirs, job.directory, track=True, verbatim=job.verbatim)
     aliases = tuple(each for each in moved if each.is_alias)

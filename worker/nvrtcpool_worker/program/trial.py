@@ -4,35 +4,39 @@ import os
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from ..common.wire import Compile
+from ..common.wire import Compile, Declined
 from .attempt import attempt
 from .cloning import Scout
 from .nvrtc import Nvrtc
 from .texts import Texts, slots_for
 
-_PREFIX, _REMAINDER = b"template <int N> __global__ void k(int *o) {\n", b'#include "h"\n  *o = V + __LINE__;\n}'
-_JOB = Compile(_PREFIX + _REMAINDER, "k.cu", {"h": b"enum { V = 7 }; int unused;"}, ("k<1>",), ("-lineinfo",), (), "/")
+# Without a kernel that is no template, the symbols would hold the process's id.
+_PREFIX = b"__global__ void e() {}\ntemplate <int N> __global__ void k(int *o) {\n"
+_REMAINDER, _HEADERS = b'#include "h"\n  *o = V + __LINE__;\n}', {"h": b"enum { V = 7 }; int unused;"}
+_JOB = Compile(_PREFIX + _REMAINDER, "k.cu", _HEADERS, ("k<1>",), ("-lineinfo",), (), "/")
 _STUB = _JOB._replace(source=_PREFIX, headers={"h": b""}, name_expressions=(*slots_for(["k<1>"]).values(),))
+_FAILED = Declined("checkpoints do not work here: a trial fork did not give NVRTC's own result", is_final=True)
+_LOST = Declined("its checkpoint was lost: its trial gave no result", transient=True)
 
 
-def begin(nvrtc: Nvrtc) -> Callable[[], bool]:
+def begin(nvrtc: Nvrtc) -> Callable[[], Declined | None]:
     """Two children compile the job, beside whatever the worker does next. Returns what waits for the verdict."""
-    plain, forked = _compile_in_a_child(nvrtc, _JOB), _compile_in_a_child(nvrtc, _STUB)
-    return lambda: plain.wait() == forked.wait() != ""
+    scouts = _compile_in_a_child(nvrtc, _JOB), _compile_in_a_child(nvrtc, _STUB)
+    return lambda: _LOST if "" in (reports := set(map(Scout.wait, scouts))) else _FAILED if len(reports) > 1 else None
 
 
 def _compile_in_a_child(nvrtc: Nvrtc, job: Compile) -> Scout:
     def stopped(_: str | None) -> None:
         if not (fork := Scout()).is_child:
-            scout.report(fork.wait())  # which adds nothing: the fork goes on below, and reports for itself
-        texts.fill(_REMAINDER, _JOB.headers, _JOB.name_expressions)
+            os._exit(len(fork.wait()))  # the fork goes on below, and reports in this child's place
+        texts.fill(_REMAINDER, _JOB)
 
     if (scout := Scout()).is_child:
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the worker's capture is in use
-            texts = Texts(job, job.headers, stopped)
+            texts = Texts(job, _HEADERS, stopped)
             done = attempt(nvrtc, job, traced=False, within=texts.guarding if job is _STUB else nullcontext).result
-            scout.report("" if done.status else repr((done.log, done.outputs, *done.lowered_names.values())))
+            scout.report(repr(job if done.status else (done.log, done.outputs, *done.lowered_names.values())))
         finally:
             os._exit(0)
     return scout
