@@ -187,7 +187,6 @@ TELLING = {
     "an odd name": (STORE % "sizeof __FILE__", {"name": 'a"b\\c.cu'}),
     "threads in the back end": (STORE % 1, {"options": ["--split-compile=2"]}),
 }  # fmt: skip
-IN_EVERY_RUN = ["its level, by a header", "a header beside it", "unused", "unused, as all warnings", "line markers"]
 
 
 def forks_in(log):
@@ -195,9 +194,9 @@ def forks_in(log):
     return [line["method"] == "checkpoint" for line in lines_in(log)]
 
 
-@pytest.mark.parametrize("what", choose(TELLING, release=IN_EVERY_RUN[2:]))
+@pytest.mark.parametrize("what", choose(TELLING, release=["unused", "unused, by a flag", "line markers"]))
 def test_a_remainder_is_read_as_the_rest_of_the_main_file(make_pool, tmp_path, monkeypatch, needs, what):
-    needs(*(12, 4) if what in ("unused, as all warnings", "threads in the back end") else (11, 0))
+    needs(*{"unused, as all warnings": (13, 5), "threads in the back end": (12, 4)}.get(what, (11, 0)))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NVRTCPOOL_LOG", "log")
     (tmp_path / "beside.h").write_text("#define BESIDE 3")
@@ -217,6 +216,7 @@ NOT_AFTER_AN_OPENING = {
     "a continued line": "// a space follows \\ \nSWEPT\n",
     # After a #line, NVRTC would quote a line of the source for the header's note.
     "line markers": 'enum { X = SWEPT };\n# 1 "in.h" 1\n# 40 "out.cu" 2\n#include "b.h"\n',
+    "odd line markers": 'enum { X = SWEPT };\n/**/#/**/1 "in.h" 1\n\f%: 40 "out.cu" 2\n#include "b.h"\n',
 }
 
 
@@ -232,6 +232,14 @@ def test_jobs_that_agree_in_their_macros_fork_where_none_could_be_defined(make_p
     jobs = [Job(f"{FILLER}{before}struct S{n};\n#endif\n{STORE % 'SAME'}", defines={"SAME": 1}) for n in range(2)]
     line = (FILLER + before).count("\n")
     assert [each.explanation for each in check(make_pool(), jobs)] == [f"forked after line {line}"] * 2
+
+
+def test_a_header_that_is_included_before_the_cut_and_after_it_causes_no_endless_tries(make_pool):
+    headers = {"config.h": "#pragma once\nenum { W = SWEPT };", "lib.h": COSTLY}
+    source = '#include "lib.h"\n#include "config.h"\n' + STORE % "W"
+    assert (
+        methods(check(make_pool(), sweep(source, headers=headers, options=["--pre-include=config.h"]))) == ["plain"] * 3
+    )
 
 
 def test_many_swept_headers_take_little_memory(make_pool):

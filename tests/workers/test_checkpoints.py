@@ -140,6 +140,25 @@ def test_a_header_that_is_edited_and_put_back_while_it_is_parsed_drops_it(make_p
     assert futures[1].result().cubin == pool.compile(BODY, defines={"SWEPT": 1}).cubin
 
 
+def test_a_mistake_in_a_header_keeps_its_jobs_plain_only_for_a_while(make_pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("nvrtcpool._workers.checkpoint_history._SKIPS_IF_LASTING", 4)
+    pool, jobs = make_pool(), sweep(8, f"{COSTLY}#include <own.h>\n{BODY}", include_dirs=[tmp_path])
+    (tmp_path / "own.h").write_text("nonsense;")
+    assert methods(run_together(pool, jobs[:2])) == ["error"] * 2
+    (tmp_path / "own.h").write_text("")
+    assert methods(run_together(pool, jobs))[-1] == "checkpoint"
+
+
+@pytest.mark.parametrize(("found", "new"), [("b/z", "a/z.stdh"), ("b/z.stdh", "a/z"), ("b/z.stdh", "b/z")])
+def test_a_header_is_shadowed_under_either_of_the_names_that_nvrtc_tries(make_pool, plain, tmp_path, found, new):
+    pool, jobs = make_pool(), sweep(2, f"{COSTLY}#include <z>\n{BODY}", include_dirs=[tmp_path / "a", tmp_path / "b"])
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+    for number, path in enumerate((found, new)):
+        (tmp_path / path).write_text(f"__device__ int z{number};")
+        assert run_together(pool, jobs) == run_together(plain, jobs)
+
+
 def test_the_cache_knows_the_remainders_headers_and_keeps_methods_apart(make_pool, tmp_path):
     pool, jobs = make_pool(), [Job(f"{COSTLY}{tiny(n)}#include <own.h>\n", include_dirs=[tmp_path]) for n in range(2)]
     (tmp_path / "own.h").write_text("")

@@ -430,6 +430,13 @@ def test_a_macro_that_the_prefix_uses_stays_in_it(simulate):
     assert [each.request.swept for each in pool.checkpoints] == [(wire.NAME, "SWEPT")] * 2
 
 
+def test_a_part_stays_in_the_prefix_whatever_cut_the_worker_names(simulate):
+    pool = simulate()
+    jobs = pool.sweep(2)
+    pool.say(pool.working(), wire.Declined("used", ("SWEPT",), from_cut=99))
+    assert not pool.checkpoints and pool.run(jobs) == ["used"] * 2
+
+
 def test_a_macro_that_a_header_may_use_is_swept_only_once_many_jobs_have_shown_it_worth_a_try(simulate):
     pool = simulate()
     jobs = pool.sweep(70)

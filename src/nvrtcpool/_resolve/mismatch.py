@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nvrtcpool_worker.common import prefix
+from nvrtcpool_worker.common import prefix, scanner
 from nvrtcpool_worker.common.flags import Flag, parse
 from nvrtcpool_worker.common.wire import Compile, header_part
 
@@ -18,7 +18,7 @@ def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Ou
         [Flag(flag.name, flag.macro, ()) if flag.macro in parts else flag for flag in parse(words)]
         for words, parts in ((job.flags, outline.parts), (other.flags, other_outline.parts))
     )
-    if prefix.has_line_markers(job.source) and (job.name, job.flags) != (other.name, other.flags):
+    if scanner.has_line_markers(job.source) and (job.name, job.flags) != (other.name, other.flags):
         yield "it has line markers, and another name or other flags: give the jobs one name and the same flags"
     for flag in (each for each in (*flags, *other_flags) if (each in flags) != (each in other_flags)):
         if flag.name == "include-path":
@@ -35,7 +35,7 @@ def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Ou
         yield "other in-memory headers: give every job the same ones, in the same order"
     for name, text in job.headers.items():
         if text != other.headers.get(name) and header_part(name) not in outline.sweepable(cut):
-            yield f"the header {name} differs: include it after the costly headers"
+            yield f"the header {name} differs: include it after the costly headers, and keep it under 4 MiB"
     if len(set(job.name_expressions)) != len(set(other.name_expressions)):
         yield "another number of name expressions: give every job as many"
     if job.name != other.name and (against := flag_against_names(flags)):
@@ -43,7 +43,7 @@ def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Ou
     if job.name != other.name and cut >= outline.portable_cuts:
         number = job.source.count(b"\n", 0, shape.portable_end) + 1
         yield f"another name, and more than plain directives from line {number} on: begin with the includes"
-    if found := job.name != other.name and header_beside(job, shape.ends[cut]):
+    if found := job.name != other.name and header_beside(job):
         yield f"it finds {found} beside its source: keep that header in memory or in an include folder"
     for each, end in enumerate(shape.ends[: cut + 1]):
         if outline.prefixes[each : each + 1] != other_outline.prefixes[each : each + 1]:

@@ -8,9 +8,10 @@ import re
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import accumulate, islice
+from io import BytesIO
+from itertools import accumulate, chain, islice
 from operator import xor
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from .._cuda.toolkit import Library
 PRELUDE_LINES = 500  # without an include, and as many semicolons: less is not worth a checkpoint
 _MAX_MACROS, _MAX_HEADERS = 256, 32  # that are swept, the headers unless they differ
 _PREFIX = "<prefix>"  # stands for every difference that cannot be swept
+_INCLUDE = rb'#[ \t]*include[ \t]*([<"]([^>"\n]*)[>"])'  # be it in a comment, which only makes the proposals more wary
 _FITS_A_LINE_DIRECTIVE = r'(?!-|.*["\\?])[ -~]+'
 
 
@@ -99,44 +101,46 @@ def flag_against_names(flags: Sequence[Flag]) -> Flag | None:
     return next((flag for flag in flags if flag.facts.lines or flag.facts.errors), flag_against_sweeps(flags))
 
 
-def header_beside(job: wire.Compile, end: int) -> str | None:
-    """A file beside the source that one of its quoted includes before `end` may find."""
+def header_beside(job: wire.Compile) -> str | None:
+    """A file beside the source that one of its quoted includes may find."""
     folder = os.path.join(job.directory, os.path.dirname(job.name))
-    names = (each[1:] for each in scanner.operands(job.source[:end]) if re.match('"[^/]', each))
+    names = (os.fsdecode(each[2]) for each in re.finditer(_INCLUDE, job.source) if re.match(b'"[^/]', each[1]))
     return next((name for name in names if name not in job.headers and os.path.lexists(f"{folder}/{name}")), None)
 
 
 def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outline | str:
     shape = prefix.shape_of(job)
-    ends, includes, last_include = shape.ends, shape.includes, max(shape.includes, default=0)
+    ends, includes = shape.ends, shape.includes
     head = reduce(lambda last, cut: cut if cut < last + PRELUDE_LINES else last, includes, 0)  # the includes before it
     prelude_cuts = range(head + PRELUDE_LINES, len(ends) if job.source.count(b";") >= PRELUDE_LINES else 0)
-    has_own_headers = 0 in includes or files.includes_own_file(job, flags, job.source[: ends[last_include]])
+    named = list(re.finditer(_INCLUDE, job.source))
+    has_own_headers = 0 in includes or files.includes_own_file(job, flags, b"\n".join(each[0] for each in named))
     reason = "it has no include at which it could be cut"
     if includes and job.toolkit_dirs and not (has_own_headers or job.pch or scanner.hides_names(job.source)):
         includes, reason = {}, "its includes are too small for a checkpoint, and --minimal does not suit it"
     if not (includes or prelude_cuts):
         return reason
-    ends = ends if prelude_cuts else ends[: last_include + 1]
+    ends = ends if prelude_cuts else ends[: max(includes) + 1]
 
-    can_sweep = not (flag_against_sweeps(flags) or prefix.has_line_markers(job.source))
+    can_sweep = not (flag_against_sweeps(flags) or scanner.has_line_markers(job.source))
     parts = dict(islice(_macros(job, flags, shape, ends[head]), _MAX_MACROS if can_sweep else 0))
-    named = [each for each in scanner.includes(job.source) if each[0][1:] in job.headers] if job.headers else []
-    first_uses = {operand[1:]: bisect_right(ends, span.start) for operand, span in reversed(named)}
+    uses = {os.fsdecode(each[2]): bisect_right(ends, each.start()) for each in reversed(named)}
     for name, text in job.headers.items():
-        end = first_uses.get(name, len(ends)) if len(text) <= wire.MAX_FORKED_TEXT else 0
+        end = uses.get(name, len(ends)) if len(text) <= wire.MAX_FORKED_TEXT else 0
         parts[wire.header_part(name)] = Part(hash(text), range(end))
     parts[wire.NAME_LENGTH] = Part(len(os.path.basename(job.name)), range(len(ends)))
-    nested = frozenset(map(wire.header_part, job.headers.keys() - list(first_uses)[:_MAX_HEADERS]))
+    nested = frozenset(map(wire.header_part, job.headers.keys() - list(uses)[:_MAX_HEADERS]))
 
     portable = ends[: shape.portable] if can_sweep and re.fullmatch(_FITS_A_LINE_DIRECTIVE, job.name) else []
-    folder = header_beside(job, ends[last_include]) and job.name[: job.name.rfind("/") + 1]
+    folder = header_beside(job) and job.name[: job.name.rfind("/") + 1]
     place = job.name if flag_against_names(flags) else folder  # as much of the name as no fork can change
     start = hash((library, place, job.directory, *search_path(flags), *values(flags, "pre-include"), *job.headers))
     swept = [macro for macro in shape.macros if macro.name in parts]
-    prefixes = _hashes(job, ends, [each.replaced(b"") for each in swept if not each.is_alias], hash((start, job.name)))
+    edits = [each.replaced(b"") for each in swept if not each.is_alias]
+    *early, lines = prefix.pieces(job.source, [*ends[: shape.portable], ends[-1]], edits)
+    prefixes = _hashes(chain(early, BytesIO(lines)), hash((start, job.name)))
     wordings, edits = tuple(prefixes[: len(portable)]), [*(each.replaced(b"") for each in swept), *shape.portable_edits]
-    prefixes[: len(portable)] = _hashes(job, portable, edits, start)
+    prefixes[: len(portable)] = _hashes(prefix.pieces(job.source, portable, edits), start)
 
     settings = (flag.macro if flag.macro in parts else flag.words for flag in flags)
     first = prefixes[min((*includes, *prelude_cuts[:1]))]
@@ -156,6 +160,6 @@ def _macros(job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape, head:
             yield macro.name, Part(macro.value, cuts)
 
 
-def _hashes(job: wire.Compile, ends: list[int], edits: list[prefix.Edit], start: int) -> "array[int]":
-    """For each end, a hash of all the edited text before it."""
-    return array("q", accumulate(map(hash, enumerate(prefix.pieces(job.source, ends, edits))), xor, initial=start))[1:]
+def _hashes(pieces: Iterable[bytes], start: int) -> "array[int]":
+    """For each piece, a hash of all the text up to its end."""
+    return array("q", accumulate(map(hash, enumerate(pieces)), xor, initial=start))[1:]

@@ -94,7 +94,7 @@ class History:
         if why.is_final:
             self.verdicts[checkpoint.lane.library] = why.reason
         first, last = (why.from_cut, len(outline.prefixes)) if why.used else (0 if why.too_cheap else cut, cut)
-        for key in {outline.key(each) for each in (*outline.includes, cut) if first <= each <= last}:
+        for key in {outline.key(cut), *(outline.key(each) for each in outline.includes if first <= each <= last)}:
             backoff = self._backoffs.setdefault(key, _Backoff())
             backoff.reason = why.reason
             if why.is_doubt:

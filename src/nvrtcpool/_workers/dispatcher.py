@@ -61,7 +61,8 @@ class Dispatcher:
             if not (isinstance(job, Submission) and isinstance(job.outline, Outline)) or job.was_weighed:
                 continue
             patience = origin.parked.seconds if origin and origin.parked else _BESIDE_SECONDS
-            if worker.state is WorkerState.WORKING and worker.seconds(now) >= patience:
+            is_under_way = worker.state is WorkerState.WORKING or (worker.state is WorkerState.STARTING and not origin)
+            if is_under_way and worker.seconds(now) >= patience:
                 job.was_weighed = True
                 if origin:
                     origin.outgrown = worker.process.is_parsing()

@@ -103,11 +103,6 @@ def flag_macro(flag: Flag) -> Macro | None:
     return Macro(name, text, -1) if flag.name == "define-macro" and _may_move(to_c(name), text) else None
 
 
-def has_line_markers(source: bytes) -> bool:
-    """Whether it has lines such as `# 1 "a.h" 1`. After a `#line` of ours, they make NVRTC quote the wrong lines."""
-    return re.search(rb"\n[ \t]*#[ \t]*\d", b"\n" + source) is not None
-
-
 def refuse_macros(alias: bytes) -> bytes:
     """Lines that fail if a word of the alias is a macro, which could expand to `__FILE__`, or to another type later."""
     words = sorted(_KEYWORDS.union(re.findall(rb"\w+", alias)))  # so the lines are the same for all built-in types

@@ -167,6 +167,11 @@ def is_volatile(text: bytes) -> bool:
     return (b"__DATE__" in text or b"__TIME" in text or b"embed" in text) and re.search(_VOLATILE, text) is not None
 
 
+def has_line_markers(text: bytes) -> bool:
+    """Whether it has lines such as `# 1 "a.h" 1`, which a preprocessor leaves. No directive comes after a word."""
+    return re.search(rb'#(?<!\w #)%s*\d+%s*"' % (_GAP, _GAP), spliced(text).replace(b"%:", b"#")) is not None
+
+
 def mentions_probe(text: bytes) -> bool:
     return b"has_include" in text or b"HAS_INCLUDE" in text
 

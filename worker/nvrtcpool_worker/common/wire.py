@@ -117,7 +117,7 @@ class Declined(NamedTuple):
     from_cut: int = 0  # the first cut at which they must stay
     transient: bool = False  # whether another checkpoint may well succeed
     too_cheap: bool = False  # it saved less than its forks cost, so an earlier cut would too
-    is_doubt: bool = False  # the prefix only may use the parts in `used`
+    is_doubt: bool = False  # the parts in `used` need stay only for a while, since the cause may not last
     is_final: bool = False  # no checkpoint works with this library
 
 

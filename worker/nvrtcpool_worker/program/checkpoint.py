@@ -57,7 +57,7 @@ class Checkpoint:
     def _evident_use(self) -> Declined | None:
         """Looks for a swept macro in the texts before each cut, to spare a parse that would end in its trap."""
         if self._request.cut - self._cut > _MAX_RETREAT:
-            return Declined("no macro can be defined at its cut", (*self._macros,), self._request.cut)
+            return Declined("no macro can be defined at its cut", (*self._macros,), self._request.cut, is_doubt=True)
         is_cautious, earlier = self._request.cautious, [cut for cut in self._shape.includes if cut < self._cut]
         for cut in (*earlier, self._cut) if self._macros else ():
             texts = list(islice(self._texts_before(cut), _MAX_TEXTS if is_cautious else 2))
@@ -154,9 +154,11 @@ class Checkpoint:
 
     def _explain(self, log: str, *, was_reached: bool) -> Declined:
         if not (used := traps.sprung(log, self._swept)):
+            reason = "its prefix does not compile by itself, or its end is not reached"
+            if log.startswith(traps.PREFIX_NAME):
+                return Declined(reason, (wire.NAME,), self._cut)
             # A cut that NVRTC has reached can serve the jobs that need nothing to be defined there.
-            parts = (wire.NAME,) if log.startswith(traps.PREFIX_NAME) else self._swept if was_reached else ()
-            return Declined("its prefix does not compile by itself, or its end is not reached", parts, self._cut)
+            return Declined(reason, self._swept if was_reached else (), self._cut, is_doubt=was_reached)
         macro, file = next(iter(used.items()))
         if not file:
             return Declined(f"a header undefines or redefines the macro {macro}", tuple(used))

@@ -173,7 +173,10 @@ def _earlier_candidates(main: str, trace: Trace, search: tuple[str, ...]) -> fro
         for index, folder in enumerate(order):
             prefix = os.path.join(folder, "")
             if path.startswith(prefix) and not (name := path[len(prefix) :]).startswith("/"):
-                candidates.update(os.path.join(earlier, name) for earlier in order[:index])
+                stem = name.removesuffix(".stdh")  # which NVRTC also tries, for a name without a suffix
+                names = (name,) if "." in os.path.basename(stem) else (stem, f"{stem}.stdh")
+                candidates.update(os.path.join(earlier, each) for earlier in order[:index] for each in names)
+                candidates.update([prefix + stem] if stem != name else ())
     return frozenset(candidates)
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from ..common import environment, files, prefix, scanner, wire
+from ..common import environment, files, scanner, wire
 from ..common.flags import parse
 from ..common.wire import Compile, Declined, to_c
 from . import channel, dependencies, renaming, traps
@@ -80,8 +80,8 @@ class _Fork:
         if self._is_renamed and (declined := renaming.obstacle(parsed.names_told, parsed.stub.name, job.name)):
             return declined
         if split.opening and scanner.blanked(scanner.spliced(split.remainder)).lstrip().startswith(b"("):
-            return Declined("a parenthesis follows the cut, and may call a macro whose name is before it", parsed.swept)
-        if split.opening and prefix.has_line_markers(job.source):
+            return Declined("a parenthesis follows the cut, and may call a macro", parsed.swept, is_doubt=True)
+        if split.opening and scanner.has_line_markers(job.source):  # after our #line, NVRTC would quote wrong lines
             return Declined("it has line markers, and the checkpoint's jobs have none")
         self._pages.copy()
         os.write(2, parsed.printed)

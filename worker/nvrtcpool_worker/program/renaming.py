@@ -38,7 +38,7 @@ def names_told(texts: Mapping[str, bytes], job: Compile | None = None) -> set[st
     names, quoted = set(texts), set[str]()
     own = [(job.name, scanner.text_of(job))] if job else []
     for path, text in ((path, scanner.spliced(text)) for path, text in (*own, *texts.items())):
-        scan = scanner.hidden_inputs(text)
+        scan = scanner.hidden_inputs(text if scanner.mentions_probe(text) else b"")
         names.update(probe[1:] for probe in scan.probes)
         quoted.update(probe for probe in scan.probes if probe[0] == '"')
         is_unknown = job and scan.unknowable and not in_toolkit(path, job.toolkit_dirs)
