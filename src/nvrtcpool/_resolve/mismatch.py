@@ -6,7 +6,7 @@ from nvrtcpool_worker.common import prefix, scanner
 from nvrtcpool_worker.common.flags import Flag, parse
 from nvrtcpool_worker.common.wire import Compile, header_part
 
-from .outline import Outline, flag_against_names, flag_against_sweeps, header_beside
+from .outline import Outline, flag_against_names, flag_against_sweeps
 
 
 def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Outline) -> Iterator[str]:
@@ -43,8 +43,8 @@ def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Ou
     if job.name != other.name and cut >= outline.portable_cuts:
         number = job.source.count(b"\n", 0, shape.portable_end) + 1
         yield f"another name, and more than plain directives from line {number} on: begin with the includes"
-    if found := job.name != other.name and header_beside(job):
-        yield f"it finds {found} beside its source: keep that header in memory or in an include folder"
+    if job.name != other.name and outline.beside:
+        yield f"it finds {outline.beside} beside its source: keep that header in memory or in an include folder"
     for each, end in enumerate(shape.ends[: cut + 1]):
         if outline.prefixes[each : each + 1] != other_outline.prefixes[each : each + 1]:
             place = "a directive before line" if each < outline.portable_cuts else "line"

@@ -45,6 +45,7 @@ class Outline(NamedTuple):
     portable_cuts: int  # how many cuts lie before the first line of code
     prelude_cuts: range  # those that lie so far after the includes that they are worth trying too
     first_kernel: int  # the cut before it, at which a prelude most likely ends
+    beside: str | None  # a file beside the source that one of its includes may find
     has_own_headers: bool  # which, unlike the toolkit's, may well use its macros
     asks_for_pch: bool
 
@@ -101,13 +102,6 @@ def flag_against_names(flags: Sequence[Flag]) -> Flag | None:
     return next((flag for flag in flags if flag.facts.lines or flag.facts.errors), flag_against_sweeps(flags))
 
 
-def header_beside(job: wire.Compile) -> str | None:
-    """A file beside the source that one of its quoted includes may find."""
-    folder = os.path.join(job.directory, os.path.dirname(job.name))
-    names = (os.fsdecode(each[2]) for each in re.finditer(_INCLUDE, job.source) if re.match(b'"[^/]', each[1]))
-    return next((name for name in names if name not in job.headers and os.path.lexists(f"{folder}/{name}")), None)
-
-
 def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outline | str:
     shape = prefix.shape_of(job)
     ends, includes = shape.ends, shape.includes
@@ -132,8 +126,11 @@ def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outl
     nested = frozenset(map(wire.header_part, job.headers.keys() - list(uses)[:_MAX_HEADERS]))
 
     portable = ends[: shape.portable] if can_sweep and re.fullmatch(_FITS_A_LINE_DIRECTIVE, job.name) else []
-    folder = header_beside(job) and job.name[: job.name.rfind("/") + 1]
-    place = job.name if flag_against_names(flags) else folder  # as much of the name as no fork can change
+    folder = job.name[: job.name.rfind("/") + 1]
+    quoted = (os.fsdecode(each[2]) for each in named if re.match(b'"[^/]', each[1]))
+    paths = {name: os.path.join(job.directory, folder, name) for name in quoted if name not in job.headers}
+    beside = next((name for name, path in paths.items() if os.path.lexists(path)), None)
+    place = job.name if flag_against_names(flags) else beside and folder  # as much of the name as no fork can change
     start = hash((library, place, job.directory, *search_path(flags), *values(flags, "pre-include"), *job.headers))
     swept = [macro for macro in shape.macros if macro.name in parts]
     edits = [each.replaced(b"") for each in swept if not each.is_alias]
@@ -146,7 +143,7 @@ def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outl
     first = prefixes[min((*includes, *prelude_cuts[:1]))]
     family = hash((first, job.verbatim, len(set(job.name_expressions)), *settings))
     cuts = includes, shape.portable, prelude_cuts, bisect_right(ends, job.source.find(b"__global__")) - 1
-    return Outline(family, prefixes, wordings, parts, nested, *cuts, has_own_headers, job.pch)
+    return Outline(family, prefixes, wordings, parts, nested, *cuts, beside, has_own_headers, job.pch)
 
 
 def _macros(job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape, head: int) -> Iterator[tuple[str, Part]]:

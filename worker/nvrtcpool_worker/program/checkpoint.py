@@ -147,7 +147,8 @@ class Checkpoint:
     # In the worker itself.
 
     def _explain_miss(self, done: Attempt) -> Declined:
-        if done.result.status == wire.OUT_OF_MEMORY:  # there is no telling what NVRTC left half done
+        # If NVRTC ran out of memory or reached its back end, there is no telling what it has left behind.
+        if done.result.status in (None, wire.OUT_OF_MEMORY) or "ptxas" in done.result.log:
             os._exit(1)
         self._trace = done.read
         return self._explain(done.result.log, was_reached=False)

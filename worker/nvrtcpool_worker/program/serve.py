@@ -62,8 +62,8 @@ def _has_stale_linker(request: wire.Message) -> bool:
 
 def _may_have_counted_calls(answer: wire.Result | wire.Declined) -> bool:
     """Whether NVRTC may have numbered a call. A failure in the assembler leaves no PTX in which to look."""
-    if isinstance(answer, wire.Declined):  # its compile may have missed the cut, and run to the end
-        return True
+    if isinstance(answer, wire.Declined):
+        return False
     if answer.status:
         return "ptxas" in answer.log
     return any(b"callseq" in output for output in answer.outputs.values())
