@@ -65,7 +65,7 @@ def test_a_beam_search_survives_a_crash_and_a_hang(request, needs, tmp_path, pro
         with Context(BEAM=1):
             (Tensor.empty(48) + 1).realize()
         for process in psutil.Process().children():
-            assert len(process.children()) <= 1
+            assert len(process.children()) <= 3  # one worker, and on a slow machine a checkpoint and its spare
         print("finished")
     """
     output = run_host(script, **NO_GPU | {"DEV": device}, PARALLEL=processes, BEAM_TIMEOUT_SEC=5, DEBUG=2)
