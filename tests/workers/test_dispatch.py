@@ -437,6 +437,28 @@ def test_a_part_stays_in_the_prefix_whatever_cut_the_worker_names(simulate):
     assert not pool.checkpoints and pool.run(jobs) == ["used"] * 2
 
 
+@pytest.mark.parametrize("includes", [1, 100])
+def test_doubts_about_one_part_after_another_come_to_an_end(simulate, includes):
+    pool = simulate()
+    jobs = [pool.submit(HEAVY * includes, defines={"A": n // 2, "B": n % 2}) for n in range(4)]
+    pool.step()
+    for _ in range(3 * includes):
+        if isinstance(request := pool.working().sent, wire.Park):
+            part = next(filter(str.isidentifier, request.swept))
+            pool.say(pool.working(), wire.Declined("a doubt", (part,), request.cut, is_doubt=True))
+    assert not pool.checkpoints and pool.run(jobs) == ["a doubt"] * 4
+
+
+def test_a_guess_begins_while_the_first_jobs_worker_starts_and_does_not_hold_that_job_up(simulate):
+    pool = simulate(2)
+    (first,) = pool.sweep(1)
+    pool.wait(0.1)
+    (guess,) = pool.checkpoints
+    while not guess.parked:
+        pool.advance(guess.worker)
+    assert first.state is RESERVED and pool.run([first]) == ["the first job with these includes"]
+
+
 def test_a_macro_that_a_header_may_use_is_swept_only_once_many_jobs_have_shown_it_worth_a_try(simulate):
     pool = simulate()
     jobs = pool.sweep(70)

@@ -14,8 +14,8 @@ from .checkpoint import Checkpoint
 HORIZON = 256  # the waiting jobs of a family, and the finished jobs of the pool, that a decision looks at
 COSTLY_SECONDS = 0.03  # includes that take less cost no more CPU time than a fork does
 TOO_CHEAP = "its includes take too little time to be worth a checkpoint"
-_MAX_BACKOFFS = 4096
-_MAX_EXAMPLES = 8
+_ALONE = f"no job with its name and flags shares its first {PRELUDE_LINES} lines"
+_MAX_BACKOFFS, _MAX_EXAMPLES = 4096, 8
 _NEIGHBOURS = 4  # the waiting jobs, and the finished ones, with which a job's prelude is compared
 _SKIPS_IF_TRANSIENT, _SKIPS_IF_LASTING = 1, 64
 
@@ -98,7 +98,7 @@ class History:
             backoff = self._backoffs.setdefault(key, _Backoff())
             backoff.reason = why.reason
             if why.is_doubt:
-                backoff.doubted, backoff.doubts_left = frozenset(why.used), _SKIPS_IF_LASTING
+                backoff.doubted, backoff.doubts_left = backoff.doubted.union(why.used), _SKIPS_IF_LASTING
             elif why.used:
                 backoff.used.update(why.used)
             elif why.transient and checkpoint.served > 1:
@@ -110,7 +110,7 @@ class History:
             del self._backoffs[next(iter(self._backoffs))]
 
     def skip(self, outline: Outline, cuts: list[int]) -> str:
-        """Counts a job against its prefixes' backoffs, and gives the reason for the deepest."""
+        """Counts a plain compile against its prefixes' backoffs, and gives the reason for the deepest."""
         reason = ""
         for backoff in filter(None, map(self._backoffs.get, dict.fromkeys(map(outline.key, cuts)))):
             reason = backoff.reason if backoff.skips_left or backoff.used or backoff.doubts_left else reason
@@ -124,8 +124,7 @@ class History:
         if any(len(each.waiting) > 1 and not each.finished for each in options):
             return "the jobs with these includes can all start at once"
         if not outline.includes:
-            alone = f"no job with its name and flags shares its first {PRELUDE_LINES} lines"
-            return TOO_CHEAP if any(each.finished for each in options) else alone
+            return TOO_CHEAP if any(each.finished for each in options) else _ALONE
         job, example = self._examples.setdefault(tuple(outline.includes.values()), (request, outline))
         if len(self._examples) > _MAX_EXAMPLES:
             del self._examples[next(iter(self._examples))]

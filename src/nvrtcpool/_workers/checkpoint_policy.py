@@ -35,8 +35,7 @@ from .checkpoint_history import COSTLY_SECONDS, HORIZON, TOO_CHEAP, Finished, Hi
 from .process import DESCRIPTORS, START_DESCRIPTORS
 from .submission import Submission
 
-_MAX_COUNT = 16
-_MAX_BYTES = 8 << 30
+_MAX_COUNT, _MAX_BYTES = 16, 8 << 30
 _MAX_GUESSES = 2
 _CROWD = 8
 _TRIAL = 4  # jobs that a checkpoint serves before it has to pay
@@ -73,13 +72,16 @@ class CheckpointPolicy:
         self, job: Submission, outline: Outline, free: int, reserved: Iterable[Submission], *, has_spare_core: bool
     ) -> Route:
         """`free` more compiles can start, this job's included. Each `reserved` job has a worker starting for it."""
-        family = self._waiting.get(outline.family, {})
+        family, fitting = self._waiting.get(outline.family, {}), self._fitting(outline)
         free += sum(each in family for each in reserved)
-        fitting = self._fitting(outline)
-        ready = [each for each in fitting if not each.beside or each.state is PARKED or self._wanted_by(each) > free]
+        done = [each for each in fitting if not each.beside or (each.state is PARKED and each.beside is not job)]
+        ready = [each for each in fitting if each in done or self._wanted_by(each) > free]
         route = Route(why_plain="its checkpoint was still being made, and a core was free")
         if (cuts := self._deeper_cuts(job, outline, fitting)) or not fitting:
             route = self._plan(job, outline, cuts, free)
+        elif fitting[-1].beside is job:  # which began while the job's worker was starting
+            options = self._history.options(outline, [fitting[-1].request.cut], [outline])
+            route = Route(why_plain=self._history.why_plain(_request(job), outline, options))
         if ready and not route.checkpoint and (best := ready[-1]) not in route.drop:
             if best.served and best.parked and best.parked.seconds < COSTLY_SECONDS and not has_spare_core:
                 return route._replace(why_plain=TOO_CHEAP)
@@ -155,8 +157,8 @@ class CheckpointPolicy:
         others = [each for each in without_core if each.is_costly]
         if outline.asks_for_pch and is_first and without_core:
             others = [_most_general(outline, without_core)]
-        reason = self._history.verdicts.get(job.lane.library) or self._history.skip(outline, cuts)
         if not (option := max(crowds + others, key=lambda each: each.rank, default=None)):
+            reason = self._history.verdicts.get(job.lane.library) or self._history.skip(outline, cuts)
             return Route(why_plain=reason or self._history.why_plain(_request(job), outline, options))
         since = job.ticket if option in crowds or is_first else option.finished[-1].ticket
         if (drop := self._making_room(lambda each: each.last_ticket < since)) is None:
