@@ -153,7 +153,7 @@ def hidden_inputs(text: bytes) -> HiddenInputs:
         in_macros = re.findall(_PROBE, re.sub(_PLAIN_CONDITION, b"", probing))
         exposed = b" ".join(operand.partition(b"<")[2] for operand in in_macros)
     return HiddenInputs(
-        volatile=is_volatile(text),
+        volatile=_is_volatile(text),
         probes=frozenset(os.fsdecode(operand.strip()[1:].strip()[:-1]) for operand in found if operand),
         computed_probe=b"" in found or b"(" in exposed,
         exposed=frozenset(re.findall(rb"\w+", exposed)),
@@ -163,7 +163,10 @@ def hidden_inputs(text: bytes) -> HiddenInputs:
 
 def is_volatile(text: bytes) -> bool:
     """Whether it reads the clock, or embeds a file."""
-    text = spliced(text)
+    return _is_volatile(spliced(text))
+
+
+def _is_volatile(text: bytes) -> bool:
     return (b"__DATE__" in text or b"__TIME" in text or b"embed" in text) and re.search(_VOLATILE, text) is not None
 
 
