@@ -15,7 +15,7 @@ from .wire import MAX_PRINTED, Trace, from_c, to_c
 # Undocumented, so a trace counts only if it has the expected shape. It leaves the outputs unchanged.
 TRACE_FLAGS = ("-Xcudafe", "--trace_includes")
 BUILTIN_HEADER = "__nv_nvrtc_builtin_header.h"
-_TRACE_END = "__nv_name_map"
+NAME_MAP = "__nv_name_map"  # the header with the name expressions, which NVRTC includes last
 _AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}
 
 _ALLOCATION_FAILURES = (
@@ -39,7 +39,7 @@ def take(descriptor: int) -> bytes:
 
 def is_parsing(descriptor: int) -> bool:
     """Whether the compile that is printing its trace here has yet to reach the end of its source."""
-    size, end = os.lseek(descriptor, 0, os.SEEK_CUR), to_c(f"{_TRACE_END}\n")
+    size, end = os.lseek(descriptor, 0, os.SEEK_CUR), to_c(f"{NAME_MAP}\n")
     return os.pread(descriptor, len(end), max(size - len(end), 0)) != end
 
 
@@ -79,7 +79,7 @@ def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tup
     """The include trace in `output`, whether it is complete, and the rest of the output."""
     lines = from_c(output).split("\n")
     # A line marker that is left open has the end come twice, and indented.
-    if ends := [number for number, line in enumerate(lines) if line.lstrip(" ") == _TRACE_END]:
+    if ends := [number for number, line in enumerate(lines) if line.lstrip(" ") == NAME_MAP]:
         traced, rest = lines[: ends[-1]], lines[ends[-1] + 1 :]
     else:
         is_file = cache(lambda path: path in in_memory or os.path.isfile(os.path.join(directory, path)))
@@ -88,5 +88,5 @@ def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tup
         if len(rest) == 1 and is_cut_off(output):  # in the middle of the trace's last line
             rest = []
     paths = ((line, line.lstrip(" ")) for line in traced)
-    trace = tuple((len(line) - len(path), path) for line, path in paths if path not in (BUILTIN_HEADER, _TRACE_END))
+    trace = tuple((len(line) - len(path), path) for line, path in paths if path not in (BUILTIN_HEADER, NAME_MAP))
     return trace, bool(ends), to_c("\n".join(rest))

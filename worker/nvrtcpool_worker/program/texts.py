@@ -3,41 +3,57 @@
 A program holds one copy of its source and of each in-memory header, and NVRTC reads a copy only as it goes. We point
 the program at a copy of ours, in which an unreadable page follows the known text. NVRTC's first look at that page
 raises SIGSEGV, and is repeated when the handler returns. So NVRTC sees what is there by then, and never anything else.
+Meanwhile it has made *notes* of each text's address and size. We find them in its memory, and put the true sizes there.
 
-NVRTC writes the name expressions into one more text, which it includes after the source. So the program gets *slots*
-in their place, and that text is overwritten too. Each lowered name then lies under its slot.
+NVRTC reads the name expressions from a header of its own, unless the program has one of that name. So we give it one,
+and give the program *slots* in place of the expressions. Each lowered name then lies under its slot.
 
-No code is patched. The layout of a program is not documented, but what we use of it is the same from 11.8 to 13.5.
+No code is patched. The layout of a program is not documented, but what we use of it is the same from 12.1 to 13.5.
 """
 
 import ctypes
 import mmap
 import os
+import re
 import struct
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import c_size_t, c_void_p
+from typing import NamedTuple
 
+from ..common.printed import NAME_MAP
 from ..common.wire import MAX_FORKED_TEXT, Compile, from_c, to_c
 
-_END = b"\xff" * 256  # NVRTC takes this byte for the end of a text, and may look for the end several times
-_ROOM, _ROOM_FOR_NAMES = 2 * MAX_FORKED_TEXT, 1 << 18
+_ROOM = 2 * MAX_FORKED_TEXT
+_CLAIMED_SIZE = _ROOM + 0x5A17  # of a text that is not whole yet. Any rare number above a prefix's size would do
 _UNKNOWN = "this NVRTC holds its text in a way that is not known"
 
 # Offsets in bytes. A std::string begins with its address and its size, and a program begins with its source.
-_SIZE, _HEADER_TREE, _HEADER_COUNT, _PROGRAM_END = 8, 80, 104, 384
+_SIZE, _HEADER_TREE, _HEADER_COUNT = 8, 80, 104
 _LEFT, _RIGHT, _NAME, _TEXT = 16, 24, 32, 64  # in a node of the std::map of headers
 _FAULT_ADDRESS = 16  # in a siginfo_t
 _SIGSEGV, _ONCE_WITH_INFO = 11, 0xC0000004  # SA_RESETHAND | SA_NODEFER | SA_SIGINFO
 
-_libc, _word = ctypes.PyDLL(None, use_errno=True), c_size_t.from_address
+_libc, _word, _note = ctypes.PyDLL(None, use_errno=True), c_size_t.from_address, (c_size_t * 2).from_address
+_find_int = ctypes.PYFUNCTYPE(c_void_p, c_void_p, ctypes.c_uint32, c_size_t)(("wmemchr", _libc))
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, c_void_p, c_void_p)
 
 
 def slots_for(expressions: Iterable[str]) -> dict[str, str]:
-    """The slot of each name expression. NVRTC takes them in the order of their bytes. The first slot makes the room."""
-    ordered = sorted(set(expressions), key=to_c)
-    return {each: f"{number:09}".ljust(0 if number else _ROOM_FOR_NAMES, "_") for number, each in enumerate(ordered)}
+    """The slot of each name expression. NVRTC takes them in the order of their bytes."""
+    return {each: f"{number:09}" for number, each in enumerate(sorted(set(expressions), key=to_c))}
+
+
+def headers_of(job: Compile) -> dict[str, bytes]:
+    """Its in-memory headers, and the one in which NVRTC would have listed its name expressions."""
+    lines = b"".join(b"#pragma nv_mangled_name %s\n" % each for each in sorted(set(map(to_c, job.name_expressions))))
+    return {NAME_MAP: b"\n" + lines} | job.headers if lines else job.headers
+
+
+class _Text(NamedTuple):
+    start: int
+    room: int  # the address at which it goes on
+    notes: list[int]
 
 
 class Texts:
@@ -46,7 +62,7 @@ class Texts:
     def __init__(self, stub: Compile, unknown: Collection[str], stopped: Callable[[str | None], None]) -> None:
         """`stopped` gets the name of the header at which NVRTC has stopped, or None. It must call `fill`."""
         self._stub, self._unknown, self._stopped = stub, unknown, stopped
-        self._rooms: dict[str | None, int] = {}  # the address at which each text goes on
+        self._texts: dict[str | None, _Text] = {}
 
     @contextmanager
     def guarding(self, program: int) -> Iterator[None]:
@@ -58,10 +74,10 @@ class Texts:
         strings = {from_c(_read(node + _NAME)): node + _TEXT for node in _nodes(_word(program + _HEADER_TREE).value)}
         if not _read(program).startswith(source) or {name: _read(at) for name, at in strings.items()} != headers:
             raise OSError(_UNKNOWN)
-        self._program, self._tail = program, _read(program)[len(source) :]  # NVRTC adds lines of its own
+        self._tail = _read(program)[len(source) :]  # NVRTC adds lines of its own
         with ExitStack() as stack:
-            self._rooms[None] = stack.enter_context(_redirected(program, source))
-            self._rooms |= {name: stack.enter_context(_redirected(strings[name], b"")) for name in self._unknown}
+            self._texts[None] = stack.enter_context(_redirected(program, source))
+            self._texts |= {name: stack.enter_context(_redirected(strings[name], b"")) for name in self._unknown}
             handler = _Handler(self._on_fault)
             action = struct.pack("P128xIP", ctypes.cast(handler, c_void_p).value, _ONCE_WITH_INFO, 0)
             _check(_libc.sigaction(_SIGSEGV, action, None))
@@ -71,25 +87,19 @@ class Texts:
     def fill(self, remainder: bytes, job: Compile | None = None) -> None:
         """Writes the rest of the source, and the job's headers and name expressions. Raises OSError.
 
-        Without a job, each unknown header gets the remainder too, which suits lines that only end the compile.
+        Without a job, each swept header gets the remainder too, which suits lines that only end the compile.
         """
-        for name, room in self._rooms.items():
-            text = job.headers[name] if job and name is not None else remainder + self._tail
-            size = min(len(text) + len(_END), _ROOM)  # no more, since writable pages count as allocated memory
-            _check(_libc.mprotect(c_void_p(room), c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE))
-            _write(room, size, text)
-        if job and job.name_expressions:
-            slots = _name_map(self._stub.name_expressions)
-            strings = range(self._program, self._program + _PROGRAM_END, 8)  # its place depends on the release
-            string = next((at for at in strings if _word(at + _SIZE).value == len(slots)), None)
-            if not string or _read(string) != slots:
-                raise OSError(_UNKNOWN)
-            _write(_word(string).value, len(slots), _name_map(job.name_expressions))
+        headers = headers_of(job) if job else {NAME_MAP: b"\n"}
+        for name, text in self._texts.items():
+            rest = headers.get(name, remainder) if name is not None else remainder + self._tail
+            _finish(text, rest, is_being_read=name == self._stopped_at)
 
     def _on_fault(self, _: int, info: int, __: int) -> None:
         try:
-            for name, room in self._rooms.items():
-                if 0 <= _word(info + _FAULT_ADDRESS).value - room < _ROOM:
+            for name, text in self._texts.items():
+                if 0 <= _word(info + _FAULT_ADDRESS).value - text.room < _ROOM:
+                    self._stopped_at = name
+                    _find_notes({each.start: each.notes for each in self._texts.values()})
                     return self._stopped(name)
             os.kill(os.getpid(), _SIGSEGV)  # a real crash. The handler has been reset, so this ends the process
         except BaseException as error:  # ctypes would print it, and let NVRTC go on
@@ -98,22 +108,39 @@ class Texts:
 
 
 @contextmanager
-def _redirected(string: int, known: bytes) -> Iterator[int]:
-    """Points the string at a copy of the known text. Gives the address of the unreadable room that follows it."""
-    edge, fields = -(-len(known) // mmap.PAGESIZE) * mmap.PAGESIZE, (c_size_t * 2).from_address(string)
+def _redirected(string: int, known: bytes) -> Iterator[_Text]:
+    """Points the string at a copy of the known text, which an unreadable room follows."""
+    edge, fields = -(-len(known) // mmap.PAGESIZE) * mmap.PAGESIZE, _note(string)
     with mmap.mmap(-1, edge + _ROOM, mmap.MAP_PRIVATE) as memory:
         memory[edge - len(known) : edge] = known
         room, before = ctypes.addressof(ctypes.c_char.from_buffer(memory, edge)), fields[:]
         _check(_libc.mprotect(c_void_p(room), c_size_t(_ROOM), 0))
-        fields[0], fields[1] = room - len(known), len(known) + _ROOM
+        fields[0], fields[1] = room - len(known), _CLAIMED_SIZE
         try:
-            yield room
+            yield _Text(fields[0], room, [])
         finally:
             fields[0], fields[1] = before
 
 
-def _name_map(expressions: Iterable[str]) -> bytes:
-    return b"\n" + b"".join(b"#pragma nv_mangled_name %s\n" % each for each in sorted(set(map(to_c, expressions))))
+def _find_notes(notes_by_start: dict[int, list[int]]) -> None:
+    with open("/proc/self/maps", "rb") as maps:
+        allocated = re.findall(rb"(?m)^(\w+)-(\w+) rw-p \S+ \S+ 0 *(?:\[heap\])?$", maps.read())
+    for at, end in ((int(start, 16), int(end, 16)) for start, end in allocated):
+        while at := _find_int(at + _SIZE, _CLAIMED_SIZE, max(end - at - _SIZE, 0) // 4):
+            notes_by_start.get(_word(at - _SIZE).value, []).append(at - _SIZE)
+
+
+def _finish(text: _Text, rest: bytes, *, is_being_read: bool) -> None:
+    notes = [at for at in text.notes if _note(at)[:] == [text.start, _CLAIMED_SIZE]]  # freed memory may be in use again
+    if len(notes) < 2 + is_being_read:  # the program has one, the front end, and whatever is reading the text
+        raise OSError(_UNKNOWN)
+    if len(rest) > _ROOM or (is_being_read and not rest):  # a read that has begun must get its byte
+        raise OSError("it is too long" if rest else "the header at which the checkpoint stopped is empty")
+    # Only as much as is needed, since writable pages count as allocated memory.
+    _check(_libc.mprotect(c_void_p(text.room), c_size_t(len(rest)), mmap.PROT_READ | mmap.PROT_WRITE))
+    ctypes.memmove(text.room, rest, len(rest))
+    for at in notes:
+        _note(at)[1] = text.room + len(rest) - text.start
 
 
 def _nodes(node: int) -> list[int]:
@@ -122,12 +149,6 @@ def _nodes(node: int) -> list[int]:
 
 def _read(string: int) -> bytes:
     return ctypes.string_at(_word(string).value, _word(string + _SIZE).value)
-
-
-def _write(address: int, room: int, text: bytes) -> None:
-    if len(text := text + _END) > room:
-        raise OSError("it is too long")
-    ctypes.memmove(address, text, len(text))
 
 
 def _check(result: int) -> None:

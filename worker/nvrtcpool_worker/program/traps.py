@@ -20,8 +20,9 @@ from typing import NamedTuple
 
 from ..common import prefix, scanner
 from ..common.flags import parse
+from ..common.printed import NAME_MAP
 from ..common.wire import NAME, Compile, header_part, to_c
-from .texts import slots_for
+from .texts import headers_of, slots_for
 
 OURS = "__nvrtcpool_"
 PREFIX_NAME = f"{OURS}prefix"
@@ -33,7 +34,7 @@ class Split(NamedTuple):
     stub: Compile
     opening: bytes  # what goes before the remainder: the swept macros, and a #line that undoes their lines
     remainder: bytes
-    headers: list[str]  # that are swept
+    headers: list[str]  # that are swept, and the one with the name expressions
     aliases: tuple[prefix.Macro, ...]  # that are swept
     is_portable: bool  # whether the stub is free of the job's name and comments
 
@@ -65,7 +66,7 @@ def split(job: Compile, cut: int, swept: Collection[str], line: int = 0) -> Spli
     elif opening:
         opening = b"#line %d\n%s#line %d\n" % (_OUR_NUMBERS, opening, line)
 
-    headers = [name for name in job.headers if header_part(name) in swept]
+    headers = [name for name in headers_of(job) if name == NAME_MAP or header_part(name) in swept]
     texts = text, job.name, job.headers | dict.fromkeys(headers, b""), tuple(slots_for(job.name_expressions).values())
     stub = Compile(*texts, tuple(words), job.toolkit_dirs, job.directory, track=True, verbatim=job.verbatim)
     aliases = tuple(each for each in moved if each.is_alias)

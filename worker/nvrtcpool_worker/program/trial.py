@@ -8,13 +8,13 @@ from ..common.wire import Compile, Declined
 from .attempt import attempt
 from .cloning import Scout
 from .nvrtc import Nvrtc
-from .texts import Texts, slots_for
+from .texts import Texts, headers_of
 
 # Without a kernel that is no template, the symbols would hold the process's id.
 _PREFIX = b"__global__ void e() {}\ntemplate <int N> __global__ void k(int *o) {\n"
 _REMAINDER, _HEADERS = b'#include "h"\n  *o = V + __LINE__;\n}', {"h": b"enum { V = 7 }; int unused;"}
 _JOB = Compile(_PREFIX + _REMAINDER, "k.cu", _HEADERS, ("k<1>",), ("-lineinfo",), (), "/")
-_STUB = _JOB._replace(source=_PREFIX, headers={"h": b""}, name_expressions=(*slots_for(["k<1>"]).values(),))
+_STUB = _JOB._replace(source=_PREFIX, headers=dict.fromkeys(headers_of(_JOB), b""), name_expressions=("slot",))
 _FAILED = Declined("checkpoints do not work here: a trial fork did not give NVRTC's own result", is_final=True)
 _LOST = Declined("its checkpoint was lost: its trial gave no result", transient=True)
 
@@ -34,7 +34,7 @@ def _compile_in_a_child(nvrtc: Nvrtc, job: Compile) -> Scout:
     if (scout := Scout()).is_child:
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the worker's capture is in use
-            texts = Texts(job, _HEADERS, stopped)
+            texts = Texts(job, job.headers, stopped)
             done = attempt(nvrtc, job, traced=False, within=texts.guarding if job is _STUB else nullcontext).result
             scout.report(repr(job if done.status else (done.log, done.outputs, *done.lowered_names.values())))
         finally:
