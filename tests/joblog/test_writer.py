@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -159,6 +160,15 @@ def test_a_log_can_share_a_file_with_the_commands_own_output(tmp_path):
     with open(tmp_path / "output", "w") as output:
         subprocess.run(command, cwd=tmp_path, env=environment(), stdout=output, check=True)
     assert [line["status"] for line in lines_in(tmp_path / "output")] == ["ok", "ok"]
+
+
+def test_no_line_of_the_log_can_land_within_a_line_of_the_commands_json(tmp_path):
+    (tmp_path / "k.cu").write_text(tiny(0))
+    command = [sys.executable, "-u", "-m", "nvrtcpool", "compile", "k.cu", "--arch", "sm_90", "--json"]
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # which keeps each write apart
+    with ours, theirs:
+        subprocess.run(command, cwd=tmp_path, env=environment(), stdout=theirs, check=True)
+        assert ours.recv(1 << 16).endswith(b"}\n")
 
 
 def test_a_nested_command_logs_to_a_stream_that_goes_into_a_file_of_other_text(tmp_path):

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 import os
 import shlex
 import sys
@@ -23,7 +22,7 @@ from .._model.reads import headers_read
 from . import compile_arguments, shared
 from .destinations import STREAM, destinations
 from .outputs import contents_of, kind_of, rule
-from .terminal import BROKEN, JOB_FAILED, complain, note, progress, say
+from .terminal import BROKEN, JOB_FAILED, complain, note, progress, say, say_json
 from .variants import Variant, advice_on, variants_of
 
 
@@ -67,7 +66,7 @@ def compile(words: Sequence[str]) -> int:
                 if isinstance(outcome.error, FlagRefused):
                     message += compile_arguments.where_written(given, outcome.error.log)
                 if given.json:
-                    print(json.dumps(_record(outcome, message=message)), flush=True)
+                    say_json(_record(outcome, message=message))
                 elif message not in complaints:  # a bad option is the same for every file
                     complaints.add(message)
                     complain(message)
@@ -120,7 +119,7 @@ def _finish(source: _Source, variants: list[Variant], given: argparse.Namespace,
         if not (given.json or given.output):
             say(str(path))
     for outcome in (outcome for outcome in outcomes if outcome.ok and given.json):
-        print(json.dumps(_record(outcome, outputs={kind: str(path) for kind, path in outputs.items()})), flush=True)
+        say_json(_record(outcome, outputs={kind: str(path) for kind, path in outputs.items()}))
 
 
 def _is_empty(binary: Binary) -> bool:

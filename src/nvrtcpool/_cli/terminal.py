@@ -1,5 +1,6 @@
 """Output. Compiler messages and parameter values may hold anything, so they are never read as markup or escapes."""
 
+import json
 import os
 import re
 import sys
@@ -23,6 +24,11 @@ def plain(text: object) -> str:
 
 def say(text: str = "") -> None:
     print(plain(text))
+
+
+def say_json(record: object) -> None:
+    """One line in one write, since a job log may be appended to the same file at any moment."""
+    print(f"{json.dumps(record)}\n", end="", flush=True)
 
 
 def note(text: str) -> None:
