@@ -265,6 +265,23 @@ def test_a_checkpoint_stops_at_a_header_that_differs_within_its_includes(make_po
     assert check(make_pool(), jobs)[0].explanation == expected
 
 
+@pytest.mark.release
+def test_a_swept_header_may_be_empty(make_pool):
+    source = f'{INCLUDE}#include "config.h"\n{STORE % "__LINE__"}'
+    assert methods(check(make_pool(), [job(source, {"config.h": text}) for text in ("\n", "")])) == ["checkpoint"] * 2
+    headers = ({"a.h": COSTLY + '#include "config.h"', "config.h": text} for text in ("\n", "", "struct Z;"))
+    outcomes = check(make_pool(), [Job('#include "a.h"\n' + STORE % 1, headers=each) for each in headers])
+    assert methods(outcomes) == ["checkpoint", "plain", "checkpoint"] and "is empty" in outcomes[1].explanation
+
+
+def test_name_expressions_may_be_long_and_a_job_may_list_them_in_a_header_itself(make_pool):
+    jobs = [job(INCLUDE + STORE % n, name_expressions=[f"inner<{' ' * 300_000}{n}>"]) for n in range(2)]
+    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
+    lists = ({"__nv_name_map": f"#pragma nv_mangled_name inner<{n}>\n"} for n in range(2))
+    jobs = [job(INCLUDE + STORE % 1, each, name_expressions=["inner<7>"]) for each in lists]
+    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
+
+
 PRELUDE = "".join(f"__device__ int helper{n}(int x) {{ return x * {n}; }}\n" for n in range(600))
 
 
@@ -274,6 +291,14 @@ def test_jobs_that_share_a_pasted_prelude_fork_where_they_first_differ(make_pool
     sources = (f"{head}{PRELUDE}\n{STORE % f'helper{n}(*o)'}{foot}" for n in range(2))
     binaries = check(make_pool(), list(map(job, sources)))
     assert [each.explanation for each in binaries] == [f"forked after line {601 + bool(head)}"] * 2
+
+
+@pytest.mark.parametrize("foot", ["", INCLUDE])
+def test_a_long_prelude_is_cut_near_its_end_and_right_after_its_last_include(make_pool, foot):
+    prelude = "".join(f"__device__ int helper{n}(int x,\n  int y) {{ return x * {n}; }}\n" for n in range(1500))
+    jobs = [job(f"{prelude}{foot}{STORE % f'helper{n}(*o, TILE)'}", defines={"TILE": n}) for n in range(2)]
+    (line,) = {int(each.explanation.removeprefix("forked after line ")) for each in check(make_pool(), jobs)}
+    assert line == 3001 if foot else 2500 < line <= 3000 and line % 2 == 0
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Says why two jobs with the same includes cannot share a checkpoint, and what would let them."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from nvrtcpool_worker.common import prefix, scanner
 from nvrtcpool_worker.common.flags import Flag, parse
@@ -45,8 +46,8 @@ def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Ou
         yield f"another name, and more than plain directives from line {number} on: begin with the includes"
     if job.name != other.name and outline.beside:
         yield f"it finds {outline.beside} beside its source: keep that header in memory or in an include folder"
-    for each, end in enumerate(shape.ends[: cut + 1]):
+    for each, (start, end) in enumerate(pairwise(shape.ends[: cut + 1]), 1):
         if outline.prefixes[each : each + 1] != other_outline.prefixes[each : each + 1]:
-            place = "a directive before line" if each < outline.portable_cuts else "line"
-            number = job.source.count(b"\n", 0, end)
-            yield f"{place} {number} differs before them: move it after the includes"
+            first, last = job.source.count(b"\n", 0, start) + 1, job.source.count(b"\n", 0, end)
+            place = f"line {last}" if first == last else f"one of the lines {first} to {last}"
+            yield f"{place} differs before them: move it after the includes"

@@ -10,8 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from io import BytesIO
-from itertools import accumulate, chain, islice
+from itertools import accumulate, islice
 from operator import xor
 from typing import NamedTuple
 
@@ -24,7 +23,6 @@ from .._cuda.toolkit import Library
 PRELUDE_LINES = 500  # without an include, and as many semicolons: less is not worth a checkpoint
 _MAX_MACROS, _MAX_HEADERS = 256, 32  # that are swept, the headers unless they differ
 _PREFIX = "<prefix>"  # stands for every difference that cannot be swept
-_INCLUDE = rb'#[ \t]*include[ \t]*([<"]([^>"\n]*)[>"])'  # be it in a comment, which only makes the proposals more wary
 _FITS_A_LINE_DIRECTIVE = r'(?!-|.*["\\?])[ -~]+'
 
 
@@ -38,7 +36,7 @@ class Part(NamedTuple):
 class Outline(NamedTuple):
     family: int  # equal for jobs that could share their first cut that is worth trying
     prefixes: Sequence[int]  # for each cut, a hash of what comes before it, without the parts' values
-    wordings: tuple[int, ...]  # for each cut at which the name can be swept, a hash of it, the comments and the aliases
+    wordings: Sequence[int]  # for each cut at which the name can be swept, a hash of it, the comments and the aliases
     parts: dict[str, Part]
     nested: frozenset[str]  # the in-memory headers that only other headers name, and those beyond `_MAX_HEADERS`
     includes: dict[int, bytes]  # the cuts after the includes, each with the operand
@@ -103,46 +101,38 @@ def flag_against_names(flags: Sequence[Flag]) -> Flag | None:
 
 
 def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outline | str:
-    shape = prefix.shape_of(job)
-    ends, includes = shape.ends, shape.includes
-    head = reduce(lambda last, cut: cut if cut < last + PRELUDE_LINES else last, includes, 0)  # the includes before it
-    prelude_cuts = range(head + PRELUDE_LINES, len(ends) if job.source.count(b";") >= PRELUDE_LINES else 0)
-    named = list(re.finditer(_INCLUDE, job.source))
-    has_own_headers = 0 in includes or files.includes_own_file(job, flags, b"\n".join(each[0] for each in named))
-    reason = "it has no include at which it could be cut"
+    shape, named = prefix.shape_of(job), scanner.plain_includes(job.source)
+    head = reduce(lambda last, cut: cut if cut < last + PRELUDE_LINES else last, shape.includes, 0)  # before a prelude
+    prelude_cuts = range(head + PRELUDE_LINES, len(shape.ends) if job.source.count(b";") >= PRELUDE_LINES else 0)
+    has_own_headers = 0 in shape.includes or files.includes_own_file(job, flags, [operand for _, operand in named])
+    includes, reason = shape.includes, "it has no include at which it could be cut"
     if includes and job.toolkit_dirs and not (has_own_headers or job.pch or scanner.hides_names(job.source)):
         includes, reason = {}, "its includes are too small for a checkpoint, and --minimal does not suit it"
     if not (includes or prelude_cuts):
         return reason
-    ends = ends if prelude_cuts else ends[: max(includes) + 1]
+    shape = shape._replace(ends=shape.ends if prelude_cuts else shape.ends[: max(includes) + 1])
 
     can_sweep = not (flag_against_sweeps(flags) or scanner.has_line_markers(job.source))
-    parts = dict(islice(_macros(job, flags, shape, ends[head]), _MAX_MACROS if can_sweep else 0))
-    uses = {os.fsdecode(each[2]): bisect_right(ends, each.start()) for each in reversed(named)}
+    uses = {operand[1:]: bisect_right(shape.ends, position) for position, operand in reversed(named)}
+    parts = dict(islice(_macros(job, flags, shape, shape.ends[head]), _MAX_MACROS if can_sweep else 0))
     for name, text in job.headers.items():
-        end = uses.get(name, len(ends)) if len(text) <= wire.MAX_FORKED_TEXT else 0
+        end = uses.get(name, len(shape.ends)) if len(text) <= wire.MAX_FORKED_TEXT else 0
         parts[wire.header_part(name)] = Part(hash(text), range(end))
-    parts[wire.NAME_LENGTH] = Part(len(os.path.basename(job.name)), range(len(ends)))
+    parts[wire.NAME_LENGTH] = Part(len(os.path.basename(job.name)), range(len(shape.ends)))
     nested = frozenset(map(wire.header_part, job.headers.keys() - list(uses)[:_MAX_HEADERS]))
 
-    portable = ends[: shape.portable] if can_sweep and re.fullmatch(_FITS_A_LINE_DIRECTIVE, job.name) else []
-    folder = job.name[: job.name.rfind("/") + 1]
-    quoted = (os.fsdecode(each[2]) for each in named if re.match(b'"[^/]', each[1]))
-    paths = {name: os.path.join(job.directory, folder, name) for name in quoted if name not in job.headers}
-    beside = next((name for name, path in paths.items() if os.path.lexists(path)), None)
+    folder = scanner.folder_of(job.name)
+    quoted = (name[1:] for _, name in named if re.match('"[^/]', name) and name[1:] not in job.headers)
+    beside = next((name for name in quoted if os.path.lexists(os.path.join(job.directory, folder, name))), None)
     place = job.name if flag_against_names(flags) else beside and folder  # as much of the name as no fork can change
     start = hash((library, place, job.directory, *search_path(flags), *values(flags, "pre-include"), *job.headers))
     swept = [macro for macro in shape.macros if macro.name in parts]
-    edits = [each.replaced(b"") for each in swept if not each.is_alias]
-    *early, lines = prefix.pieces(job.source, [*ends[: shape.portable], ends[-1]], edits)
-    prefixes = _hashes(chain(early, BytesIO(lines)), hash((start, job.name)))
-    wordings, edits = tuple(prefixes[: len(portable)]), [*(each.replaced(b"") for each in swept), *shape.portable_edits]
-    prefixes[: len(portable)] = _hashes(prefix.pieces(job.source, portable, edits), start)
+    prefixes, wordings = _hashes(job, shape._replace(macros=swept), start, can_sweep)
 
     settings = (flag.macro if flag.macro in parts else flag.words for flag in flags)
     first = prefixes[min((*includes, *prelude_cuts[:1]))]
     family = hash((first, job.verbatim, len(set(job.name_expressions)), *settings))
-    cuts = includes, shape.portable, prelude_cuts, bisect_right(ends, job.source.find(b"__global__")) - 1
+    cuts = includes, shape.portable, prelude_cuts, bisect_right(shape.ends, job.source.find(b"__global__")) - 1
     return Outline(family, prefixes, wordings, parts, nested, *cuts, beside, has_own_headers, job.pch)
 
 
@@ -157,6 +147,15 @@ def _macros(job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape, head:
             yield macro.name, Part(macro.value, cuts)
 
 
-def _hashes(pieces: Iterable[bytes], start: int) -> "array[int]":
+def _hashes(job: wire.Compile, shape: prefix.Shape, start: int, can_sweep: bool) -> tuple[Sequence[int], Sequence[int]]:
+    """An outline's `prefixes` and `wordings`, without the values of these macros. `start` counts for every cut."""
+    pieces = prefix.pieces(job.source, shape.ends, [each.replaced(b"") for each in shape.macros if not each.is_alias])
+    prefixes = _chained(pieces, hash((start, job.name)))
+    count = shape.portable if can_sweep and re.fullmatch(_FITS_A_LINE_DIRECTIVE, job.name) else 0
+    edits = *(each.replaced(b"") for each in shape.macros), *shape.portable_edits
+    return _chained(prefix.pieces(job.source, shape.ends[:count], edits), start) + prefixes[count:], prefixes[:count]
+
+
+def _chained(pieces: Iterable[bytes], start: int) -> "array[int]":
     """For each piece, a hash of all the text up to its end."""
     return array("q", accumulate(map(hash, enumerate(pieces)), xor, initial=start))[1:]

@@ -198,17 +198,14 @@ class CheckpointPolicy:
         """The checkpoints to drop for a new checkpoint, or None if there is no room."""
         parked = sorted((each for each in self.all if each.parked), key=lambda each: each.last_ticket)
         candidates = (each for each in parked if is_spent(each) and each not in drop and not self._wanted_by(each))
-        most = min(_MAX_COUNT, self._most_for_descriptors())
+        # Checkpoints and their spares leave half of the free descriptors to the host and to the workers.
+        held = sum(DESCRIPTORS * (1 + bool(each.spare)) + START_DESCRIPTORS for each in self.all)
+        most = min(_MAX_COUNT, (self._free_descriptors() + held) // 2 // (2 * DESCRIPTORS + START_DESCRIPTORS))
         while len(self.all) - len(drop) >= most or not self.has_room(TYPICAL_BYTES, drop):
             if (candidate := next(candidates, None)) is None:
                 return None
             drop += (candidate,)
         return drop
-
-    def _most_for_descriptors(self) -> int:
-        """Checkpoints and their spares leave half of the free descriptors to the host and to the workers."""
-        held = sum(DESCRIPTORS * (1 + bool(each.spare)) + START_DESCRIPTORS for each in self.all)
-        return (self._free_descriptors() + held) // 2 // (2 * DESCRIPTORS + START_DESCRIPTORS)
 
 
 def _request(job: Submission) -> wire.Compile:

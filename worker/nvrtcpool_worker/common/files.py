@@ -174,9 +174,9 @@ def _is_within(path: str, folders: Iterable[str]) -> bool:
     return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
 
 
-def includes_own_file(request: Compile, flags: Sequence[Flag], text: bytes) -> bool:
-    """Whether an include in this part of the source finds a header that is not the toolkit's."""
-    operands, folders = scanner.operands(text), ([os.path.dirname(request.name)], search_path(flags))
+def includes_own_file(request: Compile, flags: Sequence[Flag], operands: Sequence[str]) -> bool:
+    """Whether an include of the source with one of these operands finds a header that is not the toolkit's."""
+    folders = [os.path.dirname(request.name)], search_path(flags)
     return any(operand[1:] in request.headers for operand in operands) or any(
         not in_toolkit(path, request.toolkit_dirs) and os.path.exists(os.path.join(request.directory, path))
         for operand in operands

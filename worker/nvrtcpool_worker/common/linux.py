@@ -33,7 +33,11 @@ def system_call(name: str, *arguments: int | bytes) -> int:
     if name not in _SYSTEM_CALLS:
         raise OSError(errno.ENOSYS, "this processor is not supported")
     words = (each if isinstance(each, bytes) else ctypes.c_long(each) for each in (_SYSTEM_CALLS[name], *arguments))
-    result: int = _libc.syscall(*words)
+    return checked(_libc.syscall(*words))
+
+
+def checked(result: int) -> int:
+    """The result of a function of the C library. Raises OSError if it says that the call failed."""
     if result < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return result

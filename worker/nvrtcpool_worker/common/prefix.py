@@ -8,7 +8,7 @@ A cut is *portable* if only directives, comments and aliases come before it. Suc
 name nor its line numbers into the program, so jobs with other names and other comments can share it. An *alias* is a
 line like `typedef float X;`, which CuPy puts between its includes. It is read here as if it were a directive.
 
-Cuts are numbered so that jobs with other comments agree: first the portable ones, and then one for each later line.
+Cuts are numbered so that jobs with other comments agree: first the portable ones, and then those of the later lines.
 """
 
 import re
@@ -25,6 +25,7 @@ from .wire import Compile, to_c
 
 # How much of a source is read closely. Beyond that, no macro is swept, and only the last include is found.
 _MAX_BYTES, _MAX_DIRECTIVES = 64 << 10, 256
+_CLOSE_CUTS, _CUT_BYTES = 1024, 1024  # so many lines have a cut each; later cuts lie so far apart, to save time
 
 _INCLUDE = rb"\n[ \t]*#[ \t]*include[ \t]*(\S+).*(?=\n)"
 _OBJECT_LIKE = rb"(\w+)((?:[ \t].*)?)"
@@ -78,11 +79,13 @@ def shape_of(job: Compile) -> Shape:
     operands = ({0: b""} if values(parse(job.flags), "pre-include") else {}) | found
     read = max((portable_end, *operands))
     operands |= {read + each.end(): each[1] for each in list(re.finditer(_INCLUDE, b"\n" + source[read:]))[-1:]}
-    *ends, end = 0, *(end for end in found if end <= portable_end)
-    portable = len(ends) + 1
-    ends += accumulate(map(len, BytesIO(source[end:])), initial=end)
+    portable = [0, *(end for end in found if end <= portable_end)]
+    later = [*accumulate(map(len, islice(BytesIO(source[portable[-1] :]), _CLOSE_CUTS)), initial=portable[-1])]
+    while end := source.find(b"\n", later[-1] + _CUT_BYTES) + 1:
+        later.append(end)
+    ends = sorted({*portable, *later, *operands})
     includes = {bisect_left(ends, end): operand for end, operand in operands.items()}
-    return Shape(ends, portable, includes, macros, edits, portable_end)
+    return Shape(ends, len(portable), includes, macros, edits, portable_end)
 
 
 def pieces(source: bytes, ends: Iterable[int], edits: Iterable[Edit]) -> Iterator[bytes]:

@@ -126,7 +126,13 @@ def operands_in_macros(text: bytes, *, are_values: bool = False) -> list[str]:
 
 def plain_operands(text: bytes) -> list[str]:
     """Only of `#include` itself, with no comment or line break inside. Sweep reports store a digest of these files."""
-    return _decoded(re.findall(rb'#\s*include\s*(["<][^">\n]+[">])', text))
+    return [operand for _, operand in plain_includes(text)]
+
+
+def plain_includes(text: bytes) -> list[tuple[int, str]]:
+    """Each of `plain_operands`, after the position of its `#`."""
+    found = re.finditer(rb'#\s*include\s*(["<][^">\n\0]+)[">]', text)
+    return [(each.start(), os.fsdecode(each[1])) for each in found]
 
 
 def quoted_paths(text: bytes) -> list[bytes]:
@@ -137,6 +143,17 @@ def quoted_paths(text: bytes) -> list[bytes]:
 def candidates(operand: str, beside: Iterable[str], search: Sequence[str]) -> Iterator[str]:
     """Every path that an operand can lead to from files in the folders `beside`."""
     return (os.path.join(folder, operand[1:]) for folder in ((*beside, *search) if operand[0] == '"' else search))
+
+
+def file_names(name: str) -> tuple[str, ...]:
+    """The names under which NVRTC looks for the same header. It adds a suffix to a name that has none."""
+    stem = name.removesuffix(".stdh")
+    return (name,) if "." in os.path.basename(stem) else (stem, f"{stem}.stdh")
+
+
+def folder_of(name: str) -> str:
+    """Where NVRTC looks for the headers beside a source of this name. It keeps each slash."""
+    return name[: name.rfind("/") + 1]
 
 
 def computed_includes(text: bytes) -> set[bytes]:
@@ -172,7 +189,8 @@ def _is_volatile(text: bytes) -> bool:
 
 def has_line_markers(text: bytes) -> bool:
     """Whether it has lines such as `# 1 "a.h" 1`, which a preprocessor leaves. No directive comes after a word."""
-    return re.search(rb'#(?<!\w #)%s*\d+%s*"' % (_GAP, _GAP), spliced(text).replace(b"%:", b"#")) is not None
+    text = spliced(text).replace(b"%:", b"#")
+    return re.search(rb'#(?![a-z])(?<!\w #)%s*\d+%s*"' % (_GAP, _GAP), text) is not None
 
 
 def mentions_probe(text: bytes) -> bool:
@@ -230,8 +248,9 @@ def may_read_own_files(request: Compile) -> bool:
 
 def spliced(text: bytes) -> bytes:
     """`text` with its continued lines joined, so that no name can hide across a line end."""
-    mark = rb"(?:\\|\?\?/)" if b"??/" in text else rb"\\"  # a pattern that begins with a plain byte is far quicker
-    return re.sub(mark + rb"[ \t]*\r?\n", b"", text)
+    # It is far quicker to look for one byte than for three, and for a pattern that begins with a plain byte.
+    mark = rb"(?:\\|\?\?/)" if b"?" in text and b"??/" in text else rb"\\" * (b"\\" in text)
+    return re.sub(mark + rb"[ \t]*\r?\n", b"", text) if mark else text
 
 
 def mentions(text: bytes, name: str) -> bool:

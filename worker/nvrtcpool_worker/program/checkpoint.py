@@ -25,7 +25,7 @@ from .texts import Texts
 
 _MAX_TEXTS = 32  # that a cautious checkpoint reads for each cut before it parses
 _CURE = "let the source include the costly headers before that"
-_MAX_RETREAT = 100  # lines, by which a cut moves back to get out of parentheses
+_MAX_RETREAT = 100  # cuts, by which a checkpoint moves back to get out of parentheses
 
 
 class Checkpoint:

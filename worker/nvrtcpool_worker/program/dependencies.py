@@ -129,7 +129,7 @@ def _list(
     own_probes = {path for scan in own_scans for path in scan.paths(beside, search)}
     if missing:
         includers = {"", *map(os.path.dirname, (request.name, *read))}
-        operands = f'"{missing}', f'"{missing}.stdh'  # NVRTC tries that suffix too
+        operands = [f'"{name}' for name in scanner.file_names(missing)]
         own_probes |= (absent := {path for each in operands for path in scanner.candidates(each, includers, search)})
         if any(map(os.path.lexists, absent)):  # then it could not be opened for some passing reason
             return None
@@ -173,10 +173,9 @@ def _earlier_candidates(main: str, trace: Trace, search: tuple[str, ...]) -> fro
         for index, folder in enumerate(order):
             prefix = os.path.join(folder, "")
             if path.startswith(prefix) and not (name := path[len(prefix) :]).startswith("/"):
-                stem = name.removesuffix(".stdh")  # which NVRTC also tries, for a name without a suffix
-                names = (name,) if "." in os.path.basename(stem) else (stem, f"{stem}.stdh")
+                names = scanner.file_names(name)
                 candidates.update(os.path.join(earlier, each) for earlier in order[:index] for each in names)
-                candidates.update([prefix + stem] if stem != name else ())
+                candidates.update(prefix + each for each in names[: names.index(name)])
     return frozenset(candidates)
 
 

@@ -4,9 +4,9 @@ Wherever the result might not be a plain compile's, the fork declines, and the p
 """
 
 import os
-import resource
 import time
 from collections.abc import Callable
+from resource import RUSAGE_SELF, getrusage
 from typing import NamedTuple, NoReturn
 
 from ..common import environment, files, scanner, wire
@@ -62,7 +62,7 @@ def header_text(job: Compile, path: str) -> bytes:
 class _Fork:
     def __init__(self, parsed: ParsedPrefix, pages: WrittenPages, job: Compile) -> None:
         self._parsed, self._pages, self._job = parsed, pages, job
-        self._start, self._start_at, self._system_at_start = time.perf_counter(), time.time(), _system_seconds()
+        self._start, self._start_at, self._usage_at_start = time.perf_counter(), time.time(), getrusage(RUSAGE_SELF)
         self._split = traps.split(job, parsed.cut, parsed.swept, parsed.line)
         self._is_renamed = job.name != parsed.stub.name
 
@@ -111,7 +111,7 @@ class _Fork:
             method="checkpoint",
             explanation=f"forked at the header {header}" if header else f"forked {place}",
             parse_seconds=done.parsed_at - self._start_at,
-            system_seconds=_system_seconds() - self._system_at_start,
+            system_seconds=getrusage(RUSAGE_SELF).ru_stime - self._usage_at_start.ru_stime,
         )
 
     def _reason_to_recompile(self, done: Attempt) -> Declined | None:
@@ -133,10 +133,6 @@ class _Fork:
             told, old = parsed.names_told | renaming.names_told(later, job), parsed.stub.name
             return renaming.obstacle(told, old, job.name) or renaming.folder_obstacle(told, old, job, done.read)
         return None
-
-
-def _system_seconds() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_stime
 
 
 def _end(reply: wire.Result | Declined) -> NoReturn:

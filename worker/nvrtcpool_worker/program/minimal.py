@@ -13,7 +13,7 @@ from functools import cache
 from ..common.files import in_toolkit, includes_own_file
 from ..common.flag_table import MINIMAL
 from ..common.flags import Flag, search_path
-from ..common.scanner import hides_names, mentions, spliced, words_of
+from ..common.scanner import hides_names, mentions, operands, spliced, words_of
 from ..common.wire import OUT_OF_MEMORY, Compile
 from . import channel
 from .attempt import Attempt, attempt
@@ -39,7 +39,7 @@ class Minimal:
             return None
         search = hash((*search_path(flags), *request.headers))
         if b"include" in request.source and (
-            search in self._shadowing or includes_own_file(request, flags, request.source)
+            search in self._shadowing or includes_own_file(request, flags, operands(request.source))
         ):
             return None
         done = attempt(self._nvrtc, request, ("--minimal",), traced=True)

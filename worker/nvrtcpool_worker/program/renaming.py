@@ -57,14 +57,14 @@ def obstacle(told: set[str], old: str, new: str) -> Declined | None:
 
 def folder_obstacle(told: set[str], old: str, job: Compile, trace: Trace) -> Declined | None:
     """If the two sources lie in different folders, nothing that the job looked for may lie beside either."""
-    if len(set(folders := [name[: name.rfind("/") + 1] for name in (old, job.name)])) == 1:  # NVRTC keeps each slash
+    if len(set(folders := [scanner.folder_of(old), scanner.folder_of(job.name)])) == 1:
         return None
     starts = [os.path.join(tidy(each), "") for each in (folders[0], *search_path(parse(job.flags)), *job.toolkit_dirs)]
     included = {tidy(path) for depth, path in trace if not depth and path not in job.headers}
     spellings = {path.removeprefix(start) for path in included for start in starts}
     for name in spellings.union(each[1:] for each in told if each.startswith('"')):
-        paths = (folder + name.removesuffix(".stdh") + suffix for folder in folders for suffix in ("", ".stdh"))
-        if not name.startswith("/") and any(map(os.path.lexists, paths)):  # NVRTC tries that suffix too
+        paths = (folder + each for folder in folders for each in scanner.file_names(name))
+        if not name.startswith("/") and any(map(os.path.lexists, paths)):
             return Declined(f"{name} lies beside one of the jobs' sources: keep that header in an include folder")
     return None
 

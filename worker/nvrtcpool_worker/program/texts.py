@@ -19,8 +19,8 @@ import struct
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import c_size_t, c_void_p
-from typing import NamedTuple
 
+from ..common.linux import checked
 from ..common.printed import NAME_MAP
 from ..common.wire import MAX_FORKED_TEXT, Compile, from_c, to_c
 
@@ -46,14 +46,8 @@ def slots_for(expressions: Iterable[str]) -> dict[str, str]:
 
 def headers_of(job: Compile) -> dict[str, bytes]:
     """Its in-memory headers, and the one in which NVRTC would have listed its name expressions."""
-    lines = b"".join(b"#pragma nv_mangled_name %s\n" % each for each in sorted(set(map(to_c, job.name_expressions))))
-    return {NAME_MAP: b"\n" + lines} | job.headers if lines else job.headers
-
-
-class _Text(NamedTuple):
-    start: int
-    room: int  # the address at which it goes on
-    notes: list[int]
+    lines = "".join(f"#pragma nv_mangled_name {each}\n" for each in slots_for(job.name_expressions))
+    return {NAME_MAP: to_c(f"\n{lines}")} | job.headers if lines else job.headers
 
 
 class Texts:
@@ -62,7 +56,7 @@ class Texts:
     def __init__(self, stub: Compile, unknown: Collection[str], stopped: Callable[[str | None], None]) -> None:
         """`stopped` gets the name of the header at which NVRTC has stopped, or None. It must call `fill`."""
         self._stub, self._unknown, self._stopped = stub, unknown, stopped
-        self._texts: dict[str | None, _Text] = {}
+        self._texts: dict[str | None, range] = {}  # the addresses of what is known of each. Its room follows
 
     @contextmanager
     def guarding(self, program: int) -> Iterator[None]:
@@ -80,7 +74,7 @@ class Texts:
             self._texts |= {name: stack.enter_context(_redirected(strings[name], b"")) for name in self._unknown}
             handler = _Handler(self._on_fault)
             action = struct.pack("P128xIP", ctypes.cast(handler, c_void_p).value, _ONCE_WITH_INFO, 0)
-            _check(_libc.sigaction(_SIGSEGV, action, None))
+            checked(_libc.sigaction(_SIGSEGV, action, None))
             stack.callback(_libc.signal, _SIGSEGV, None)
             yield
 
@@ -90,16 +84,24 @@ class Texts:
         Without a job, each swept header gets the remainder too, which suits lines that only end the compile.
         """
         headers = headers_of(job) if job else {NAME_MAP: b"\n"}
-        for name, text in self._texts.items():
-            rest = headers.get(name, remainder) if name is not None else remainder + self._tail
-            _finish(text, rest, is_being_read=name == self._stopped_at)
+        for name, known in self._texts.items():
+            rest = remainder + self._tail if name is None else headers.get(name, remainder)
+            notes = [at for at in self._notes if _note(at)[:] == [known.start, _CLAIMED_SIZE]]  # a freed one is gone
+            if len(notes) < 2 + (name == self._stopped_at):  # the program's, the front end's and a reader's
+                raise OSError(_UNKNOWN)
+            if len(rest) > _ROOM or (name == self._stopped_at and not rest):  # a read that has begun needs its byte
+                raise OSError("it is too long" if rest else f"{name} is empty")
+            # Only as much as is needed, since writable pages count as allocated memory.
+            checked(_libc.mprotect(c_void_p(known.stop), c_size_t(len(rest)), mmap.PROT_READ | mmap.PROT_WRITE))
+            ctypes.memmove(known.stop, rest, len(rest))
+            for at in notes:
+                _note(at)[1] = len(known) + len(rest)
 
     def _on_fault(self, _: int, info: int, __: int) -> None:
         try:
             for name, text in self._texts.items():
-                if 0 <= _word(info + _FAULT_ADDRESS).value - text.room < _ROOM:
-                    self._stopped_at = name
-                    _find_notes({each.start: each.notes for each in self._texts.values()})
+                if 0 <= _word(info + _FAULT_ADDRESS).value - text.stop < _ROOM:
+                    self._stopped_at, self._notes = name, [*_notes_of({each.start for each in self._texts.values()})]
                     return self._stopped(name)
             os.kill(os.getpid(), _SIGSEGV)  # a real crash. The handler has been reset, so this ends the process
         except BaseException as error:  # ctypes would print it, and let NVRTC go on
@@ -108,39 +110,27 @@ class Texts:
 
 
 @contextmanager
-def _redirected(string: int, known: bytes) -> Iterator[_Text]:
+def _redirected(string: int, known: bytes) -> Iterator[range]:
     """Points the string at a copy of the known text, which an unreadable room follows."""
     edge, fields = -(-len(known) // mmap.PAGESIZE) * mmap.PAGESIZE, _note(string)
     with mmap.mmap(-1, edge + _ROOM, mmap.MAP_PRIVATE) as memory:
         memory[edge - len(known) : edge] = known
         room, before = ctypes.addressof(ctypes.c_char.from_buffer(memory, edge)), fields[:]
-        _check(_libc.mprotect(c_void_p(room), c_size_t(_ROOM), 0))
+        checked(_libc.mprotect(c_void_p(room), c_size_t(_ROOM), 0))
         fields[0], fields[1] = room - len(known), _CLAIMED_SIZE
         try:
-            yield _Text(fields[0], room, [])
+            yield range(fields[0], room)
         finally:
             fields[0], fields[1] = before
 
 
-def _find_notes(notes_by_start: dict[int, list[int]]) -> None:
+def _notes_of(starts: Collection[int]) -> Iterator[int]:
     with open("/proc/self/maps", "rb") as maps:
         allocated = re.findall(rb"(?m)^(\w+)-(\w+) rw-p \S+ \S+ 0 *(?:\[heap\])?$", maps.read())
     for at, end in ((int(start, 16), int(end, 16)) for start, end in allocated):
         while at := _find_int(at + _SIZE, _CLAIMED_SIZE, max(end - at - _SIZE, 0) // 4):
-            notes_by_start.get(_word(at - _SIZE).value, []).append(at - _SIZE)
-
-
-def _finish(text: _Text, rest: bytes, *, is_being_read: bool) -> None:
-    notes = [at for at in text.notes if _note(at)[:] == [text.start, _CLAIMED_SIZE]]  # freed memory may be in use again
-    if len(notes) < 2 + is_being_read:  # the program has one, the front end, and whatever is reading the text
-        raise OSError(_UNKNOWN)
-    if len(rest) > _ROOM or (is_being_read and not rest):  # a read that has begun must get its byte
-        raise OSError("it is too long" if rest else "the header at which the checkpoint stopped is empty")
-    # Only as much as is needed, since writable pages count as allocated memory.
-    _check(_libc.mprotect(c_void_p(text.room), c_size_t(len(rest)), mmap.PROT_READ | mmap.PROT_WRITE))
-    ctypes.memmove(text.room, rest, len(rest))
-    for at in notes:
-        _note(at)[1] = text.room + len(rest) - text.start
+            if _word(at - _SIZE).value in starts:
+                yield at - _SIZE
 
 
 def _nodes(node: int) -> list[int]:
@@ -149,8 +139,3 @@ def _nodes(node: int) -> list[int]:
 
 def _read(string: int) -> bytes:
     return ctypes.string_at(_word(string).value, _word(string + _SIZE).value)
-
-
-def _check(result: int) -> None:
-    if result:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))

@@ -14,8 +14,8 @@ line of the prefix shows it. `renaming` has the conditions for another name.
 """
 
 import re
-from bisect import bisect_right
 from collections.abc import Collection, Iterable
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ..common import prefix, scanner
@@ -75,13 +75,10 @@ def split(job: Compile, cut: int, swept: Collection[str], line: int = 0) -> Spli
 
 def cut_for_macros(job: Compile, cut: int) -> int:
     """The last cut up to this one that can take an opening: outside comments and parentheses."""
-    ends = prefix.shape_of(job).ends
-    position = parentheses = found = 0
-    for line in scanner.blanked(job.source[: ends[cut]]).split(b"\n")[:-1]:
-        parentheses += 0 if line.lstrip().startswith(b"#") else line.count(b"(") - line.count(b")")
-        position += len(line) + 1
-        found = found if parentheses else position
-    return bisect_right(ends, found) - 1
+    ends = prefix.shape_of(job).ends[: cut + 1]
+    code = re.sub(rb"(?m)^[ \t]*#.*", lambda line: b" " * len(line[0]), scanner.blanked(job.source[: ends[-1]]))
+    depths = accumulate(code.count(b"(", *piece) - code.count(b")", *piece) for piece in pairwise(ends))
+    return max([0, *(at for at, depth in enumerate(depths, 1) if not depth and code.endswith(b"\n", 0, ends[at]))])
 
 
 def macros_in(swept: Iterable[str]) -> list[str]:
