@@ -14,8 +14,8 @@ import workloads
 from direct import Direct, locate
 from harness import timed
 from nvrtcpool import Pool
-from nvrtcpool._base.machine import usable_cpus
-from nvrtcpool._service import dial
+from nvrtcpool._server import dial
+from nvrtcpool._system.machine import usable_cpus
 
 COMMAND = [sys.executable, "-m", "nvrtcpool"]
 RUN = [*COMMAND, "run"]

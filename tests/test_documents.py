@@ -63,4 +63,5 @@ def test_every_link_between_documents_leads_somewhere():
 def test_the_plain_install_accepts_the_cuda_bindings_that_pytorch_pins():
     plain = {each.name: each.specifier for each in map(Requirement, requires("nvrtcpool")) if not each.marker}
     assert "cuda-python" not in plain  # each of its releases demands its own cuda-bindings
+    assert "cuda-core" not in plain  # its newest release refuses the cuda-bindings of PyTorch 2.10
     assert all(pin in plain["cuda-bindings"] for pin in ("12.9.4", "13.0.3", "14.0"))

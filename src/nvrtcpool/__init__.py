@@ -3,6 +3,8 @@
 import sys
 from typing import TYPE_CHECKING
 
+__version__ = "0.2.0"
+
 if sys.platform != "linux":
     raise ImportError(f"nvrtcpool runs on Linux only, and this is {sys.platform}. On Windows, use WSL 2.")
 
@@ -13,14 +15,16 @@ from ._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, Comp
 from ._model.job import Job
 from ._model.options import Options
 from ._model.outcomes import Outcome
+from ._pool.base import BasePool
 from ._pool.local import Pool, compile
 
 if TYPE_CHECKING:
     from ._cuda.cubin import Kernel
     from ._model.target import Target
-    from ._service.client import connect
+    from ._server.client import connect
 
 __all__ = [
+    "BasePool",
     "Binary",
     "CompileError",
     "CompileOutOfMemory",
@@ -44,13 +48,13 @@ __all__ = [
 
 # Compiling needs none of these, and start-up time counts. The names that `__all__` lacks are here for pickles.
 _LAZY = {
-    "connect": "._service.client",
+    "connect": "._server.client",
     "Kernel": "._cuda.cubin",
     **dict.fromkeys(("Target", "Occupancy", "TensorCore"), "._model.target"),
     **dict.fromkeys(("Stats", "WorkerStats"), "._model.outcomes"),
     "FlagRefused": "._model.errors",
     "FrozenMap": "._base.records",
-    "Reproducer": "._bundle.reproducer",
+    "Reproducer": "._pool.reproducer",
 }
 _old_pickles.install()
 

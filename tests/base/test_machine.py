@@ -1,6 +1,7 @@
 import pytest
 
-from nvrtcpool._base import machine, numbers
+from nvrtcpool._base import numbers
+from nvrtcpool._system import machine
 
 
 def write(root, files):

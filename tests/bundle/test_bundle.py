@@ -11,7 +11,7 @@ import pytest
 from command import invoke
 from direct import locate
 from nvrtcpool import CompileError, Job
-from nvrtcpool._bundle.format import Bundle
+from nvrtcpool._triage.bundle import Bundle
 from support import CRASH, HANG, HERE, case
 
 

@@ -242,3 +242,9 @@ def test_a_name_that_fits_an_inline_namespace_and_a_nested_one_is_ambiguous(pool
     assert kernels["::a::k"].name == "a::v1::k"
     with pytest.raises(KeyError, match="could be any of"):
         kernels["a::k"]
+
+
+def test_to_object_code_says_what_to_install(pool, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.core", None)
+    with pytest.raises(ToolUnavailable, match="pip install cuda-core"):
+        pool.compile(tiny(0)).to_object_code()

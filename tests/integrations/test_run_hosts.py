@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from direct import locate
-from nvrtcpool._service import dial
+from nvrtcpool._server import dial
 from support import CRASH, environment, wait_until
 
 TINYGRAD = """

@@ -13,8 +13,8 @@ import nvrtcpool
 from nvrtcpool import Error, Options, PoolClosed
 from nvrtcpool._base.threads import Helpers
 from nvrtcpool._pool.config import PoolConfig
-from nvrtcpool._service.listener import listening
-from nvrtcpool._service.server import Server
+from nvrtcpool._server.listener import listening
+from nvrtcpool._server.server import Server
 from support import ARCH, HANG, PATIENCE, busy_worker, is_gone, tiny, wait_until
 
 

@@ -2,7 +2,7 @@
 
 import socket
 
-from nvrtcpool._service import frames
+from nvrtcpool._server import frames
 from support import PATIENCE
 
 HELLO = frames.encode("hello", [("version", 1)])

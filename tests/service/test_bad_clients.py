@@ -17,9 +17,9 @@ from direct import locate
 from marks import choose
 from nvrtcpool._cuda.toolkit import find_toolkit
 from nvrtcpool._pool.config import PoolConfig
-from nvrtcpool._service import dial, frames
-from nvrtcpool._service.listener import listening
-from nvrtcpool._service.server import Server
+from nvrtcpool._server import dial, frames
+from nvrtcpool._server.listener import listening
+from nvrtcpool._server.server import Server
 from nvrtcpool_worker.common.files import builtins_beside
 from support import ARCH, HANG, PATIENCE, busy_worker, is_gone, run_host, tiny, wait_until
 
@@ -102,7 +102,7 @@ def test_a_library_that_cannot_be_loaded_fails_only_its_own_job(serve, folder):
 
 
 def test_a_client_with_too_many_bytes_of_jobs_is_not_heard_until_some_end(folder, monkeypatch):
-    monkeypatch.setattr("nvrtcpool._service.server._MAX_UNANSWERED", 1 << 20)
+    monkeypatch.setattr("nvrtcpool._server.server._MAX_UNANSWERED", 1 << 20)
     with listening(folder / "socket") as listener:
         server = Server(PoolConfig(1), listener)
         (thread := threading.Thread(target=server.serve)).start()

@@ -10,7 +10,7 @@ import pytest
 
 from direct import locate
 from marks import choose
-from nvrtcpool._service import shim
+from nvrtcpool._run import shim
 from running import RUN, build, calling_nvrtc, output_of, with_nvrtc
 from support import CRASH, cli
 

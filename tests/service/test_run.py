@@ -11,7 +11,7 @@ import pytest
 
 import nvrtcpool
 from direct import locate
-from nvrtcpool._service import dial
+from nvrtcpool._server import dial
 from nvrtcpool_worker.common.files import builtins_beside
 from running import RUN, calling_nvrtc, output_of
 from support import COSTLY, CRASH, HANG, cli, tiny

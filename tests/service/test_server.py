@@ -17,7 +17,7 @@ from contract import PoolContract
 from direct import locate
 from marks import choose
 from nvrtcpool import CompileError, CompileTimeout, ConfigError, WorkerStartError
-from nvrtcpool._service import frames
+from nvrtcpool._server import frames
 from support import (
     ARCH,
     COSTLY,

@@ -10,7 +10,7 @@ from raw_client import replies
 
 import nvrtcpool
 from command import invoke
-from nvrtcpool._service import frames
+from nvrtcpool._server import frames
 from support import ARCH, COSTLY, HANG, busy_worker, lines_in, run_together, tiny, wait_until
 
 

@@ -6,7 +6,7 @@ In the texts here, `$` becomes a number that is unique in the source, and `@` th
 import random
 
 from nvrtcpool import Job
-from nvrtcpool._resolve.outline import PRELUDE_LINES
+from nvrtcpool._checkpoints.outline import PRELUDE_LINES
 
 # Each defines `f$`.
 CONSTRUCTS = [

@@ -93,8 +93,8 @@ def test_jobs_share_the_longest_prefix_that_they_have_in_common(make_pool):
 
 
 def test_an_idle_one_is_released_with_its_spare(ready, monkeypatch):
-    monkeypatch.setattr("nvrtcpool._workers.checkpoint_set.IDLE_SECONDS", 0.3)
-    monkeypatch.setattr("nvrtcpool._workers.checkpoint_set.memory_is_short", (is_short := threading.Event()).is_set)
+    monkeypatch.setattr("nvrtcpool._checkpoints.checkpoint_set.IDLE_SECONDS", 0.3)
+    monkeypatch.setattr("nvrtcpool._checkpoints.checkpoint_set.memory_is_short", (is_short := threading.Event()).is_set)
     pool, _ = ready()
     wait_until(lambda: len(pool.stats().workers) == 2)
     pids = [worker.pid for worker in pool.stats().workers]
@@ -141,7 +141,7 @@ def test_a_header_that_is_edited_and_put_back_while_it_is_parsed_drops_it(make_p
 
 
 def test_a_mistake_in_a_header_keeps_its_jobs_plain_only_for_a_while(make_pool, tmp_path, monkeypatch):
-    monkeypatch.setattr("nvrtcpool._workers.checkpoint_history._SKIPS_IF_LASTING", 4)
+    monkeypatch.setattr("nvrtcpool._checkpoints.history._SKIPS_IF_LASTING", 4)
     pool, jobs = make_pool(), sweep(8, f"{COSTLY}#include <own.h>\n{BODY}", include_dirs=[tmp_path])
     (tmp_path / "own.h").write_text("nonsense;")
     assert methods(run_together(pool, jobs[:2])) == ["error"] * 2

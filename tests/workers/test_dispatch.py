@@ -12,10 +12,12 @@ import pytest
 from nvrtcpool import Job, WorkerStartError
 from nvrtcpool._base import room
 from nvrtcpool._cache import Claim, Miss, Verdict
+from nvrtcpool._checkpoints import checkpoint_set
+from nvrtcpool._checkpoints import policy as checkpoint_policy
+from nvrtcpool._checkpoints.outline import outline_of
 from nvrtcpool._cuda.toolkit import Library, Toolkit
 from nvrtcpool._pool.config import PoolConfig
-from nvrtcpool._resolve.outline import outline_of
-from nvrtcpool._workers import checkpoint_policy, checkpoint_set, manager, worker, worker_set
+from nvrtcpool._workers import manager, worker, worker_set
 from nvrtcpool._workers.submission import DEFERRED, ENDED, HELD, QUEUED, RESERVED, RUNNING, Cause, Submission
 from nvrtcpool._workers.worker import WorkerState
 from nvrtcpool_worker.common import wire

@@ -20,9 +20,9 @@ from functools import partial
 from itertools import count
 from typing import TypeVar
 
-from . import per_process, syscalls
+from .._system import per_process, syscalls
+from .._system.machine import unpin
 from .errors import CLOSED, Error, PoolClosed, WorkerStartError
-from .machine import unpin
 from .room import with_room
 from .threads import new_queue, survive, take, threads_are_greenlets, unpatched
 

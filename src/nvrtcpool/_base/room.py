@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from . import per_process
-from .machine import lacks_descriptors
+from .._system import per_process
+from .._system.machine import lacks_descriptors
 from .threads import unpatched
 
 T = TypeVar("T")

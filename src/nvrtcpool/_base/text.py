@@ -7,6 +7,7 @@ from nvrtcpool_worker.common.wire import to_c
 
 from .errors import ConfigError
 
+MAX_TEXT_BYTES = 256 << 20  # of a job's source and headers together
 TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 

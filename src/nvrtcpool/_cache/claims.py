@@ -25,8 +25,8 @@ from pathlib import Path
 
 from nvrtcpool_worker.common import linux
 
-from .._base import per_process
 from .._base.files import file_mode, trusted_folder
+from .._system import per_process
 from .table import Miss, Table
 
 _BEAT_SECONDS = 0.2

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import wire
 
 from .._base.errors import ConfigError
-from .._base.machine import absolute, cache_folder
 from .._base.numbers import parse_size
 from .._resolve.resolver import ResolvedJob
+from .._system.machine import absolute, cache_folder
 from .entries import Entry, first_to_serve, keys_to_try, why_no_entry
 from .keys import Keys
 from .spoiled import doubt_about

@@ -14,13 +14,13 @@ from typer import Option
 
 from .. import CompileError, ConfigError, Error, Pool
 from .._base.files import write_output
-from .._base.machine import usable_cpus
-from .._bundle.format import Bundle
-from .._bundle.harmless import dropped_flags
-from .._bundle.unpack import Unpacked, make_empty
+from .._resolve.harmless import dropped_flags
+from .._system.machine import usable_cpus
+from .._triage.bundle import Bundle
 from .._triage.replay import replay as replay_bundle
 from .._triage.report import write_report
 from .._triage.shrink import Shrinker, shrinker
+from .._triage.unpack import Unpacked, make_empty
 from . import shared
 from .outputs import contents_of, kind_of
 from .terminal import JOB_FAILED, clock, complain, count_of, note, say

@@ -14,10 +14,10 @@ from nvrtcpool_worker.common import flags
 from .. import Binary, CompileError, ConfigError, Job, Outcome
 from .._base.files import write_output
 from .._base.places import Places
+from .._base.text import MAX_TEXT_BYTES
 from .._cuda import fatbin
 from .._cuda.symbols import first_kernel
 from .._model.errors import FlagRefused, status_of
-from .._model.job import MAX_TEXT_BYTES
 from .._model.reads import headers_read
 from . import compile_arguments, shared
 from .destinations import STREAM, destinations

@@ -18,9 +18,9 @@ from . import shared
 from .terminal import JOB_FAILED, complain, count_of, duration, progress, say, show_table
 
 if TYPE_CHECKING:
+    from .._pack.building import Packer
     from .._pack.jobs import PackedJob
     from .._pack.tasks import Task
-    from .._pool.packing import Packer
 
 _COLUMNS = "job", "kernel", "arch", "headers", "size", "time", "only at"
 
@@ -36,10 +36,10 @@ def pack(
     only_list: Annotated[bool, Option("--list", help="Show what the packs hold, and compile nothing.")] = False,
 ) -> None:
     """Compile the jobs of packs, and sources, into one pack. It needs neither a GPU nor the recorded program."""
+    from .._pack.building import Packer
     from .._pack.contents import is_pack
     from .._pack.format import Pack
     from .._pack.tasks import checked_archs, tasks_for
-    from .._pool.packing import Packer
 
     if only_list == (output is not None) or (only_list and arch):
         raise ConfigError("give either -o FILE, to build a pack, or --list alone")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from .. import ConfigError
-from .._service.command import CannotRun, exit_as
-from .._service.run import Finished, with_own_server, with_server
+from .._run.command import CannotRun, exit_as
+from .._run.run import Finished, with_own_server, with_server
 from . import shared
 from .terminal import BROKEN, complain, count_of, counts_text
 

@@ -18,8 +18,8 @@ def serve(
     idle_exit: Annotated[float | None, Option(metavar="SECONDS", min=0, help="End after this long unused.")] = None,
 ) -> None:
     """Keep one pool for all your processes: see `run --server` and `nvrtcpool.connect`."""
-    from .._service.listener import listening
-    from .._service.server import Server
+    from .._server.listener import listening
+    from .._server.server import Server
 
     shared.places_of(given).writes("the socket", socket)
     shared.configure_log(given)

@@ -20,7 +20,7 @@ def status(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show what a server is doing. That is its jobs, its queue, its checkpoints, its clients and its counts."""
-    from .._service.status import status_of_server
+    from .._server.status import status_of_server
 
     if not (path := server or os.environ.get("NVRTCPOOL_SERVER")):
         raise ConfigError("status needs the path of the server's socket, in --server or NVRTCPOOL_SERVER")

@@ -4,9 +4,9 @@ import os
 from functools import cache
 from typing import NamedTuple
 
-from .._base import per_process
 from .._base.errors import ConfigError, WorkerStartError
-from .._base.machine import worker_python
+from .._system import per_process
+from .._system.machine import worker_python
 
 # Through ctypes, because NVIDIA's bindings refuse a driver of an older major version than their own.
 _PROBE = """

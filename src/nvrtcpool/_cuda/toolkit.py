@@ -12,7 +12,7 @@ from nvrtcpool_worker.common.environment import OF_THE_OUTPUT, Variables, variab
 from nvrtcpool_worker.common.files import identity, library_files
 
 from .._base.errors import NvrtcUnavailable, ToolUnavailable
-from .._base.machine import absolute, lacks_descriptors
+from .._system.machine import absolute, lacks_descriptors
 
 INSTALL_NVRTC = "pip install 'nvrtcpool[cu13]' (or [cu12] for CUDA 12)"
 STD_HEADERS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "std")  # our stand-ins for the standard headers

@@ -19,12 +19,12 @@ from functools import cache, lru_cache
 
 from nvrtcpool_worker.common import wire
 
-from .._base import per_process
-from .._base.machine import absolute
 from .._base.threads import Helpers, log, unpatched
 from .._cache import Table
 from .._cuda.toolkit import Library
 from .._resolve.resolver import ResolvedJob
+from .._system import per_process
+from .._system.machine import absolute
 from .._workers.account import Account
 from .._workers.submission import Reply
 

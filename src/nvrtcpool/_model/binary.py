@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from .._base.errors import ConfigError
+from .._base.errors import ConfigError, ToolUnavailable
 from .._base.records import FrozenMap, V, public
 
 if TYPE_CHECKING:
@@ -82,7 +82,10 @@ class Binary:
 
     def to_object_code(self) -> Any:
         """A `cuda.core.ObjectCode`, whose `get_kernel` takes name expressions too."""
-        from cuda.core import ObjectCode
+        try:
+            from cuda.core import ObjectCode
+        except ImportError as error:
+            raise ToolUnavailable(f"to_object_code needs cuda.core ({error}): pip install cuda-core") from error
 
         names = {name: symbol.encode() for name, symbol in self.lowered_names.items()}
         for kind in ("cubin", "ptx", "ltoir"):

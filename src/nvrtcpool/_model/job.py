@@ -11,11 +11,10 @@ from typing import Any, Protocol, TypeAlias
 
 from .._base.errors import ConfigError
 from .._base.records import FrozenMap, public
-from .._base.text import decode
+from .._base.text import MAX_TEXT_BYTES, decode
 from .options import Options
 
 DEFAULT_NAME = "kernel.cu"
-MAX_TEXT_BYTES = 256 << 20
 
 
 class ProgramOptions(Protocol):

@@ -23,6 +23,13 @@ class Outcome:
     def ok(self) -> bool:
         return self.error is None
 
+    def result(self) -> Binary:
+        """Returns the binary, or raises the job's error, as a future does."""
+        if self.error is not None:
+            raise self.error.with_traceback(None)  # each raise would add to the traceback
+        assert self.binary is not None
+        return self.binary
+
 
 @public
 @dataclass(frozen=True, kw_only=True)

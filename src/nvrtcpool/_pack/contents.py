@@ -13,13 +13,13 @@ from .._cache.path_uses import TextOf
 from .._cache.roots import folders_of, with_made_up_roots
 from .._cuda.symbols import first_kernel
 from .._cuda.toolkit import Toolkit
+from .._headers.trees import Trees
 from .._model.binary import OUTPUTS
 from .._resolve.resolver import ResolvedJob
 from . import format
 from .format import Compiler, Item, Pack
 from .jobs import LeftOut, PackedJob, Tree
 from .lookup import checked_path
-from .trees import Trees
 
 
 def is_pack(path: str | os.PathLike[str]) -> bool:

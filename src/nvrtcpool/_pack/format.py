@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 
 from nvrtcpool_worker.common import wire
 
+from .._base import archive
+from .._base.archive import checked_text
 from .._base.errors import ConfigError
-from .._bundle import archive
-from .._bundle.archive import checked_text
+from .._base.text import MAX_TEXT_BYTES
 from .._cache import Entry
 from .._cache.keys import Digests
-from .._model.job import MAX_TEXT_BYTES
 from .jobs import PackedJob, Tree
 
 _FORMAT = 2  # format 1 differs only in what its entries and its trees may hold

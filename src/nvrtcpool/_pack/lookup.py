@@ -8,11 +8,11 @@ from itertools import chain
 from nvrtcpool_worker.common import wire
 
 from .._base.errors import ConfigError
-from .._base.machine import absolute
 from .._cache import Keys, why_uncacheable
 from .._cache.entries import first_to_serve, keys_to_try, why_no_entry
 from .._cache.spoiled import fault_in
 from .._resolve.resolver import ResolvedJob
+from .._system.machine import absolute
 from .format import Compiler, Pack
 
 

@@ -10,8 +10,8 @@ from nvrtcpool_worker.common.files import digest_of
 from nvrtcpool_worker.common.flags import parse, spell, with_arch
 from nvrtcpool_worker.common.wire import to_c
 
-from .._bundle.harmless import dropped_flags
 from .._resolve import overrides
+from .._resolve.harmless import dropped_flags
 from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, Resolver, check_words
 from .._resolve.settings import read_merged
 from .jobs import LeftOut, PackedJob

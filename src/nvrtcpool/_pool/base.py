@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from nvrtcpool_worker.common.wire import Compile
 
-from .._base import per_process
 from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
 from .._base.numbers import whole_number
 from .._base.threads import new_queue, take
@@ -21,6 +20,7 @@ from .._model.errors import CompileError
 from .._model.job import Job, StrPath, as_job
 from .._model.outcomes import Outcome, Stats
 from .._resolve.resolver import ResolvedJob
+from .._system import per_process
 from .._workers.backend import Backend
 from .config import PoolConfig
 from .engine import AtOnce, Engine
@@ -29,7 +29,7 @@ from .results import to_result, write_log
 from .settler import Settler
 
 if TYPE_CHECKING:
-    from .fingerprints import Fingerprints
+    from .._headers.fingerprints import Fingerprints
 
 P = TypeVar("P", bound="BasePool")
 
@@ -99,7 +99,7 @@ class BasePool:
 
         Returns the outcomes of the jobs that failed, which the pack lacks.
         """
-        from .packing import pack
+        from .._pack.building import pack
 
         return pack(self._config, self._settler(), jobs, path, archs)
 
@@ -128,13 +128,13 @@ class BasePool:
 
     def _fingerprints(self) -> "Fingerprints":
         """For sweeps."""
-        from .fingerprints import Fingerprints
+        from .._headers.fingerprints import Fingerprints
 
         return Fingerprints(self._config)
 
     def _headers_named(self, job: Job, *, guess: bool = False) -> list[str]:
         """The job's headers, before it is compiled. With `guess`, also the files that a macro may name."""
-        from .._bundle import snapshot  # which few programs need
+        from .._headers import snapshot  # which few programs need
 
         request = self._resolver.resolve(job).request
         assert isinstance(request, Compile)

@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import NvrtcUnavailable
-from .._base.machine import process_cpus, usable_cpus
 from .._base.numbers import whole_number
 from .._base.room import with_room
 from .._base.threads import log
 from .._cache import Keys, open_table
+from .._checkpoints.checkpoint_set import POOL_KEEPS_SECONDS
 from .._cuda.toolkit import INSTALL_NVRTC, find_toolkit
 from .._joblog import writer
 from .._model.job import AnyOptions, Job, StrPath
 from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import Resolver
-from .._workers.checkpoint_set import POOL_KEEPS_SECONDS
+from .._system.machine import process_cpus, usable_cpus
 from .._workers.manager import Manager
 from .fallbacks import FallbackOptions, checked_fallbacks
 

@@ -11,7 +11,6 @@ from nvrtcpool_worker.common.flags import after_front_end, parse, spell
 from .._base.errors import ConfigError, Error, NvrtcUnavailable, ToolUnavailable, describe_exit, signal_of
 from .._base.records import FrozenMap
 from .._base.threads import log
-from .._bundle.reproducer import Reproducer
 from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout, FlagRefused
@@ -19,6 +18,7 @@ from .._model.job import Job
 from .._resolve.resolver import ResolvedJob
 from .._workers.submission import Cause, Death, Reply
 from . import advice
+from .reproducer import Reproducer
 
 
 def to_result(job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Binary | Error:

@@ -14,16 +14,16 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import files, printed, wire
 
 from .._base.errors import Error, NvrtcUnavailable
-from .._bundle.relocated import RelocatedTree, with_label
 from .._cache import is_worth_keeping
 from .._cache.libraries import digests_of
 from .._cache.roots import paths_in
 from .._cuda.toolkit import Toolkit, find_toolkit, header_version
+from .._headers.copy import Copy, check_can_be_copied
+from .._headers.relocated import RelocatedTree, with_label
+from .._headers.trial import Trial
 from .._model.outcomes import Stats
-from .._pack.copy import Copy, check_can_be_copied
 from .._pack.jobs import PLACEHOLDER, LeftOut, placeholder_read_by
 from .._pack.jobs import Tree as PackedTree
-from .._pack.trial import Trial
 from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account, Span

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from nvrtcpool_worker.common import files, scanner, wire
 
-from .._bundle import snapshot
+from .._headers import snapshot
+from .._headers.trees import paths_with, surroundings
 from .._pack.jobs import PLACEHOLDER, identities_on_disk, same_files, with_placeholders
-from .._pack.trees import paths_with, surroundings
 from .._resolve.resolver import ResolvedJob
 
 _MAX_REMEMBERED = 256

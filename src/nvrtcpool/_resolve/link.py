@@ -12,9 +12,10 @@ from nvrtcpool_worker.common.wire import Link
 
 from .._base.arch import NATIVE, real
 from .._base.errors import ConfigError
+from .._base.text import MAX_TEXT_BYTES
 from .._cuda import devices
 from .._model.binary import Binary
-from .._model.job import MAX_TEXT_BYTES, AnyOptions, checked_options
+from .._model.job import AnyOptions, checked_options
 from .link_flags import Input, linker_flags
 from .resolver import ResolvedJob, Resolver, check_words, given
 from .settings import agreed_arch, lane

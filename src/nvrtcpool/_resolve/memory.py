@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from .._base.machine import usable_memory
 from .._base.numbers import format_size, parse_size
+from .._system.machine import usable_memory
 
 W = TypeVar("W")
 

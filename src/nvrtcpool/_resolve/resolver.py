@@ -13,10 +13,10 @@ from nvrtcpool_worker.common.wire import Compile, Link
 
 from .._base.arch import NATIVE
 from .._base.errors import ConfigError
-from .._base.text import for_nvrtc, macro_text
+from .._base.text import MAX_TEXT_BYTES, for_nvrtc, macro_text
 from .._cuda import devices
 from .._cuda.toolkit import Toolkit
-from .._model.job import DEFAULT_NAME, MAX_TEXT_BYTES, AnyOptions, Job
+from .._model.job import DEFAULT_NAME, AnyOptions, Job
 from .._model.options import Options
 from .headers import with_kept_sources, with_relative_includes
 from .memory import MemoryLimit

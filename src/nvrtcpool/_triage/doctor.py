@@ -10,7 +10,6 @@ import psutil
 
 from .._base.errors import Error
 from .._base.files import check_trusted
-from .._base.machine import usable_cpus, usable_memory, worker_python
 from .._base.numbers import format_size
 from .._cache import open_store
 from .._cuda import devices, tools
@@ -18,7 +17,8 @@ from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES, Toolkit, find_tool, find_to
 from .._model.errors import CompileError, CompilerCrash
 from .._pool.local import Pool
 from .._resolve.overrides import overrides, variable
-from .._service.status import status_of_server
+from .._server.status import status_of_server
+from .._system.machine import usable_cpus, usable_memory, worker_python
 
 _KERNEL = 'extern "C" __global__ void k(float *x) { x[threadIdx.x] *= 2; }'
 # A wrong state space, which kills the assembler in place of a diagnostic.

@@ -8,15 +8,15 @@ from nvrtcpool_worker.common.flags import parse, spell, values, with_arch
 from nvrtcpool_worker.common.wire import Compile, Link, from_c
 
 from .._base.arch import virtual
-from .._bundle.format import Bundle
-from .._bundle.harmless import harmless
-from .._bundle.relocated import RelocatedTree, with_label
+from .._headers.relocated import RelocatedTree, with_label
 from .._model.binary import Binary
 from .._model.errors import CompileError
 from .._model.job import Job
 from .._model.options import Options
 from .._pool.local import Pool
+from .._resolve.harmless import harmless
 from .._resolve.settings import overruled, parse_options
+from .bundle import Bundle
 
 
 def for_front_end(words: tuple[str, ...]) -> tuple[str, ...]:

@@ -16,14 +16,14 @@ from nvrtcpool_worker.common.wire import Compile
 
 from .._base.arch import real, virtual
 from .._base.errors import Error, ToolUnavailable, describe_exit
-from .._base.machine import usable_memory
-from .._bundle.format import Bundle
-from .._bundle.harmless import harmless
-from .._bundle.unpack import Unpacked
 from .._cuda.toolkit import STD_HEADERS, find_tool, find_toolkit
 from .._model.errors import CompileError
 from .._pool.local import Pool
+from .._resolve.harmless import harmless
+from .._system.machine import usable_memory
+from .bundle import Bundle
 from .replay import for_front_end, replay
+from .unpack import Unpacked
 
 _FULL_VERSION = re.compile(r"release [\d.]+, V([\d.]+)")
 

@@ -17,14 +17,14 @@ from nvrtcpool_worker.common.flags import parse, spell
 from nvrtcpool_worker.common.wire import Compile, from_c, to_c
 
 from .._base.errors import ConfigError
-from .._bundle.format import Bundle
-from .._bundle.harmless import harmless
-from .._bundle.relocated import RelocatedTree, with_label
+from .._headers.relocated import RelocatedTree, with_label
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileTimeout, diagnostics
 from .._model.job import DEFAULT_NAME
 from .._pool.local import Pool
+from .._resolve.harmless import harmless
 from . import cuts
+from .bundle import Bundle
 from .inline import inlined
 from .replay import for_front_end, job_of, rename_source
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from nvrtcpool_worker.common import wire
 
 from .._base.errors import Error
-from .._resolve.outline import Outline
+from .._checkpoints.checkpoint import PARKED, PARSING, Checkpoint
+from .._checkpoints.checkpoint_set import CheckpointSet
+from .._checkpoints.outline import Outline
 from .account import Span, new_pool_name
-from .checkpoint import PARKED, PARSING, Checkpoint
-from .checkpoint_set import CheckpointSet
 from .local_jobs import LocalJobs
 from .scheduler import Opening, Scheduler
 from .spawner import Spawner

@@ -15,9 +15,9 @@ from nvrtcpool_worker.common import linux
 from nvrtcpool_worker.common.files import digest_of
 from nvrtcpool_worker.common.wire import PROGRAM_FD
 
-from .._base import per_process
 from .._base.files import PROGRAMS, trusted_folder, write_atomically
-from .._base.machine import cache_folder
+from .._system import per_process
+from .._system.machine import cache_folder
 
 
 def _read_modules() -> dict[str, tuple[bytes, bytes]]:

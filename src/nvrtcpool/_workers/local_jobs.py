@@ -3,8 +3,8 @@
 import time
 
 from .._cache import Claim, Claims, Verdict
-from .checkpoint import Checkpoint
-from .checkpoint_policy import CheckpointPolicy
+from .._checkpoints.checkpoint import Checkpoint
+from .._checkpoints.policy import CheckpointPolicy
 from .submission import DEFERRED, HELD, QUEUED, RESERVED, Jobs, JobState, Submission
 from .worker import Worker
 

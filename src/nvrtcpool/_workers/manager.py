@@ -12,17 +12,17 @@ from nvrtcpool_worker.common import wire
 from .._base import room
 from .._base.errors import Error, PoolClosed
 from .._base.loop import Respond
-from .._base.machine import free_descriptors, usable_memory
 from .._base.threads import survive
 from .._cache import Claims, Locks, Table
+from .._checkpoints.checkpoint_set import POOL_KEEPS_SECONDS, CheckpointSet
+from .._checkpoints.outline import outline_of
+from .._checkpoints.policy import CheckpointPolicy
 from .._cuda.toolkit import Library
 from .._model.outcomes import Stats
 from .._resolve.memory import MemoryLimit
-from .._resolve.outline import outline_of
+from .._system.machine import free_descriptors, usable_memory
 from . import snapshot
 from .backend import Backend
-from .checkpoint_policy import CheckpointPolicy
-from .checkpoint_set import POOL_KEEPS_SECONDS, CheckpointSet
 from .dispatcher import Dispatcher
 from .local_jobs import LocalJobs
 from .monitor import Monitor

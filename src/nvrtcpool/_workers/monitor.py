@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.printed import readable, reports_no_memory
 
-from .checkpoint import Checkpoint
-from .checkpoint_set import CheckpointSet
+from .._checkpoints.checkpoint import Checkpoint
+from .._checkpoints.checkpoint_set import CheckpointSet
 from .local_jobs import LocalJobs
 from .scheduler import Scheduler
 from .spawner import Spawner

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from .._checkpoints.checkpoint import Checkpoint
 from .._model.outcomes import WorkerStats
 from .._resolve.resolver import ResolvedJob
 from .account import Span
-from .checkpoint import Checkpoint
 from .submission import RUNNING, JobState, Submission
 from .worker import WorkerState
 from .worker_set import WorkerSet

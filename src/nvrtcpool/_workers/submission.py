@@ -14,7 +14,7 @@ from nvrtcpool_worker.common.wire import Result
 
 from .._base.errors import Error
 from .._cache import Claim, Verdict
-from .._resolve.outline import Outline
+from .._checkpoints.outline import Outline
 from .._resolve.resolver import ResolvedJob
 from .account import Account
 from .queue import JobQueue, Lane

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from nvrtcpool_worker.common import wire
 
-from .._base import syscalls
 from .._base.threads import unpatched
+from .._checkpoints.checkpoint import Checkpoint
 from .._cuda.toolkit import Library
+from .._system import syscalls
+from .._system.process import Process
 from .account import Span
-from .checkpoint import Checkpoint
-from .process import Process
 from .queue import Lane
 from .submission import Cause, Submission
 

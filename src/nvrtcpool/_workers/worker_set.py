@@ -11,15 +11,15 @@ from pathlib import Path
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.printed import readable
 
-from .._base import syscalls
 from .._base.errors import Error, NvrtcUnavailable, WorkerStartError
 from .._base.loop import Loop
-from .._base.machine import worker_python
 from .._base.threads import unpatched
+from .._checkpoints.checkpoint import Checkpoint
 from .._cuda.toolkit import INSTALL_NVRTC, Library
 from .._resolve.memory import MemoryLimit
-from .checkpoint import Checkpoint
-from .process import Process
+from .._system import syscalls
+from .._system.machine import worker_python
+from .._system.process import Process
 from .submission import Cause
 from .worker import Fault, Worker, WorkerState
 

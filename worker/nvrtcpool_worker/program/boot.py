@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 class _Importer:
     def __init__(self, modules: dict[str, tuple[bytes, bytes]], bytecode_fits: bool) -> None:
         self._modules, self._bytecode_fits = modules, bytecode_fits
+        self._packages = {name.rpartition(".")[0] for name in modules}
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in self._modules:
             return None
-        return ModuleSpec(name, self, is_package=name.count(".") < 2)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=name in self._packages)  # type: ignore[arg-type]
 
     def create_module(self, _: ModuleSpec) -> None:
         return None

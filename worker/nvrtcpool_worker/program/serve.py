@@ -3,7 +3,7 @@
 import os
 
 from ..common import environment, printed, wire
-from . import channel, process
+from . import channel, system
 from .compiler import Compiler
 from .nvrtc import LibraryError, Nvrtc
 
@@ -16,7 +16,7 @@ _SWOLLEN_IN_BURST = 512 << 20
 
 def main(allocation_cap: str, library: str, builtins: str, *variables: str) -> None:
     """The `variables` are names and values in turn."""
-    process.prepare(int(allocation_cap))
+    system.prepare(int(allocation_cap))
     environment.adopt(dict(zip(variables[::2], variables[1::2], strict=True)))
     try:
         nvrtc = Nvrtc(library, builtins)
@@ -34,7 +34,7 @@ def main(allocation_cap: str, library: str, builtins: str, *variables: str) -> N
         if nvrtc.counts_calls and _may_have_counted_calls(answer):
             return
         del request, answer
-        if process.holds_more_than(_SWOLLEN_IN_BURST) and _stays_swollen():
+        if system.holds_more_than(_SWOLLEN_IN_BURST) and _stays_swollen():
             return
 
 
@@ -44,7 +44,7 @@ def _answer(nvrtc: Nvrtc, compiler: Compiler, request: wire.Message) -> wire.Res
 
         return link(request)
     if isinstance(request, wire.Park):
-        from .checkpoint import Checkpoint
+        from .checkpoint.parking import Checkpoint
 
         return Checkpoint(nvrtc, request).park()
     assert isinstance(request, wire.Compile)
@@ -79,5 +79,5 @@ def _next_request() -> wire.Message | None:
 
 
 def _stays_swollen() -> bool:
-    process.trim()
-    return process.holds_more_than(_SWOLLEN)
+    system.trim()
+    return system.holds_more_than(_SWOLLEN)

@@ -1,1 +1,0 @@
-"""A saved failure, and a job's files in another place."""

@@ -1,0 +1,73 @@
+"""Digests of all that a job's failure could depend on, by which a sweep knows whether an old failure still stands."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from nvrtcpool_worker.common import files, printed, wire
+
+from .._base.errors import ConfigError
+from .._model.errors import CompileError
+from .._model.job import Job
+from .._pool.config import PoolConfig
+from .._pool.reproducer import Reproducer
+from . import snapshot
+
+_SEARCHES_KEPT = 16
+
+
+class _Headers(NamedTuple):
+    digest: bytes
+    by_path: Mapping[str, bytes]  # the digest of each path that was looked at, whether or not a file is there
+
+
+class Fingerprints:
+    """For one sweep. A job that the pool would refuse has no fingerprint."""
+
+    def __init__(self, config: PoolConfig) -> None:
+        self._config = config
+        self._first_seen = lru_cache(_SEARCHES_KEPT)(_look)
+
+    def of(self, job: Job) -> str | None:
+        """With its headers as they were when this sweep first looked."""
+        return self._of(job, self._first_seen)[0]
+
+    def after(self, job: Job, error: CompileError) -> str | None:
+        """As `of`, unless the compile met other headers: ones that were edited since, or that the search misses."""
+        known, missing = error._reproducer, printed.missing_header(error.log)
+        if not (isinstance(known, Reproducer) and isinstance(request := known.request, wire.Compile)):
+            return None
+        # To search again takes a tenth of a second for CUTLASS. To look at the files that were read takes far less.
+        fingerprint, seen = self._of(job, _look if missing or known.read is None else self._first_seen)
+        if missing and not any(f"/{path}".endswith(os.path.normpath(f"/{missing}")) for path in seen):
+            return None
+        for path in known.read or ():
+            digest = None if path in request.headers else files.look(os.path.join(request.directory, path))[0]
+            if digest and digest != seen.get(os.path.normpath(path)):
+                return None
+        return fingerprint
+
+    def _of(self, job: Job, look: Callable[[snapshot.Search], _Headers]) -> tuple[str | None, Mapping[str, bytes]]:
+        try:
+            resolved = self._config.resolver.resolve(job)
+            request, nvrtc = resolved.request, resolved.toolkit.nvrtc
+            assert isinstance(request, wire.Compile)
+            headers = look(snapshot.Search.of(request))
+        except (ConfigError, OSError):
+            return None, {}
+        parts = (
+            (request.source, request.name, sorted(request.headers.items()), request.name_expressions, request.flags),
+            (resolved.timeout, resolved.memory_limit, resolved.fallbacks, resolved.settings.ptx_version),
+            (self._config.keys.digests(nvrtc) if nvrtc.path else None, headers.digest),
+        )
+        digest = hashlib.sha256(wire.pack(parts)).hexdigest()
+        # A spreadsheet could take bare digits for a number.
+        return f"f{digest[:15]}", headers.by_path
+
+
+def _look(search: snapshot.Search) -> _Headers:
+    looked_at = sorted(snapshot.take(search).looked_at.items())
+    by_path = {os.path.normpath(path): digest for path, digest in looked_at}
+    return _Headers(hashlib.sha256(wire.pack(looked_at)).digest(), by_path)

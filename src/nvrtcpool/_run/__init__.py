@@ -1,0 +1,1 @@
+"""`nvrtcpool run`: starts a command with a preloaded library that sends its compiles to a server."""

@@ -1,0 +1,126 @@
+"""Runs a command so that every NVRTC compile in it, and in its children, goes to a server."""
+
+import os
+import re
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from nvrtcpool_worker.common.files import library_files, temporary_folder
+
+from .._base.errors import ToolUnavailable
+from .._base.threads import log, survive
+from .._cache.libraries import digests_of
+from .._cuda.toolkit import libraries_at_hand
+from .._joblog import writer
+from .._model.outcomes import Stats
+from .._pool.config import PoolConfig
+from .._resolve.overrides import overrides
+from .._server import messages
+from .._server.connection import MAX_PATH_BYTES
+from .._server.dial import ask, greeted
+from .._server.frames import ProtocolError
+from .._server.listener import listening
+from . import shim
+from .command import Command
+
+_MAX_HASHED = 3
+_SOCKET = "socket"
+
+
+class Finished(NamedTuple):
+    status: int  # the command's, negative for a signal
+    counts: Stats
+    loaded_nvrtc: bool  # True unless it is known that no process did
+
+
+def with_own_server(words: Sequence[str], config: PoolConfig, *, counted: bool) -> Finished:
+    """Raises CannotRun. Only the status is of use unless `counted`."""
+    with _private_folder() as folder, _watching_for_nvrtc(counted) as unloaded:
+        if not folder:
+            raise ToolUnavailable("`run` has no folder for its socket: set TMPDIR to a folder with a short path")
+        with listening(folder / _SOCKET) as listener:
+            status, counts = _serve(_start(words, folder / _SOCKET, unloaded), config, listener)
+        return Finished(status, counts, counts != Stats() or not (unloaded and unloaded.exists()))
+
+
+def with_server(words: Sequence[str], path: Path, *, counted: bool) -> Finished:
+    """As `with_own_server`, but the counts are those of all the server's jobs meanwhile."""
+    overrides()  # a bad one is best heard of now
+    # The connection keeps the server from finding itself idle.
+    with greeted(str(path.absolute())) as (connection, hello), _watching_for_nvrtc(counted) as unloaded:
+        if writer.configured_log() and "log" not in hello:
+            log.warning("nvrtcpool: the server on %s is of a release that writes no log: start it again", path)
+
+        def counts(otherwise: Stats) -> Stats:
+            with suppress(OSError, ProtocolError):
+                return messages.read_stats(ask(connection, "stats")) if counted else otherwise
+            return otherwise
+
+        before, status = counts(Stats()), _start(words, path.absolute(), unloaded).wait()
+        after = vars(counts(before))
+        added = Stats(**{name: after[name] - count for name, count in vars(before).items() if name != "workers"})
+        return Finished(status, added, not (unloaded and unloaded.exists()))
+
+
+def _serve(command: Command, config: PoolConfig, listener: socket.socket) -> tuple[int, Stats]:
+    from .._server.server import (
+        Server,  # the command need not wait for this: a compile would wait in the socket's queue
+    )
+
+    try:
+        server = Server(config, listener)
+        (thread := threading.Thread(target=survive, args=[server.serve], name="nvrtcpool-server")).start()
+    except (OSError, RuntimeError):  # the command has started, and can compile for itself
+        listener.close()
+        return command.wait(), Stats()
+    if config.table or config.packs:
+        with suppress(RuntimeError):
+            threading.Thread(target=_hash_libraries, args=[config.keys.cache], daemon=True).start()
+    status, counts = command.wait(), server.engine.stats()
+    server.stop()
+    thread.join()
+    return status, counts
+
+
+def _hash_libraries(cache: Path | None) -> None:
+    """A cache's first job waits 0.1 s for the digest of its NVRTC, unless that was taken while the command started."""
+    with suppress(OSError, MemoryError):
+        for library in list(dict.fromkeys(map(os.path.realpath, libraries_at_hand())))[:_MAX_HASHED]:
+            digests_of(library_files(library), cache)
+
+
+def _start(words: Sequence[str], server: Path, unloaded: Path | None) -> Command:
+    """Ours comes last, since a sanitizer or an allocator that is preloaded must stay first."""
+    library, preloaded = str(shim.install()), os.environ.get("LD_PRELOAD", "")
+    if library not in re.split("[ :]", preloaded):
+        preloaded = f"{preloaded}:{library}" if preloaded else library
+    variables = {"LD_PRELOAD": preloaded, "NVRTCPOOL_SERVER": server, "NVRTCPOOL_UNLOADED": unloaded}
+    variables |= {writer.VARIABLE: writer.configured_log(), writer.IN_OUTPUT: os.environ.get(writer.IN_OUTPUT)}
+    return Command(words, {name: str(value) for name, value in variables.items() if value})
+
+
+def _watching_for_nvrtc(wanted: bool) -> AbstractContextManager[Path | None]:
+    """An empty folder, which the stand-in removes when a process loads libnvrtc."""
+    return _private_folder() if wanted else nullcontext()
+
+
+@contextmanager
+def _private_folder() -> Iterator[Path | None]:
+    """A new folder that only we can enter, with a path that is short enough for a socket. None if there can be none."""
+    for parent in (temporary_folder(), "/tmp", "/var/tmp", "/dev/shm"):
+        if len(os.fsencode((folder := Path(parent, f"nvrtcpool-{os.urandom(6).hex()}")) / _SOCKET)) <= MAX_PATH_BYTES:
+            with suppress(OSError):
+                folder.mkdir(0o700)
+                break
+    else:
+        yield None
+        return
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()

@@ -1,0 +1,1 @@
+"""The server that shares one pool among many processes, its protocol, and its client."""

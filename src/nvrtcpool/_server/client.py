@@ -1,0 +1,168 @@
+"""A pool whose backend is a server. Jobs are resolved here, and results are built here; the rest is the server's."""
+
+import dataclasses
+import os
+import select
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from nvrtcpool_worker.common import wire
+
+from .._base.errors import ConfigError, Error, WorkerStartError
+from .._base.loop import Respond
+from .._model.job import Job, StrPath
+from .._model.outcomes import Outcome, Stats
+from .._pool.config import PoolConfig
+from .._pool.local import PoolWithWorkers
+from .._system import per_process
+from .._workers.backend import Backend
+from .._workers.submission import RUNNING, Jobs, Submission
+from . import frames, messages
+from .connection import Connection
+from .dial import dial, greeted
+from .frames import Message, ProtocolError
+
+_DEFAULTS = ("arch", "options", "include_dirs", "headers", "timeout", "accelerate", "std_headers", "fallbacks")
+
+
+def connect(address: StrPath | None = None, **defaults: Any) -> "ConnectedPool":
+    """A pool whose jobs run in a server (`nvrtcpool serve`). Closing it leaves the server running.
+
+    Args:
+        address: The path of the server's socket. By default NVRTCPOOL_SERVER.
+        defaults: The arguments of `Pool` that describe jobs: arch, options, include_dirs, headers, accelerate,
+            and timeout, std_headers and fallbacks, which are by default the server's.
+    """
+    if unknown := defaults.keys() - _DEFAULTS:
+        raise ConfigError(
+            f"connect takes {', '.join(_DEFAULTS)}, and not {min(unknown)}: that is for the server to set"
+        )
+    if not (path := address or os.environ.get("NVRTCPOOL_SERVER")):
+        raise ConfigError("connect needs the path of the server's socket, as its argument or in NVRTCPOOL_SERVER")
+    with greeted(path := os.path.abspath(path)) as (_, hello):
+        return ConnectedPool(path, hello, defaults)
+
+
+class ConnectedPool(PoolWithWorkers):
+    def __init__(self, path: str, hello: Message, defaults: dict[str, Any]) -> None:
+        if not (library := hello.text("library")):
+            raise ConfigError(f"the server on {path} has no NVRTC of its own: start it with NVRTC_PATH")
+        timeout = hello.number("timeout", float) if "timeout" in hello else None
+        theirs: dict[str, Any] = {"timeout": timeout, "fallbacks": messages.read_fallbacks(hello)}
+        theirs["std_headers"] = bool(hello.number("std_headers", int))
+        config = PoolConfig(cache=False, nvrtc=library, **theirs | defaults)
+        config.resolver.toolkit = config.resolver.toolkit._replace(include_dirs=hello.texts("include_dir"))
+        if config.resolver.log_files == (hello.text("log", ""),):  # the server writes our lines, even if we are killed
+            config.resolver.log_files = ()
+        super().__init__(config, partial(Remote, path, hello.number("workers", int), library))
+        self._tells_dependencies = "dependencies" in hello
+        self.stats()  # which connects: a server must not find itself idle under an open pool
+
+    def pack(
+        self, jobs: Iterable[str | bytes | Job], path: StrPath, *, archs: Iterable[str | int] | None = None
+    ) -> list[Outcome]:
+        if not self._tells_dependencies:
+            raise ConfigError("the server is of a release that cannot build packs: start it again")
+        return super().pack(jobs, path, archs=archs)
+
+
+class Remote(Backend):
+    """Its thread owns the connection, which is made when there is something to send. It never waits for the server."""
+
+    name = "client"
+    runs_fallbacks = True
+
+    def __init__(self, path: str, width: int, library: str) -> None:
+        super().__init__(width, Jobs())
+        self._path, self._library = path, library
+        self._connection: Connection | None = None
+        self._awaited: dict[int, Submission | Respond[Message]] = {}
+        self._last_stats = Stats()
+
+    def submit(self, submission: Submission) -> None:
+        submission.account.miss = "the server did not say"
+        super().submit(submission)
+
+    def stats(self) -> Stats:
+        with suppress(Error):  # a server that has gone has no workers
+            self._last_stats = messages.read_stats(self.request(partial(self._send, "stats", ())))
+            return self._last_stats
+        return dataclasses.replace(self._last_stats, workers=())
+
+    def is_warm(self, count: int) -> bool:
+        return count == 1 and bool(self.hellos)
+
+    def warm(self, count: int, respond: Respond[object]) -> None:
+        self._send("warm", [("workers", count)], respond)
+
+    def _set_paused(self, paused: bool, respond: Respond[object]) -> None:
+        if paused or self._connection:
+            self._send("pause" if paused else "resume", (), respond)
+        else:
+            respond(None)
+
+    def _accept(self, job: Submission) -> None:
+        self._jobs.move(job, RUNNING)
+        kind = "link" if isinstance(job.job.request, wire.Link) else "compile"
+        job.at = self._send(kind, messages.submission_fields(job), job)
+
+    def _withdraw(self, job: Submission) -> None:
+        if isinstance(number := job.at, int) and number in self._awaited and self._connection:
+            del self._awaited[number]
+            self._connection.queue(frames.encode("cancel", [("id", number)]))
+        super()._withdraw(job)
+
+    def _send(self, kind: str, fields: Iterable[tuple[str, object]], waiter: Submission | Respond[Message]) -> int:
+        self._awaited[number := next(self._numbers)] = waiter
+        try:
+            self._connection = self._connection or dial(self._path)
+        except Error as error:
+            self._disconnect(error)
+        else:
+            self._connection.queue(frames.encode(kind, [("id", number), *fields]))
+        return number
+
+    def _step(self) -> None:
+        self._exchange(select.POLLOUT)
+        if self._connection:
+            wanted = select.POLLIN | select.POLLOUT * bool(self._connection.unsent)
+            self.watch(self._connection.socket.fileno(), wanted, self._exchange)
+        self._jobs.deliver()
+
+    def _exchange(self, event: int) -> None:
+        if self._connection is None:
+            return
+        try:
+            self._connection.flush()
+            for message in self._connection.receive() if event & ~select.POLLOUT else ():
+                if message.kind == "hello":
+                    continue
+                if message.kind != "reply":
+                    raise ProtocolError(message.text("error", "it sent no reply"))
+                if hello := messages.read_hello(message):
+                    self.hellos[self._library] = hello
+                if isinstance(waiter := self._awaited.get(number := message.number("id", int)), Submission):
+                    messages.read_account(message, waiter.account)
+                    self._jobs.end(waiter, messages.read_reply(message))
+                elif waiter:
+                    waiter(messages.read_error(message) if "error" in message else message)
+                self._awaited.pop(number, None)
+        except (OSError, ProtocolError) as error:
+            self._disconnect(WorkerStartError(f"the server on {self._path} was lost ({error}): start it again"))
+
+    def _disconnect(self, error: Error, *, fail_jobs: bool = True) -> None:
+        if self._connection:
+            self.unwatch(self._connection.socket.fileno())
+            per_process.close(self._connection.socket.detach())
+        awaited, self._awaited, self._connection = self._awaited, {}, None
+        for waiter in awaited.values():
+            if not isinstance(waiter, Submission):
+                waiter(error)
+        for job in list(self._jobs.unfinished) if fail_jobs else ():
+            self._jobs.end(job, error)
+
+    def _finish(self) -> None:
+        self._disconnect(self.why_closed(), fail_jobs=False)
+        super()._finish()

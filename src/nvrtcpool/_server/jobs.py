@@ -1,0 +1,135 @@
+"""A client's job as the server sees it. The client has merged its options, but perhaps not its overrides."""
+
+import os
+import time
+from contextlib import suppress
+from functools import lru_cache
+
+from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.environment import recorded_path
+from nvrtcpool_worker.common.files import identity
+from nvrtcpool_worker.common.flag_table import LINK
+from nvrtcpool_worker.common.flags import spell, values
+
+from .._base.errors import ConfigError, Error
+from .._base.text import MAX_TEXT_BYTES
+from .._cuda.toolkit import Library, Toolkit
+from .._joblog import writer
+from .._pool.config import PoolConfig
+from .._pool.fallbacks import checked_fallbacks
+from .._pool.results import fallback_warning, to_result
+from .._resolve import overrides
+from .._resolve.headers import with_kept_sources
+from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, check_words
+from .._resolve.settings import Settings, lane, read_merged
+from .._workers.submission import Death, Reply
+from . import messages
+from .elsewhere import check_same_here
+from .frames import Message, ProtocolError
+
+_OWN_FAILURES: dict[str | None, str] = {
+    wire.NO_BUILTINS: "the server cannot load libnvrtc-builtins",
+    wire.LIBRARY_REPLACED: "libnvrtc has been replaced on disk",
+    wire.REPLY_TOO_LARGE: "the result is too large to send",
+}
+
+
+def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
+    ours = config.resolver
+    if (timeout := message.number("timeout", float, ours.timeout)) <= 0:
+        raise ProtocolError("the timeout is not positive")
+    request = messages.read_request(message, ours.toolkit.include_dirs, config.arguments["std_headers"])
+    variables = {name: wire.from_c(value) for name, value in message.pairs("variable_name", "variable")}
+    check_words(tuple(variables.values()))
+    toolkit = _toolkit(message, ours.toolkit).under(variables)
+    overridden = tuple(overrides.read(variables).items())
+    flags, arch, settings = _read_flags(request.flags, overridden, isinstance(request, wire.Link))
+    log_files = _log_files(message, ours.log_files, variables.get(writer.VARIABLE))
+    if isinstance(request, wire.Link):
+        check_words((_path(message, "linker"), request.device_runtime))
+        return ResolvedJob(request, arch, timeout, settings, toolkit, (), ours.limit, client, log_files)
+    check_words((request.name, *flags, *request.name_expressions, *request.headers))
+    if len(request.source) + sum(map(len, request.headers.values())) > MAX_TEXT_BYTES:
+        raise ConfigError(f"the source and headers are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    for_pack = bool(config.recorder or message.number("dependencies", int, 0))
+    track, pch = (ours.track or for_pack) and settings.cacheable, settings.asks_for_pch and request.accelerate
+    request = request._replace(flags=flags, track=track, submitted_ns=time.time_ns(), pch=pch)
+    check_same_here(request, message.text("view", ""))
+    directory = _path(message, "directory")
+    if settings.records_paths:
+        request = request._replace(directory=recorded_path(directory, variables))
+    if settings.has_lines and (folder := variables.get("NVRTCPOOL_KEEP_SOURCES")):
+        request = with_kept_sources(request, os.path.join(directory, os.path.expanduser(folder)))
+    fallbacks = checked_fallbacks(messages.read_fallbacks(message)) if "fallback" in message else ours.fallbacks
+    return ResolvedJob(request, arch, timeout, settings, toolkit, fallbacks, ours.limit, client, log_files, for_pack)
+
+
+def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Reply:
+    """To a program that thinks it is calling NVRTC, a death is a failed compile, and the log says the rest.
+
+    A failure that may be the server's own is an error, on which the program compiles for itself.
+    """
+    if not (isinstance(job.request, wire.Compile) and job.request.verbatim and isinstance(reply, (wire.Result, Death))):
+        return reply
+    if isinstance(reply, Death) and not reply.seconds:
+        return Error("the server's workers die before they start on a job")
+    if isinstance(reply, wire.Result) and reply.status in _OWN_FAILURES:
+        return Error(_OWN_FAILURES[reply.status])
+    if isinstance(reply, Death) or reply.status == wire.OUT_OF_MEMORY:
+        log = f"{job.name}: error: {to_result(None, job, reply, hello)}\n\0".encode(errors="replace")
+        return wire.Result("NVRTC_ERROR_COMPILATION", "", {"log": log, "ptx": b"\0", "died": b"1"}, {}, reply.seconds)
+    if reply.fallback and not reply.cached:
+        warning = f"nvrtcpool: {fallback_warning(job, reply.fallback)}\n".encode(errors="replace")
+        return reply._replace(outputs=reply.outputs | {"printed": reply.outputs.get("printed", b"") + warning})
+    return reply
+
+
+def _log_files(message: Message, ours: tuple[str, ...], asked_for: str | None) -> tuple[str, ...]:
+    """A program under `run` cannot write a log without waiting for the disk, so we write its log too."""
+    if not asked_for:
+        return ours
+    check_words((path := os.path.join(message.text("directory", "/"), os.path.expanduser(asked_for)),))
+    return tuple({*ours, os.path.normpath(path)})
+
+
+def _toolkit(message: Message, ours: Toolkit) -> Toolkit:
+    """The library is looked at anew for each job, since it may have been upgraded in place."""
+    if not message.text("library", ""):
+        if not ours.library:
+            raise ConfigError("this server has no NVRTC of its own: start it with NVRTC_PATH")
+        return ours._replace(nvrtc=Library.at(ours.library))
+    library = _path(message, "library")
+    builtins = _path(message, "builtins") if "builtins" in message else ""
+    with suppress(OSError):
+        if builtins:
+            return _with_builtins(library, builtins, identity(library, builtins, os.path.dirname(library)))
+    return Toolkit(Library.at(library, builtins))
+
+
+@lru_cache(maxsize=16)
+def _with_builtins(library: str, builtins: str, _identity: tuple[int, ...]) -> Toolkit:
+    """The builtins that a worker would choose anyway need no workers and cache entries of their own."""
+    usual = os.path.join(
+        os.path.dirname(os.path.realpath(library)), ".".join(os.path.basename(builtins).split(".")[:4])
+    )
+    return Toolkit(Library.at(library, "" if os.path.exists(usual) and os.path.samefile(usual, builtins) else builtins))
+
+
+def _path(message: Message, field: str) -> str:
+    check_words((path := message.text(field),))
+    if not os.path.isabs(path):
+        raise ConfigError(f"the {field} must be absolute, and {path!r:.200} is not")
+    with suppress(OSError):
+        if f"{field}_inode" not in message or os.stat(path).st_ino == message.number(f"{field}_inode", int):
+            return path
+    raise ConfigError(f"{path} has been replaced, or is another file for the server")
+
+
+@lru_cache(maxsize=256)
+def _read_flags(
+    words: tuple[str, ...], overridden: tuple[tuple[str, object], ...], is_link: bool
+) -> tuple[tuple[str, ...], str, Settings]:
+    check_words(words)
+    flags, settings = read_merged(words, dict(overridden))
+    arch = [DEFAULT_ARCH, *values(flags, "gpu-architecture")][-1]
+    return spell(flags), arch, settings._replace(lane=lane(flags, LINK)) if is_link else settings

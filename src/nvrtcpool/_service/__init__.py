@@ -1,1 +1,0 @@
-"""One pool on a Unix socket: its server, its client, and `run`, which makes any program a client."""

@@ -1,0 +1,129 @@
+"""How much of this machine the process may use, and where its files go."""
+
+import ctypes
+import errno
+import math
+import os
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+from .._base.errors import ConfigError
+
+_libc = ctypes.PyDLL("libc.so.6")
+
+
+def process_cpus() -> set[int]:
+    """The CPUs on which any of our threads may run. Each thread has its own affinity, and OpenMP pins each to one."""
+    cpus = os.sched_getaffinity(0)
+    if len(cpus) != os.cpu_count():
+        with suppress(OSError):
+            for thread in os.listdir("/proc/self/task"):
+                with suppress(ProcessLookupError):
+                    cpus |= os.sched_getaffinity(int(thread))
+    return cpus
+
+
+def unpin(task: int = 0) -> None:
+    """Gives a new thread or child the CPUs of the whole process, in place of those of the thread that started it."""
+    with suppress(OSError):  # a sandbox may forbid it
+        os.sched_setaffinity(task, process_cpus())
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    cpus = len(process_cpus())
+    for group in _control_groups("cpu", root):
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(words) == 2 and all(word.isdigit() for word in words):
+            cpus = min(cpus, math.ceil(int(words[0]) / int(words[1])))
+    return max(cpus, 1)
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = map(_memory_limit, _control_groups("memory", root))
+    return min([memory, *(limit for limit in limits if limit is not None)])
+
+
+def memory_is_short(root: Path = Path("/")) -> bool:
+    """Whether the machine, or a control group of ours, has less than a tenth left. Cached files count as free."""
+    sizes = _figures(root / "proc/meminfo")
+    if sizes.get("MemAvailable:", math.inf) < sizes.get("MemTotal:", 0) / 10:
+        return True
+    for group in _control_groups("memory", root):
+        limit, sizes = _memory_limit(group), _figures(group / "memory.stat")
+        if limit is not None and sizes.get("anon", sizes.get("total_rss", 0)) > 0.9 * limit:
+            return True
+    return False
+
+
+def free_descriptors() -> int:
+    try:
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
+    except OSError:
+        return 0
+
+
+def lacks_descriptors(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
+def kernel_user() -> int:
+    """Our effective user as the kernel knows it. fakeroot preloads another `geteuid`, so this calls libc's own."""
+    return ctypes.c_uint(_libc.geteuid()).value
+
+
+def worker_python() -> str:
+    return os.environ.get("NVRTCPOOL_PYTHON") or sys.executable or ""
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("NVRTCPOOL_CACHE_DIR"):
+        return absolute(folder)
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return absolute(base if os.path.isabs(base) else "~/.cache") / "nvrtcpool"
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(os.path.expanduser(path)).absolute()
+    except OSError:
+        raise ConfigError(f"{path} is relative, and the working directory has been deleted") from None
+
+
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    """Our group and its ancestors, in both versions of the hierarchy. All of their limits apply."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers or controller in controllers.split(","):
+            group, top = Path(path.lstrip("/")), root / "sys/fs/cgroup"
+            for mount in _mounts_of(controller, top) if controllers else [top]:
+                yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _mounts_of(controller: str, top: Path) -> list[Path]:
+    """Version 1 names a hierarchy's folder after its controllers, in an order that need not be the kernel's."""
+    with suppress(OSError):
+        return [mount for mount in top.iterdir() if controller in mount.name.split(",")]
+    return []
+
+
+def _memory_limit(group: Path) -> int | None:
+    """The size at which the kernel kills the group's processes, or all but stops them."""
+    words = (word for name in ("max", "high", "limit_in_bytes") for word in _words(group / f"memory.{name}"))
+    return min((int(word) for word in words if word.isdigit()), default=None)
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in pairwise(_words(path)) if value.isdigit()}
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except (OSError, ValueError):
+        return []

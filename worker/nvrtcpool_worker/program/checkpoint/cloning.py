@@ -1,0 +1,70 @@
+"""Copies a worker: into a fork for each job, or into a child that only finds something out."""
+
+import _socket
+import os
+import struct
+from contextlib import suppress
+from typing import NoReturn
+
+from ...common import linux
+from ...common.wire import REPLY_FD, REQUEST_FD, from_c, to_c
+from .. import system
+
+_SIGCHLD, _CLONE_PARENT = 17, 0x8000
+_DESCRIPTORS = struct.Struct("3i")
+
+
+class Scout:
+    """A child that reports a text to its parent. Making one returns in both processes."""
+
+    def __init__(self) -> None:
+        parent, (self._reader, self._writer) = os.getpid(), os.pipe()
+        self._pid = os.fork()
+        self.is_child = self._pid == 0
+        if self.is_child:
+            system.die_with(parent)
+        else:
+            os.close(self._writer)
+
+    def report(self, text: str) -> NoReturn:
+        with open(self._writer, "wb") as pipe:
+            pipe.write(to_c(text))
+        os._exit(0)
+
+    def wait(self) -> str:
+        """Its report, which is empty if it has died."""
+        with open(self._reader, "rb") as pipe:
+            text = from_c(pipe.read())
+        os.waitpid(self._pid, 0)
+        return text
+
+
+def can_fork() -> bool:
+    """A fork would lose other threads, and share the position in any file that NVRTC holds open."""
+    return len(os.listdir("/proc/self/task")) == 1 and len(os.listdir("/proc/self/fd")) == REPLY_FD + 2
+
+
+def fork_on_request() -> None:
+    """Returns only in a fork, which then has the channel and the capture that came with its request.
+
+    A fork is the child of the pool's thread, like any worker. So the pool learns its exit status, it dies with the
+    host, and it does not depend on this process.
+    """
+    host, requests = os.getppid(), _socket.socket(fileno=REQUEST_FD)
+    while rights := requests.recvmsg(1, _socket.CMSG_SPACE(_DESCRIPTORS.size))[1]:
+        descriptors = _DESCRIPTORS.unpack(rights[0][2])
+        child = None
+        with suppress(OSError):
+            child = linux.system_call("clone", _CLONE_PARENT | _SIGCHLD, 0, 0, 0, 0)
+        if child == 0:
+            system.die_with(host)
+            os.setpgid(0, 0)
+            requests.detach()
+            for descriptor, target in zip(descriptors, (REQUEST_FD, REPLY_FD, 2), strict=True):
+                os.dup2(descriptor, target)
+                os.close(descriptor)
+            os.dup2(2, 1)
+            return
+        for descriptor in descriptors:  # if there is no fork, this tells the pool
+            os.close(descriptor)
+    os._exit(0)

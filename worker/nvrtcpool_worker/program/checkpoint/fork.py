@@ -1,0 +1,141 @@
+"""A fork of a checkpoint. It takes one job, lets the compile go on with that job's remainder, and exits.
+
+Wherever the result might not be a plain compile's, the fork declines, and the pool compiles the job plainly.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from resource import RUSAGE_SELF, getrusage
+from typing import NamedTuple, NoReturn
+
+from ...common import environment, files, scanner, wire
+from ...common.flags import parse
+from ...common.wire import Compile, Declined, to_c
+from .. import channel, dependencies
+from ..attempt import Attempt
+from . import renaming, traps
+from .pages import WrittenPages
+from .texts import Texts, slots_for
+
+CHANGED = "a header has changed"
+
+
+class ParsedPrefix(NamedTuple):
+    """What a checkpoint has found out for its forks."""
+
+    stub: Compile
+    cut: int
+    header: str | None  # the swept header at which it stopped, if that came before the cut
+    swept: tuple[str, ...]
+    printed: bytes  # the include trace so far
+    read: set[str]
+    dependencies: tuple[wire.Dependency, ...]
+    names_told: set[str]  # by its headers
+    line: int = 0  # the number that NVRTC gives the line after the cut, if a probe has asked
+
+
+def resume(parsed: ParsedPrefix, texts: Texts, pages: WrittenPages) -> Callable[[Attempt], NoReturn]:
+    """Waits for a job, and writes its texts. Returns what to call when the compile has ended."""
+    channel.send(wire.Forked(os.getpid()))
+    while isinstance(job := channel.receive(), wire.Prefault):
+        pages.copy(interrupted=lambda: channel.has_request(0))
+    if not isinstance(job, Compile):
+        os._exit(0)
+    channel.send_started()
+    fork = _Fork(parsed, pages, job)
+    if declined := fork.begin(texts):
+        _end(declined)
+    return lambda done: _end(fork.reply(done))
+
+
+def header_text(job: Compile, path: str) -> bytes:
+    """The text of a header that a compile has read. Empty if it is gone, which the list of dependencies notices."""
+    if path in job.headers:
+        return job.headers[path]
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return file.read(os.fstat(file.fileno()).st_size)
+    except (OSError, ValueError):
+        return b""
+
+
+class _Fork:
+    def __init__(self, parsed: ParsedPrefix, pages: WrittenPages, job: Compile) -> None:
+        self._parsed, self._pages, self._job = parsed, pages, job
+        self._start, self._start_at, self._usage_at_start = time.perf_counter(), time.time(), getrusage(RUSAGE_SELF)
+        self._split = traps.split(job, parsed.cut, parsed.swept, parsed.line)
+        self._is_renamed = job.name != parsed.stub.name
+
+    def begin(self, texts: Texts) -> Declined | None:
+        job, parsed, split = self._job, self._parsed, self._split
+        try:
+            environment.enter(job.directory)
+        except OSError:
+            return Declined(CHANGED, transient=True)
+        self._began = dependencies.start_clock(job)
+        if not files.unchanged(parsed.dependencies, job.directory):
+            return Declined(CHANGED, transient=True)
+        if split.stub._replace(name=parsed.stub.name if split.is_portable else job.name) != parsed.stub:
+            return Declined("it differs from the checkpoint's jobs before the cut")
+        if self._is_renamed and (declined := renaming.obstacle(parsed.names_told, parsed.stub.name, job.name)):
+            return declined
+        if split.opening and scanner.blanked(scanner.spliced(split.remainder)).lstrip().startswith(b"("):
+            return Declined("a parenthesis follows the cut, and may call a macro", parsed.swept, is_doubt=True)
+        if split.opening and scanner.has_line_markers(job.source):  # after our #line, NVRTC would quote wrong lines
+            return Declined("it has line markers, and the checkpoint's jobs have none")
+        self._pages.copy()
+        os.write(2, parsed.printed)
+        try:
+            texts.fill(split.opening + split.remainder, job)
+        except OSError as error:
+            return Declined(f"its remainder could not be written: {error}")
+        return None
+
+    def reply(self, done: Attempt) -> wire.Result | Declined:
+        job, split = self._job, self._split
+        if declined := self._reason_to_recompile(done):
+            return declined
+        result = renaming.renamed(done.result, self._parsed.stub.name, job.name) if self._is_renamed else done.result
+        if isinstance(result, Declined):
+            return result
+        if not result.status:
+            self._pages.note()
+        listed = dependencies.of_attempt(job, parse(job.flags), done, self._began) if job.track else None
+        names, slots, header = result.lowered_names, slots_for(job.name_expressions), self._parsed.header
+        line = job.source.count(b"\n") - split.remainder.count(b"\n")
+        place = f"after line {line}" if line else "after the pre-included headers"
+        return result._replace(
+            lowered_names={each: names[slots[each]] for each in job.name_expressions if names},
+            seconds=time.perf_counter() - self._start,
+            dependencies=listed,
+            method="checkpoint",
+            explanation=f"forked at the header {header}" if header else f"forked {place}",
+            parse_seconds=done.parsed_at - self._start_at,
+            system_seconds=getrusage(RUSAGE_SELF).ru_stime - self._usage_at_start.ru_stime,
+        )
+
+    def _reason_to_recompile(self, done: Attempt) -> Declined | None:
+        job, parsed, split, log = self._job, self._parsed, self._split, done.result.log
+        if used := traps.sprung(log, parsed.swept):  # the warning would say where the macro was defined
+            macro, file = next(iter(used.items()))
+            return Declined(f"{job.name if file == traps.PREFIX_NAME else file} redefines the macro {macro}", (*used,))
+        if traps.PREFIX_NAME in log or to_c(traps.PREFIX_NAME) in done.result.outputs.get("ptx", b""):
+            return Declined("its messages point at a line before the cut", (wire.NAME,))
+        if split.opening and any(mark in log for mark in traps.MARKS):
+            return Declined("a checkpoint would have changed its messages")
+        read = {path for _, path in done.read}
+        if job.name in read and split.opening:
+            return Declined("it includes itself")
+        later = {path: header_text(job, path) for path in read - parsed.read}
+        if late := next((path for path, text in later.items() if scanner.is_volatile(text)), None):
+            return Declined(f"{late} depends on the clock or on #embed")  # NVRTC read the clock before the cut
+        if self._is_renamed:
+            told, old = parsed.names_told | renaming.names_told(later, job), parsed.stub.name
+            return renaming.obstacle(told, old, job.name) or renaming.folder_obstacle(told, old, job, done.read)
+        return None
+
+
+def _end(reply: wire.Result | Declined) -> NoReturn:
+    channel.send_result(reply)
+    os._exit(0)

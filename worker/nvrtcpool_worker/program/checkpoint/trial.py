@@ -1,0 +1,42 @@
+"""Tries one tiny fork, to learn whether checkpoints are exact with this NVRTC on this system."""
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from ...common.wire import Compile, Declined
+from ..attempt import attempt
+from ..nvrtc import Nvrtc
+from .cloning import Scout
+from .texts import Texts, headers_of
+
+# Without a kernel that is no template, the symbols would hold the process's id.
+_PREFIX = b"__global__ void e() {}\ntemplate <int N> __global__ void k(int *o) {\n"
+_REMAINDER, _HEADERS = b'#include "h"\n  *o = V + __LINE__;\n}', {"h": b"enum { V = 7 }; int unused;"}
+_JOB = Compile(_PREFIX + _REMAINDER, "k.cu", _HEADERS, ("k<1>",), ("-lineinfo",), (), "/")
+_STUB = _JOB._replace(source=_PREFIX, headers=dict.fromkeys(headers_of(_JOB), b""), name_expressions=("slot",))
+_FAILED = Declined("checkpoints do not work here: a trial fork did not give NVRTC's own result", is_final=True)
+_LOST = Declined("its checkpoint was lost: its trial gave no result", transient=True)
+
+
+def begin(nvrtc: Nvrtc) -> Callable[[], Declined | None]:
+    """Two children compile the job, beside whatever the worker does next. Returns what waits for the verdict."""
+    scouts = _compile_in_a_child(nvrtc, _JOB), _compile_in_a_child(nvrtc, _STUB)
+    return lambda: _LOST if "" in (reports := set(map(Scout.wait, scouts))) else _FAILED if len(reports) > 1 else None
+
+
+def _compile_in_a_child(nvrtc: Nvrtc, job: Compile) -> Scout:
+    def stopped(_: str | None) -> None:
+        if not (fork := Scout()).is_child:
+            os._exit(len(fork.wait()))  # the fork goes on below, and reports in this child's place
+        texts.fill(_REMAINDER, _JOB)
+
+    if (scout := Scout()).is_child:
+        try:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the worker's capture is in use
+            texts = Texts(job, job.headers, stopped)
+            done = attempt(nvrtc, job, traced=False, within=texts.guarding if job is _STUB else nullcontext).result
+            scout.report(repr(job if done.status else (done.log, done.outputs, *done.lowered_names.values())))
+        finally:
+            os._exit(0)
+    return scout
