@@ -1,106 +1,157 @@
-"""Copies of a packed job's files, below a new folder.
+"""Relocates a job: writes its tree below a temporary folder, and points its request at the files there.
 
-Each absolute path gets that folder in front and is otherwise spelled as it was, so a relative path does not change at
-all. NVRTC would show the new paths in `__FILE__`. So a header gets a *label*, a `#line` with its old path, if it is
-always reached by that one path.
+NVRTC shows a file's path in the log and in `__FILE__`. To keep the original path there, a copied file gets a *label*:
+a first line, `#line 1 "path"`. An `#include` of an absolute path would not look below the folder at all. So it gets a
+*redirection*: an in-memory header of that name, which NVRTC finds first, and which includes the copied file.
+
+A copy is exact or approximate.
+
+- An *exact* copy changes as little as it can, so that `ExactCompile` can check that it made no difference. Paths keep
+  their spelling, and so relative paths need the copy's working directory. Links stay links. A file gets a label only if
+  the label is sure to be right. Packs are rebuilt among exact copies, and a Ray node tries an exact copy first.
+- An *approximate* copy is for a job that must be compiled even if its paths show in the result: a bundle's job, or a
+  job on a Ray node that fails the check. The request's paths become absolute, so any working directory will do. Every
+  path is a file with a label.
 """
 
+import os
 import re
 import shutil
 import tempfile
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from nvrtcpool_worker.common import files
+from nvrtcpool_worker.common.flags import parse
+from nvrtcpool_worker.common.scanner import quoted_paths
+from nvrtcpool_worker.common.wire import Compile
 
 from .._base.text import labelled
-from .._cache.entries import flag_that_records_paths
-from .._cache.path_uses import TextOf
-from .._pack.jobs import LeftOut, PackedJob, Tree, reads_another_file
-from .._resolve.resolver import ResolvedJob
-from .relocated import RelocatedTree, redirections
+from .errors import LeftOut, reads_another_file
+from .mirror import Mirror
+from .tree import Tree
 
-_PLAIN_PATH = re.compile(r"/[\w./+@=,~ -]*", re.ASCII)  # which a `#line` gives back unchanged
+_PLAIN_PATH = re.compile(r"/[\w./+@=,~ -]*", re.ASCII)
 
 
 class Copy:
-    """Its folder lasts as long as it does."""
+    """A tree, written below a temporary folder. `close` deletes the folder, and so does garbage collection."""
 
-    def __init__(self, tree: Tree, directory: str, more_folders: Iterable[str], parent: str | None = None) -> None:
-        """Raises OSError and LeftOut."""
-        self.tree, self.root = tree, (root := tempfile.mkdtemp(prefix="nvrtcpool-", dir=parent))
-        weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
-        self._folder = RelocatedTree(Path(root), directory)
-        self.directory = str(self._folder.path_of(""))
-        self.text_of: TextOf = {tree.digests[path]: text for path, text in tree.files.items()}.__getitem__
-        self.redirections = redirections(tree.files.values(), tree.files, root.__add__)
+    def __init__(
+        self, tree: Tree, directory: str, *, exact: bool, more_folders: Iterable[str] = (), parent: str | None = None
+    ) -> None:
+        """Writes the tree of a job whose working directory is `directory`, into a new folder in `parent`.
 
-        firsts = {path: tree.same.get(path, path) for path in tree.files}
-        self._at: dict[Path, str] = {}  # the file that each place stands for, by its first path
+        Raises OSError. An exact copy raises LeftOut if two different files would lie in one place.
+        """
+        root = tempfile.mkdtemp(prefix="nvrtcpool-", dir=parent)
+        self._delete = weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
+        self.tree, self.mirror, self._exact = tree, Mirror(root, directory), exact
+
+        # A file with several paths goes by the first of them.
+        firsts = {path: tree.same.get(path, path) if exact else path for path in tree.files}
+        self._file_at: dict[Path, str] = {}
         for path, first in firsts.items():
-            if self._at.setdefault(self._folder.path_of(path), first) != first:
+            if self._file_at.setdefault(self.mirror.path_of(path), first) != first and exact:
                 raise LeftOut(f"{path} climbs out of a symbolic link, so it can be rebuilt only where its files lie")
-        self._labelled = {path for path, count in Counter(firsts.values()).items() if count == 1 and can_label(path)}
-        self._digests: dict[str, bytes] = {}  # of the copies
+        path_counts = Counter(firsts.values())
+        self._labelled = {path for path, count in path_counts.items() if not exact or (count == 1 and can_label(path))}
+        self._written_digests: dict[str, bytes] = {}
         self._write(firsts, more_folders)
+        self._redirections_of_tree = self._redirections_in(tree.files.values())
+
+    def close(self) -> None:
+        self._delete()
+
+    def relocate(self, request: Compile) -> Compile:
+        """The request that compiles the same job among the copied files. Its source has no label: see `with_label`."""
+        moved = partial(self.moved, toolkit_dirs=request.toolkit_dirs)
+
+        def moves_pre_include(path: str) -> bool:
+            """An absolute path cannot lead out of an exact copy. A name that NVRTC must search for stays a name."""
+            return path not in request.headers if self._exact else path in self.tree.files
+
+        if not self._exact:  # an exact copy has had its folders from the start
+            self.mirror.path_of(request.name).parent.mkdir(parents=True, exist_ok=True)
+        return request._replace(
+            name=moved(request.name),
+            flags=tuple(relocated_flags(request.flags, moved, moves_pre_include)),
+            headers=self.redirections(request) | request.headers,
+            directory=str(self.mirror.path_of("")),
+        )
+
+    def moved(self, path: str, toolkit_dirs: tuple[str, ...] = ()) -> str:
+        """One of the job's paths, as a relocated request spells it. An exact copy leaves the toolkit's paths alone."""
+        if not self._exact:
+            return str(self.mirror.path_of(path))
+        return path if files.in_toolkit(path, toolkit_dirs) else self.mirror.with_root(path)
+
+    def redirections(self, request: Compile) -> dict[str, bytes]:
+        """The in-memory headers that `relocate` adds to a request."""
+        return self._redirections_of_tree | self._redirections_in(texts_of(request))
 
     def label_of(self, path: str) -> str | None:
-        """The label of the copy to which an original path leads."""
-        first = self._at.get(self._folder.path_of(path))
+        """The label of the copied file to which one of the job's paths leads, or None if it has no label."""
+        first = self._file_at.get(self.mirror.path_of(path))
         return first if first in self._labelled else None
 
-    def original_path(self, path: str) -> str:
-        return (path.removeprefix(self.root) or "/") if f"{path}/".startswith(f"{self.root}/") else path
-
     def original_digest(self, path: str, digest: bytes) -> bytes:
-        """Raises LeftOut unless the path and the digest are those of a copy."""
-        is_ours = not path.startswith("/") or path.startswith(f"{self.root}/")
-        first = self._at.get(self._folder.path_of(self.original_path(path)), "")
-        if not is_ours or self._digests.get(first) != digest:
-            raise reads_another_file(self.original_path(path))
+        """Takes a copied file's path and digest, as a compile listed them, and returns the original file's digest.
+
+        Raises LeftOut if the compile read something that this copy did not write.
+        """
+        original = self.mirror.without_root(path)
+        first = self._file_at.get(self.mirror.path_of(original), "")
+        if self.mirror.with_root(original) != path or self._written_digests.get(first) != digest:
+            raise reads_another_file(original)
         return self.tree.digests[first]
 
     def _write(self, firsts: dict[str, str], more_folders: Iterable[str]) -> None:
-        for folder in ("", *self.tree.folders, *more_folders, *(path.rpartition("/")[0] for path in firsts)):
-            self._folder.make_folder(folder)
+        for folder in ("", *self.tree.folders, *more_folders, *map(os.path.dirname, firsts)):
+            self.mirror.make_folder(folder)
         for path in dict.fromkeys(firsts.values()):
             text = self.tree.files[path]
-            self._folder.path_of(path).write_bytes(data := labelled(path, text) if path in self._labelled else text)
-            self._digests[path] = files.digest_of(data)
-        for place, first in self._at.items():  # `#pragma once` can tell one file from two equal files
-            if place != self._folder.path_of(first):
-                place.symlink_to(self._folder.path_of(first))
+            self.mirror.path_of(path).write_bytes(data := labelled(path, text) if path in self._labelled else text)
+            self._written_digests[path] = files.digest_of(data)
+        for place, first in self._file_at.items():  # `#pragma once` can tell one file from two equal files
+            if place != self.mirror.path_of(first):
+                place.symlink_to(self.mirror.path_of(first))
+
+    def _redirections_in(self, texts: Iterable[bytes]) -> dict[str, bytes]:
+        """A redirection for each of the tree's files that these texts name by an absolute path."""
+        named = {os.fsdecode(path.rpartition(b"<")[2]) for text in texts for path in quoted_paths(text)}
+        absolute = filter(os.path.isabs, named & self.tree.files.keys())
+        return {path: b'#include "%s"\n' % os.fsencode(self.moved(path)) for path in absolute}
 
 
-class Copies:
-    """Jobs share a copy while they are in flight. It has all their folders from the start, so that it never changes."""
-
-    def __init__(self, jobs: Iterable[PackedJob]) -> None:
-        self._in_use: weakref.WeakValueDictionary[Hashable, Copy] = weakref.WeakValueDictionary()
-        self._folders: defaultdict[Hashable, set[str]] = defaultdict(set)
-        for job in jobs:
-            self._folders[job.tree.identity, job.request.directory].update(job.nearby.folders)
-
-    def of(self, packed: PackedJob, job: ResolvedJob) -> Copy | None:
-        """None if the job's own files are here. Raises LeftOut."""
-        if (difference := packed.difference()) is None:
-            return None
-        check_can_be_copied(job, f"{difference} is not as it was")
-        if (copy := self._in_use.get(identity := (packed.tree.identity, job.directory))) is None:
-            try:
-                copy = self._in_use[identity] = Copy(packed.tree, job.directory, self._folders[identity])
-            except OSError as error:
-                raise LeftOut(f"its files cannot be copied: {error.strerror}") from None
-        return copy
+def relocated_flags(
+    words: tuple[str, ...], moved: Callable[[str], object], moves_pre_include: Callable[[str], bool]
+) -> Iterator[str]:
+    """The flags, with `moved` applied to each include folder, and to each `--pre-include` that passes the test."""
+    for flag in parse(words):
+        if flag.name == "include-path" or (flag.name == "pre-include" and moves_pre_include(flag.value)):
+            yield f"--{flag.name}={moved(flag.value)}"
+        else:
+            yield from flag.words
 
 
-def check_can_be_copied(job: ResolvedJob, why: str) -> None:
-    if job.settings.records_paths:
-        flag = flag_that_records_paths(job)
-        raise LeftOut(f"{flag} records paths, so it can be rebuilt only where its files lie, and {why}")
+def with_label(relocated: Compile, original: Compile) -> Compile:
+    """A relocated request, with a label that gives its source the original name.
+
+    NVRTC does not warn of unused names in a source that has a label. So it takes two compiles, without the label and
+    with it, to get both the whole log and the true `__FILE__`.
+    """
+    return relocated._replace(source=labelled(original.name, original.source))
 
 
 def can_label(path: str) -> bool:
+    """Whether a label suits an exact copy: the path is absolute, and `#line` gives all its characters back as is."""
     return _PLAIN_PATH.fullmatch(path) is not None
+
+
+def texts_of(request: Compile) -> list[bytes]:
+    """The texts of a request in which code can name a file: the source, the in-memory headers and the flags."""
+    return [request.source, *request.headers.values(), os.fsencode(" ".join(request.flags))]

@@ -13,12 +13,12 @@ from .._model.errors import CompileError
 from .._model.job import Job
 from .._pool.config import PoolConfig
 from .._pool.reproducer import Reproducer
-from . import snapshot
+from .search import Search, find_headers
 
 _SEARCHES_KEPT = 16
 
 
-class _Headers(NamedTuple):
+class _HeaderDigests(NamedTuple):
     digest: bytes
     by_path: Mapping[str, bytes]  # the digest of each path that was looked at, whether or not a file is there
 
@@ -49,12 +49,12 @@ class Fingerprints:
                 return None
         return fingerprint
 
-    def _of(self, job: Job, look: Callable[[snapshot.Search], _Headers]) -> tuple[str | None, Mapping[str, bytes]]:
+    def _of(self, job: Job, look: Callable[[Search], _HeaderDigests]) -> tuple[str | None, Mapping[str, bytes]]:
         try:
             resolved = self._config.resolver.resolve(job)
             request, nvrtc = resolved.request, resolved.toolkit.nvrtc
             assert isinstance(request, wire.Compile)
-            headers = look(snapshot.Search.of(request))
+            headers = look(Search.of(request))
         except (ConfigError, OSError):
             return None, {}
         parts = (
@@ -67,7 +67,7 @@ class Fingerprints:
         return f"f{digest[:15]}", headers.by_path
 
 
-def _look(search: snapshot.Search) -> _Headers:
-    looked_at = sorted(snapshot.take(search).looked_at.items())
+def _look(search: Search) -> _HeaderDigests:
+    looked_at = sorted(find_headers(search).looked_at.items())
     by_path = {os.path.normpath(path): digest for path, digest in looked_at}
-    return _Headers(hashlib.sha256(wire.pack(looked_at)).digest(), by_path)
+    return _HeaderDigests(hashlib.sha256(wire.pack(looked_at)).digest(), by_path)

@@ -15,8 +15,8 @@ from nvrtcpool_worker.common import printed, wire
 from .._base.errors import ConfigError, PoolClosed
 from .._base.threads import log, new_queue, take
 from .._cache import is_worth_keeping
-from .._headers.copy import Copies
-from .._headers.trial import Trial
+from .._headers.errors import LeftOut, reads_another_file
+from .._headers.exact import ExactCompile
 from .._model.errors import CompileError
 from .._model.job import Job, as_job
 from .._model.outcomes import Outcome
@@ -30,7 +30,8 @@ from .._workers.account import Account
 from .._workers.submission import Reply
 from . import rebuild
 from .contents import Contents, check_cacheable
-from .jobs import LeftOut, PackedJob, reads_another_file
+from .copies import Copies
+from .jobs import PackedJob
 from .tasks import Task, checked_archs, tasks_for
 
 _MIN_AHEAD, _AHEAD_A_WORKER = 64, 4  # jobs, each of which may have a copy of its headers on disk
@@ -42,7 +43,7 @@ Failure = CompileError | ConfigError | LeftOut
 class _Work:
     task: Task
     job: ResolvedJob  # as its program would send it
-    trial: Trial | None = None  # if it is compiled among copies
+    trial: ExactCompile | None = None  # if it is compiled among copies
     accelerate: bool = False
     has_been_repeated: bool = False
 
@@ -113,7 +114,7 @@ class Packer:
             try:
                 if isinstance(task.origin, PackedJob):
                     copy = copies.of(task.origin, job := rebuild.job_for(task.origin, task.arch, self._resolver))
-                    self._start(_Work(task, job, Trial(copy, job) if copy else None))
+                    self._start(_Work(task, job, ExactCompile(copy, job) if copy else None))
                 else:
                     self._start(_Work(task, self._resolver.resolve(task.origin, task.arch)))
             except (ConfigError, LeftOut) as error:
@@ -166,7 +167,7 @@ class Packer:
         if packed and (other := next(packed.tree.other_files_in(job.request, reply.dependencies or ()), None)):
             raise reads_another_file(other)
         reply = reply._replace(seconds=packed.seconds if packed else 0.0, explanation="")
-        self.contents.add(job, reply, packed, work.trial.copy.text_of if work.trial else None)
+        self.contents.add(job, reply, packed, work.trial.copy.tree.text_of if work.trial else None)
         return True
 
 

@@ -13,12 +13,14 @@ from .._cache.path_uses import TextOf
 from .._cache.roots import folders_of, with_made_up_roots
 from .._cuda.symbols import first_kernel
 from .._cuda.toolkit import Toolkit
-from .._headers.trees import Trees
+from .._headers.collect import TreeCollector
+from .._headers.errors import LeftOut
+from .._headers.tree import Tree
 from .._model.binary import OUTPUTS
 from .._resolve.resolver import ResolvedJob
 from . import format
-from .format import Compiler, Item, Pack
-from .jobs import LeftOut, PackedJob, Tree
+from .format import Item, Pack, PackedNvrtc
+from .jobs import PackedJob
 from .lookup import checked_path
 
 
@@ -42,8 +44,8 @@ class Contents:
         """Raises ConfigError if the file could not be written, so that no work is done in vain."""
         self.path, self._keys = os.path.realpath(checked_path(path)), keys
         self.items: dict[tuple[str, str], Item] = {}  # by their entries' keys and variants
-        self._is_recording, self._trees = is_recording, Trees(with_includes=is_recording)
-        self._compilers: dict[Toolkit, Compiler] = {}
+        self._is_recording, self._trees = is_recording, TreeCollector(with_includes=is_recording)
+        self._compilers: dict[Toolkit, PackedNvrtc] = {}
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise ConfigError(f"cannot write the pack {self.path}: it is not a file")
         try:
@@ -98,12 +100,12 @@ class Contents:
         except OSError as error:
             raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
 
-    def _compiler(self, toolkit: Toolkit) -> Compiler:
+    def _compiler(self, toolkit: Toolkit) -> PackedNvrtc:
         nvrtc = toolkit.nvrtc
         digests = self._keys.digests(nvrtc)
         versions = re.findall(r"builtins\.so\.(\d+\.\d+)", " ".join(files.library_files(nvrtc.path, nvrtc.builtins)))
         name = " ".join([*versions[-1:], f"({', '.join([short_digest(digests), *nvrtc.settings])})"])
-        return Compiler(name, digests, with_made_up_roots(toolkit.include_dirs))
+        return PackedNvrtc(name, digests, with_made_up_roots(toolkit.include_dirs))
 
 
 def _portable(dependencies: tuple[wire.Dependency, ...], tree: Tree) -> tuple[wire.Dependency, ...]:
@@ -116,7 +118,7 @@ def _portable(dependencies: tuple[wire.Dependency, ...], tree: Tree) -> tuple[wi
 
 
 def _packed(
-    job: ResolvedJob, name: str, trees: tuple[Tree, Tree], entry: Entry, result: wire.Result, nvrtc: Compiler
+    job: ResolvedJob, name: str, trees: tuple[Tree, Tree], entry: Entry, result: wire.Result, nvrtc: PackedNvrtc
 ) -> PackedJob:
     request = job.request
     assert isinstance(request, wire.Compile)

@@ -25,7 +25,8 @@ from .._base.errors import ConfigError
 from .._base.text import MAX_TEXT_BYTES
 from .._cache import Entry
 from .._cache.keys import Digests
-from .jobs import PackedJob, Tree
+from .._headers.tree import Tree
+from .jobs import PackedJob
 
 _FORMAT = 2  # format 1 differs only in what its entries and its trees may hold
 _MANIFEST, _INDEX, _ENTRIES, _JOBS, _TEXTS = "pack.json", "index", "entries", "jobs.json", "texts"
@@ -34,7 +35,7 @@ _RECORD = struct.Struct("<32sQI")  # of the index: a key, and its entry's offset
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-class Compiler(NamedTuple):
+class PackedNvrtc(NamedTuple):
     """An NVRTC that made some of the entries."""
 
     name: str
@@ -44,7 +45,7 @@ class Compiler(NamedTuple):
 
 class Item(NamedTuple):
     job: PackedJob
-    compiler: Compiler
+    compiler: PackedNvrtc
     key: str
     entry: bytes  # from `compressed`
 
@@ -91,7 +92,7 @@ class Pack:
                 manifest = archive.manifest_of(members, _MANIFEST, _FORMAT, to_unpack)
                 self._index, self._read = members.read(_INDEX), self._reader(members)
             self.compilers = [
-                Compiler(str(each["name"]), tuple(map(bytes.fromhex, each["digests"])), _texts(each["include_dirs"]))
+                PackedNvrtc(str(each["name"]), tuple(map(bytes.fromhex, each["digests"])), _texts(each["include_dirs"]))
                 for each in manifest["compilers"]
             ]
             self.archs, self.cache_keys = _texts(manifest["archs"]), _texts(manifest["cache_keys"])

@@ -13,7 +13,7 @@ from .._cache.entries import first_to_serve, keys_to_try, why_no_entry
 from .._cache.spoiled import fault_in
 from .._resolve.resolver import ResolvedJob
 from .._system.machine import absolute
-from .format import Compiler, Pack
+from .format import Pack, PackedNvrtc
 
 
 class Packs:
@@ -77,7 +77,7 @@ def checked_path(path: object) -> str:
     return str(absolute(text))
 
 
-def _as_given(compiler: Compiler, job: ResolvedJob) -> Iterator[ResolvedJob]:
+def _as_given(compiler: PackedNvrtc, job: ResolvedJob) -> Iterator[ResolvedJob]:
     """The job as the pack's builder would have resolved it: with its toolkit, here or at this folder's real path."""
     assert isinstance(job.request, wire.Compile)
     folders = job.toolkit._replace(include_dirs=compiler.include_dirs).folders(job.request.std_headers)

@@ -10,11 +10,12 @@ from nvrtcpool_worker.common.files import digest_of
 from nvrtcpool_worker.common.flags import parse, spell, with_arch
 from nvrtcpool_worker.common.wire import to_c
 
+from .._headers.errors import LeftOut
 from .._resolve import overrides
 from .._resolve.harmless import dropped_flags
 from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, Resolver, check_words
 from .._resolve.settings import read_merged
-from .jobs import LeftOut, PackedJob
+from .jobs import PackedJob
 
 _ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
 _DIGEST = re.compile("[0-9a-f]{32}")

@@ -20,10 +20,10 @@ from nvrtcpool_worker.common.flags import parse, search_path
 from .._base.errors import ConfigError
 from .._base.threads import Helpers
 from .._cache import Keys, is_worth_keeping
+from .._headers.errors import LeftOut
 from .._resolve.resolver import ResolvedJob
 from .contents import Contents
 from .format import Pack
-from .jobs import LeftOut
 
 _REST = 20  # times as long as a write took, before the next write
 _TICK_SECONDS = 0.01  # of the clock that stamps files

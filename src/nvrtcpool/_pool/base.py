@@ -134,13 +134,13 @@ class BasePool:
 
     def _headers_named(self, job: Job, *, guess: bool = False) -> list[str]:
         """The job's headers, before it is compiled. With `guess`, also the files that a macro may name."""
-        from .._headers import snapshot  # which few programs need
+        from .._headers.search import Search, find_headers  # which few programs need
 
         request = self._resolver.resolve(job).request
         assert isinstance(request, Compile)
-        found = snapshot.take(search := snapshot.Search.of(request), guess=guess)
+        found = find_headers(search := Search.of(request), guess=guess)
         if guess and found.dependencies is not None:  # no include is computed, so a mere mention names no header
-            found = snapshot.take(search, guess=False)
+            found = find_headers(search, guess=False)
         return [os.path.join(request.directory, path) for path in found.files]
 
     def _settler(self) -> Settler:

@@ -210,7 +210,7 @@ class Cluster(Backend):
         if shipment.key not in member.trees:
             new = {digest: text for digest, text in shipment.contents.items() if digest not in member.contents}
             previous = next(reversed(member.trees.values()), None)
-            member.trees[shipment.key] = member.actor.install.remote(shipment.key, shipment.tree, new, previous)
+            member.trees[shipment.key] = member.actor.install.remote(shipment.key, shipment.inventory, new, previous)
             member.contents |= new.keys()
         light = dataclasses.replace(job.job, request=request._replace(headers={}, failed=()))
         call = member.calls[job] = member.actor.compile.remote(

@@ -18,18 +18,17 @@ from .._cache import is_worth_keeping
 from .._cache.libraries import digests_of
 from .._cache.roots import paths_in
 from .._cuda.toolkit import Toolkit, find_toolkit, header_version
-from .._headers.copy import Copy, check_can_be_copied
-from .._headers.relocated import RelocatedTree, with_label
-from .._headers.trial import Trial
+from .._headers.copy import Copy, with_label
+from .._headers.errors import LeftOut
+from .._headers.exact import ExactCompile, check_can_be_copied
+from .._headers.tree import Tree, placeholder_read_by
 from .._model.outcomes import Stats
-from .._pack.jobs import PLACEHOLDER, LeftOut, placeholder_read_by
-from .._pack.jobs import Tree as PackedTree
 from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account, Span
 from .._workers.manager import Manager
 from .._workers.submission import Death, Reply, Stored, Submission
-from .shipping import Tree
+from .shipping import Inventory
 
 _CCCL = "cub", "cuda", "nv", "thrust"
 
@@ -76,9 +75,9 @@ class _Wanted(Exception):
 class Node:
     async def open(self, workers: int, library: str, memory_limit: int | str | None) -> Introduction | Error:
         self._folder = tempfile.TemporaryDirectory(prefix="nvrtcpool-")
+        self._inventories: dict[str, Inventory] = {}
         self._trees: dict[str, Tree] = {}
-        self._copies: dict[str, Copy] = {}
-        self._relocated: dict[str, RelocatedTree] = {}
+        self._copies: dict[tuple[str, bool], Copy] = {}  # by the tree's key, and whether the copy is exact
         self._contents: dict[bytes, bytes] = {}
         try:
             is_here = os.path.isfile(library) and not os.environ.get("NVRTC_PATH")
@@ -89,23 +88,23 @@ class Node:
             return error
         return Introduction(self._toolkit.library, fingerprint(self._toolkit), *self._manager.hellos.values())
 
-    async def install(self, key: str, tree: Tree, new_contents: dict[bytes, bytes], _after: None) -> None:
+    async def install(self, key: str, inventory: Inventory, new_contents: dict[bytes, bytes], _after: None) -> None:
         """Ray runs a call after the calls whose results it is passed, which is all that `_after` is for."""
         self._contents |= new_contents
-        self._trees[key] = tree
+        self._inventories[key], self._trees[key] = inventory, inventory.tree(self._contents)
 
     async def compile(self, job: ResolvedJob, key: str, priority: int, _after: None) -> NodeReply:
         assert isinstance(job.request, wire.Compile)
-        tree, account = self._trees[key], Account()
+        inventory, account = self._inventories[key], Account()
         folders = self._toolkit.folders(job.request.std_headers) if job.request.toolkit_dirs else ()  # as under `run`
-        request = job.request._replace(headers=self._texts(tree.in_memory), toolkit_dirs=folders, track=False)
+        request = job.request._replace(headers=self._texts(inventory.in_memory), toolkit_dirs=folders, track=False)
 
         toolkit = self._toolkit.under(dict(job.toolkit.nvrtc.variables))
 
         async def run(request: wire.Compile) -> Reply:
             reply = await self._run(dataclasses.replace(job, request=request, toolkit=toolkit), priority, account)
             if isinstance(reply, wire.Result) and (path := placeholder_read_by(reply)):
-                root = request.directory.removesuffix(os.path.normpath(tree.directory))
+                root = request.directory.removesuffix(os.path.normpath(inventory.directory))
                 raise _Wanted(os.path.normpath(os.path.join(request.directory, path)).removeprefix(root))
             return self._for_submitter(reply, request, job.name)
 
@@ -127,8 +126,10 @@ class Node:
 
     async def _exactly(self, job: ResolvedJob, key: str, run: Run) -> Reply:
         """Among the user's own files, or among copies that are found to make no difference. Raises LeftOut."""
-        in_place = (job.for_pack or job.settings.records_paths) and self._trees[key].is_here()
-        trial = None if in_place else Trial(self._copy(key, job), job)
+        in_place = (job.for_pack or job.settings.records_paths) and self._has_own_files(key)
+        if not in_place:
+            check_can_be_copied(job, "this node cannot see them")
+        trial = None if in_place else ExactCompile(self._copy(key, exact=True), job)
         while True:
             request = trial.job.request if trial else job.request
             assert isinstance(request, wire.Compile)
@@ -145,7 +146,7 @@ class Node:
 
         Only the first compile has all the warnings, and only the second has the source's true `__FILE__`.
         """
-        moved = self._relocation(key).request(request, self._files(key))
+        moved = self._copy(key, exact=False).relocate(request)
         reply = first = await run(moved)
         if isinstance(first, wire.Result) and not first.status:
             reply = await run(with_label(moved, request))
@@ -187,23 +188,16 @@ class Node:
         assert isinstance(reply, (wire.Result, Death, Error))  # it has no claim
         return reply
 
-    def _copy(self, key: str, job: ResolvedJob) -> Copy:
-        check_can_be_copied(job, "this node cannot see them")
-        if key not in self._copies:
-            tree = self._trees[key]
-            packed = PackedTree(self._files(key), tree.folders, same=tree.same)
-            self._copies[key] = Copy(packed, tree.directory, (), self._folder.name)
-        return self._copies[key]
+    def _has_own_files(self, key: str) -> bool:
+        """Whether this node sees the submitter's working directory and headers, as on a shared file system."""
+        directory = self._inventories[key].directory
+        return os.access(directory, os.X_OK) and self._trees[key].difference(directory) is None
 
-    def _relocation(self, key: str) -> RelocatedTree:
-        if key not in self._relocated:
-            relocated = RelocatedTree(Path(self._folder.name, key), self._trees[key].directory)
-            relocated.write_headers(self._files(key))
-            self._relocated[key] = relocated
-        return self._relocated[key]
-
-    def _files(self, key: str) -> dict[str, bytes]:
-        return dict.fromkeys(self._trees[key].placeholders, PLACEHOLDER) | self._texts(self._trees[key].files)
+    def _copy(self, key: str, *, exact: bool) -> Copy:
+        if (key, exact) not in self._copies:
+            directory = self._inventories[key].directory
+            self._copies[key, exact] = Copy(self._trees[key], directory, exact=exact, parent=self._folder.name)
+        return self._copies[key, exact]
 
     def _texts(self, digests: dict[str, bytes]) -> dict[str, bytes]:
         return {name: self._contents[digest] for name, digest in digests.items()}

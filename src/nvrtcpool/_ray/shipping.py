@@ -6,44 +6,44 @@ only the path, and puts a placeholder there. If a compile reads a placeholder, t
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nvrtcpool_worker.common import files, scanner, wire
 
-from .._headers import snapshot
-from .._headers.trees import paths_with, surroundings
-from .._pack.jobs import PLACEHOLDER, identities_on_disk, same_files, with_placeholders
+from .._headers.collect import surroundings
+from .._headers.search import FoundHeaders, Search, find_headers
+from .._headers.tree import PLACEHOLDER, Tree, identities_on_disk, paths_with, same_files, with_placeholders
 from .._resolve.resolver import ResolvedJob
 
 _MAX_REMEMBERED = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tree:
-    """A set of headers, by the digests of their contents."""
+class Inventory:
+    """A job's tree and in-memory headers, with a digest in the place of each text. A node is sent each text once."""
 
-    directory: str
+    directory: str  # the job's working directory
     files: dict[str, bytes]
     in_memory: dict[str, bytes]
-    placeholders: tuple[str, ...]
-    absent: tuple[str, ...]  # where the user's folders hold nothing, though an include would look
-    folders: tuple[str, ...]  # in which includes would look
-    same: dict[str, str]  # the paths that lead to one file
+    placeholders: tuple[str, ...]  # the files whose texts are not sent
+    absent: tuple[str, ...]  # this field and the next two are the tree's own
+    folders: tuple[str, ...]
+    same: dict[str, str]
 
-    def is_here(self) -> bool:
-        digests = dict.fromkeys(self.absent, files.ABSENT) | dict.fromkeys(self.placeholders, files.UNREAD) | self.files
-        digests |= dict.fromkeys(filter(None, self.folders), files.FOLDER)
-        expected = [(path, digest, None) for path, digest in digests.items()]
-        if not (os.access(self.directory, os.X_OK) and files.unchanged(expected, self.directory)):
-            return False
-        return self.same == same_files(identities_on_disk([*self.files, *self.placeholders], self.directory))
+    def tree(self, contents: Mapping[bytes, bytes]) -> Tree:
+        """Puts the tree together on a node, from the texts that the node has been sent, by their digests."""
+        texts = {path: contents[digest] for path, digest in self.files.items()}
+        return Tree(dict.fromkeys(self.placeholders, PLACEHOLDER) | texts, self.folders, self.absent, same=self.same)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shipment:
-    key: str  # of the tree
-    tree: Tree
-    contents: dict[bytes, bytes]
+    """All that a node needs of a job's headers."""
+
+    key: str  # the inventory's digest
+    inventory: Inventory
+    contents: dict[bytes, bytes]  # the texts, by their digests
     dependencies: tuple[wire.Dependency, ...] | None  # it can be sent again while these are unchanged
 
 
@@ -51,26 +51,26 @@ class Shipper:
     """The jobs of a sweep share their headers, so the headers are collected once and then only checked."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[snapshot.Search, frozenset[tuple[str, bytes]]], Shipment] = {}
+        self._known: dict[tuple[Search, frozenset[tuple[str, bytes]]], Shipment] = {}
         self._wanted: defaultdict[str, set[str]] = defaultdict(set)  # the placeholders that were read, by directory
 
     def shipment(self, request: wire.Compile) -> Shipment:
         """Raises OSError and ConfigError."""
-        search = snapshot.Search.of(request)
+        search = Search.of(request)
         identity = search, frozenset(request.headers.items())
         known = self._known.get(identity)
         if known and known.dependencies is not None and files.unchanged(known.dependencies, request.directory):
             return known
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
-        possible = snapshot.take(search)
-        included = snapshot.take(search, guess=False, also=self._wanted[request.directory] & possible.files.keys())
-        shipment = self._known[identity] = _pack(request, included.files, possible)
+        possible = find_headers(search)
+        included = find_headers(search, guess=False, also=self._wanted[request.directory] & possible.files.keys())
+        shipment = self._known[identity] = _shipment_of(request, included.files, possible)
         return shipment
 
     def add_file(self, shipment: Shipment, path: str) -> bool:
         """From now on, sends the file whose placeholder was read at this absolute path. False if there is none."""
-        directory, placeholders = shipment.tree.directory, shipment.tree.placeholders
+        directory, placeholders = shipment.inventory.directory, shipment.inventory.placeholders
         wanted = {name for name in placeholders if os.path.normpath(os.path.join(directory, name)) == path}
         self._wanted[directory] |= wanted
         self._known.clear()
@@ -100,7 +100,7 @@ def as_found_here(result: wire.Result, job: ResolvedJob) -> tuple[wire.Result, s
     return result._replace(dependencies=here if may_keep and is_same else None), None
 
 
-def _pack(request: wire.Compile, included: dict[str, bytes], possible: snapshot.Snapshot) -> Shipment:
+def _shipment_of(request: wire.Compile, included: dict[str, bytes], possible: FoundHeaders) -> Shipment:
     contents: dict[bytes, bytes] = {}
 
     def by_digest(texts: dict[str, bytes]) -> dict[str, bytes]:
@@ -110,7 +110,7 @@ def _pack(request: wire.Compile, included: dict[str, bytes], possible: snapshot.
 
     same = same_files(identities_on_disk({*included, *possible.files}, request.directory))
     texts, around = with_placeholders(included, possible.files, same), surroundings(request, possible.looked_at)
-    tree = Tree(
+    inventory = Inventory(
         directory=request.directory,
         files=by_digest({path: text for path, text in texts.items() if text != PLACEHOLDER}),
         in_memory=by_digest(request.headers),
@@ -119,5 +119,5 @@ def _pack(request: wire.Compile, included: dict[str, bytes], possible: snapshot.
         folders=paths_with(files.FOLDER, around),
         same=same,
     )
-    key = files.digest_of(wire.pack(vars(tree))).hex()
-    return Shipment(key=key, tree=tree, contents=contents, dependencies=possible.dependencies)
+    key = files.digest_of(wire.pack(vars(inventory))).hex()
+    return Shipment(key=key, inventory=inventory, contents=contents, dependencies=possible.dependencies)

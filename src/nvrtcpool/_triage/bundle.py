@@ -14,7 +14,7 @@ from .._base.archive import checked_text, manifest_of, reading, zipped
 from .._base.files import write_output
 from .._base.places import Places
 from .._base.threads import log
-from .._headers import snapshot
+from .._headers.search import Search, find_headers, of_files_read
 from .._model.errors import CompileError
 from .._pool.reproducer import Reproducer
 
@@ -47,8 +47,8 @@ def save(path: str | os.PathLike[str], error: CompileError, reproducer: Reproduc
     if isinstance(request, Link):
         manifest["inputs"] = [add(f"inputs/{n}.{kind}", data) for n, (kind, data) in enumerate(request.inputs)]
     else:
-        search = snapshot.Search.of(request)
-        files = snapshot.take(search, guess=False).files if read is None else snapshot.of_files_read(request, read)
+        search = Search.of(request)
+        files = find_headers(search, guess=False).files if read is None else of_files_read(request, read)
         places = Places()
         places.reads("a source", os.path.join(request.directory, request.name))
         places.reads("a header", *(os.path.join(request.directory, name) for name in files))

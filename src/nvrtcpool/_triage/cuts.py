@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-Span = tuple[int, int]
-Removal = tuple[Span, ...]  # what goes together
+Removal = tuple[tuple[int, int], ...]  # the start and end of each piece of text that must be cut together
 
 _LITERAL = r"""R"(?P<mark>\w*)\((?s:.*?)\)(?P=mark)"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
 _WORD = r"\.?\d(?:[eEpP][-+]|[\w.'])*|(?!R\")\w+(?:\.\w+)*"
@@ -16,13 +15,13 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}", "#if": "#endif"}
 
 
 @dataclass
-class _Node:
+class _SyntaxNode:
     """A token, or a pair of brackets with all that is between them."""
 
     kind: str
     start: int
     end: int
-    inside: list["_Node"] = field(default_factory=list)
+    inside: list["_SyntaxNode"] = field(default_factory=list)
     brackets: Removal = ()
 
 
@@ -81,16 +80,16 @@ def runs(text: str, length: int) -> list[Removal]:
     return sorted(cuts)
 
 
-def _role(node: _Node) -> str:
+def _role(node: _SyntaxNode) -> str:
     """The end of a statement, an operator, or an operand."""
     return ";" if node.kind == ";" else "+" if node.kind in _OPERATORS else "a"
 
 
-def _parse(text: str) -> list[_Node]:
-    opened = [_Node("", 0, 0)]
+def _parse(text: str) -> list[_SyntaxNode]:
+    opened = [_SyntaxNode("", 0, 0)]
     for match in _TOKEN.finditer(text):
         directive = re.match(r"\s*#\s*(if|endif|)", match[0])
-        node = _Node(f"#{directive[1]}" if directive else match[0], *match.span())
+        node = _SyntaxNode(f"#{directive[1]}" if directive else match[0], *match.span())
         if node.kind == _CLOSERS.get(opened[-1].kind):
             group = opened.pop()
             group.brackets, group.end = ((group.start, group.end), match.span()), node.end
@@ -101,14 +100,14 @@ def _parse(text: str) -> list[_Node]:
     return opened[0].inside
 
 
-def _sequences(top: list[_Node]) -> Iterator[list[_Node]]:
+def _sequences(top: list[_SyntaxNode]) -> Iterator[list[_SyntaxNode]]:
     waiting = [top]
     while waiting:
         yield (nodes := waiting.pop())
         waiting += (node.inside for node in nodes if node.inside)
 
 
-def _statements(nodes: list[_Node]) -> Iterator[Removal]:
+def _statements(nodes: list[_SyntaxNode]) -> Iterator[Removal]:
     start = None
     for node, after in zip(nodes, [*nodes[1:], None], strict=False):
         start = node.start if start is None else start
@@ -117,5 +116,5 @@ def _statements(nodes: list[_Node]) -> Iterator[Removal]:
             start = None
 
 
-def _ends_statement(node: _Node) -> bool:
+def _ends_statement(node: _SyntaxNode) -> bool:
     return node.kind in (";", "{") or node.kind.startswith("#")

@@ -1,14 +1,14 @@
 """Compiles a saved failure again."""
 
 import dataclasses
-import tempfile
-from pathlib import Path
+from contextlib import closing
 
 from nvrtcpool_worker.common.flags import parse, spell, values, with_arch
 from nvrtcpool_worker.common.wire import Compile, Link, from_c
 
 from .._base.arch import virtual
-from .._headers.relocated import RelocatedTree, with_label
+from .._headers.copy import Copy, with_label
+from .._headers.tree import Tree
 from .._model.binary import Binary
 from .._model.errors import CompileError
 from .._model.job import Job
@@ -34,10 +34,8 @@ def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = Non
         flags = spell([*overruled(saved, added), *added])
     if isinstance(request, Link):
         return pool.link([data for _, data in request.inputs], options=flags)
-    with tempfile.TemporaryDirectory(prefix="nvrtcpool-") as root:
-        tree = RelocatedTree(Path(root), request.directory)
-        tree.write_headers(bundle.files)
-        moved = tree.request(request._replace(flags=flags), bundle.files)
+    with closing(Copy(Tree(bundle.files), request.directory, exact=False)) as copy:
+        moved = copy.relocate(request._replace(flags=flags))
         try:
             # Only the first compile has all the warnings, and only the second has the source's true `__FILE__`.
             log = pool.compile(job_of(moved, timeout)).log

@@ -3,21 +3,20 @@
 import dataclasses
 import itertools
 import math
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from nvrtcpool_worker.common.flags import parse, spell
 from nvrtcpool_worker.common.wire import Compile, from_c, to_c
 
 from .._base.errors import ConfigError
-from .._headers.relocated import RelocatedTree, with_label
+from .._headers.copy import Copy, with_label
+from .._headers.tree import Tree
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileTimeout, diagnostics
 from .._model.job import DEFAULT_NAME
@@ -47,18 +46,16 @@ class _OutOfTime(Exception):
 def shrinker(bundle: Bundle, pool: Pool, width: int, budget: float) -> Iterator["Shrinker"]:
     if not isinstance(bundle.request, Compile):
         raise ConfigError("this bundle holds a link, which has no source to shrink: use replay --unpack")
-    with tempfile.TemporaryDirectory(prefix="nvrtcpool-") as root:
-        yield Shrinker(bundle, bundle.request, Path(root), pool, width, budget)
+    with closing(Copy(Tree(bundle.files), bundle.request.directory, exact=False)) as copy:
+        yield Shrinker(bundle, bundle.request, copy, pool, width, budget)
 
 
 class Shrinker:
     """`error` is the failure of the smallest job so far, and None until the bundle has been seen to fail."""
 
-    def __init__(self, bundle: Bundle, request: Compile, root: Path, pool: Pool, width: int, budget: float) -> None:
-        self._bundle, self._pool, self._width = bundle, pool, width
+    def __init__(self, bundle: Bundle, request: Compile, copy: Copy, pool: Pool, width: int, budget: float) -> None:
+        self._bundle, self._copy, self._pool, self._width = bundle, copy, pool, width
         self._deadline, self._timeout = time.monotonic() + budget, bundle.timeout
-        self._tree = RelocatedTree(root, request.directory)
-        self._tree.write_headers(bundle.files)
         self._best = _Candidate(request._replace(flags=harmless(request.flags)), bool(bundle.files))
         self._symptoms: tuple[object, ...] = ()
         self._refused: set[int] = set()
@@ -202,7 +199,7 @@ class Shrinker:
     def _submit(self, candidate: _Candidate, priority: int = 0) -> Future[Binary]:
         request = candidate.request
         if candidate.has_files or candidate.has_label or request.headers:
-            request = self._tree.request(request, self._bundle.files)
+            request = self._copy.relocate(request)
         else:
             request = request._replace(name=DEFAULT_NAME)
         if candidate.has_label:
@@ -219,7 +216,7 @@ class Shrinker:
         if not isinstance(error, CompileError):
             return None
         name = self._best.request.name
-        rename_source(error, str(self._tree.path_of(name)), name)
+        rename_source(error, self._copy.moved(name), name)
         return error
 
     def _with(self, **fields: object) -> _Candidate:

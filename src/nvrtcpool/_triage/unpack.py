@@ -7,7 +7,8 @@ from nvrtcpool_worker.common.flags import parse, values
 from nvrtcpool_worker.common.wire import Link
 
 from .._base.errors import ConfigError
-from .._headers.relocated import RelocatedTree
+from .._headers.copy import relocated_flags
+from .._headers.mirror import Mirror
 from .._model.job import DEFAULT_NAME
 from .bundle import Bundle
 
@@ -28,16 +29,13 @@ class Unpacked:
         self.description: list[str] = []
         if isinstance(request, Link):
             for index, (kind, data) in enumerate(request.inputs):
-                RelocatedTree(folder, "/").write(f"input{index}.{kind if kind.isalnum() else 'bin'}", data)
+                Mirror(folder, "/").write(f"input{index}.{kind if kind.isalnum() else 'bin'}", data)
             return
 
-        self._disk, memory = (
-            RelocatedTree(folder / "files", request.directory),
-            RelocatedTree(folder / "in-memory", "/"),
-        )
+        self._disk, memory = Mirror(folder / "files", request.directory), Mirror(folder / "in-memory", "/")
         for path, data in bundle.files.items():
             self._disk.write(path, data)
-        source = RelocatedTree(folder, "/").write(DEFAULT_NAME, request.source) if flat else None
+        source = Mirror(folder, "/").write(DEFAULT_NAME, request.source) if flat else None
         if source is None or bundle.files:
             source = self._disk.write(request.name, request.source)
             self.description.append(f"Working directory: {self._relative('')}")
@@ -61,7 +59,7 @@ class Unpacked:
     def arguments(self, flags: tuple[str, ...]) -> Iterator[str]:
         """For reproduce.py, when it is run in the folder."""
         yield from self._own
-        yield from self._disk.flags(flags, self._files, self._folder)
+        yield from relocated_flags(flags, self._relative, self._files.__contains__)
 
     def _relative(self, path: str) -> Path:
         return self._disk.path_of(path).relative_to(self._folder)

@@ -10,39 +10,44 @@ its path turns out to matter, it is compiled again with a label.
 from dataclasses import replace
 
 from nvrtcpool_worker.common import files, wire
-from nvrtcpool_worker.common.flags import parse
 
-from .._base.text import labelled
 from .._cache import is_worth_keeping
+from .._cache.entries import flag_that_records_paths
 from .._cache.roots import hidden_from_code, paths_in
-from .._pack.jobs import LeftOut, placeholder_read_by, reads_another_file
 from .._resolve.resolver import ResolvedJob
-from .copy import Copy, can_label
-from .relocated import redirections, texts_of
+from .copy import Copy, can_label, texts_of, with_label
+from .errors import LeftOut, reads_another_file
+from .tree import placeholder_read_by
 
 _ONLY_IN_PLACE = "its result may depend on the paths of its files, so it can be rebuilt only where they lie"
 
 
-class Trial:
+def check_can_be_copied(job: ResolvedJob, why: str) -> None:
+    if job.settings.records_paths:
+        flag = flag_that_records_paths(job)
+        raise LeftOut(f"{flag} records paths, so it can be rebuilt only where its files lie, and {why}")
+
+
+class ExactCompile:
     def __init__(self, copy: Copy, job: ResolvedJob) -> None:
         assert isinstance(job.request, wire.Compile)
         self.copy, self._request = copy, job.request
-        self._redirections = copy.redirections | redirections(texts_of(job.request), copy.tree.files, self._moved)
+        self._redirections = copy.redirections(job.request)
         self._first: wire.Result | None = None  # without the source's label
         # The job to compile next. The cache stays out of it, since a hit does not say how each path was spelled.
         why = "it is compiled among copies of a pack's files"
         settings = job.settings._replace(cacheable=False, why_uncacheable=why)
-        self.job = replace(job, request=self._among_copies(), settings=settings)
+        self.job = replace(job, request=copy.relocate(job.request), settings=settings)
 
     def after(self, result: wire.Result) -> wire.Result | None:
         """The job's own result, or None if `job` has changed and must be compiled. Raises LeftOut."""
         result = self._without_root_in_log(result)
         if placeholder := placeholder_read_by(result):
-            raise reads_another_file(self.copy.original_path(placeholder))
+            raise reads_another_file(self.copy.mirror.without_root(placeholder))
         if result.dependencies is None or not is_worth_keeping(self.job, result):
             return result
         dependencies, name = self._original_dependencies(result.dependencies), self._request.name
-        read = [self.copy.original_path(each) for each in result.read or () if self._is_copy(each)]
+        read = [self.copy.mirror.without_root(each) for each in result.read or () if self._is_copy(each)]
         self._check_labels_can_do(read, is_known=result.read is not None)
         unlabelled = [path for path in read if path.startswith("/") and not self.copy.label_of(path)]
         is_hidden = hidden_from_code(self.job, result)
@@ -54,7 +59,7 @@ class Trial:
             result = self._with_first_log(result, self._first, name_is_hidden=name_is_hidden)
         elif (shows_root or not name_is_hidden) and can_label(name) and not self._mentions(b"__BASE_FILE__", read):
             assert isinstance(self.job.request, wire.Compile)
-            request = self.job.request._replace(source=labelled(name, self._request.source))
+            request = with_label(self.job.request, self._request)
             self._first, self.job = result, replace(self.job, request=request)
             return None
         if shows_root or not (name_is_hidden or self._first):
@@ -62,37 +67,27 @@ class Trial:
         return result._replace(dependencies=dependencies, read=tuple(read))
 
     def _moved(self, path: str) -> str:
-        return self.copy.root + path if path.startswith("/") and not self._in_toolkit(path) else path
+        return self.copy.moved(path, self._request.toolkit_dirs)
 
     def _in_toolkit(self, path: str) -> bool:
         return files.in_toolkit(path, self._request.toolkit_dirs)
-
-    def _among_copies(self) -> wire.Compile:
-        request, flags = self._request, list[str]()
-        for flag in parse(request.flags):
-            is_path = flag.name == "include-path" or (flag.name == "pre-include" and flag.value not in request.headers)
-            flags += [f"--{flag.name}={self._moved(flag.value)}"] if is_path else flag.words
-        headers = self._redirections | request.headers
-        return request._replace(
-            name=self._moved(request.name), flags=tuple(flags), headers=headers, directory=self.copy.directory
-        )
 
     def _is_copy(self, path: str) -> bool:
         return not (path in self._redirections or path in self._request.headers or self._in_toolkit(path))
 
     def _without_root_in_log(self, result: wire.Result) -> wire.Result:
-        root = self.copy.root
+        root = self.copy.mirror.root
         logs = {"log": result.outputs["log"].replace(wire.to_c(root), b"")} if "log" in result.outputs else {}
         return result._replace(log=result.log.replace(root, ""), outputs=result.outputs | logs)
 
     def _shows_root(self, result: wire.Result) -> bool:
-        return bool(paths_in(result, [self.copy.root]))
+        return bool(paths_in(result, [self.copy.mirror.root]))
 
     def _original_dependencies(self, dependencies: tuple[wire.Dependency, ...]) -> tuple[wire.Dependency, ...]:
         """The copies' signatures still say which paths are one file."""
         found: dict[str, wire.Dependency] = {}
         for path, digest, signature in dependencies:
-            original = self.copy.original_path(path)
+            original = self.copy.mirror.without_root(path)
             if path in self._redirections:  # if its file was read, its copy is listed too
                 found.setdefault(path, (path, files.UNREAD, None))
                 continue

@@ -39,7 +39,7 @@ _scans: dict[tuple[bytes, bool], _Scan] = {}
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class FoundHeaders:
     files: dict[str, bytes]  # the user's files, by the path that NVRTC would print
     looked_at: dict[str, bytes]  # every path that was looked at, with its digest
     # The same paths, if the search finds the same again for as long as they are unchanged.
@@ -106,7 +106,7 @@ def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
     return {path: b"" for full, path in full_paths.items() if os.path.isfile(full)} | own
 
 
-def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Snapshot:
+def find_headers(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> FoundHeaders:
     """Searches from the job's texts, and from the paths in `also`. Raises OSError and ConfigError.
 
     Where a macro may name a file, a search that guesses adds every header that the macro could name.
@@ -143,7 +143,7 @@ def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Sna
     if computed and guess:
         follow(list(_likely_headers(search)))
     listed = tuple((path, *seen[path]) for path in sorted(seen))
-    return Snapshot(own, {path: digest for path, digest, _ in listed}, None if computed and guess else listed)
+    return FoundHeaders(own, {path: digest for path, digest, _ in listed}, None if computed and guess else listed)
 
 
 def _mentioned(text: bytes) -> list[str]:

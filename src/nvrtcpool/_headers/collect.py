@@ -9,13 +9,13 @@ from nvrtcpool_worker.common import files, wire
 from nvrtcpool_worker.common.flags import parse, search_path
 
 from .._cache.path_uses import TextOf
-from .._pack.jobs import Tree, identities_on_disk, same_files, with_placeholders
-from . import snapshot
+from .search import Search, find_headers
+from .tree import Tree, identities_on_disk, paths_with, same_files, with_placeholders
 
-Digests = dict[str, bytes]  # by path, as in a list of dependencies
+DigestsByPath = dict[str, bytes]  # by path, as in a list of dependencies
 
 
-class Trees:
+class TreeCollector:
     """A pack is given away, so a job's tree holds only the files that its compile read.
 
     A recording is to be rebuilt for other architectures, which may read other headers. So `with_includes`, a tree also
@@ -25,7 +25,7 @@ class Trees:
     def __init__(self, *, with_includes: bool) -> None:
         self._with_includes = with_includes
         self._trees: dict[Hashable, Tree] = {}
-        self._included: dict[Hashable, Digests] = {}
+        self._included: dict[Hashable, DigestsByPath] = {}
         self._texts: dict[bytes, bytes] = {}  # by their digests
 
     def of(
@@ -64,20 +64,20 @@ class Trees:
             self._texts[digest] = text
         return self._texts[digest]
 
-    def _includes(self, request: wire.Compile, read: Digests) -> Digests:
+    def _includes(self, request: wire.Compile, read: DigestsByPath) -> DigestsByPath:
         """What the job's real includes lead to. A library's headers are searched once for all its jobs."""
-        search = snapshot.Search.of(request)
+        search = Search.of(request)
         starts = {path: files.look(os.path.join(request.directory, path))[0] for path in search.paths(search.included)}
         present = {path: digest for path, digest in (read | starts).items() if files.is_contents(digest)}
         if (identity := (search.directory, search.folders, frozenset(present.items()))) not in self._included:
-            found = snapshot.take(replace(search, included=frozenset()), guess=False, also=present)
+            found = find_headers(replace(search, included=frozenset()), guess=False, also=present)
             digests = {path: found.looked_at[path] for path in found.files}
             self._texts |= {digests[path]: text for path, text in found.files.items()}
             self._included[identity] = surroundings(request, found.looked_at) | digests
         return surroundings(request, starts) | self._included[identity]
 
 
-def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> Digests:
+def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> DigestsByPath:
     """The user's folders in which a search looked, and the first missing part of each path that it did not find."""
 
     def full(path: str) -> str:
@@ -95,15 +95,11 @@ def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> Diges
     return dict.fromkeys(folders, files.FOLDER) | dict.fromkeys(absent, files.ABSENT)
 
 
-def paths_with(digest: bytes, digests: Digests) -> tuple[str, ...]:
-    return tuple(sorted(path for path in digests if digests[path] == digest))
-
-
-def _tree(texts: dict[str, bytes], digests: Digests, same: dict[str, str]) -> Tree:
+def _tree(texts: dict[str, bytes], digests: DigestsByPath, same: dict[str, str]) -> Tree:
     return Tree(texts, paths_with(files.FOLDER, digests), paths_with(files.ABSENT, digests), same=same)
 
 
-def _parents_of_absent(request: wire.Compile, digests: Digests) -> set[str]:
+def _parents_of_absent(request: wire.Compile, digests: DigestsByPath) -> set[str]:
     """A compile lists only the first missing part of a path, so its parent exists, unless it is a searched folder."""
     searched = set(map(files.tidy, (os.path.dirname(request.name), *search_path(parse(request.flags)))))
     return {
