@@ -1,4 +1,4 @@
-"""Collects the user's headers of jobs that have been compiled."""
+"""Makes the tree of a job that has been compiled, from the dependencies that its result lists."""
 
 import os
 from collections.abc import Hashable, Mapping
@@ -12,14 +12,15 @@ from .._cache.path_uses import TextOf
 from .search import Search, find_headers
 from .tree import Tree, identities_on_disk, paths_with, same_files, with_placeholders
 
-DigestsByPath = dict[str, bytes]  # by path, as in a list of dependencies
+DigestsByPath = dict[str, bytes]  # as in a list of dependencies
 
 
 class TreeCollector:
-    """A pack is given away, so a job's tree holds only the files that its compile read.
+    """Collects the trees for one pack. Jobs with the same headers get the same tree, and each text is read once.
 
-    A recording is to be rebuilt for other architectures, which may read other headers. So `with_includes`, a tree also
-    holds each header that an `#include` names, whatever the conditions around it.
+    A pack is given to others, so a job's tree holds only the files that its compile read. But a recording is to be
+    rebuilt for other architectures, which may read other headers. So `with_includes`, a tree also holds each header
+    that an `#include` names, whatever the conditions around it.
     """
 
     def __init__(self, *, with_includes: bool) -> None:
@@ -31,9 +32,10 @@ class TreeCollector:
     def of(
         self, request: wire.Compile, dependencies: tuple[wire.Dependency, ...], text_of: TextOf | None
     ) -> tuple[Tree, Tree]:
-        """A `PackedJob`'s `tree` and `nearby`. Raises OSError and ConfigError.
+        """A job's two trees: its headers, and the places beside its source where it looked and found no file.
 
-        `text_of` gives the headers of a job that was compiled among copies.
+        They are a `PackedJob`'s `tree` and `nearby`. If the job was compiled among copies, `text_of` gives the headers'
+        texts, and they are not read from disk. Raises OSError and ConfigError.
         """
         own = [item for item in dependencies if not files.in_toolkit(item[0], request.toolkit_dirs)]
         digests = {path: digest for path, digest, _ in own}
@@ -57,6 +59,7 @@ class TreeCollector:
         return self._trees[identity], _tree({}, nearby, {})
 
     def _text(self, path: str, digest: bytes, text_of: TextOf | None) -> bytes:
+        """The text that a compile read at this path. Raises OSError if the file has changed since."""
         if digest not in self._texts:
             text = text_of(digest) if text_of else Path(path).read_bytes()
             if files.digest_of(text) != digest:
@@ -65,7 +68,10 @@ class TreeCollector:
         return self._texts[digest]
 
     def _includes(self, request: wire.Compile, read: DigestsByPath) -> DigestsByPath:
-        """What the job's real includes lead to. A library's headers are searched once for all its jobs."""
+        """The headers that the job's includes name, and the folders and missing paths met on the way to them.
+
+        A library's headers are searched once for all its jobs.
+        """
         search = Search.of(request)
         starts = {path: files.look(os.path.join(request.directory, path))[0] for path in search.paths(search.included)}
         present = {path: digest for path, digest in (read | starts).items() if files.is_contents(digest)}
@@ -78,7 +84,10 @@ class TreeCollector:
 
 
 def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> DigestsByPath:
-    """The user's folders in which a search looked, and the first missing part of each path that it did not find."""
+    """A tree's `folders` and `absent`, from the paths at which a search looked.
+
+    They are the user's folders in which it looked, and the first missing part of each path that it did not find.
+    """
 
     def full(path: str) -> str:
         return os.path.join(request.directory, path)
@@ -89,7 +98,7 @@ def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> Diges
     absent: set[str] = set()
     while missing:
         parents = set(map(os.path.dirname, missing))
-        present = {each for each in parents if not each.strip("/") or os.path.isdir(full(each))}
+        present = {parent for parent in parents if not parent.strip("/") or os.path.isdir(full(parent))}
         absent |= {path for path in missing if os.path.dirname(path) in present and not os.path.exists(full(path))}
         folders, missing = folders | present, parents - present
     return dict.fromkeys(folders, files.FOLDER) | dict.fromkeys(absent, files.ABSENT)
@@ -100,7 +109,11 @@ def _tree(texts: dict[str, bytes], digests: DigestsByPath, same: dict[str, str])
 
 
 def _parents_of_absent(request: wire.Compile, digests: DigestsByPath) -> set[str]:
-    """A compile lists only the first missing part of a path, so its parent exists, unless it is a searched folder."""
+    """The folders that must exist, to judge by the missing paths that a compile listed.
+
+    A compile lists only the first missing part of a path, so that part's parent exists. But a searched folder is listed
+    whole.
+    """
     searched = set(map(files.tidy, (os.path.dirname(request.name), *search_path(parse(request.flags)))))
     return {
         os.path.dirname(path) for path in paths_with(files.ABSENT, digests) if path not in searched

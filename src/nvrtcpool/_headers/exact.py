@@ -1,7 +1,8 @@
-"""Compiles a job among copies of its files, and tells what the job would give among the files themselves.
+"""Compiles a job among an exact copy of its files, and works out the result that the files themselves would give.
 
-The copies' folder is cut out of the log, and must be in no output. It could also reach the code, through `__FILE__`. So
-each file that was read must have a relative path, or its right label, or a path that by the cache's rules no code sees.
+The copy's folder must leave no trace. It is cut out of the log, and must be in no output. It could also change the code
+unseen, as through `sizeof __FILE__`. So each file that was read must have a relative path, or its right label, or a
+path that by the cache's rules no code sees. If any check fails, the job is left out.
 
 The source is compiled without a label first, because NVRTC warns of unused names only in a main file that has none. If
 its path turns out to matter, it is compiled again with a label.
@@ -23,32 +24,45 @@ _ONLY_IN_PLACE = "its result may depend on the paths of its files, so it can be 
 
 
 def check_can_be_copied(job: ResolvedJob, why: str) -> None:
+    """Raises LeftOut if a flag has the job record its paths, so that no copy can give its result.
+
+    `why` says why the job's own files cannot be used.
+    """
     if job.settings.records_paths:
         flag = flag_that_records_paths(job)
         raise LeftOut(f"{flag} records paths, so it can be rebuilt only where its files lie, and {why}")
 
 
 class ExactCompile:
+    """One job's way through the checks. It starts no compile itself.
+
+    The caller compiles `job` and hands the result to `after`, until that returns a result or raises.
+    """
+
     def __init__(self, copy: Copy, job: ResolvedJob) -> None:
         assert isinstance(job.request, wire.Compile)
         self.copy, self._request = copy, job.request
         self._redirections = copy.redirections(job.request)
-        self._first: wire.Result | None = None  # without the source's label
+        self._first: wire.Result | None = None  # the result without the source's label, once a second compile is needed
         # The job to compile next. The cache stays out of it, since a hit does not say how each path was spelled.
         why = "it is compiled among copies of a pack's files"
         settings = job.settings._replace(cacheable=False, why_uncacheable=why)
         self.job = replace(job, request=copy.relocate(job.request), settings=settings)
 
     def after(self, result: wire.Result) -> wire.Result | None:
-        """The job's own result, or None if `job` has changed and must be compiled. Raises LeftOut."""
+        """Checks the result of compiling `job`, and returns it as the original job's result, with the original paths.
+
+        Returns None if `job` has changed and must be compiled again. Raises LeftOut. A result that could not be stored
+        anyway is returned unchecked, with only its log put right.
+        """
         result = self._without_root_in_log(result)
         if placeholder := placeholder_read_by(result):
             raise reads_another_file(self.copy.mirror.without_root(placeholder))
         if result.dependencies is None or not is_worth_keeping(self.job, result):
             return result
         dependencies, name = self._original_dependencies(result.dependencies), self._request.name
-        read = [self.copy.mirror.without_root(each) for each in result.read or () if self._is_copy(each)]
-        self._check_labels_can_do(read, is_known=result.read is not None)
+        read = [self.copy.mirror.without_root(path) for path in result.read or () if self._is_copy(path)]
+        self._check_labels_suffice(read, is_known=result.read is not None)
         unlabelled = [path for path in read if path.startswith("/") and not self.copy.label_of(path)]
         is_hidden = hidden_from_code(self.job, result)
         if not all(is_hidden(self._moved(path)) for path in unlabelled):
@@ -73,6 +87,7 @@ class ExactCompile:
         return files.in_toolkit(path, self._request.toolkit_dirs)
 
     def _is_copy(self, path: str) -> bool:
+        """Whether a path that the compile read is a copied file, and not an in-memory header or the toolkit's."""
         return not (path in self._redirections or path in self._request.headers or self._in_toolkit(path))
 
     def _without_root_in_log(self, result: wire.Result) -> wire.Result:
@@ -84,21 +99,25 @@ class ExactCompile:
         return bool(paths_in(result, [self.copy.mirror.root]))
 
     def _original_dependencies(self, dependencies: tuple[wire.Dependency, ...]) -> tuple[wire.Dependency, ...]:
-        """The copies' signatures still say which paths are one file."""
+        """The dependencies, with the paths and digests of the original files. Raises LeftOut.
+
+        The signatures are still those of the copied files, and say only which paths lead to one file.
+        """
         found: dict[str, wire.Dependency] = {}
         for path, digest, signature in dependencies:
             original = self.copy.mirror.without_root(path)
             if path in self._redirections:  # if its file was read, its copy is listed too
                 found.setdefault(path, (path, files.UNREAD, None))
                 continue
-            if digest == files.ABSENT and any(each.startswith(f"{path}/") for each in self._redirections):
+            if digest == files.ABSENT and any(name.startswith(f"{path}/") for name in self._redirections):
                 raise LeftOut(_ONLY_IN_PLACE)  # it probed an absolute path, whose folder this machine lacks
             if files.is_contents(digest) and not self._in_toolkit(path):
                 digest = self.copy.original_digest(path, digest)
             found[original] = original, digest, signature and files.which_file(signature)
         return tuple(found.values())
 
-    def _check_labels_can_do(self, read: list[str], *, is_known: bool) -> None:
+    def _check_labels_suffice(self, read: list[str], *, is_known: bool) -> None:
+        """Raises LeftOut if the code could tell the copy from the original in spite of labels, or because of them."""
         name = wire.to_c(self._request.name)
         has_wrong_label = any(self.copy.label_of(path) not in (None, path) for path in read)
         # A redirection puts its header one level deeper. And a `#line` that names the source keeps it the main file.
@@ -108,12 +127,17 @@ class ExactCompile:
             raise LeftOut(_ONLY_IN_PLACE)
 
     def _mentions(self, word: bytes, read: list[str]) -> bool:
+        """Whether the word is in the request, or in a header that was read."""
         texts = [*texts_of(self._request), *(self.copy.tree.files.get(path, b"") for path in read)]
         return any(word in text for text in texts)
 
     @staticmethod
     def _with_first_log(result: wire.Result, first: wire.Result, *, name_is_hidden: bool) -> wire.Result:
-        """The first log has all the warnings. It is the true log unless the code could see the source's path."""
+        """Gives the second compile's result the log of the first compile, which has all the warnings.
+
+        That is the true log unless the code could see the source's path. If it could, the two logs must be equal.
+        Raises LeftOut.
+        """
         if (result.status, result.fallback) != (first.status, first.fallback):
             raise LeftOut(_ONLY_IN_PLACE)
         if not name_is_hidden and result.log != first.log:

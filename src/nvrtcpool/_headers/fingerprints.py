@@ -1,4 +1,8 @@
-"""Digests of all that a job's failure could depend on, by which a sweep knows whether an old failure still stands."""
+"""Lets a sweep that resumes know whether a job that failed earlier would fail again.
+
+A job's *fingerprint* is a digest of all that its failure could depend on: the request, the limits, the library and the
+headers.
+"""
 
 import hashlib
 import os
@@ -19,23 +23,32 @@ _SEARCHES_KEPT = 16
 
 
 class _HeaderDigests(NamedTuple):
+    """The state of a job's headers: one digest for all of them, and one for each path."""
+
     digest: bytes
     by_path: Mapping[str, bytes]  # the digest of each path that was looked at, whether or not a file is there
 
 
 class Fingerprints:
-    """For one sweep. A job that the pool would refuse has no fingerprint."""
+    """Makes the fingerprints for one sweep, whose jobs share their searches for headers."""
 
     def __init__(self, config: PoolConfig) -> None:
         self._config = config
         self._first_seen = lru_cache(_SEARCHES_KEPT)(_look)
 
     def of(self, job: Job) -> str | None:
-        """With its headers as they were when this sweep first looked."""
+        """A job's fingerprint, with its headers as they were when this sweep first looked.
+
+        None for a job that the pool would refuse.
+        """
         return self._of(job, self._first_seen)[0]
 
     def after(self, job: Job, error: CompileError) -> str | None:
-        """As `of`, unless the compile met other headers: ones that were edited since, or that the search misses."""
+        """The fingerprint to store with a failure that has just happened.
+
+        None if the compile met headers that the fingerprint does not cover: headers that were edited since the search,
+        or that the search misses.
+        """
         known, missing = error._reproducer, printed.missing_header(error.log)
         if not (isinstance(known, Reproducer) and isinstance(request := known.request, wire.Compile)):
             return None
@@ -50,6 +63,7 @@ class Fingerprints:
         return fingerprint
 
     def _of(self, job: Job, look: Callable[[Search], _HeaderDigests]) -> tuple[str | None, Mapping[str, bytes]]:
+        """The fingerprint, and the digest of each path that it covers."""
         try:
             resolved = self._config.resolver.resolve(job)
             request, nvrtc = resolved.request, resolved.toolkit.nvrtc

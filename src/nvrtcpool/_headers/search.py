@@ -1,8 +1,8 @@
-"""Collects the user's headers for a job without compiling it, so that the job can be compiled somewhere else.
+"""Finds the user's headers for a job without compiling it, by scanning its texts for includes.
 
-A plain search follows the real includes, whatever the conditions around them. Only what it finds may be given away. A
-search that *guesses* also follows all that looks like a file's name, even in a comment or a macro. So it finds far more
-files than a compile reads and, unless a macro builds a file's name from pieces, never fewer.
+A plain search follows each `#include`, whatever the conditions around it. Only the files that it finds may be given to
+someone else. A search that *guesses* also follows all that looks like a file's name, even in a comment or a macro. So
+it finds far more files than a compile reads and, unless a macro builds a file's name from pieces, never fewer.
 """
 
 import os
@@ -30,6 +30,8 @@ Operands = frozenset[tuple[str, str]]  # the folder of an includer, and an opera
 
 
 class _Scan(NamedTuple):
+    """What scanning one text has found."""
+
     operands: frozenset[str]
     computed: bool  # a macro gives the operand of an include or of a `__has_include`
     hidden: scanner.HiddenInputs
@@ -40,27 +42,30 @@ _scans: dict[tuple[bytes, bool], _Scan] = {}
 
 @dataclass(frozen=True)
 class FoundHeaders:
+    """What a search has found."""
+
     files: dict[str, bytes]  # the user's files, by the path that NVRTC would print
     looked_at: dict[str, bytes]  # every path that was looked at, with its digest
-    # The same paths, if the search finds the same again for as long as they are unchanged.
+    # The search would find the same again while these are unchanged. None if it listed folders, which may gain files.
     dependencies: tuple[Dependency, ...] | None
 
 
 @dataclass(frozen=True)
 class Search:
-    """Where the search for a job's headers starts: all that a snapshot depends on in a request."""
+    """Where the search for a job's headers starts. Requests with an equal `Search` find the same headers."""
 
     name: str
     directory: str
-    folders: tuple[str, ...]
+    folders: tuple[str, ...]  # the include folders, in order
     toolkit_dirs: tuple[str, ...]
-    included: Operands
-    mentioned: Operands  # all that a search that guesses starts from
-    computed: bool
+    included: Operands  # what a plain search starts from
+    mentioned: Operands  # what a search that guesses starts from
+    computed: bool  # as in `_Scan`
     hidden: scanner.HiddenInputs
 
     @classmethod
     def of(cls, request: Compile) -> "Search":
+        """Scans a request's source, in-memory headers and flags. It reads no file."""
         flags, beside = parse(request.flags), os.path.dirname(request.name)
         texts = [
             (os.path.dirname(name), text) for name, text in {**request.headers, request.name: request.source}.items()
@@ -90,7 +95,10 @@ class Search:
 
 
 def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
-    """The user's files among `read`, and an empty file for each file that only `__has_include` has found."""
+    """The user's headers for a job whose compile is known to have read the paths in `read`, with their texts.
+
+    A file that only `__has_include` has found is there too, with an empty text.
+    """
     own = {}
     for path in read:
         if path not in request.headers and not files.in_toolkit(path, request.toolkit_dirs):
@@ -107,9 +115,10 @@ def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
 
 
 def find_headers(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> FoundHeaders:
-    """Searches from the job's texts, and from the paths in `also`. Raises OSError and ConfigError.
+    """Follows includes from the job's texts, and from the paths in `also`, and reads the user's headers that they name.
 
-    Where a macro may name a file, a search that guesses adds every header that the macro could name.
+    Where a macro may name a file, a search that guesses adds every header that the macro could name. Raises OSError,
+    and ConfigError if the headers are too large.
     """
     seen: dict[str, tuple[bytes, tuple[int, ...] | None]] = {}
     own: dict[str, bytes] = {}
@@ -147,10 +156,12 @@ def find_headers(search: Search, *, guess: bool = True, also: Iterable[str] = ()
 
 
 def _mentioned(text: bytes) -> list[str]:
+    """All in a text that could be the operand of an include."""
     return [*scanner.operands(text), *scanner.operands_in_macros(text)]
 
 
 def _scan(text: bytes, digest: bytes, *, guess: bool) -> _Scan:
+    """Scans a header, once for each version of its text."""
     if (found := _scans.get((digest, guess))) is None:
         if len(_scans) >= _MAX_SCANS:
             _scans.clear()
@@ -162,11 +173,12 @@ def _scan(text: bytes, digest: bytes, *, guess: bool) -> _Scan:
 
 @lru_cache(maxsize=_MAX_SCANS)
 def _toolkit_operands(path: str, _digest: bytes) -> frozenset[str]:
+    """What one of the toolkit's headers may include, which a file of the user's could answer."""
     return frozenset(scanner.operands(Path(path).read_bytes()))
 
 
 def _likely_headers(search: Search) -> Iterator[str]:
-    """The headers beside the source, and the headers in and below the user's include folders."""
+    """The files that a macro might name: the headers beside the source, and in and below the user's include folders."""
     own = [folder for folder in search.folders if folder not in search.toolkit_dirs]
     for folder, most in ((os.path.dirname(search.name), 1), *((folder, _MAX_FOLDERS) for folder in own)):
         top = os.path.join(search.directory, folder)
@@ -176,7 +188,11 @@ def _likely_headers(search: Search) -> Iterator[str]:
 
 
 def _looks_like_a_header(folder: str, name: str) -> bool:
-    """The standard headers have no ending. Nor has a program or a core dump, but those are large."""
+    """Judges a file by the ending of its name.
+
+    A small file with no ending counts too, because the standard headers have none. A program or a core dump has none
+    either, but is large.
+    """
     with suppress(OSError):
         if re.fullmatch(r"[a-z_]+", name):
             return os.path.getsize(os.path.join(folder, name)) <= _MAX_BARE_HEADER_BYTES

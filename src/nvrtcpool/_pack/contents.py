@@ -1,4 +1,4 @@
-"""Collects results for a pack, each distinct job once."""
+"""Gathers the jobs and results for a new pack, and writes the pack's file."""
 
 import os
 import re
@@ -25,7 +25,7 @@ from .lookup import checked_path
 
 
 def is_pack(path: str | os.PathLike[str]) -> bool:
-    """Whether it is meant to be one. It may be damaged."""
+    """Whether a file is meant to be a pack, to judge by its name or its first bytes. It may still be damaged."""
     if os.fspath(path).lower().endswith(".pack"):
         return True
     if not os.path.isfile(path):
@@ -35,13 +35,16 @@ def is_pack(path: str | os.PathLike[str]) -> bool:
 
 
 def check_cacheable(job: ResolvedJob) -> None:
+    """Raises LeftOut for a job that the cache would not store, since a pack follows the cache's rules."""
     if not job.settings.cacheable:
         raise LeftOut(why_uncacheable(job))
 
 
 class Contents:
+    """What a pack will hold, while it is being built or recorded. Each distinct job is there once."""
+
     def __init__(self, path: object, keys: Keys, *, is_recording: bool = False) -> None:
-        """Raises ConfigError if the file could not be written, so that no work is done in vain."""
+        """Starts an empty pack for `path`. Raises ConfigError now if it cannot be written, before any work is done."""
         self.path, self._keys = os.path.realpath(checked_path(path)), keys
         self.items: dict[tuple[str, str], Item] = {}  # by their entries' keys and variants
         self._is_recording, self._trees = is_recording, TreeCollector(with_includes=is_recording)
@@ -63,7 +66,11 @@ class Contents:
         earlier: PackedJob | None = None,
         text_of: TextOf | None = None,
     ) -> bool:
-        """Whether the job is new. `earlier` is the job as another pack held it. Raises LeftOut."""
+        """Adds a job with its result and its headers, and returns whether the job is new. Raises LeftOut.
+
+        For a job that is being rebuilt, `earlier` is the job as the old pack held it. For a job that was compiled among
+        copies, `text_of` gives the headers' texts.
+        """
         assert isinstance(job.request, wire.Compile)
         check_cacheable(job)
         if result.dependencies is None:
@@ -84,16 +91,20 @@ class Contents:
         return not known
 
     def adopt(self, pack: Pack) -> None:
-        """Takes over the jobs of a pack that another process has written. Raises ConfigError."""
+        """Adds the jobs of a pack that another process has written. Raises ConfigError."""
         for variant, item in pack.items():
             self.items.setdefault((item.key, variant), item)
 
     def encode(self) -> bytes:
-        """Other threads may add meanwhile."""
+        """The bytes of the pack's file. Other threads may add jobs meanwhile."""
         return format.encode([item for _, item in sorted(self.items.copy().items())])
 
     def write(self, data: bytes | None = None) -> None:
-        """Always by renaming, since a pool may have the old pack open. The new pack is no less private than that."""
+        """Writes the pack's file, from `data` if that has been encoded already. Raises ConfigError.
+
+        It renames a new file into place, since a pool may have the old pack open. The new pack is no less private than
+        the old.
+        """
         try:
             mode = os.stat(self.path).st_mode & 0o666 if os.path.exists(self.path) else 0o666
             write_atomically(self.path, data or self.encode(), mode)
@@ -101,6 +112,7 @@ class Contents:
             raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
 
     def _compiler(self, toolkit: Toolkit) -> PackedNvrtc:
+        """Describes a toolkit's NVRTC for the manifest."""
         nvrtc = toolkit.nvrtc
         digests = self._keys.digests(nvrtc)
         versions = re.findall(r"builtins\.so\.(\d+\.\d+)", " ".join(files.library_files(nvrtc.path, nvrtc.builtins)))
@@ -109,7 +121,10 @@ class Contents:
 
 
 def _portable(dependencies: tuple[wire.Dependency, ...], tree: Tree) -> tuple[wire.Dependency, ...]:
-    """In one order, and without this machine's signatures. Made-up ones say which of the user's paths are one file."""
+    """The dependencies as a pack stores them: sorted, and without this machine's signatures.
+
+    Made-up signatures say which of the user's paths lead to one file.
+    """
     numbers: dict[str, int] = {}
     return tuple(
         (path, digest, (0, numbers.setdefault(tree.same.get(path, path), len(numbers))) if path in tree.files else None)
@@ -120,9 +135,10 @@ def _portable(dependencies: tuple[wire.Dependency, ...], tree: Tree) -> tuple[wi
 def _packed(
     job: ResolvedJob, name: str, trees: tuple[Tree, Tree], entry: Entry, result: wire.Result, nvrtc: PackedNvrtc
 ) -> PackedJob:
+    """The job as a pack stores it, without what only this machine or this run needs. `name` is its `cache_key`."""
     request = job.request
     assert isinstance(request, wire.Compile)
-    needs_directory = job.settings.records_paths or any(each.has_relative_paths for each in trees)
+    needs_directory = job.settings.records_paths or any(tree.has_relative_paths for tree in trees)
     directory = request.directory if needs_directory else "/"
     pinned = [*entry.pins[folders_of(job).toolkit_roots :], directory if job.settings.records_paths else None]
     return PackedJob(
@@ -140,7 +156,10 @@ def _packed(
 
 
 def _rank(item: Item) -> tuple[object, ...]:
-    """Jobs in different folders can have one entry. Which of them stays must not depend on which came first."""
+    """Orders jobs that have the same entry, as jobs in different folders can. The pack keeps the lowest.
+
+    So the file does not depend on which job finished first.
+    """
     request = item.job.request
     return (
         -item.job.seconds,

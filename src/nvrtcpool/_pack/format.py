@@ -1,4 +1,4 @@
-"""A pack's file, in format 2. docs/packs.md describes it.
+"""Reads and writes a pack's file, a ZIP archive. It writes format 2, which docs/packs.md describes.
 
 `zipfile` takes time for each member of an archive. So there are five members however many jobs there are, and a hit
 reads only the manifest, the index and its own entry.
@@ -36,7 +36,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 class PackedNvrtc(NamedTuple):
-    """An NVRTC that made some of the entries."""
+    """An NVRTC that made some of a pack's entries, as the manifest describes it under "compilers"."""
 
     name: str
     digests: Digests
@@ -44,6 +44,8 @@ class PackedNvrtc(NamedTuple):
 
 
 class Item(NamedTuple):
+    """All that a pack holds of one job: the job, its NVRTC, its key and its result."""
+
     job: PackedJob
     compiler: PackedNvrtc
     key: str
@@ -51,15 +53,16 @@ class Item(NamedTuple):
 
 
 def compressed(entry: Entry) -> bytes:
+    """A cache entry as a pack stores it."""
     return zlib.compress(wire.pack(entry))
 
 
 def encode(items: Sequence[Item]) -> bytes:
-    """The items are in the order of their keys."""
+    """The bytes of a pack with these items, which must be sorted by key. Raises ConfigError if it is too large."""
     manifest = {
         "format": _FORMAT,
         "compilers": [
-            {"name": name, "digests": [each.hex() for each in digests], "include_dirs": folders}
+            {"name": name, "digests": [digest.hex() for digest in digests], "include_dirs": folders}
             for name, digests, folders in sorted({item.compiler for item in items})
         ],
         "archs": sorted({arch for item in items if (arch := item.job.arch)}),
@@ -80,7 +83,11 @@ def encode(items: Sequence[Item]) -> bytes:
 
 
 class Pack:
-    """The file stays open, so it may be replaced or deleted. `entries` is safe from any thread, and after a fork."""
+    """A pack's file, open for reading. Raises ConfigError if the file is no usable pack.
+
+    It keeps its descriptor, so the file may be replaced or deleted meanwhile. `entries` is safe from any thread, and
+    after a fork.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -88,21 +95,24 @@ class Pack:
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             weakref.finalize(self, os.close, self._descriptor).atexit = False
             with open(self._descriptor, "rb", closefd=False) as file, zipfile.ZipFile(file) as members:
-                to_unpack = [each for each in members.infolist() if each.filename != _ENTRIES or each.compress_type]
+                to_unpack = [info for info in members.infolist() if info.filename != _ENTRIES or info.compress_type]
                 manifest = archive.manifest_of(members, _MANIFEST, _FORMAT, to_unpack)
                 self._index, self._read = members.read(_INDEX), self._reader(members)
             self.compilers = [
-                PackedNvrtc(str(each["name"]), tuple(map(bytes.fromhex, each["digests"])), _texts(each["include_dirs"]))
-                for each in manifest["compilers"]
+                PackedNvrtc(
+                    str(nvrtc["name"]), tuple(map(bytes.fromhex, nvrtc["digests"])), _texts(nvrtc["include_dirs"])
+                )
+                for nvrtc in manifest["compilers"]
             ]
             self.archs, self.cache_keys = _texts(manifest["archs"]), _texts(manifest["cache_keys"])
             self.verbatim = tuple(manifest["verbatim"])
 
     def reading(self) -> AbstractContextManager[None]:
+        """A context in which any fault of the file becomes a ConfigError that names the pack."""
         return archive.reading(self.path, "a pack that can be used")
 
     def entries(self, key: str) -> Iterator[Entry]:
-        """Call it within `reading`."""
+        """The entries under a key: one for each version of the job's headers. Call it within `reading`."""
         wanted, starts = bytes.fromhex(key), range(0, len(self._index), _RECORD.size)
         for start in starts[bisect_left(starts, wanted, key=lambda start: self._index[start : start + 32]) :]:
             found, offset, length = _RECORD.unpack_from(self._index, start)
@@ -113,7 +123,7 @@ class Pack:
             yield entry
 
     def jobs(self) -> list[PackedJob]:
-        """This checks the whole file."""
+        """The pack's jobs, to list or rebuild them. It checks the whole file, and raises ConfigError for any damage."""
         with self.reading(), open(self._descriptor, "rb", closefd=False) as file, zipfile.ZipFile(file) as members:
             with members.open(_ENTRIES) as entries:
                 while entries.read(1 << 20):  # which compares its CRC at the end
@@ -121,7 +131,7 @@ class Pack:
             return _read_jobs(json.loads(members.read(_JOBS)), members.read(_TEXTS))
 
     def items(self) -> list[tuple[str, Item]]:
-        """All that it takes to write the jobs again, each with its entry's variant."""
+        """The pack's items, to copy them into another pack. Each comes with its entry's variant."""
         jobs, compilers = self.jobs(), {compiler.name: compiler for compiler in self.compilers}
         with self.reading():
             return [
@@ -130,6 +140,7 @@ class Pack:
             ]
 
     def _reader(self, members: zipfile.ZipFile) -> Callable[[int, int], bytes]:
+        """A function that reads the member `entries` at an offset, for a length."""
         descriptor, info = self._descriptor, members.getinfo(_ENTRIES)
         if info.compress_type != zipfile.ZIP_STORED:  # someone has unpacked the pack, and zipped it again
             data = members.read(info)
@@ -149,7 +160,7 @@ class Pack:
 
 
 def _describe(jobs: Sequence[PackedJob]) -> tuple[bytes, bytes]:
-    """The members `jobs.json` and `texts`. Each text and each tree is there once, and is known by its number."""
+    """Encodes jobs as the members `jobs.json` and `texts`. Each text and each tree is there once, under a number."""
     texts: dict[bytes, int] = {}
     trees = {tree.identity: tree for job in jobs for tree in (job.tree, job.nearby)}
     tree_numbers = {identity: number for number, identity in enumerate(trees)}
@@ -171,8 +182,8 @@ def _describe(jobs: Sequence[PackedJob]) -> tuple[bytes, bytes]:
     described = {
         "jobs": list(map(fields, jobs)),
         "trees": [
-            {"files": numbered(each.files), "folders": each.folders, "absent": each.absent, "same": each.same}
-            for each in trees.values()
+            {"files": numbered(tree.files), "folders": tree.folders, "absent": tree.absent, "same": tree.same}
+            for tree in trees.values()
         ],
         "text_lengths": list(map(len, texts)),
     }
@@ -180,6 +191,7 @@ def _describe(jobs: Sequence[PackedJob]) -> tuple[bytes, bytes]:
 
 
 def _read_jobs(described: Any, all_texts: bytes) -> list[PackedJob]:
+    """Undoes `_describe`. A pack may come from anyone, so each field is checked."""
     stream = io.BytesIO(all_texts)
     texts = [stream.read(length) for length in described["text_lengths"]]
 

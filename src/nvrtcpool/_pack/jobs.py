@@ -10,23 +10,25 @@ from .._headers.tree import Tree
 
 @dataclass(frozen=True, kw_only=True)
 class PackedJob:
+    """A job in a pack: its request, its headers, and a description of its result."""
+
     request: wire.Compile  # without a toolkit
     cache_key: str
-    tree: Tree  # which many jobs may share
+    tree: Tree  # its headers, which many jobs may share
     nearby: Tree  # where else this job looked, such as beside its source. It has no files
     seconds: float  # that its compile took when it was recorded; 0 if it never was
-    fails: bool  # its entry is a failure, for want of a header
+    fails: bool  # its entry is a failure, because a header was missing
     nvrtc: str  # this field and the rest describe its entry, for a person
     kernel: str
     size: int
     pinned: tuple[str, ...]  # the user's folders that must not move
 
     def difference(self) -> str | None:
-        """None if its files are in place."""
+        """The first path at which this machine differs from the job's trees, or None if its files are in place."""
         return self.nearby.difference(self.request.directory) or self.tree.difference(self.request.directory)
 
     def contradicts(self, other: "PackedJob") -> bool:
-        """Whether the two need different working directories, or have trees that cannot be laid out as one."""
+        """Whether the two jobs cannot share their headers: their working directories or their trees conflict."""
         if self._needs_directory and other._needs_directory and self.request.directory != other.request.directory:
             return True
         return any(
@@ -34,6 +36,7 @@ class PackedJob:
         )
 
     def with_headers_of(self, other: "PackedJob") -> "PackedJob":
+        """This job, with the other job's headers as well as its own. The two must not contradict each other."""
         request = self.request._replace(directory=(other if other._needs_directory else self).request.directory)
         return replace(
             self, request=request, tree=self.tree.united(other.tree), nearby=self.nearby.united(other.nearby)
@@ -41,11 +44,11 @@ class PackedJob:
 
     @property
     def _needs_directory(self) -> bool:
-        """A job that does not has "/" for its working directory."""
+        """Whether the working directory matters to the job. If it does not, the pack has "/" in its place."""
         has_relative_paths = self.tree.has_relative_paths or self.nearby.has_relative_paths
         return self.request.directory != "/" or has_relative_paths or "/" in self.pinned
 
     @property
     def arch(self) -> str | None:
-        """None if the program left it to NVRTC."""
+        """The architecture in the job's flags, or None if the program left it to NVRTC."""
         return [None, *values(parse(self.request.flags), "gpu-architecture")][-1]

@@ -22,7 +22,11 @@ _DIGEST = re.compile("[0-9a-f]{32}")
 
 
 def arch_for(packed: PackedJob, wanted: str | None) -> str | None:
-    """A recorded program that asked for PTX will do so on any GPU, and for the same GPU it will ask as it did."""
+    """The architecture to compile a packed job for, when the user wants `wanted`. None means the job's own.
+
+    A recorded job follows its program: a program that asked for PTX will do so on any GPU, and for the same GPU it will
+    ask with the same suffix. A job that named no architecture stays so.
+    """
     own, asked = _ARCH.fullmatch(packed.arch or ""), _ARCH.fullmatch(wanted or "")
     if not (own and asked):
         return packed.arch
@@ -32,15 +36,15 @@ def arch_for(packed: PackedJob, wanted: str | None) -> str | None:
 
 
 def identity(packed: PackedJob, arch: str | None) -> Hashable:
-    """Equal for packed jobs that become the same job, though perhaps among other headers or in another folder."""
+    """A key that is equal for packed jobs that become the same job for `arch`, apart from headers and folder."""
     request = packed.request._replace(flags=_flags_for(packed, arch), directory="/")
     return digest_of(wire.pack(request)), packed.cache_key
 
 
 def merged(jobs: Iterable[PackedJob], arch: str | None) -> list[PackedJob]:
-    """Of packed jobs that become the same job, one for each version of the headers.
+    """Merges packed jobs that have one `identity`, leaving one job for each version of the headers.
 
-    Each holds only the headers that its own architecture read, so they pool their headers.
+    Each job holds only the headers that its own architecture read. So jobs whose headers agree are given all of them.
     """
     versions: list[PackedJob] = []
     for job in sorted(jobs, key=lambda job: (job.arch != arch, -job.seconds, job.tree.identity, job.nearby.identity)):
@@ -53,7 +57,11 @@ def merged(jobs: Iterable[PackedJob], arch: str | None) -> list[PackedJob]:
 
 
 def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> ResolvedJob:
-    """Raises LeftOut and ConfigError."""
+    """Resolves a packed job for `arch`, with this pool's toolkit, limits and overrides.
+
+    Its flags were merged when it was packed, so the pool's own options do not apply. Raises LeftOut for a flag that may
+    touch a file, and ConfigError.
+    """
     request = packed.request
     check_words((request.name, *request.flags, *request.name_expressions, *request.headers))
     if dropped := dropped_flags(request.flags):
@@ -67,7 +75,7 @@ def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> Resolved
 
 
 def doubts(packed: PackedJob, arch: str | None) -> Iterator[str]:
-    """The signs that for this architecture, the program would send another job than the job in the pack."""
+    """Warnings that a job rebuilt for `arch` may never hit, because on that GPU its program would send another job."""
     own, new, request = _ARCH.fullmatch(packed.arch or ""), _ARCH.fullmatch(arch or ""), packed.request
     if own and new and request.verbatim and own[1] != new[1]:
         yield f"the program asked for {packed.arch}, so it may never ask for PTX alone"

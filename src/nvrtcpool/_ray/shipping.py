@@ -48,14 +48,17 @@ class Shipment:
 
 
 class Shipper:
-    """The jobs of a sweep share their headers, so the headers are collected once and then only checked."""
+    """Makes the shipments for a cluster's jobs.
+
+    The jobs of a sweep share their headers, so the headers are collected once, and then only checked for changes.
+    """
 
     def __init__(self) -> None:
         self._known: dict[tuple[Search, frozenset[tuple[str, bytes]]], Shipment] = {}
         self._wanted: defaultdict[str, set[str]] = defaultdict(set)  # the placeholders that were read, by directory
 
     def shipment(self, request: wire.Compile) -> Shipment:
-        """Raises OSError and ConfigError."""
+        """The headers to send with a request. Raises OSError and ConfigError."""
         search = Search.of(request)
         identity = search, frozenset(request.headers.items())
         known = self._known.get(identity)
@@ -69,7 +72,10 @@ class Shipper:
         return shipment
 
     def add_file(self, shipment: Shipment, path: str) -> bool:
-        """From now on, sends the file whose placeholder was read at this absolute path. False if there is none."""
+        """Has later shipments hold the text of a file, because a compile read its placeholder.
+
+        `path` is absolute. Returns False if the shipment has no placeholder there.
+        """
         directory, placeholders = shipment.inventory.directory, shipment.inventory.placeholders
         wanted = {name for name in placeholders if os.path.normpath(os.path.join(directory, name)) == path}
         self._wanted[directory] |= wanted
@@ -78,9 +84,10 @@ class Shipper:
 
 
 def as_found_here(result: wire.Result, job: ResolvedJob) -> tuple[wire.Result, str | None]:
-    """Checks a node's result against this machine's files. It keeps its dependencies only if it may be stored.
+    """Checks a node's result against this machine's files, to learn whether it may be stored.
 
-    Also gives the path of a toolkit's header that the node read with other contents, if there is one.
+    Returns the result, which keeps its dependencies only if it may be stored. Also returns the path of a toolkit's
+    header that the node read with other contents, if there is one.
     """
     request, listed = job.request, result.dependencies
     assert isinstance(request, wire.Compile)
@@ -101,6 +108,7 @@ def as_found_here(result: wire.Result, job: ResolvedJob) -> tuple[wire.Result, s
 
 
 def _shipment_of(request: wire.Compile, included: dict[str, bytes], possible: FoundHeaders) -> Shipment:
+    """A shipment with the texts of the `included` files, and a placeholder for each other `possible` file."""
     contents: dict[bytes, bytes] = {}
 
     def by_digest(texts: dict[str, bytes]) -> dict[str, bytes]:

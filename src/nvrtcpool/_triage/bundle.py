@@ -1,4 +1,7 @@
-"""A failed job in one file: a ZIP archive that holds only data. docs/failures.md describes the format."""
+"""Saves and loads a *bundle*: a failed job in one file, with all that it takes to compile it on another machine.
+
+It is a ZIP archive that holds only data. docs/failures.md describes the format.
+"""
 
 import json
 import math
@@ -28,6 +31,11 @@ _NOT_ALL = "The compile ended before the end of the source. The bundle holds the
 
 
 def save(path: str | os.PathLike[str], error: CompileError, reproducer: Reproducer) -> None:
+    """Writes the bundle for an error, with the user's headers as they are on disk now.
+
+    It holds the headers that the compile read or, if those are not known, the headers that an `#include` names. Raises
+    ConfigError rather than overwrite the job's source or one of those headers.
+    """
     request, timeout, version, read = reproducer.request, reproducer.timeout, reproducer.version, reproducer.read
     members: dict[str, bytes] = {}
 
@@ -72,17 +80,20 @@ def save(path: str | os.PathLike[str], error: CompileError, reproducer: Reproduc
 
 @dataclass(frozen=True, kw_only=True)
 class Bundle:
+    """A saved failure: the job, and what was said when it failed."""
+
     request: Compile | Link
-    files: dict[str, bytes]
+    files: dict[str, bytes]  # the texts of the user's headers, by path
     timeout: float
-    nvrtc: str
+    nvrtc: str  # its version
     error: str  # the name of its class
     message: str
     log: str
-    note: str
+    note: str  # why some headers may be missing, if they may be
 
     @classmethod
     def load(cls, path: Path) -> "Bundle":
+        """Reads a bundle's file. Raises ConfigError if it is damaged, or of a newer format."""
         with reading(path, "a bundle that can be replayed"), zipfile.ZipFile(path) as archive:
             return cls._read(archive, manifest_of(archive, _MANIFEST, _FORMAT, archive.infolist()))
 

@@ -1,4 +1,7 @@
-"""The pieces that can be cut out of a source. It knows brackets, directives and separators, and no more of C++."""
+"""Finds the pieces that `shrink` may try to cut out of a source, and cuts them.
+
+It knows brackets, directives and separators, and no more of C++. A cut may well break the source: a compile decides.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -26,12 +29,13 @@ class _SyntaxNode:
 
 
 def tidied(text: str) -> str:
-    """Without comments, continued lines and empty lines."""
+    """The text without comments, continued lines and empty lines."""
     joined = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\\\n", "")
     return without(_COMMENT.sub(lambda match: match["kept"] or " ", joined), ())
 
 
 def without(text: str, cuts: Iterable[Removal]) -> str:
+    """The text after these cuts, with no empty lines."""
     kept, position = [], 0
     for start, end in sorted(span for cut in cuts for span in cut):
         kept.append(text[position:start])
@@ -41,12 +45,12 @@ def without(text: str, cuts: Iterable[Removal]) -> str:
 
 
 def squeezed(text: str) -> str:
-    """Without the gaps that cuts have left."""
+    """The text without indents, and without the spaces that cuts have left."""
     return re.sub(r"(?m)^[ \t]+|(?<= ) +| +(?=[;,)])", "", text)
 
 
 def statements(text: str, depth: int) -> list[Removal]:
-    """The declarations, statements and directives that are inside this many braces or conditionals."""
+    """A cut for each declaration, statement and directive that is inside `depth` braces or conditionals."""
     level = [_parse(text)]
     for _ in range(depth):
         level = [node.inside for nodes in level for node in nodes if node.kind in ("{", "#if")]
@@ -54,7 +58,11 @@ def statements(text: str, depth: int) -> list[Removal]:
 
 
 def wrappers(text: str) -> list[Removal]:
-    """What stands around a block, a conditional or a bracket, from the start of its statement or the callee's name."""
+    """Cuts that unwrap a block, a conditional or a bracket, and keep what is inside.
+
+    Each removes the two brackets and what introduces them: the start of a block's statement, or a called function's
+    name.
+    """
     cuts: list[Removal] = []
     for nodes in _sequences(_parse(text)):
         start = None
@@ -68,7 +76,10 @@ def wrappers(text: str) -> list[Removal]:
 
 
 def runs(text: str, length: int) -> list[Removal]:
-    """The runs of this many tokens that could go. A pair of brackets with its contents counts as one token."""
+    """A cut for each run of `length` tokens whose removal may leave valid code.
+
+    A pair of brackets with its contents counts as one token.
+    """
     cuts: list[Removal] = []
     for nodes in _sequences(_parse(text)):
         shape = "".join([";", *map(_role, nodes), ";"])
@@ -81,11 +92,12 @@ def runs(text: str, length: int) -> list[Removal]:
 
 
 def _role(node: _SyntaxNode) -> str:
-    """The end of a statement, an operator, or an operand."""
+    """Classifies a token: ";" ends a statement, "+" is an operator, and "a" is an operand."""
     return ";" if node.kind == ";" else "+" if node.kind in _OPERATORS else "a"
 
 
 def _parse(text: str) -> list[_SyntaxNode]:
+    """The text's top-level tokens, with each pair of brackets and each conditional grouped into one node."""
     opened = [_SyntaxNode("", 0, 0)]
     for match in _TOKEN.finditer(text):
         directive = re.match(r"\s*#\s*(if|endif|)", match[0])
@@ -101,6 +113,7 @@ def _parse(text: str) -> list[_SyntaxNode]:
 
 
 def _sequences(top: list[_SyntaxNode]) -> Iterator[list[_SyntaxNode]]:
+    """The top-level nodes, and the nodes inside each pair of brackets at any depth."""
     waiting = [top]
     while waiting:
         yield (nodes := waiting.pop())
@@ -108,6 +121,7 @@ def _sequences(top: list[_SyntaxNode]) -> Iterator[list[_SyntaxNode]]:
 
 
 def _statements(nodes: list[_SyntaxNode]) -> Iterator[Removal]:
+    """A cut for each statement among these nodes. A block's statement goes on through a following ";" or `else`."""
     start = None
     for node, after in zip(nodes, [*nodes[1:], None], strict=False):
         start = node.start if start is None else start

@@ -1,4 +1,4 @@
-"""Puts the headers that a bundle holds in the place of their includes."""
+"""Replaces a source's includes with the headers that a bundle holds, so that `shrink` has one text to cut."""
 
 import os
 import re
@@ -15,7 +15,11 @@ _CONDITIONAL = re.compile(r"\s*#\s*(if|el|endif)")
 
 
 def inlined(request: Compile, files: dict[str, bytes]) -> Compile:
-    """An include of any other header stays. The result is a guess, which only a compile can confirm."""
+    """The request, with its in-memory headers and these `files` written into its source.
+
+    An include of any other header stays. No condition is evaluated, so only a compile can confirm that the job is still
+    the same.
+    """
     flags = parse(request.flags)
     first = "".join(f'#include "{name}"\n' for name in values(flags, "pre-include"))
     inliner = _Inliner(request, files)
@@ -25,6 +29,8 @@ def inlined(request: Compile, files: dict[str, bytes]) -> Compile:
 
 
 class _Inliner:
+    """Builds the inlined source in `lines`."""
+
     def __init__(self, request: Compile, files: dict[str, bytes]) -> None:
         self._directory, self._in_memory = request.directory, request.headers
         self._folders = [*values(parse(request.flags), "include-path"), ""]
@@ -37,7 +43,10 @@ class _Inliner:
         return os.path.normpath(os.path.join(self._directory, path))
 
     def add(self, path: str, text: str, seen: set[str]) -> None:
-        """`seen` has the guarded headers that are certain to have been included by now."""
+        """Appends a file's text, with each include replaced by its header. `#pragma once` becomes an include guard.
+
+        `seen` has the guarded headers that are certain to have been included by now, which need not be added again.
+        """
         self._open.add(path)
         if _ONCE.search(text):
             guard = self._guards.setdefault(path, f"INCLUDED_{len(self._guards)}")
@@ -60,6 +69,7 @@ class _Inliner:
         self._open.remove(path)
 
     def _included(self, line: str, includer: str) -> str | None:
+        """The path of the header that this line includes, or None if it includes none that we hold."""
         for operand, _ in scanner.includes(to_c(line)) if "#" in line else ():
             if operand[1:] in self._in_memory:
                 return operand[1:]

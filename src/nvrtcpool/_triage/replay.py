@@ -25,7 +25,11 @@ def for_front_end(words: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = None) -> Binary:
-    """`options` is text for `Options.parse`, which overrules the bundle's flags; `arch` is that text's architecture."""
+    """Compiles or links a bundle's job on a pool, among an approximate copy of its files. Raises the job's error.
+
+    Flags that are not known to be harmless are dropped, since a bundle may come from anyone. `options` is text for
+    `Options.parse`, which overrules the bundle's flags; `arch` is that text's architecture.
+    """
     request, timeout = bundle.request, bundle.timeout
     flags = harmless(request.flags)
     if options:
@@ -47,11 +51,12 @@ def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = Non
 
 
 def rename_source(error: CompileError, moved: str, original: str) -> None:
-    """Has the error speak of the source by its original name."""
+    """Puts the source's original name in the place of its relocated name, in an error's message and log."""
     error.args, error.log = (error.args[0].replace(moved, original),), error.log.replace(moved, original)
 
 
 def job_of(request: Compile, timeout: float) -> Job:
+    """A request as a `Job` for a pool. A job has no working directory of its own, so relocate the request first."""
     return Job(
         from_c(request.source),
         name=request.name,

@@ -29,7 +29,10 @@ _FULL_VERSION = re.compile(r"release [\d.]+, V([\d.]+)")
 
 
 def write_report(folder: Path, bundle: Bundle, unpacked: Unpacked, pool: Pool | Error) -> list[str]:
-    """Returns its findings. README.txt is written even if finding them is interrupted."""
+    """Finds the stage at which an unpacked bundle fails, writes README.txt, and returns the findings as lines.
+
+    `pool` is an error if no pool could be started. README.txt is written even if the search is interrupted.
+    """
     findings: list[str] = []
     try:
         if isinstance(pool, Error):
@@ -54,6 +57,7 @@ def write_report(folder: Path, bundle: Bundle, unpacked: Unpacked, pool: Pool | 
 
 
 def _findings(folder: Path, bundle: Bundle, request: Compile, unpacked: Unpacked, pool: Pool) -> Iterator[str]:
+    """Tries the front end alone, then ptxas alone, then NVRTC through reproduce.py, and yields what each shows."""
     flags = harmless(request.flags)
     empty = pool.compile("", timeout=math.inf, arch=virtual(pool.nvrtc.architectures[-1]))
     version = _FULL_VERSION.search((empty.ptx or b"").decode())
@@ -86,7 +90,7 @@ def _findings(folder: Path, bundle: Bundle, request: Compile, unpacked: Unpacked
     words = [
         pool.nvrtc.path,
         *unpacked.arguments(flags),
-        *(f"-I{each}" for each in find_toolkit(pool.nvrtc.path).include_dirs),
+        *(f"-I{include_dir}" for include_dir in find_toolkit(pool.nvrtc.path).include_dirs),
     ]
     if request.std_headers:
         words.append(f"-I{shutil.copytree(STD_HEADERS, folder / 'std').name}")
@@ -99,13 +103,18 @@ def _findings(folder: Path, bundle: Bundle, request: Compile, unpacked: Unpacked
 
 
 def _ptxas_flags(words: tuple[str, ...]) -> Iterator[str]:
+    """The flags with which ptxas does alone what it does within NVRTC."""
     flags = parse(words)
     yield from (f"-arch={real(arch)}" for arch in values(flags, "gpu-architecture")[-1:])
     yield from for_ptxas(flags)
 
 
 def _tried(command: list[str], program: str, folder: Path, bundle: Bundle) -> tuple[bool, list[str]]:
-    """Runs the command under limits. Gives whether it failed, and the lines that tell of it."""
+    """Runs a command that should show the failure, under a time-out and a memory limit.
+
+    Returns whether it failed, and the report's lines about it. `program` is run in the place of the command's first
+    word.
+    """
     kibibytes = min(usable_memory() // 2, 8 << 30) >> 10
     limited = ["/bin/sh", "-c", f'ulimit -c 0; ulimit -v {kibibytes}; exec "$@"', "sh", program, *command[1:]]
     timeout = bundle.timeout if math.isfinite(bundle.timeout) else None

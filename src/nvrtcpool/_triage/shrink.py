@@ -33,17 +33,23 @@ _RUN_LENGTHS = (3, 2, 1)
 
 
 class _Candidate(NamedTuple):
+    """A version of the job that may still fail in the same way."""
+
     request: Compile
-    has_files: bool
+    has_files: bool  # it may still include the bundle's files
     has_label: bool = False  # the source goes by its original name, and so gets no warnings of unused names
 
 
 class _OutOfTime(Exception):
-    pass
+    """The budget has been spent."""
 
 
 @contextmanager
 def shrinker(bundle: Bundle, pool: Pool, width: int, budget: float) -> Iterator["Shrinker"]:
+    """A `Shrinker` for a bundle, with a copy of the bundle's files that lasts as long as the context.
+
+    `width` is the number of the pool's workers, and `budget` the seconds that it may take in all.
+    """
     if not isinstance(bundle.request, Compile):
         raise ConfigError("this bundle holds a link, which has no source to shrink: use replay --unpack")
     with closing(Copy(Tree(bundle.files), bundle.request.directory, exact=False)) as copy:
@@ -51,7 +57,10 @@ def shrinker(bundle: Bundle, pool: Pool, width: int, budget: float) -> Iterator[
 
 
 class Shrinker:
-    """`error` is the failure of the smallest job so far, and None until the bundle has been seen to fail."""
+    """Searches for a smaller job that fails as a bundle's job does. Call `reproduce`, and then `reduce`.
+
+    `error` is the failure of the smallest job so far, and None until the bundle has been seen to fail.
+    """
 
     def __init__(self, bundle: Bundle, request: Compile, copy: Copy, pool: Pool, width: int, budget: float) -> None:
         self._bundle, self._copy, self._pool, self._width = bundle, copy, pool, width
@@ -65,16 +74,19 @@ class Shrinker:
 
     @property
     def source(self) -> str:
+        """The source of the smallest job so far."""
         return from_c(self._best.request.source)
 
     @property
     def result(self) -> Bundle:
+        """The smallest job so far, as a bundle."""
         assert self.error is not None
         files = self._bundle.files if self._best.has_files else {}
         said = {"message": self.error.args[0], "log": self.error.log, "note": ""}
         return dataclasses.replace(self._bundle, request=self._best.request, files=files, **said)
 
     def reproduce(self) -> None:
+        """Compiles the job as it was saved, to learn how it fails. Raises ConfigError unless it fails as it did."""
         began = time.monotonic()
         try:
             if (error := self._failure(self._submit(self._best))) is None:  # it may fail only under its own name
@@ -91,7 +103,10 @@ class Shrinker:
         self.error = error
 
     def reduce(self, on_step: Callable[[str], None]) -> bool:
-        """Whether it got to the end within the budget."""
+        """Cuts the job down, and returns whether it got to the end within the budget.
+
+        After each try, `on_step` is called with the kind of piece that is being cut.
+        """
         self._on_step = on_step
         with suppress(_OutOfTime):
             self._cut_statements(depth=0)  # most headers are cheaper to drop than to inline
@@ -102,6 +117,7 @@ class Shrinker:
         return False
 
     def _inline(self) -> None:
+        """Tries the job with its headers written into its source: first with no files at all, and then among them."""
         request = inlined(self._best.request, self._bundle.files)
         alone = request._replace(name=DEFAULT_NAME, headers={}, directory="/")
         flags = spell(flag for flag in parse(request.flags) if flag.name != "include-path")
@@ -109,7 +125,7 @@ class Shrinker:
         self._adopt("headers", choices)
 
     def _cut_all(self) -> None:
-        """Tries coarse removals first, and repeats all kinds for as long as any removal helps."""
+        """Cuts the source, with coarse cuts first, and repeats all kinds for as long as any cut is kept."""
         before = None
         while before != self._best:
             before = self._best
@@ -123,6 +139,8 @@ class Shrinker:
                     self._cut("tokens", partial(cuts.runs, length=length), halve=False)
 
     def _drop_arguments(self) -> None:
+        """Removes the name expressions, flags and standard headers that the failure does not need."""
+
         def flags() -> list[int]:
             return [n for n, flag in enumerate(parse(self._best.request.flags)) if flag.name != "gpu-architecture"]
 
@@ -154,7 +172,11 @@ class Shrinker:
     def _remove(
         self, step: str, pieces: Callable[[], list[T]], without: Callable[[list[T]], _Candidate], halve: bool = True
     ) -> None:
-        """In ever smaller groups, and from the end, because what comes later depends on what comes before."""
+        """Removes as many of the `pieces` as the failure can spare. `without` makes the candidate that lacks some.
+
+        With `halve` it tries ever smaller groups, and otherwise one piece at a time. It works from the end, because
+        what comes later depends on what comes before.
+        """
         found = pieces()
         size = len(found) if halve else 1
         while size := size and min(size, len(found)):
@@ -168,15 +190,21 @@ class Shrinker:
             size = (size + 1) // 2 if size > 1 else 0
 
     def _adopt(self, step: str, candidates: Iterable[_Candidate]) -> int | None:
-        """Adopts the first candidate that fails in the same way, and returns its index. Later candidates run ahead."""
+        """Makes the first candidate that fails in the same way the smallest job, and returns its index, if any.
+
+        Later candidates are compiled meanwhile, to keep the workers busy.
+        """
         fresh = (
-            (n, each) for n, each in enumerate(candidates) if each != self._best and _key(each) not in self._refused
+            (index, candidate)
+            for index, candidate in enumerate(candidates)
+            if candidate != self._best and _key(candidate) not in self._refused
         )
         running: deque[tuple[int, _Candidate, Future[Binary]]] = deque()
         try:
             while True:
                 running += (
-                    (n, each, self._submit(each)) for n, each in itertools.islice(fresh, 2 * self._width - len(running))
+                    (index, candidate, self._submit(candidate))
+                    for index, candidate in itertools.islice(fresh, 2 * self._width - len(running))
                 )
                 if not running:
                     return None
@@ -193,6 +221,7 @@ class Shrinker:
                 future.cancel()
 
     def _front_end_symptom(self, candidate: _Candidate) -> object:
+        """How a candidate fails when only PTX is asked for. It keeps a failure from moving to another stage."""
         request = candidate.request._replace(flags=for_front_end(candidate.request.flags))
         return _symptom(self._failure(self._submit(candidate._replace(request=request), priority=1)))
 
@@ -207,6 +236,7 @@ class Shrinker:
         return self._pool.submit(job_of(request, self._timeout), priority=priority)
 
     def _failure(self, future: Future[Binary]) -> CompileError | None:
+        """Waits for a compile, and returns its error, or None if it succeeded. Raises _OutOfTime."""
         left = self._deadline - time.monotonic()
         if left <= 0 or not wait([future], left if math.isfinite(left) else None).done:
             raise _OutOfTime
@@ -231,6 +261,9 @@ def _key(candidate: _Candidate) -> int:
 
 
 def _symptom(error: CompileError | None) -> object:
-    """Any cut can make some error, so an ordinary error must keep its words."""
+    """What must be equal for two failures to count as the same: the kind of error, and its signal.
+
+    Any cut can cause some ordinary error, so such an error must also keep its first message.
+    """
     words = diagnostics(error.log)[:1] if type(error) is CompileError else None
     return type(error), getattr(error, "signal", None), words

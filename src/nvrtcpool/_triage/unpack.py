@@ -14,14 +14,21 @@ from .bundle import Bundle
 
 
 def make_empty(folder: Path) -> None:
-    """Makes the folder. It must be empty, so that nothing is overwritten and no link leads out."""
+    """Makes a folder to write into.
+
+    If it exists it must be empty, so that nothing is overwritten and no link leads out.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise ConfigError(f"{folder} is not empty: name a new folder")
 
 
 class Unpacked:
-    """The files as they were. If `flat`, the source is kernel.cu at the top, whatever it was called."""
+    """A bundle, written into a new folder with its texts unchanged. `description` has lines that say what lies where.
+
+    Files go below `files/`, and in-memory headers below `in-memory/`. If `flat`, the source is kernel.cu at the top,
+    whatever it was called.
+    """
 
     def __init__(self, bundle: Bundle, folder: Path, *, flat: bool = False) -> None:
         make_empty(folder)
@@ -57,9 +64,10 @@ class Unpacked:
         ]
 
     def arguments(self, flags: tuple[str, ...]) -> Iterator[str]:
-        """For reproduce.py, when it is run in the folder."""
+        """The arguments with which reproduce.py compiles the job, when it is run in the folder."""
         yield from self._own
         yield from relocated_flags(flags, self._relative, self._files.__contains__)
 
     def _relative(self, path: str) -> Path:
+        """Where one of the job's paths lies, from the top of the folder."""
         return self._disk.path_of(path).relative_to(self._folder)
