@@ -219,6 +219,16 @@ def test_a_node_warns_of_unused_names_and_knows_a_linked_header(make_pool, pool,
         assert errors[0].log == errors[1].log
 
 
+def test_a_linked_header_is_read_once_by_a_job_whose_copies_show(make_pool, pool, private):
+    header = "#pragma once\nstruct Once {};\n#warning here\n__global__ void k() {} // with no newline"
+    write_files(".", {"a.h": header, "b.h": "->a.h", "c.h": "=>a.h", "other.h": "#pragma once", "link.h": "->other.h"})
+    remote = make_pool()
+    for names in (("a", "b", "c"), ("link", "other", "c", "a")):
+        job = Job("".join(f'#include "{name}.h"\n' for name in names), name=private / "k.cu", options=["-lineinfo"])
+        binary, expected = remote.compile(job), pool.compile(job)
+        assert binary.kernels == expected.kernels and binary.log == expected.log != ""
+
+
 def test_a_pack_is_the_same_file_as_a_local_pool_makes(make_pool, pool, private):
     inc = write_files("inc", {"v.h": "__device__ void f(int n) { assert(n); }"})
     source = "#define H(x) <x.h>\n#include H(v)\n#include <cuda_fp16.h>\n__global__ void k(int n) { f(n); }"

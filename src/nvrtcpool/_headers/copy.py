@@ -35,6 +35,7 @@ from .mirror import Mirror
 from .tree import Tree
 
 _PLAIN_PATH = re.compile(r"/[\w./+@=,~ -]*", re.ASCII)
+_PRAGMA_ONCE = re.compile(rb"(?m)^[ \t]*#[ \t]*pragma[ \t]+once\b")
 
 
 class Copy:
@@ -112,13 +113,29 @@ class Copy:
     def _write(self, firsts: dict[str, str], more_folders: Iterable[str]) -> None:
         for folder in ("", *self.tree.folders, *more_folders, *map(os.path.dirname, firsts)):
             self.mirror.make_folder(folder)
+        guards = {} if self._exact else self._guards_of_links()
         for path in dict.fromkeys(firsts.values()):
             text = self.tree.files[path]
-            self.mirror.path_of(path).write_bytes(data := labelled(path, text) if path in self._labelled else text)
+            data = labelled(path, text) if path in self._labelled else text
+            if path in guards:
+                data = b"#ifndef %s\n#define %s\n%s\n#endif\n" % (guards[path], guards[path], data)
+            self.mirror.path_of(path).write_bytes(data)
             self._written_digests[path] = files.digest_of(data)
         for place, first in self._file_at.items():  # `#pragma once` can tell one file from two equal files
             if place != self.mirror.path_of(first):
                 place.symlink_to(self.mirror.path_of(first))
+
+    def _guards_of_links(self) -> dict[str, bytes]:
+        """The name of an include guard, for each path to a linked header that has `#pragma once`.
+
+        An approximate copy writes a link as a second file, to give it its own label. The pragma would then let both
+        files be read, so they share a guard.
+        """
+        guards: dict[str, bytes] = {}
+        for path, first in self.tree.same.items():
+            if self.mirror.path_of(path) != self.mirror.path_of(first) and _PRAGMA_ONCE.search(self.tree.files[path]):
+                guards.setdefault(first, b"NVRTCPOOL_ONCE_%d" % len(guards))
+        return {path: guards[first] for path in self.tree.files if (first := self.tree.same.get(path, path)) in guards}
 
     def _redirections_in(self, texts: Iterable[bytes]) -> dict[str, bytes]:
         """A redirection for each of the tree's files that these texts name by an absolute path."""
