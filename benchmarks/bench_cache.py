@@ -12,7 +12,7 @@ from statistics import mean, median
 import workloads
 from direct import locate
 from harness import ARCH, new_pool, timed
-from nvrtcpool._cache import Store
+from nvrtcpool._cache import CacheFolder
 
 
 def hits(figures, corpus):
@@ -72,7 +72,7 @@ def scale(figures, _):
     """Both stores are full, so the mean time of a store includes its share of the evictions."""
     payload, names = os.urandom(4000), {}
     with tempfile.TemporaryDirectory() as folder:
-        stores = {count: Store(Path(folder, str(count)), count * 4096) for count in (10_000, 100_000)}
+        stores = {count: CacheFolder(Path(folder, str(count)), count * 4096) for count in (10_000, 100_000)}
         for count, store in stores.items():
             names[count] = [os.urandom(32).hex() for _ in range(count)]
             for name in names[count]:

@@ -13,13 +13,13 @@ from ._base.errors import ConfigError, Error, NvrtcUnavailable, PoolClosed, Tool
 from ._model.binary import Binary
 from ._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout
 from ._model.job import Job
-from ._model.options import Options
 from ._model.outcomes import Outcome
 from ._pool.base import BasePool
 from ._pool.local import Pool, compile
 
 if TYPE_CHECKING:
     from ._cuda.cubin import Kernel
+    from ._model.options import Options
     from ._model.target import Target
     from ._server.client import connect
 
@@ -46,9 +46,10 @@ __all__ = [
     "connect",
 ]
 
-# Compiling needs none of these, and start-up time counts. The names that `__all__` lacks are here for pickles.
+# A plain compile needs none of these, and start-up time counts. The names that `__all__` lacks are here for pickles.
 _LAZY = {
     "connect": "._server.client",
+    "Options": "._model.options",
     "Kernel": "._cuda.cubin",
     **dict.fromkeys(("Target", "Occupancy", "TensorCore"), "._model.target"),
     **dict.fromkeys(("Stats", "WorkerStats"), "._model.outcomes"),

@@ -1,16 +1,27 @@
-"""Stands in for the private modules that the first release's pickles name."""
+"""Opens the first release's pickles, by standing in for the private modules that they name."""
 
 import sys
 from typing import Any
 
 from nvrtcpool_worker.common import wire
 
-_MODULES = ("_cubin", "_evidence", "_frozen", "_target", "_task")
+_MODULES = (
+    *(f"nvrtcpool._{name}" for name in ("cubin", "evidence", "frozen", "target", "task")),
+    "nvrtcpool_worker.wire",
+)
+
+Link = wire.Link
 
 
 def install() -> None:
-    sys.modules.update({f"nvrtcpool.{name}": sys.modules[__name__] for name in _MODULES})
-    sys.modules["nvrtcpool_worker.wire"] = wire
+    sys.modules.update(dict.fromkeys(_MODULES, sys.modules[__name__]))
+
+
+class Compile:
+    """It had one more field at its end."""
+
+    def __new__(cls, *fields: Any) -> Any:
+        return wire.Compile(*fields[:-1])
 
 
 class Evidence:

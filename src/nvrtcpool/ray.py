@@ -13,8 +13,7 @@ except ImportError as error:
 from ._base.errors import WorkerStartError
 from ._model.job import AnyOptions, StrPath
 from ._pool.base import BasePool
-from ._pool.config import PoolConfig
-from ._pool.fallbacks import FallbackOptions
+from ._pool.config import FallbackOptions, PoolConfig
 from ._ray.cluster import Cluster
 
 __all__ = ["RayPool"]

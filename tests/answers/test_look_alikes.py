@@ -24,7 +24,7 @@ from world import World
 
 import nvrtcpool
 from command import invoke
-from nvrtcpool._cache import open_store
+from nvrtcpool._cache import open_folder
 from packing import jobs_in
 from support import is_gone, wait_until
 
@@ -56,7 +56,7 @@ class LookAlikes(RuleBasedStateMachine):
         self.differences, self.counts = differences, counts
         self.stack = ExitStack()
         self.stack.callback(os.chdir, os.getcwd())
-        open_store().prune(0)  # what the last run left
+        open_folder().prune(0)  # what the last run left
         self.world = World(self.stack)
         self.clients = kind(self.world.root, counts)
         self.stack.callback(self.clients.close)

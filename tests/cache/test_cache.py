@@ -15,7 +15,7 @@ from marks import choose
 from nvrtcpool import CompileError, CompileTimeout, Job
 from nvrtcpool._cuda.toolkit import find_toolkit
 from nvrtcpool_worker.common import files
-from nvrtcpool_worker.common.files import builtins_beside
+from nvrtcpool_worker.common.paths import builtins_beside
 from support import COSTLY, CRASH, HANG, busy_worker, cpu_seconds, is_gone, run_host, run_together, tiny, wait_until
 
 STORE = '\nextern "C" __global__ void k(int *o) { *o = VALUE; }\n'

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from nvrtcpool._cache import Claim, Claims, Miss, Verdict
+from nvrtcpool._cache.claims import Claims, EntryClaim, Verdict
+from nvrtcpool._cache.table import Absence
 
 GO, WAIT, STORED = Verdict
 
@@ -18,7 +19,7 @@ class Locks:
             self.file[start] = self, length
         return granted
 
-    def unlock(self, start):
+    def unlock(self, start, _):
         del self.file[start]
 
     def length(self, start):
@@ -34,7 +35,7 @@ def stored():
 def process(stored):
     """Each has a claim for the same key."""
     file, table = {}, SimpleNamespace(is_stale=lambda miss: miss.key in stored)
-    return lambda timeout=300: (Claims(table, Locks(file)), Claim(Miss("ab" * 32, "", {}), timeout))
+    return lambda timeout=300: (Claims(table, Locks(file)), EntryClaim(Absence("ab" * 32, "", {}), timeout))
 
 
 def waits(ours, theirs):
@@ -47,7 +48,7 @@ def test_a_job_waits_for_a_holder_that_beats_and_then_takes_its_result(process, 
     for now in range(1, 20):
         holder.beat(now / 2)
         assert claims.check(claim, now / 2) is WAIT
-    stored.add(held.miss.key)
+    stored.add(held.absence.key)
     holder.release(held)
     assert claims.check(claim, 10) is STORED
 
@@ -85,5 +86,5 @@ def test_a_job_stops_waiting_after_its_own_time_out(process):
 
 def test_an_entry_that_was_written_since_the_miss_is_not_compiled(process, stored):
     claims, claim = process()
-    stored.add(claim.miss.key)
+    stored.add(claim.absence.key)
     assert claims.take(claim, 0) is STORED

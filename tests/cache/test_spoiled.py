@@ -5,7 +5,7 @@ import os
 import pytest
 
 from nvrtcpool import Job
-from nvrtcpool._cache import Entry, Store
+from nvrtcpool._cache import CacheFolder, Entry
 from nvrtcpool._cache.spoiled import doubt_about, fault_in
 from nvrtcpool_worker.common import wire
 from packing import write_files
@@ -22,7 +22,7 @@ def aged(cache_dir, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def age(edit=lambda entry: entry):
-        store = Store(cache_dir, 1 << 30)
+        store = CacheFolder(cache_dir, 1 << 30)
         for path in sorted(cache_dir.glob("entries-v2/*/*"), key=os.path.getmtime):
             entry = edit(Entry(*wire.unpack(store.read(path.name))))
             store.write(path.name, wire.pack(entry[:11]))

@@ -11,7 +11,7 @@ import pytest
 
 import nvrtcpool
 from command import invoke
-from nvrtcpool._cache import Store, Table
+from nvrtcpool._cache import CacheFolder, Table
 from nvrtcpool._cache.entries import first_to_serve
 from nvrtcpool._cache.spoiled import fault_in
 from support import HERE, environment, host_command, run_host, tiny, wait_until
@@ -86,7 +86,7 @@ def test_a_full_or_read_only_disk_costs_one_warning(cache_dir):
 
 
 def test_the_least_recently_used_go_first(tmp_path):
-    store = Store(tmp_path, 100 << 10)
+    store = CacheFolder(tmp_path, 100 << 10)
     for number in range(9):
         store.write(name(number), bytes(10_000))
     for path in entries(tmp_path):
@@ -122,7 +122,7 @@ def planted(folder, version):
 def test_an_entry_of_each_format_opens_whole(tmp_path, version):
     job = nvrtcpool.Pool(cache=False)._resolver.resolve(nvrtcpool.Job("", arch=90))
     job = dataclasses.replace(job, request=job.request._replace(toolkit_dirs=("/cuda/include",)))
-    table, key = Table(Store(tmp_path, 1 << 20), "cuda"), planted(tmp_path, version).name
+    table, key = Table(CacheFolder(tmp_path, 1 << 20), "cuda"), planted(tmp_path, version).name
     result = first_to_serve(table._entries(key), key, job, fault_in)
     assert table.get(key, job) == result if version > 2 else "left warnings out" in table.get(key, job).reason
     assert result[1:5] == ("a log", {"cubin": b"code", "ptx": b"text"}, {"k<1>": "_Z1k"}, 1.5)
@@ -132,7 +132,10 @@ def test_an_entry_of_each_format_opens_whole(tmp_path, version):
 def test_an_entry_of_format_1_is_not_read_but_counted_and_removed(cache_dir):
     for command in (["prune", "--size", "1"], ["clear"]):
         entry = planted(cache_dir, 1)
-        assert Store(cache_dir, 1 << 20).read(entry.name) is None and "entries: 1\n" in invoke("cache", "info").stdout
+        assert (
+            CacheFolder(cache_dir, 1 << 20).read(entry.name) is None
+            and "entries: 1\n" in invoke("cache", "info").stdout
+        )
         assert "Removed 1 entries" in invoke("cache", *command).stdout and not entry.exists()
         shutil.rmtree(cache_dir / "entries-v1")
 

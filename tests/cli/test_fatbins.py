@@ -8,7 +8,7 @@ import pytest
 
 from command import invoke
 from nvrtcpool import ToolUnavailable
-from nvrtcpool._cuda.toolkit import find_tool
+from nvrtcpool._cuda.tools import find_tool
 from support import CRASH, direct
 
 SOURCE = (

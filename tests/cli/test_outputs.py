@@ -14,7 +14,7 @@ import pytest
 
 from command import invoke
 from nvrtcpool import CompileError, ConfigError, Job
-from nvrtcpool._base.files import Output, write_output
+from nvrtcpool._base.output import Output, write_output
 from nvrtcpool.sweep import Space, sweep
 from packing import write_files
 from support import HERE, environment, run_host
@@ -145,7 +145,7 @@ def test_make_cannot_take_a_link_that_was_cut_for_up_to_date(tmp_path):
     write_files(tmp_path, {"real": "old", "link": "->real"})
     script = """
         import resource
-        from nvrtcpool._base.files import Output
+        from nvrtcpool._base.output import Output
         try:
             with Output("link") as output:
                 output.write(bytes(1 << 20))

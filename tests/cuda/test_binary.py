@@ -132,8 +132,8 @@ def test_a_tool_that_is_missing_fails_or_hangs_says_so(pool, monkeypatch, tmp_pa
     with pytest.raises(ConfigError, match="link LTO IR first"):
         pool.compile(tiny(0), options=["-dlto"]).disassemble()
     with monkeypatch.context() as patch:
-        patch.setattr("nvrtcpool._cuda.toolkit._executable", lambda *_: None)
-        patch.setattr("nvrtcpool._cuda.toolkit._ask_pathfinder", lambda _: None)
+        patch.setattr("nvrtcpool._cuda.tools._executable", lambda *_: None)
+        patch.setattr("nvrtcpool._cuda.tools._ask_pathfinder", lambda _: None)
         with pytest.raises(ToolUnavailable, match="ptxas was not found: install nvidia-cuda-nvcc"):
             pool.compile(tiny(0), arch="compute_90").disassemble()
     (tmp_path / "slow").write_text("#!/bin/sh\nexec sleep 600\n")

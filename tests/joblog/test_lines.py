@@ -11,13 +11,12 @@ import pytest
 import nvrtcpool
 from command import invoke
 from nvrtcpool import CompileOutOfMemory, Job, PoolClosed
-from nvrtcpool._joblog import cures
 from support import COSTLY, CRASH, HANG, busy_worker, case, lines_in, run_host, run_together, tiny, wait_until
 
 USES_V = '#include "v.h"\n__global__ void k(int *o) { *o = V; }'
 
 
-def test_a_miss_names_its_cause_and_the_cause_has_a_cure(log, make_pool, tmp_path):
+def test_a_miss_names_its_cause_in_words_and_with_a_code(log, make_pool, tmp_path):
     for folder in "ab":
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "v.h").write_text("#define V sizeof __FILE__")
@@ -37,10 +36,12 @@ def test_a_miss_names_its_cause_and_the_cause_has_a_cure(log, make_pool, tmp_pat
         f"its entry may record the path {tmp_path}/a, which is now {tmp_path}/b",
         f"{tmp_path}/b/v.h has changed, appeared or gone",
         f"the flag --time={tmp_path}/times.csv cannot be cached",
-        "no entry has this source, these flags and this NVRTC, and its result cannot be kept",
+        "no entry has this source, these flags and this NVRTC; its result cannot be kept",
     ]
     assert "accelerate is off" in misses[6] and misses[7] == "the cache is off"
-    assert len({cures.for_miss(each)[1] for each in (*misses, "what a later release says")}) == 8
+    codes = "no_entry", "moved", "file_changed", "flag", "not_kept", "no_entry", "accelerated", "cache_off"
+    assert tuple(line["miss_code"] for line in lines_in(log)) == codes
+    assert lines_in(log)[6]["plain_code"] == "accelerate_off"
 
 
 def test_each_digest_follows_one_part_of_the_key_and_no_folder(log, make_pool, tmp_path, stand_in):

@@ -46,7 +46,7 @@ def holder(start):
 
 
 def waiting(pool):
-    return wait_until(lambda: pool._settler().engine.backend._jobs.deferred)
+    return wait_until(lambda: pool._engine().backend._gate.deferred)
 
 
 @pytest.mark.parametrize("how", ["list(pool.map(sources))", "list(map(pool.compile, sources))"])

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 
 from nvrtcpool import CompileTimeout, Options, PoolClosed
-from nvrtcpool._cache import Store
+from nvrtcpool._cache import CacheFolder
 from support import HANG, PATIENCE, environment, host_command, run_host, tiny, wait_until
 
 
@@ -50,7 +50,7 @@ def test_a_job_that_finished_while_the_host_held_the_gil_has_not_timed_out():
         pool = new_pool()
         pool.warm()
         future = pool.submit("#include <cuda_fp16.h>\\n" + tiny(0), timeout=2)
-        wait_until(lambda: future.done() or pool._settler().engine.backend._workers.live[0].state.name == "WORKING")
+        wait_until(lambda: future.done() or pool._engine().backend.workers.live[0].state.name == "WORKING")
         ctypes.PyDLL(None).usleep(2_500_000)
         assert future.result().cubin
     """)
@@ -73,7 +73,7 @@ def test_a_logging_handler_that_blocks_delays_no_result(make_pool):
 
 def test_pruning_delays_no_result(make_pool, monkeypatch):
     began, release = threading.Event(), threading.Event()
-    monkeypatch.setattr(Store, "prune", lambda *_: (began.set(), release.wait(PATIENCE)))
+    monkeypatch.setattr(CacheFolder, "prune", lambda *_: (began.set(), release.wait(PATIENCE)))
     pool = make_pool()
     assert all(pool.submit(tiny(number)).result(PATIENCE / 2).cubin for number in range(2)) and began.wait(PATIENCE)
     release.set()

@@ -65,9 +65,9 @@ def server(tmp_path, monkeypatch):
     "function",
     [
         "_cache.Table.put",
-        "_pool.fallbacks.Attempts.after",
+        "_pool.engine.Engine._judge",
         "_pool.results._binary",
-        "_pool.futures.JobFuture.settle_without_callbacks",
+        "_pool.futures.JobFuture._settle_without_callbacks",
     ],
 )
 def test_a_bug_in_the_work_for_one_job_fails_that_job_alone(make_pool, break_once, function):
@@ -82,8 +82,8 @@ def test_a_bug_in_the_work_for_one_job_fails_that_job_alone(make_pool, break_onc
 @pytest.mark.parametrize(
     ("function", "exception"),
     [
-        ("_cache.Claims.take", Bug),
-        ("_cache.Claims.release", Bug),
+        ("_cache.claims.Claims.take", Bug),
+        ("_cache.claims.Claims.release", Bug),
         ("_pool.in_flight.InFlight.finish", Bug),
         ("_cache.Table.put", SystemExit),
         ("_workers.monitor.Monitor.check_limits", Bug),
@@ -120,7 +120,7 @@ def test_a_bug_in_the_managers_last_steps_strands_no_job(make_pool, break_once, 
     pool = make_pool()
     running = pool.submit(HANG)
     busy_worker(pool)
-    break_once("_workers.process.Process.close")
+    break_once("_system.process.Process.close")
     break_once("_workers.monitor.Monitor.check_limits")
     assert isinstance(running.exception(PATIENCE), PoolClosed) and "Bug" in caplog.text
 
@@ -128,7 +128,7 @@ def test_a_bug_in_the_managers_last_steps_strands_no_job(make_pool, break_once, 
 def test_a_bug_in_a_question_reaches_its_caller(make_pool, break_once):
     pool = make_pool()
     pool.warm()
-    break_once("_workers.manager.Manager._stats")
+    break_once("_workers.manager.Manager.stats_now")
     with pytest.raises(Bug):
         pool.stats()
     assert pool.compile(tiny(0)).cubin
@@ -157,14 +157,14 @@ def test_a_logger_that_always_raises_costs_no_job(make_pool, monkeypatch):
 @pytest.mark.parametrize("function", ["messages.read_reply", "messages.read_hello", "frames.encode"])
 def test_a_bug_in_a_clients_thread_fails_its_jobs(server, break_once, function):
     with nvrtcpool.connect("s", arch=ARCH) as pool:
-        break_once(f"_service.{function}", thread="nvrtcpool-client")
+        break_once(f"_server.{function}", thread="nvrtcpool-client")
         for number in range(2):
             error = pool.submit(tiny(number)).exception(PATIENCE)
             assert isinstance(error, PoolClosed) and "Bug" in str(error)
 
 
 @pytest.mark.parametrize(
-    "function", ["_service.messages.read_request", "_cache.Table.put", "_workers.manager.Manager.warm"]
+    "function", ["_server.messages.read_request", "_cache.Table.put", "_workers.manager.Manager.warm"]
 )
 def test_a_bug_in_a_server_fails_the_request_that_met_it(server, break_once, function):
     with nvrtcpool.connect("s", arch=ARCH) as pool:
@@ -183,7 +183,7 @@ def test_a_server_whose_pool_has_failed_ends_with_that_error(server, break_once,
 
 
 def test_a_server_whose_thread_has_failed_turns_newcomers_away(server, break_once):
-    break_once("_service.server.with_room")
+    break_once("_server.server.with_room")
     with socket.socket(socket.AF_UNIX) as client:
         client.connect("s")
         wait_until(lambda: hasattr(server, "ended"))

@@ -18,7 +18,7 @@ import pytest
 from contract import PoolContract
 from direct import locate
 from nvrtcpool import CompileError, ConfigError, Job, NvrtcUnavailable, WorkerStartError
-from nvrtcpool_worker.common.files import builtins_beside
+from nvrtcpool_worker.common.paths import builtins_beside
 from packing import write_files
 from running import RUN, calling_nvrtc, output_of
 from support import ARCH, CRASH, HANG, busy_worker, cli, environment, run_host, tiny, wait_until

@@ -20,7 +20,7 @@ from nvrtcpool._pool.config import PoolConfig
 from nvrtcpool._server import dial, frames
 from nvrtcpool._server.listener import listening
 from nvrtcpool._server.server import Server
-from nvrtcpool_worker.common.files import builtins_beside
+from nvrtcpool_worker.common.paths import builtins_beside
 from support import ARCH, HANG, PATIENCE, busy_worker, is_gone, run_host, tiny, wait_until
 
 LIBRARY = locate()[0]
@@ -152,7 +152,7 @@ def test_the_waiting_jobs_of_a_client_that_is_behind_wait_for_it_and_hold_up_nob
                 deaf = stack.enter_context(raw(server, HELLO + b"".join(jobs)))
                 wait_until(lambda: deaf.recv(1, socket.MSG_PEEK))
                 pool.stats()
-            assert pool.compile(tiny(9)).cubin and pool._settler().engine.backend.stats().compiled == 2
+            assert pool.compile(tiny(9)).cubin and pool._engine().backend.stats().compiled == 2
             incoming = replies(deaf)
             assert len({each.one("id") for each in (next(incoming) for _ in range(96)) if "cubin" in each}) == 95
 

@@ -12,7 +12,7 @@ import pytest
 import nvrtcpool
 from direct import locate
 from nvrtcpool._server import dial
-from nvrtcpool_worker.common.files import builtins_beside
+from nvrtcpool_worker.common.paths import builtins_beside
 from running import RUN, calling_nvrtc, output_of
 from support import COSTLY, CRASH, HANG, cli, tiny
 
@@ -27,7 +27,7 @@ def test_a_program_sees_what_it_sees_directly_with_the_library_that_it_loads(pro
     for _ in range(2):
         assert output_of(*RUN, "--server", server.path, program) == expected
     with nvrtcpool.connect(server.path) as pool:
-        counts = pool._settler().engine.backend.stats()  # the server's, where `stats` has the pool's own
+        counts = pool._engine().backend.stats()  # the server's, where `stats` has the pool's own
         assert counts.compiled + counts.cache_hits == 2 * 24 and counts.cache_hits >= 16
 
 
@@ -79,7 +79,7 @@ def test_a_compile_that_stops_at_a_missing_header_is_cached_until_the_header_com
 
     def counts():
         with nvrtcpool.connect(server.path) as pool:
-            return pool._settler().engine.backend.stats()
+            return pool._engine().backend.stats()
 
     for folder in ("inc/sub", "other"):
         (tmp_path / folder).mkdir(parents=True)
@@ -298,7 +298,7 @@ def test_a_result_is_in_the_cache_for_the_very_next_compile_and_the_next_run(ser
     assert output_of(*RUN, *calling_nvrtc("os._exit(compile(create(tiny(99))))")) == (0, "", "")
     assert output_of(*RUN, "--server", server.path, *calling_nvrtc("compile(create(tiny(99)))")) == (0, "", "")
     with nvrtcpool.connect(server.path) as pool:
-        counts = pool._settler().engine.backend.stats()
+        counts = pool._engine().backend.stats()
     assert (counts.compiled, counts.cache_hits) == (10, 11)
 
 

@@ -14,6 +14,7 @@ import pytest
 from command import invoke
 from marks import choose
 from nvrtcpool import CompileOutOfMemory, CompilerCrash, CompileTimeout, Job, WorkerStartError
+from nvrtcpool._server.activity import activity_of
 from nvrtcpool_worker.common import prefix, wire
 from support import (
     COSTLY,
@@ -43,7 +44,7 @@ def sweep(count=3, source=COSTLY + BODY, **fields):
 
 def parked(pool):
     """The ids of the pool's checkpoints."""
-    return {each.pid for each in pool._settler().engine.backend.take_snapshot().checkpoints if each.state == "parked"}
+    return {each.pid for each in activity_of(pool._engine().backend).checkpoints if each.state == "parked"}
 
 
 @pytest.fixture
@@ -282,7 +283,7 @@ def test_idle_ones_give_their_descriptors_to_a_worker(need):
             for count, prefix in enumerate((COSTLY, "#include <cuda/std/version>\\n" + COSTLY), 1):
                 assert methods(run_together(pool, [prefix + tiny(n) for n in range(2)])) == ["checkpoint"] * 2
                 wait_until(lambda: len(pool.stats().workers) == 2 * count)  # each has a spare fork
-            wait_until(lambda: not pool._settler().engine.backend._workers.dying)
+            wait_until(lambda: not pool._engine().backend.workers.dying)
             use_up_descriptors()
             {need}
             assert pool.compile(tiny(9)).cubin
@@ -331,7 +332,7 @@ def test_one_that_is_being_made_frees_enough_descriptors_for_a_worker():
             pool.compile(tiny(9))  # its worker becomes the checkpoint
             with pool.paused():
                 futures = [pool.submit('#include "slow.h"\\n' + tiny(n), headers=slow) for n in range(3)]
-            wait_until(lambda: pool._settler().engine.backend._checkpoints.all)
+            wait_until(lambda: pool._engine().backend.router.checkpoints.all)
             with pool.paused():
                 use_up_descriptors()
             futures.append(pool.submit(tiny(0)))
@@ -348,8 +349,8 @@ def test_a_job_waits_for_the_descriptors_of_a_pool_that_is_closing():
         with new_pool() as pool, new_pool() as other:
             for prefix in range(3):
                 run_together(pool, [f"struct S{prefix};\\n" + COSTLY + tiny(n) for n in range(2)])
-            manager = pool._settler().engine.backend
-            wait_until(lambda: len(pool.stats().workers) == 6 and not manager._workers.dying)
+            manager = pool._engine().backend
+            wait_until(lambda: len(pool.stats().workers) == 6 and not manager.workers.dying)
             with other.paused():
                 future = other.submit(tiny(0))
                 closer = threading.Thread(target=pool.close)

@@ -5,20 +5,23 @@ import itertools
 import math
 import random
 import signal
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from nvrtcpool import Job, WorkerStartError
 from nvrtcpool._base import room
-from nvrtcpool._cache import Claim, Miss, Verdict
-from nvrtcpool._checkpoints import checkpoint_set
+from nvrtcpool._cache.claims import EntryClaim
+from nvrtcpool._cache.table import Absence
+from nvrtcpool._checkpoints import checkpoint, checkpoint_set, router
 from nvrtcpool._checkpoints import policy as checkpoint_policy
-from nvrtcpool._checkpoints.outline import outline_of
+from nvrtcpool._checkpoints.checkpoint import Fork
 from nvrtcpool._cuda.toolkit import Library, Toolkit
 from nvrtcpool._pool.config import PoolConfig
-from nvrtcpool._workers import manager, worker, worker_set
-from nvrtcpool._workers.submission import DEFERRED, ENDED, HELD, QUEUED, RESERVED, RUNNING, Cause, Submission
+from nvrtcpool._pool.local import new_manager
+from nvrtcpool._workers import worker, worker_set
+from nvrtcpool._workers.submission import DEFERRED, ENDED, HELD, QUEUED, RESERVED, RUNNING, Cause, Stored, Submission
 from nvrtcpool._workers.worker import WorkerState
 from nvrtcpool_worker.common import wire
 
@@ -28,16 +31,19 @@ PARKED = wire.Parked(seconds=1.0, size=100 << 20)
 
 class Process:
     pids = itertools.count(1)
-    replies = requests = exit_status = None
+    replies = requests = capture = exit_status = None
 
-    def __init__(self):
+    def __init__(self, *_):
         self.pid = next(self.pids)
 
     spawn = classmethod(lambda cls, *_: cls())
-    identify = send_signal = reserve_descriptors = close = lambda *_, **__: None
-    fork = lambda _: Process()  # noqa: E731
-    is_parsing = reap = lambda *_, **__: True
-    take_printed = state = lambda _: b""
+    identify = kill = close = is_suspended = lambda *_: None
+    reap = lambda *_, **__: True  # noqa: E731
+    take_printed = lambda _: b""  # noqa: E731
+
+
+def declined(text, *fields, **more):
+    return wire.Declined(wire.Reason("code", text), *fields, **more)
 
 
 class Locks:
@@ -54,19 +60,24 @@ class Locks:
 class Simulation:
     def __init__(self, width, cache, **backend):
         config = PoolConfig(width, arch=90, memory_limit=None, cache=cache)
-        self.resolver, self.manager, self.replies = config.resolver, config.local_backend(**backend), {}
+        self.resolver, self.manager, self.replies = (
+            config.resolver,
+            new_manager(config, partial(router.CheckpointRouter, **backend)),
+            {},
+        )
         self.manager.watch = self.manager.unwatch = lambda *_: None
-        self.claims, self.checkpoints = self.manager._claims, self.manager._checkpoints.all
-        self.claims._locks, self.workers = Locks(), self.manager._workers.live
+        self.claims, self.checkpoints = self.manager._gate.claims, self.manager.router.checkpoints.all
+        self.claims._locks, self.workers = Locks(), self.manager.workers.live
         self.keys, self.clock = itertools.count(1), 0.0
-        self.manager._workers.now = lambda: self.clock
+        self.manager.workers.now = lambda: self.clock
 
     def submit(self, source="", priority=0, client=0, library=None, **fields):
         job = self.resolver.resolve(Job(source, **fields))
         job = dataclasses.replace(job, client=client, toolkit=Toolkit(Library(library)) if library else job.toolkit)
-        claim = Claim(Miss(f"{next(self.keys) * 16:010x}", "", {}), job.timeout)
+        claim = EntryClaim(Absence(f"{next(self.keys) * 16:010x}", "", {}), job.timeout)
         submission = Submission(job, priority, lambda reply: self.replies[submission].append(reply), claim)
-        submission.outline, self.replies[submission] = outline_of(job.request, job.toolkit.nvrtc), []
+        self.replies[submission] = []
+        self.manager.router.prepare(submission)
         self.manager._receive(submission)
         return submission
 
@@ -94,7 +105,7 @@ class Simulation:
 
     def say(self, worker, *messages):
         """With no message, it dies."""
-        self.manager._workers.reader = SimpleNamespace(read=lambda _: b"".join(map(wire.encode, messages)))
+        self.manager.workers.reader = SimpleNamespace(read=lambda _: b"".join(map(wire.encode, messages)))
         self.manager._hear(worker)
         self.step()
 
@@ -106,12 +117,12 @@ class Simulation:
         """Has the worker do the next thing that it would."""
         if worker.state is WorkerState.STARTING:
             hello = wire.Hello((13, 0), (90,), self.resolver.toolkit.nvrtc.identity)
-            self.say(worker, wire.Forked(1) if worker.origin else hello)
+            self.say(worker, wire.Forked(1) if isinstance(worker, Fork) else hello)
         elif worker.state is WorkerState.REQUESTED:
             self.say(worker, wire.Started())
         elif isinstance(worker.work, Submission):
-            method = "checkpoint" if worker.origin else "plain"
-            result = wire.Result(None, "", {}, {}, 1, None, method, worker.sent.why_plain, parse_seconds)
+            method = "checkpoint" if isinstance(worker, Fork) else "plain"
+            result = wire.Result(None, "", {}, {}, 1, None, method, "", parse_seconds)
             self.say(worker, answer or result)
         else:
             self.say(worker, PARKED)
@@ -137,7 +148,10 @@ def simulate(monkeypatch, cache_dir):
 
     monkeypatch.setattr(worker.Worker, "send", send)
     monkeypatch.setattr(worker_set, "Process", Process)
-    monkeypatch.setattr(manager, "usable_memory", lambda: 64 << 30)
+    monkeypatch.setattr(checkpoint, "ForkedProcess", Process)
+    monkeypatch.setattr(router, "reserve_descriptors", lambda _: None)
+    monkeypatch.setattr(router, "capture", SimpleNamespace(ends_with=lambda *_: False))
+    monkeypatch.setattr(router, "usable_memory", lambda: 64 << 30)
     monkeypatch.setattr(room, "holders", SimpleNamespace(get=set))
     monkeypatch.setattr(checkpoint_set, "usable_cpus", lambda: 16)
 
@@ -168,7 +182,7 @@ def test_a_job_that_is_claimed_elsewhere_takes_no_worker_and_lets_the_next_start
     pool.claims._locks.elsewhere.clear()
     pool.claims._table.is_stale, first.claim.next_check = lambda _: True, 0
     pool.step()
-    assert pool.replies[first] == [Verdict.STORED]
+    assert list(map(type, pool.replies[first])) == [Stored]
 
 
 def test_a_job_that_is_overtaken_while_its_worker_starts_releases_its_claim(simulate):
@@ -176,7 +190,7 @@ def test_a_job_that_is_overtaken_while_its_worker_starts_releases_its_claim(simu
     (first,) = pool.sweep(1, "")
     urgent = pool.submit(priority=1)
     pool.until(lambda: urgent.state is RUNNING)
-    pool.manager._jobs.tend_claims()
+    pool.manager._gate.tend()
     assert first.state is QUEUED and pool.claims.held == {urgent.claim}
 
 
@@ -247,7 +261,7 @@ def test_a_job_that_its_fork_declines_is_compiled_plainly(simulate):
     pool = simulate()
     jobs = pool.sweep(2)
     pool.until(lambda: jobs[0].state is RUNNING and jobs[0].at.state is WorkerState.WORKING)
-    pool.advance(jobs[0].at, wire.Declined("a reason"))
+    pool.advance(jobs[0].at, declined("a reason"))
     assert pool.run(jobs) == ["a reason", "checkpoint"]
 
 
@@ -407,7 +421,7 @@ def test_only_a_librarys_first_checkpoint_has_a_trial_and_none_follows_a_failed_
     assert [each.request.with_trial for each in pool.checkpoints] == [True, False]
     pool = simulate(2)
     jobs = pool.sweep(3)
-    pool.say(pool.working(), wire.Declined("the trial failed", is_final=True))
+    pool.say(pool.working(), declined("the trial failed", is_final=True))
     assert set(pool.run(jobs + pool.sweep(3, "#include <other.h>\n"), parse_seconds=1)) == {"the trial failed"}
     pool.begin("#include <third.h>\n")
     assert not pool.checkpoints
@@ -427,7 +441,7 @@ def test_a_macro_that_the_prefix_uses_stays_in_it(simulate):
     pool = simulate()
     jobs = [pool.submit(HEAVY, defines={"USED": n % 2, "SWEPT": n}) for n in range(4)]
     pool.step()
-    pool.say(pool.working(), wire.Declined("heavy.h uses USED", ("USED",)))
+    pool.say(pool.working(), declined("heavy.h uses USED", ("USED",)))
     assert pool.run(jobs) == ["checkpoint"] * 4
     assert [each.request.swept for each in pool.checkpoints] == [(wire.NAME, "SWEPT")] * 2
 
@@ -435,7 +449,7 @@ def test_a_macro_that_the_prefix_uses_stays_in_it(simulate):
 def test_a_part_stays_in_the_prefix_whatever_cut_the_worker_names(simulate):
     pool = simulate()
     jobs = pool.sweep(2)
-    pool.say(pool.working(), wire.Declined("used", ("SWEPT",), from_cut=99))
+    pool.say(pool.working(), declined("used", ("SWEPT",), from_cut=99))
     assert not pool.checkpoints and pool.run(jobs) == ["used"] * 2
 
 
@@ -447,7 +461,7 @@ def test_doubts_about_one_part_after_another_come_to_an_end(simulate, includes):
     for _ in range(3 * includes):
         if isinstance(request := pool.working().sent, wire.Park):
             part = next(filter(str.isidentifier, request.swept))
-            pool.say(pool.working(), wire.Declined("a doubt", (part,), request.cut, is_doubt=True))
+            pool.say(pool.working(), declined("a doubt", (part,), request.cut, is_doubt=True))
     assert not pool.checkpoints and pool.run(jobs) == ["a doubt"] * 4
 
 
@@ -465,7 +479,7 @@ def test_a_macro_that_a_header_may_use_is_swept_only_once_many_jobs_have_shown_i
     pool = simulate()
     jobs = pool.sweep(70)
     assert pool.working().sent.cautious
-    pool.say(pool.working(), wire.Declined("heavy.h may use SWEPT", ("SWEPT",), is_doubt=True))
+    pool.say(pool.working(), declined("heavy.h may use SWEPT", ("SWEPT",), is_doubt=True))
     pool.until(lambda: pool.checkpoints, parse_seconds=1)
     assert sum(job.state is ENDED for job in jobs) == 64 and not pool.working().sent.cautious
 
@@ -490,7 +504,7 @@ def test_a_declined_prefix_is_skipped_for_longer_each_time(simulate, transient, 
     pool = simulate()
     jobs = pool.sweep(sum(skips) + 2)
     for done in itertools.accumulate(skips):
-        pool.say(pool.working(), wire.Declined("no", transient=transient))
+        pool.say(pool.working(), declined("no", transient=transient))
         pool.until(lambda: pool.checkpoints, parse_seconds=1)
         assert sum(job.state is ENDED for job in jobs) == done
 
@@ -534,7 +548,7 @@ def test_a_checkpoint_that_needs_too_much_memory_is_dropped(simulate):
 @pytest.mark.parametrize("seed", range(20))
 def test_under_random_events_each_job_is_where_its_state_says_and_ends_once(simulate, seed):
     chance, pool, cancelled = random.Random(seed), simulate(1 + seed % 3), set()
-    jobs, weights = pool.manager._jobs, (8 if seed % 2 else 3, 24, 2, 2, 2, 1)
+    jobs, weights = pool.manager.jobs, (8 if seed % 2 else 3, 24, 2, 2, 2, 1)
     for _ in range(300):
         event = chance.choices(("submit", "advance", "cancel", "kill", "decline", "give way"), weights)[0]
         active = [each for each in pool.workers if each.needs_watching]
@@ -548,11 +562,11 @@ def test_under_random_events_each_job_is_where_its_state_says_and_ends_once(simu
         elif event == "kill" and pool.workers:
             pool.die(chance.choice(pool.workers), -signal.SIGKILL)
         elif event == "give way":
-            pool.manager._checkpoints.give_way()
+            pool.manager.router.checkpoints.give_way()
         elif active:
             each = chance.choice(active)
-            if event == "decline" and each.state is WorkerState.WORKING and not each.is_plain:
-                pool.say(each, wire.Declined("no", transient=True))
+            if event == "decline" and each.state is WorkerState.WORKING and each.is_lent:
+                pool.say(each, declined("no", transient=True))
             else:
                 pool.advance(each, parse_seconds=0.5)
         pool.wait(0.01)

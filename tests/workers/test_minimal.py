@@ -8,7 +8,7 @@ from nvrtcpool import Job
 from nvrtcpool._cuda.toolkit import find_toolkit
 from nvrtcpool._workers.worker import Worker
 from nvrtcpool_worker.common import flags, wire
-from nvrtcpool_worker.common.files import builtins_beside
+from nvrtcpool_worker.common.paths import builtins_beside
 from nvrtcpool_worker.program import minimal
 from support import direct_all, outputs, tiny
 

@@ -11,8 +11,9 @@ import pytest
 
 from marks import choose
 from nvrtcpool import CompilerCrash, CompileTimeout
-from nvrtcpool._workers.queue import JobQueue, Lane
+from nvrtcpool._workers.queue import JobQueue
 from nvrtcpool._workers.scheduler import Scheduler
+from nvrtcpool._workers.submission import Lane
 from support import HANG, PATIENCE, tiny
 
 

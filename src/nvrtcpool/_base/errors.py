@@ -1,6 +1,4 @@
-"""The errors of the machine and of its settings, and the words for how a process ended."""
-
-from signal import Signals
+"""The errors of the machine and of its settings. A job's own errors are in `_model/errors.py`."""
 
 from .records import public
 
@@ -36,17 +34,3 @@ class PoolClosed(Error):
 
 
 CLOSED = "the pool is closed: make a new one"
-
-
-def signal_of(exit_status: int | None) -> Signals | None:
-    return next((each for each in Signals if -each == exit_status), None)
-
-
-def describe_exit(exit_status: int | None) -> str:
-    """An exit status is negative for a signal, and None if it was lost."""
-    if exit_status is None:
-        return "died (its exit status was lost, because the host ignores SIGCHLD or reaps its own children)"
-    if exit_status >= 0:
-        return f"exited with code {exit_status}"
-    signal = signal_of(exit_status)
-    return f"was killed by {signal.name if signal else f'signal {-exit_status}'}"

@@ -9,10 +9,7 @@ stops, it runs the commands and timers that are left, and then `_finish`, which 
 
 import copy
 import heapq
-import os
 import queue
-import select
-import signal
 import threading
 import time
 from collections.abc import Callable
@@ -20,11 +17,12 @@ from functools import partial
 from itertools import count
 from typing import TypeVar
 
-from .._system import per_process, syscalls
+from .._system.greenlets import threads_are_greenlets
 from .._system.machine import unpin
+from .._system.waiting import Poller
 from .errors import CLOSED, Error, PoolClosed, WorkerStartError
 from .room import with_room
-from .threads import new_queue, survive, take, threads_are_greenlets, unpatched
+from .threads import new_queue, survive, take
 
 T = TypeVar("T")
 Command = Callable[[], object]
@@ -43,14 +41,13 @@ class Loop:
         self._commands: queue.SimpleQueue[Command] = new_queue()
         self._timers: list[tuple[float, int, Command]] = []
         self._numbers = count(1)
-        self._handlers: dict[int, Callable[[int], object]] = {}
-        self._bell: tuple[int, int] | None = None  # a pipe that ends the wait for descriptors
+        self._poller: Poller | None = None  # while it is open, if the loop watches descriptors
         self._stopping = False
 
     # Called from any thread.
 
     def start(self) -> None:
-        """Raises WorkerStartError if the system refuses, and the loop's error if the loop has been closed."""
+        """Starts the thread if need be. Raises WorkerStartError if the system refuses, or a closed loop's error."""
         if self._thread is None:
             try:
                 with_room(self._start)
@@ -60,25 +57,25 @@ class Loop:
             raise self.why_closed()
 
     def post(self, command: Command) -> bool:
-        """Whether the command will run. It will not if the loop has not started, or has been closed."""
+        """Queues a command. Returns False, and drops it, if the loop has not started or has been closed."""
         with self._lock:
             if self.closed or self._thread is None:
                 return False
             self._commands.put(command)
-            if self._bell:
-                syscalls.write(self._bell[1], b"!")
+            if self._poller:
+                self._poller.wake()
         return True
 
     def request(self, command: Callable[[Respond[T]], object]) -> T:
         """Starts the loop, posts the command, and waits until the command has responded or raised."""
-        responses: queue.SimpleQueue[T | Exception] = new_queue()  # a Future has a lock that Ctrl-C can leave held
+        responses: queue.SimpleQueue[T | Exception] = new_queue()
         self.send(command, responses.put)
         if isinstance(response := take(responses), Exception):
             raise response
         return response
 
     def call(self, function: Callable[[], T]) -> T:
-        """Runs it on the loop's thread, after every earlier command."""
+        """Runs the function on the loop's thread, after every earlier command, and returns its value."""
 
         def command(respond: Respond[T]) -> None:
             respond(function())
@@ -99,12 +96,12 @@ class Loop:
             raise self.why_closed()
 
     def stop(self, error: Error | None = None) -> None:
-        """It does not block. Commands that were posted earlier still run."""
+        """Tells the loop to end, and does not wait. Commands that were posted earlier still run."""
         with self._lock:
             if not self.closed:
                 self.error = error
                 if not self.post(partial(setattr, self, "_stopping", True)):
-                    self._close_bell()
+                    self._close_poller()
                 self.closed = True
 
     def join(self) -> None:
@@ -124,18 +121,19 @@ class Loop:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._numbers), command))
 
     def watch(self, descriptor: int, events: int, handler: Callable[[int], object]) -> None:
-        self._handlers[descriptor] = handler
-        self._poll.register(descriptor, events)
+        assert self._poller
+        self._poller.watch(descriptor, events, handler)
 
     def unwatch(self, descriptor: int) -> None:
-        if self._handlers.pop(descriptor, None):
-            self._poll.unregister(descriptor)
+        if self._poller:
+            self._poller.unwatch(descriptor)
 
     def _step(self) -> float | None:
-        """Returns how long the loop may wait if nothing happens."""
+        """Does the loop's own work. Returns how long the loop may then wait if nothing happens."""
         return None
 
     def _finish(self) -> None:
+        """Runs last, however the loop has ended."""
         raise NotImplementedError
 
     def _failure(self, exception: BaseException) -> Error:
@@ -145,13 +143,8 @@ class Loop:
         try:
             if not threads_are_greenlets():
                 unpin()  # which the workers and helper threads that it starts inherit
-            if self._bell:
-                # Writing to a dead process must not kill a host that has left SIGPIPE at its default.
-                signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-                # Unlike select, poll takes any descriptor. Unlike epoll, it is not shared with a forked child.
-                self._poll = unpatched(select, "poll")()  # made here: gevent's poll serves only its own thread
-                bell, reader = self._bell[0], syscalls.Reader(4096)
-                self.watch(bell, select.POLLIN, lambda _: reader.read(bell))
+            if self._poller:
+                self._poller.begin()
             seconds: float | None = 0
             while not self._stopping:
                 self._wait(seconds)
@@ -166,31 +159,27 @@ class Loop:
         with self._lock:
             self.closed = True
         left = [self._commands.get() for _ in range(self._commands.qsize())]
-        for command in (*left, *(command for _, _, command in self._timers), self._close_bell, self._finish):
+        for command in (*left, *(command for _, _, command in self._timers), self._close_poller, self._finish):
             survive(command)
         self._timers.clear()
-        self._handlers.clear()
 
     def _wait(self, seconds: float | None) -> None:
         if self._timers and (seconds is None or self._timers[0][0] - time.monotonic() < seconds):
             seconds = max(self._timers[0][0] - time.monotonic(), 0)
-        if not self._bell:
-            try:
-                command = self._commands.get(timeout=seconds)
-            except queue.Empty:
-                return
-            command()
+        if self._poller:
+            self._poller.wait(seconds)
             return
-        events = self._poll.poll(None if seconds is None else min(seconds * 1000, 2**31 - 1))
-        for descriptor, event, handler in [(fd, event, self._handlers[fd]) for fd, event in events]:
-            if self._handlers.get(descriptor) is handler:  # an earlier handler may have closed the descriptor
-                handler(event)
+        try:
+            command = self._commands.get(timeout=seconds)
+        except queue.Empty:
+            return
+        command()
 
     def _start(self) -> None:
         with self._lock:
             if self._thread or self.closed:
                 return
-            self._open_bell()
+            self._open_poller()
             # It is recorded before it starts, since a Ctrl-C within `start` may leave it running.
             self._thread = threading.Thread(target=self._run, name=f"nvrtcpool-{self.name}", daemon=True)
             try:
@@ -199,13 +188,11 @@ class Loop:
                 self._thread = None
                 raise
 
-    def _open_bell(self) -> None:
-        if self.watches_descriptors and not self._bell:
-            self._bell = per_process.pipe()
-            for descriptor in self._bell:
-                os.set_blocking(descriptor, False)
+    def _open_poller(self) -> None:
+        if self.watches_descriptors and not self._poller:
+            self._poller = Poller()
 
-    def _close_bell(self) -> None:
-        bell, self._bell = self._bell, None
-        for descriptor in bell or ():
-            per_process.close(descriptor)
+    def _close_poller(self) -> None:
+        poller, self._poller = self._poller, None
+        if poller:
+            poller.close()

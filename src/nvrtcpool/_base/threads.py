@@ -2,14 +2,14 @@
 
 import logging
 import queue
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from types import ModuleType
 from typing import Any, TypeVar
+
+from .._system.greenlets import unpatched
 
 T = TypeVar("T")
 
@@ -20,36 +20,21 @@ log = logging.getLogger("nvrtcpool")
 SIGNAL_SECONDS = 0.25
 
 
-def threads_are_greenlets() -> bool:
-    """Whether gevent has patched `threading`, so that our threads all run on one of the host's."""
-    return bool((monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("threading"))
-
-
-def unpatched(module: ModuleType, name: str) -> Any:
-    """The form of a standard function or class that suits our threads.
-
-    gevent can patch the standard library and leave threads as they are. Its patches then serve only greenlets: on
-    another thread they hang, or open descriptors that are never closed.
-    """
-    if (monkey := sys.modules.get("gevent.monkey")) and not threads_are_greenlets():
-        return monkey.get_original(module.__name__, name)
-    return getattr(module, name)
-
-
 def new_queue() -> "queue.SimpleQueue[Any]":
+    """Makes a queue between our threads. Unlike a future or an event, it has no lock that Ctrl-C can leave held."""
     made: queue.SimpleQueue[Any] = unpatched(queue, "SimpleQueue")()
     return made
 
 
 def take(items: "queue.SimpleQueue[T]") -> T:
-    """Waits for an item on a caller's thread."""
+    """Waits for an item on a caller's thread, in a way that Ctrl-C can always interrupt."""
     while True:
         with suppress(queue.Empty):
             return items.get(timeout=SIGNAL_SECONDS)
 
 
 def survive(call: Callable[[], object]) -> None:
-    """For a call that no job waits for. What it raises is logged, since the thread has other calls to make."""
+    """Makes a call that no job waits for, and logs what it raises, since the thread has other calls to make."""
     try:
         call()
     except BaseException:
@@ -58,7 +43,7 @@ def survive(call: Callable[[], object]) -> None:
 
 
 class Helpers:
-    """Calls begin in order, on at most `limit` threads, which end when there is nothing to do."""
+    """Runs calls that may block, in order, on at most `limit` threads, which end when there is nothing to do."""
 
     def __init__(self, name: str, limit: int, *, daemon: bool = True) -> None:
         self._name, self._limit, self._daemon = name, limit, daemon
@@ -67,6 +52,7 @@ class Helpers:
         self._threads: set[threading.Thread] = set()
 
     def run(self, call: Callable[[], None]) -> None:
+        """Queues the call. If the system refuses even one thread, the caller's thread makes the call."""
         with self._lock:
             self._calls.append(call)
             if len(self._threads) >= self._limit:

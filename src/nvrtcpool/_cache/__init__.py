@@ -1,24 +1,11 @@
-"""The binary cache. docs/cache.md describes its key, its format, and what it cannot see."""
+"""The binary cache. docs/reference/cache.md describes its key and what it cannot see.
 
-from .claims import Claim, Claims, Locks, Verdict
+`attachment.py` joins it to a pool, and is the place to start reading.
+"""
+
 from .entries import Entry, is_worth_keeping, why_uncacheable
-from .keys import Keys, key_parts
-from .store import Store
-from .table import Miss, Table, open_store, open_table
+from .folder import CacheFolder
+from .keys import Keys
+from .table import Table, open_folder
 
-__all__ = [
-    "Claim",
-    "Claims",
-    "Entry",
-    "Keys",
-    "Locks",
-    "Miss",
-    "Store",
-    "Table",
-    "Verdict",
-    "is_worth_keeping",
-    "key_parts",
-    "open_store",
-    "open_table",
-    "why_uncacheable",
-]
+__all__ = ["CacheFolder", "Entry", "Keys", "Table", "is_worth_keeping", "open_folder", "why_uncacheable"]

@@ -14,26 +14,16 @@ Only the manager's thread calls `Claims`. It never waits for a lock and never re
 that hangs can hold it up.
 """
 
-import errno
-import fcntl
-import os
-import struct
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
-from pathlib import Path
 
-from nvrtcpool_worker.common import linux
-
-from .._base.files import file_mode, trusted_folder
-from .._system import per_process
-from .table import Miss, Table
+from .._system.locks import RangeLocks
+from .table import Absence, Table
 
 _BEAT_SECONDS = 0.2
 _STALLED_SECONDS = 1.0
 _CHECK_SECONDS = 0.002, 0.1  # a wait is checked after a tenth of its length, within these bounds
 _MAX_FAILED_HOLDERS = 2
-_FLOCK = struct.Struct("hhqqi4x")
 _RANGE_BITS = 20
 
 
@@ -44,10 +34,10 @@ class Verdict(Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
-    """It lasts from a miss until the result is stored, through any fallbacks."""
+class EntryClaim:
+    """The state of one job's claim. It lasts from a miss until the result is stored, through any fallbacks."""
 
-    miss: Miss
+    absence: Absence
     timeout: float
     range_index: int = 0
     failed_holders: int = 0
@@ -59,15 +49,16 @@ class Claim:
 
     @property
     def start(self) -> int:
-        return (int(self.miss.key[:10], 16) + self.range_index) << _RANGE_BITS
+        return (int(self.absence.key[:10], 16) + self.range_index) << _RANGE_BITS
 
 
 class Claims:
-    def __init__(self, table: Table, locks: "Locks") -> None:
+    def __init__(self, table: Table, locks: RangeLocks) -> None:
         self._table, self._locks = table, locks
-        self.held: set[Claim] = set()
+        self.held: set[EntryClaim] = set()
 
-    def take(self, claim: Claim, now: float) -> Verdict:
+    def take(self, claim: EntryClaim, now: float) -> Verdict:
+        """Tries to claim the entry of a job that is about to compile."""
         if claim in self.held or claim.gave_up:
             return Verdict.GO
         if not self._locks.lock(claim.start, 1):
@@ -75,10 +66,10 @@ class Claims:
             return Verdict.WAIT
         self.held.add(claim)
         claim.beats, claim.last_beat = 1, now
-        return Verdict.STORED if self._table.is_stale(claim.miss) else Verdict.GO
+        return Verdict.STORED if self._table.is_stale(claim.absence) else Verdict.GO
 
-    def check(self, claim: Claim, now: float) -> Verdict:
-        """For a claim that was told to wait. GO means that it may be taken again."""
+    def check(self, claim: EntryClaim, now: float) -> Verdict:
+        """Looks at the holder for which a claim was told to wait. GO means that the claim may be tried again."""
         beats, waited = self._locks.length(claim.start), now - claim.waiting_since
         if beats != claim.beats:
             claim.beats, claim.last_beat = beats, now
@@ -90,55 +81,19 @@ class Claims:
         elif waited < claim.timeout:
             return Verdict.WAIT
         claim.gave_up = claim.failed_holders >= _MAX_FAILED_HOLDERS or waited >= claim.timeout
-        return Verdict.STORED if self._table.is_stale(claim.miss) else Verdict.GO
+        return Verdict.STORED if self._table.is_stale(claim.absence) else Verdict.GO
 
     def beat(self, now: float) -> None:
+        """Shows other processes that the holders of our claims are alive."""
         for claim in self.held:
             if now >= claim.last_beat + _BEAT_SECONDS:
                 claim.beats, claim.last_beat = min(claim.beats + 1, 1 << _RANGE_BITS), now
                 self._locks.lock(claim.start, claim.beats)
 
-    def release(self, claim: Claim) -> None:
+    def release(self, claim: EntryClaim) -> None:
         if claim in self.held:
             self.held.remove(claim)
-            self._locks.unlock(claim.start)
+            self._locks.unlock(claim.start, 1 << _RANGE_BITS)
 
     def close(self) -> None:
         self._locks.close()
-
-
-class Locks:
-    """Ranges of the file `locks` in a folder. They belong to this object, so two pools of a process contend too."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._descriptor: int | None = None
-
-    def lock(self, start: int, length: int) -> bool:
-        try:
-            self._control(linux.F_OFD_SETLK, fcntl.F_WRLCK, start, length)
-        except OSError as error:
-            return self._descriptor is None or error.errno not in (errno.EAGAIN, errno.EACCES)
-        return True
-
-    def unlock(self, start: int) -> None:
-        with suppress(OSError):
-            self._control(linux.F_OFD_SETLK, fcntl.F_UNLCK, start, 1 << _RANGE_BITS)
-
-    def length(self, start: int) -> int:
-        """Of another holder's lock, or 0 if there is none."""
-        with suppress(OSError):
-            kind, _, _, length, _ = _FLOCK.unpack(self._control(linux.F_OFD_GETLK, fcntl.F_WRLCK, start, 1))
-            return 0 if kind == fcntl.F_UNLCK else max(int(length), 1)
-        return 0
-
-    def close(self) -> None:
-        if self._descriptor is not None:
-            per_process.close(self._descriptor)
-
-    def _control(self, command: int, kind: int, start: int, length: int) -> bytes:
-        if self._descriptor is None:
-            path = trusted_folder(self._folder) / "locks"
-            with per_process.lock:
-                self._descriptor = per_process.own(os.open(path, os.O_RDWR | os.O_CREAT, file_mode()))
-        return fcntl.fcntl(self._descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))

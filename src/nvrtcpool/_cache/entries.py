@@ -10,6 +10,7 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import files, printed, wire
 from nvrtcpool_worker.common.flag_table import CACHE, Facts
 from nvrtcpool_worker.common.flags import parse
+from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._resolve.resolver import ResolvedJob
 from .keys import FAILED, failure_key, fallback_key
@@ -72,14 +73,14 @@ def keys_to_try(key: str, job: ResolvedJob) -> tuple[str, ...]:
 
 
 def first_to_serve(
-    entries: Iterable[Entry], key: str, job: ResolvedJob, suspicion: Suspicion
-) -> wire.Result | str | None:
+    entries: Iterable[Entry], key: str, job: ResolvedJob, suspicion: Suspicion, outdated: WhyMissed
+) -> wire.Result | wire.Reason | None:
     """The result of the first entry that serves the job, or else what is wrong with the first entry."""
     reason = None
     for entry in entries:
         objection = _objection(entry, job)
         if objection is None and entry.revision < REVISION and (fault := suspicion(entry, job)):
-            objection = f"its entry is of an earlier release, which {fault}"
+            objection = outdated(fault)
         if objection is None:
             return _result(entry, key, job)
         reason = reason or objection
@@ -87,21 +88,24 @@ def first_to_serve(
 
 
 def is_worth_keeping(job: ResolvedJob, result: wire.Result) -> bool:
-    """Jitify finds a kernel's headers by compiles that must fail, for want of a header, and those take seconds."""
+    """Whether a result may be stored: a success, or under `run` a failure for want of a header.
+
+    Jitify finds a kernel's headers by compiles that must fail in that way, and those take seconds.
+    """
     if result.status is None:
         return True
     return result.status == FAILED and _is_verbatim(job) and printed.missing_header(result.log) is not None
 
 
-def why_uncacheable(job: ResolvedJob) -> str:
-    flag = _first_flag(job, lambda facts: CACHE not in facts.safe)
-    return job.settings.why_uncacheable or f"the flag {flag} cannot be cached"
+def why_uncacheable(job: ResolvedJob) -> wire.Reason:
+    return job.settings.why_uncacheable or WhyMissed.FLAG(_first_flag(job, lambda facts: CACHE not in facts.safe))
 
 
-def why_no_entry(job: ResolvedJob, reason: str = "no entry has this source, these flags and this NVRTC") -> str:
+def why_no_entry(job: ResolvedJob, why: WhyMissed) -> wire.Reason:
+    """The reason for finding no entry at all, which names the working directory if the key holds that."""
     if job.settings.records_paths and isinstance(job.request, wire.Compile):
-        return f"{reason} in {job.directory}, a path that {flag_that_records_paths(job)} records"
-    return reason
+        return WhyMissed.FOLDER(why.wording, job.directory, flag_that_records_paths(job))
+    return why()
 
 
 def flag_that_records_paths(job: ResolvedJob) -> str:
@@ -125,13 +129,14 @@ def _result(entry: Entry, key: str, job: ResolvedJob) -> wire.Result:
     return wire.Result(status, *made, read=read, cached=True, fallback=entry.fallback)
 
 
-def _objection(entry: Entry, job: ResolvedJob) -> str | None:
+def _objection(entry: Entry, job: ResolvedJob) -> wire.Reason | None:
+    """Why the entry does not serve the job, if it does not."""
     if entry.method != "plain" and isinstance(job.request, wire.Compile) and not job.request.accelerate:
-        return f"its entry was made with a speed-up ({entry.method}), and accelerate is off"
+        return WhyMissed.ACCELERATED(entry.method)
     folders = folders_of(job)
     given = 0 if job.toolkit.library else folders.toolkit_roots  # without an NVRTC, a pack's toolkit is taken as given
     for pin, root in zip(entry.pins[given:], folders.roots[given:], strict=True):
         if pin not in (None, root):
-            return f"its entry may record the path {pin}, which is now {root}"
+            return WhyMissed.MOVED(pin, root)
     path = files.first_change(entry.files_from(job, given), job.directory)
-    return path and f"{path} has changed, appeared or gone"
+    return WhyMissed.FILE_CHANGED(path) if path else None

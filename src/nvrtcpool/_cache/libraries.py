@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from nvrtcpool_worker.common import files
-from nvrtcpool_worker.common.files import temporary_folder
 from nvrtcpool_worker.common.wire import pack
 
 from .._base.files import trusted_folder, write_atomically
 from .._cuda.toolkit import Library
+from .._system.files import own_temporary_folder
 
 DIGESTS = "digests-v2"
 _SIZE = 32
@@ -43,7 +43,7 @@ def _digest(path: str, cache: Path | None) -> bytes:
     signature = files.signature_of(info)
     name = "-".join(map(str, signature))
     # A cache that is baked into an image cannot be written, and its notes are of another copy of the library.
-    folders = [each / DIGESTS for each in (cache, Path(temporary_folder(), f"nvrtcpool-{os.geteuid()}")) if each]
+    folders = [each / DIGESTS for each in (cache, own_temporary_folder()) if each]
     for folder in folders:
         with suppress(OSError):
             if (folder / name).exists() and len(digest := (trusted_folder(folder) / name).read_bytes()) == _SIZE:

@@ -10,8 +10,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from nvrtcpool_worker.common import files, wire
-from nvrtcpool_worker.common.files import tidy
 from nvrtcpool_worker.common.flags import parse
+from nvrtcpool_worker.common.paths import in_toolkit, tidy
 from nvrtcpool_worker.common.scanner import spliced
 from nvrtcpool_worker.common.wire import to_c
 
@@ -59,7 +59,7 @@ def grouped(dependencies: Iterable[wire.Dependency], folders: Folders) -> Groupe
     toolkit = folders.roots[: folders.toolkit_roots]
     for path, digest, signature in dependencies:
         found = _locate(path, folders.roots)
-        if found and found[0] < folders.toolkit_roots and not files.in_toolkit(path, toolkit):
+        if found and found[0] < folders.toolkit_roots and not in_toolkit(path, toolkit):
             found = None  # it leads through the toolkit to a file of the user's
         index, rest = (found[0], found[1].lstrip("/")) if found else (-1, path)
         groups[index].append((rest or ".", digest, signature))

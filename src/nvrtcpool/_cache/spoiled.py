@@ -9,6 +9,7 @@ import re
 
 from nvrtcpool_worker.common import files, scanner, wire
 from nvrtcpool_worker.common.flags import parse
+from nvrtcpool_worker.common.paths import in_toolkit
 
 from .._resolve.resolver import ResolvedJob
 from .entries import Entry
@@ -45,7 +46,7 @@ def doubt_about(entry: Entry, job: ResolvedJob) -> str | None:
         return "did not tell a link from a copy"
     folders = folders_of(job)
     for root, group in zip(folders.roots[: folders.toolkit_roots], entry.dependencies, strict=False):
-        if any(".." in path and not files.in_toolkit(f"{root}/{path}", [root]) for path, _, _ in group):
+        if any(".." in path and not in_toolkit(f"{root}/{path}", [root]) for path, _, _ in group):
             return "took a path that leads out of the toolkit for the toolkit's"
         # Of a path that is missing, a local worker lists only the first missing part.
         parents = {path.rpartition("/")[0] for path, digest, _ in group if digest == files.ABSENT}

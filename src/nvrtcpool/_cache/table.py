@@ -10,55 +10,61 @@ from itertools import chain
 from typing import NamedTuple
 
 from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._base.errors import ConfigError
+from .._base.files import cache_folder
 from .._base.numbers import parse_size
+from .._base.paths import absolute
 from .._resolve.resolver import ResolvedJob
-from .._system.machine import absolute, cache_folder
 from .entries import Entry, first_to_serve, keys_to_try, why_no_entry
+from .folder import CacheFolder
 from .keys import Keys
 from .spoiled import doubt_about
-from .store import Store
 
 _DEFAULT_SIZE = 4 << 30
 _MAX_EARLIER = 32
 
 
-class Miss(NamedTuple):
+class Absence(NamedTuple):
+    """What a look-up saw when no entry served the job."""
+
     key: str
-    reason: str
+    reason: wire.Reason
     inodes: dict[str, int]  # of the entries under each of the job's keys, just before they were read
 
 
 class Table:
-    def __init__(self, store: Store, name: object) -> None:
-        self.store, self.keys = store, Keys(name, store.folder)
+    def __init__(self, folder: CacheFolder, name: str) -> None:
+        self.folder, self.keys = folder, Keys(name, folder.path)
 
-    def get(self, key: str, job: ResolvedJob) -> wire.Result | Miss:
+    def get(self, key: str, job: ResolvedJob) -> wire.Result | Absence:
         keys = keys_to_try(key, job)
-        if isinstance(found := self._find(keys, job), str):
-            inodes = {each: self.store.inode(each) for each in keys}
-            # An entry that was written before we took its inode would not make the miss stale, so we look again.
-            if not any(inodes.values()) or isinstance(found := self._find(keys, job), str):
-                return Miss(key, found, inodes)
+        if isinstance(found := self._find(keys, job), wire.Reason):
+            inodes = {name: self.folder.inode(name) for name in keys}
+            # An entry that was written before we took its inode would go unnoticed by `is_stale`, so we look again.
+            if not any(inodes.values()) or isinstance(found := self._find(keys, job), wire.Reason):
+                return Absence(key, found, inodes)
         return found
 
-    def is_stale(self, miss: Miss) -> bool:
+    def is_stale(self, absence: Absence) -> bool:
         """Whether an entry that could serve the job has been written since."""
-        return any(self.store.inode(key) not in (0, inode) for key, inode in miss.inodes.items())
+        return any(self.folder.inode(key) not in (0, inode) for key, inode in absence.inodes.items())
 
     def put(self, key: str, job: ResolvedJob, result: wire.Result) -> None:
         entry = Entry.of(key, job, result)
         if (result.dependencies or any(entry.pins)) and (newest := self._read(entry.key, entry.key)):
             if newest.variant != entry.variant:
-                self.store.write(f"{entry.key}-{newest.variant}", wire.pack(newest))
+                self.folder.write(f"{entry.key}-{newest.variant}", wire.pack(newest))
             earlier = [each for each in dict.fromkeys((newest.variant, *newest.earlier)) if each != entry.variant]
             entry = entry._replace(earlier=tuple(earlier[:_MAX_EARLIER]))
-        self.store.write(entry.key, wire.pack(entry))
+        self.folder.write(entry.key, wire.pack(entry))
 
-    def _find(self, keys: tuple[str, ...], job: ResolvedJob) -> wire.Result | str:
+    def _find(self, keys: tuple[str, ...], job: ResolvedJob) -> wire.Result | wire.Reason:
         entries = chain.from_iterable(map(self._entries, keys))
-        return first_to_serve(entries, keys[0], job, doubt_about) or why_no_entry(job)
+        return first_to_serve(entries, keys[0], job, doubt_about, WhyMissed.OUTDATED) or why_no_entry(
+            job, WhyMissed.NO_ENTRY
+        )
 
     def _entries(self, key: str) -> Iterator[Entry]:
         if newest := self._read(key, key):
@@ -66,7 +72,7 @@ class Table:
             yield from filter(None, (self._read(f"{key}-{variant}", key) for variant in newest.earlier))
 
     def _read(self, name: str, key: str) -> Entry | None:
-        if (payload := self.store.read(name)) is None:
+        if (payload := self.folder.read(name)) is None:
             return None
         try:
             entry = Entry(*wire.unpack(payload))
@@ -75,13 +81,10 @@ class Table:
         return entry if entry.key == key else None
 
 
-def open_store(cache: object = True) -> Store:
+def open_folder(cache: object = True) -> CacheFolder:
+    """The folder that the `cache` argument and the environment name."""
     if cache is not True and not (isinstance(cache, (str, os.PathLike)) and os.fspath(cache)):
         raise ConfigError(f"cache must be True, False or a folder's path, not {cache!r}")
     size = os.environ.get("NVRTCPOOL_CACHE_SIZE")
     limit = parse_size(size, "NVRTCPOOL_CACHE_SIZE") if size else _DEFAULT_SIZE
-    return Store(absolute(cache) if isinstance(cache, (str, os.PathLike)) else cache_folder(), limit)
-
-
-def open_table(cache: object, name: object) -> Table | None:
-    return None if cache is False or cache is None else Table(open_store(cache), name)
+    return CacheFolder(absolute(cache) if isinstance(cache, (str, os.PathLike)) else cache_folder(), limit)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.reasons import WhyPlain
 
 from .._cuda.toolkit import Library
 from .checkpoint import Checkpoint
@@ -13,8 +14,6 @@ from .outline import PRELUDE_LINES, Outline
 
 HORIZON = 256  # the waiting jobs of a family, and the finished jobs of the pool, that a decision looks at
 COSTLY_SECONDS = 0.03  # includes that take less cost no more CPU time than a fork does
-TOO_CHEAP = "its includes take too little time to be worth a checkpoint"
-_ALONE = f"no job with its name and flags shares its first {PRELUDE_LINES} lines"
 _MAX_BACKOFFS, _MAX_EXAMPLES = 4096, 8
 _NEIGHBOURS = 4  # the waiting jobs, and the finished ones, with which a job's prelude is compared
 _SKIPS_IF_TRANSIENT, _SKIPS_IF_LASTING = 1, 64
@@ -22,7 +21,7 @@ _SKIPS_IF_TRANSIENT, _SKIPS_IF_LASTING = 1, 64
 
 @dataclass
 class _Backoff:
-    reason: str = ""
+    reason: wire.Reason | None = None
     used: set[str] = field(default_factory=set)
     skip_count: int = 0
     skips_left: int = 0
@@ -59,7 +58,7 @@ class Option(NamedTuple):
 class History:
     def __init__(self) -> None:
         self.finished: deque[Finished] = deque(maxlen=HORIZON)
-        self.verdicts: dict[Library, str] = {}  # why a library's trial fork failed, or nothing if it passed
+        self.verdicts: dict[Library, wire.Reason | None] = {}  # why a library's trial failed, or None if it passed
         self._backoffs: dict[int, _Backoff] = {}
         self._examples: dict[tuple[bytes, ...], tuple[wire.Compile, Outline]] = {}  # by includes, the first job
 
@@ -109,33 +108,33 @@ class History:
         while len(self._backoffs) > _MAX_BACKOFFS:
             del self._backoffs[next(iter(self._backoffs))]
 
-    def skip(self, outline: Outline, cuts: list[int]) -> str:
+    def skip(self, outline: Outline, cuts: list[int]) -> wire.Reason | None:
         """Counts a plain compile against its prefixes' backoffs, and gives the reason for the deepest."""
-        reason = ""
+        reason = None
         for backoff in filter(None, map(self._backoffs.get, dict.fromkeys(map(outline.key, cuts)))):
             reason = backoff.reason if backoff.skips_left or backoff.used or backoff.doubts_left else reason
             backoff.skips_left, backoff.doubts_left = max(backoff.skips_left - 1, 0), max(backoff.doubts_left - 1, 0)
         return reason
 
-    def why_plain(self, request: wire.Compile, outline: Outline, options: list[Option]) -> str:
+    def why_plain(self, request: wire.Compile, outline: Outline, options: list[Option]) -> wire.Reason:
         """Why a job gets no checkpoint, though no checkpoint for its prefix has failed."""
         if any(each.is_costly for each in options):
-            return "a core was free to make a checkpoint beside it"
+            return WhyPlain.MADE_BESIDE()
         if any(len(each.waiting) > 1 and not each.finished for each in options):
-            return "the jobs with these includes can all start at once"
+            return WhyPlain.ALL_START()
         if not outline.includes:
-            return TOO_CHEAP if any(each.finished for each in options) else _ALONE
+            return WhyPlain.CHEAP() if any(each.finished for each in options) else WhyPlain.ALONE(PRELUDE_LINES)
         job, example = self._examples.setdefault(tuple(outline.includes.values()), (request, outline))
         if len(self._examples) > _MAX_EXAMPLES:
             del self._examples[next(iter(self._examples))]
-        same, last = f"the same includes as {job.name}, but", max(outline.includes)
-        if not outline.shares(example, last) and (reason := next(mismatches(request, outline, job, example), "")):
-            return f"{same} {reason}"
+        last = max(outline.includes)
+        if not outline.shares(example, last) and (reason := next(mismatches(request, outline, job, example), None)):
+            return reason
         if any(each.finished for each in options):
-            return TOO_CHEAP
+            return WhyPlain.CHEAP()
         if outline.shares(example, last) and wire.NAME_LENGTH in outline.differences(example, last):
-            return f"{same} its symbols may hold its name: give the files names of one length"
-        return "the first job with these includes"
+            return WhyPlain.OTHER_NAME_LENGTH(job.name)
+        return WhyPlain.FIRST_JOB()
 
     def finished_like(self, outline: Outline) -> list[Finished]:
         return [each for each in self.finished if each.outline.family == outline.family]

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import files, prefix, scanner, wire
 from nvrtcpool_worker.common.flag_table import CACHE, SWEEP
 from nvrtcpool_worker.common.flags import Flag, parse, search_path, values
+from nvrtcpool_worker.common.reasons import WhyPlain
 
 from .._cuda.toolkit import Library
 
@@ -72,21 +73,19 @@ class Outline(NamedTuple):
         return self.prefixes[self.prelude_cuts[0] if cut in self.prelude_cuts else cut]
 
 
-def outline_of(job: wire.Compile | wire.Link, library: Library) -> Outline | str:
-    """A string is the reason why no checkpoint can serve the job."""
-    if isinstance(job, wire.Link):
-        return "it is a link"
+def outline_of(job: wire.Compile, library: Library) -> Outline | wire.Reason:
+    """Outlines a job, or returns the reason why no checkpoint can serve it."""
     if not job.accelerate:
-        return "accelerate is off"
+        return WhyPlain.ACCELERATE_OFF()
     if not scanner.mentions_include(job) and job.source.count(b";") < PRELUDE_LINES:  # as most generated kernels
-        return "it includes nothing"
+        return WhyPlain.NO_INCLUDES()
     if len(job.source) > wire.MAX_FORKED_TEXT:
-        return "its source is too long for a checkpoint"
+        return WhyPlain.TOO_LONG()
     flags = parse((*job.flags, *dict(library.variables).get("NVRTC_APPEND_FLAGS", "").split()))
     if flag := next((each for each in flags if not {CACHE, SWEEP}.intersection(each.facts.safe)), None):
-        return f"checkpoints are not used with {' '.join(flag.words)}"  # it may open a file, which forks would share
+        return WhyPlain.FLAG(" ".join(flag.words))  # it may open a file, which forks would share
     if scanner.is_volatile(b"\n".join((job.source, scanner.words_of(job, flags)))):
-        return "it depends on the clock or on #embed"
+        return WhyPlain.VOLATILE("it")
     return _outline(job, flags, library)
 
 
@@ -100,16 +99,16 @@ def flag_against_names(flags: Sequence[Flag]) -> Flag | None:
     return next((flag for flag in flags if flag.facts.lines or flag.facts.errors), flag_against_sweeps(flags))
 
 
-def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outline | str:
+def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outline | wire.Reason:
     shape, named = prefix.shape_of(job), scanner.plain_includes(job.source)
     head = reduce(lambda last, cut: cut if cut < last + PRELUDE_LINES else last, shape.includes, 0)  # before a prelude
     prelude_cuts = range(head + PRELUDE_LINES, len(shape.ends) if job.source.count(b";") >= PRELUDE_LINES else 0)
     has_own_headers = 0 in shape.includes or files.includes_own_file(job, flags, [operand for _, operand in named])
-    includes, reason = shape.includes, "it has no include at which it could be cut"
+    includes, reason = shape.includes, WhyPlain.NO_CUT
     if includes and job.toolkit_dirs and not (has_own_headers or job.pch or scanner.hides_names(job.source)):
-        includes, reason = {}, "its includes are too small for a checkpoint, and --minimal does not suit it"
+        includes, reason = {}, WhyPlain.SMALL_INCLUDES
     if not (includes or prelude_cuts):
-        return reason
+        return reason()
     shape = shape._replace(ends=shape.ends if prelude_cuts else shape.ends[: max(includes) + 1])
 
     can_sweep = not (flag_against_sweeps(flags) or scanner.has_line_markers(job.source))

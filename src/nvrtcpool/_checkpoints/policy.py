@@ -26,13 +26,16 @@ from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
+from weakref import WeakSet
 
 from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.reasons import WhyPlain
 
-from .._system.process import DESCRIPTORS, START_DESCRIPTORS
+from .._system.forks import START_DESCRIPTORS
+from .._system.process import DESCRIPTORS
 from .._workers.submission import Submission
 from .checkpoint import PARKED, TYPICAL_BYTES, Checkpoint
-from .history import COSTLY_SECONDS, HORIZON, TOO_CHEAP, Finished, History, Option
+from .history import COSTLY_SECONDS, HORIZON, Finished, History, Option
 from .outline import Outline
 
 _MAX_COUNT, _MAX_BYTES = 16, 8 << 30
@@ -45,7 +48,7 @@ class Route(NamedTuple):
     """Where a job goes: to `checkpoint`, or else to a plain worker for the reason given."""
 
     checkpoint: Checkpoint | None = None
-    why_plain: str = ""
+    why_plain: wire.Reason | None = None
     make: Checkpoint | None = None
     drop: tuple[Checkpoint, ...] = ()
 
@@ -54,46 +57,60 @@ class CheckpointPolicy:
     def __init__(self, memory: Callable[[], int], free_descriptors: Callable[[], int]) -> None:
         self._memory, self._free_descriptors = cache(memory), free_descriptors
         self.all: list[Checkpoint] = []
+        self.considered: WeakSet[Submission] = WeakSet()  # the jobs for which `plan_beside` has been asked
         self._waiting: dict[int, dict[Submission, Outline]] = {}
         self._history = History()
 
-    def enter(self, job: Submission) -> None:
-        if isinstance(job.outline, Outline):
-            self._waiting.setdefault(job.outline.family, {})[job] = job.outline
+    def enter(self, submission: Submission) -> None:
+        if isinstance(submission.note, Outline):
+            self._waiting.setdefault(submission.note.family, {})[submission] = submission.note
 
-    def leave(self, job: Submission) -> None:
+    def leave(self, submission: Submission) -> None:
         """The job has been sent to a worker, or cancelled."""
-        if isinstance(job.outline, Outline) and (family := self._waiting.get(job.outline.family)):
-            family.pop(job, None)
+        if isinstance(submission.note, Outline) and (family := self._waiting.get(submission.note.family)):
+            family.pop(submission, None)
             if not family:
-                del self._waiting[job.outline.family]
+                del self._waiting[submission.note.family]
 
     def route(
-        self, job: Submission, outline: Outline, free: int, reserved: Iterable[Submission], *, has_spare_core: bool
+        self,
+        submission: Submission,
+        outline: Outline,
+        free: int,
+        reserved: Iterable[Submission],
+        *,
+        has_spare_core: bool,
     ) -> Route:
         """`free` more compiles can start, this job's included. Each `reserved` job has a worker starting for it."""
         family, fitting = self._waiting.get(outline.family, {}), self._fitting(outline)
         free += sum(each in family for each in reserved)
-        done = [each for each in fitting if not each.beside or (each.state is PARKED and each.beside is not job)]
+        done = [each for each in fitting if not each.beside or (each.state is PARKED and each.beside is not submission)]
         ready = [each for each in fitting if each in done or self._wanted_by(each) > free]
-        route = Route(why_plain="its checkpoint was still being made, and a core was free")
-        if (cuts := self._deeper_cuts(job, outline, fitting)) or not fitting:
-            route = self._plan(job, outline, cuts, free)
-        elif fitting[-1].beside is job:  # which began while the job's worker was starting
+        route = Route(why_plain=WhyPlain.NOT_READY())
+        if (cuts := self._deeper_cuts(submission, outline, fitting)) or not fitting:
+            route = self._plan(submission, outline, cuts, free)
+        elif fitting[-1].beside is submission:  # which began while the job's worker was starting
             options = self._history.options(outline, [fitting[-1].request.cut], [outline])
-            route = Route(why_plain=self._history.why_plain(_request(job), outline, options))
+            route = Route(why_plain=self._history.why_plain(_request(submission), outline, options))
         if ready and not route.checkpoint and (best := ready[-1]) not in route.drop:
             if best.served and best.parked and best.parked.seconds < COSTLY_SECONDS and not has_spare_core:
-                return route._replace(why_plain=TOO_CHEAP)
-            best.last_ticket = max(best.last_ticket, job.ticket)
+                return route._replace(why_plain=WhyPlain.CHEAP())
+            best.last_ticket = max(best.last_ticket, submission.ticket)
             return route._replace(checkpoint=best)
         return route
 
     def plan_beside(
-        self, job: Submission, outline: Outline, idle: Collection[Checkpoint], memory_is_short: Callable[[], bool]
+        self,
+        submission: Submission,
+        outline: Outline,
+        idle: Collection[Checkpoint],
+        memory_is_short: Callable[[], bool],
     ) -> Route:
         """A checkpoint for a free core to make while the job runs, if one is worth it."""
-        options = self._history.options(outline, self._deeper_cuts(job, outline, self._fitting(outline)), [outline])
+        self.considered.add(submission)
+        options = self._history.options(
+            outline, self._deeper_cuts(submission, outline, self._fitting(outline)), [outline]
+        )
         if costly := [each for each in options if each.is_costly]:
             option = max(costly, key=lambda each: each.rank)
             drop = self._making_room(lambda each: each.last_ticket < option.finished[-1].ticket)
@@ -106,31 +123,33 @@ class CheckpointPolicy:
             return Route()
         if drop is None:
             return Route()
-        made = self._checkpoint(job, outline, option, is_first_crowd=False)
-        made.wanted_ahead, made.beside = True, job
+        made = self._checkpoint(submission, outline, option, is_first_crowd=False)
+        made.wanted_ahead, made.beside = True, submission
         return Route(make=made, drop=drop)
 
     def has_room(self, size: int, without: tuple[Checkpoint, ...] = ()) -> bool:
         budget = min(_MAX_BYTES, self._memory() // 4)
         return sum(each.size for each in self.all if each not in without) + size <= budget
 
-    def on_result(self, job: Submission, result: wire.Result, origin: Checkpoint | None) -> wire.Declined | None:
+    def on_result(self, submission: Submission, result: wire.Result, origin: Checkpoint | None) -> wire.Declined | None:
         """Why the checkpoint that served the job is no longer worth having, if that is so."""
         saved = origin.parked.seconds if origin and origin.parked else 0.0
-        if isinstance(job.outline, Outline):
+        if isinstance(submission.note, Outline):
             holds_name = None if result.status else wire.BEFORE_NAME in result.outputs.get("ptx", b"")
-            self._history.finished.append(Finished(job.outline, job.ticket, saved + result.parse_seconds, holds_name))
+            self._history.finished.append(
+                Finished(submission.note, submission.ticket, saved + result.parse_seconds, holds_name)
+            )
         for each in self.all:
-            each.beside = None if each.beside is job else each.beside
+            each.beside = None if each.beside is submission else each.beside
         if origin is None:
             return None
-        origin.served, self._history.verdicts[job.lane.library] = origin.served + 1, ""
+        origin.served, self._history.verdicts[submission.lane.library] = origin.served + 1, None
         origin.outgrown = result.parse_seconds > saved
         origin.profit += saved - result.system_seconds
         if origin.outgrown and (nested := sorted(origin.outline.nested.intersection(origin.request.swept))):
-            return wire.Declined(f"{nested[0]} is read early: include it after the costly headers", (*nested,))
+            return wire.Declined(WhyPlain.EARLY_HEADER(nested[0]), (*nested,))
         if origin.profit < 0 and origin.served > _TRIAL:
-            return wire.Declined("its forks cost more time than its checkpoint saved", too_cheap=True)
+            return wire.Declined(WhyPlain.UNPROFITABLE(), too_cheap=True)
         return None
 
     def on_wasted_fork(self, origin: Checkpoint, why: wire.Declined, seconds: float) -> bool:
@@ -145,11 +164,11 @@ class CheckpointPolicy:
     def remove(self, checkpoint: Checkpoint, why: wire.Declined | None) -> None:
         self.all.remove(checkpoint)
         if checkpoint.beside and why and not why.transient:  # another cut may do, or fewer swept parts
-            checkpoint.beside.was_weighed = False
+            self.considered.discard(checkpoint.beside)
         if why:
             self._history.back_off(checkpoint, why)
 
-    def _plan(self, job: Submission, outline: Outline, cuts: list[int], free: int) -> Route:
+    def _plan(self, submission: Submission, outline: Outline, cuts: list[int], free: int) -> Route:
         options = self._history.options(outline, cuts, self._waiting_like(outline) or [outline])
         is_first = not self._history.finished_like(outline)
         crowds = [each for each in options if _is_crowd(outline, each, free) and (each.is_costly or not each.finished)]
@@ -158,24 +177,26 @@ class CheckpointPolicy:
         if outline.asks_for_pch and is_first and without_core:
             others = [_most_general(outline, without_core)]
         if not (option := max(crowds + others, key=lambda each: each.rank, default=None)):
-            reason = self._history.verdicts.get(job.lane.library) or self._history.skip(outline, cuts)
-            return Route(why_plain=reason or self._history.why_plain(_request(job), outline, options))
-        since = job.ticket if option in crowds or is_first else option.finished[-1].ticket
+            reason = self._history.verdicts.get(submission.lane.library) or self._history.skip(outline, cuts)
+            return Route(why_plain=reason or self._history.why_plain(_request(submission), outline, options))
+        since = submission.ticket if option in crowds or is_first else option.finished[-1].ticket
         if (drop := self._making_room(lambda each: each.last_ticket < since)) is None:
-            return Route(why_plain="the pool holds as many checkpoints as it may")
-        made = self._checkpoint(job, outline, option, is_first_crowd=is_first and option in crowds)
+            return Route(why_plain=WhyPlain.TOO_MANY())
+        made = self._checkpoint(submission, outline, option, is_first_crowd=is_first and option in crowds)
         made.request = made.request._replace(cautious=not option.was_doubted)
-        return Route(made, "", made, drop)
+        return Route(made, None, made, drop)
 
-    def _checkpoint(self, job: Submission, outline: Outline, option: Option, is_first_crowd: bool) -> Checkpoint:
+    def _checkpoint(self, submission: Submission, outline: Outline, option: Option, is_first_crowd: bool) -> Checkpoint:
         is_sparing = (is_first_crowd and outline.has_own_headers) or option.differences & outline.nested
         swept = option.differences if is_sparing else outline.sweepable(option.cut) - outline.nested - option.used
-        with_trial = job.lane.library not in self._history.verdicts
-        park = wire.Park(_request(job), option.cut, tuple(sorted(swept - {wire.NAME_LENGTH})), with_trial=with_trial)
-        return Checkpoint(outline, park, job.timeout, job.lane, job.ticket)
+        with_trial = submission.lane.library not in self._history.verdicts
+        park = wire.Park(
+            _request(submission), option.cut, tuple(sorted(swept - {wire.NAME_LENGTH})), with_trial=with_trial
+        )
+        return Checkpoint(outline, park, submission.timeout, submission.lane, submission.ticket)
 
-    def _deeper_cuts(self, job: Submission, outline: Outline, fitting: list[Checkpoint]) -> list[int]:
-        if (fitting and not fitting[-1].outgrown) or self._history.verdicts.get(job.lane.library):
+    def _deeper_cuts(self, submission: Submission, outline: Outline, fitting: list[Checkpoint]) -> list[int]:
+        if (fitting and not fitting[-1].outgrown) or self._history.verdicts.get(submission.lane.library):
             return []
         cuts = self._history.cuts(outline, self._waiting_like(outline))
         return [cut for cut in cuts if not fitting or cut > fitting[-1].request.cut]
@@ -208,9 +229,9 @@ class CheckpointPolicy:
         return drop
 
 
-def _request(job: Submission) -> wire.Compile:
-    assert isinstance(job.job.request, wire.Compile)  # a link has no outline
-    return job.job.request
+def _request(submission: Submission) -> wire.Compile:
+    assert isinstance(submission.job.request, wire.Compile)  # a link has no outline
+    return submission.job.request
 
 
 def _most_general(outline: Outline, options: list[Option]) -> Option:

@@ -13,7 +13,7 @@ import typer
 from typer import Option
 
 from .. import CompileError, ConfigError, Error, Pool
-from .._base.files import write_output
+from .._base.output import write_output
 from .._resolve.harmless import dropped_flags
 from .._system.machine import usable_cpus
 from .._triage.bundle import Bundle

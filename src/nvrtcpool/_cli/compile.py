@@ -12,7 +12,7 @@ from typing import Any
 from nvrtcpool_worker.common import flags
 
 from .. import Binary, CompileError, ConfigError, Job, Outcome
-from .._base.files import write_output
+from .._base.output import write_output
 from .._base.places import Places
 from .._base.text import MAX_TEXT_BYTES
 from .._cuda import fatbin

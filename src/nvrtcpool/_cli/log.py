@@ -9,7 +9,7 @@ from typing import Annotated, TextIO, cast
 
 from typer import Argument, Option
 
-from .._base.files import Output
+from .._base.output import Output
 from .._base.places import Places
 from .._joblog.reader import Line, Reader
 from .._joblog.summary import Reasons, Summary, label

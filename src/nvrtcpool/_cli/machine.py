@@ -10,7 +10,7 @@ from typer import Option
 
 from .. import Target
 from .._base.numbers import format_size, parse_size
-from .._cache import open_store
+from .._cache import open_folder
 from .._cuda.hardware import MULTIPROCESSORS
 from .._joblog import writer
 from .._triage.doctor import Examination
@@ -64,7 +64,7 @@ def targets() -> None:
 
 def info() -> None:
     """Show where the cache is, and how full."""
-    store = open_store()
+    store = open_folder()
     usage = store.usage()
     say(f"folder:  {store.folder}\nentries: {usage.entries:,}")
     say(f"size:    {format_size(usage.size)} of {format_size(store.limit)}")
@@ -76,12 +76,12 @@ def prune(
     ] = None,
 ) -> None:
     """Remove the least recently used entries until the cache fits its size."""
-    store = open_store()
+    store = open_folder()
     removed = store.prune(store.limit if size is None else parse_size(size, "--size"))
     say(f"Removed {removed.entries:,} entries ({format_size(removed.size)})")
 
 
 def clear() -> None:
     """Remove every entry. Files that nvrtcpool did not write stay."""
-    removed = open_store().clear()
+    removed = open_folder().clear()
     say(f"Removed {removed.entries:,} entries ({format_size(removed.size)})")

@@ -1,4 +1,4 @@
-"""Finds NVRTC, its headers and its tools by looking at files. Nothing is loaded into the caller."""
+"""Finds NVRTC, its headers and its linker by looking at files. Nothing is loaded into the caller."""
 
 import os
 import re
@@ -9,22 +9,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nvrtcpool_worker.common.environment import OF_THE_OUTPUT, Variables, variables_in
-from nvrtcpool_worker.common.files import identity, library_files
+from nvrtcpool_worker.common.paths import identity, library_files
 
 from .._base.errors import NvrtcUnavailable, ToolUnavailable
-from .._system.machine import absolute, lacks_descriptors
+from .._base.paths import absolute
+from .._system import libraries
+from .._system.machine import lacks_descriptors
 
 INSTALL_NVRTC = "pip install 'nvrtcpool[cu13]' (or [cu12] for CUDA 12)"
 STD_HEADERS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "std")  # our stand-ins for the standard headers
-PACKAGES = {
-    "ptxas": "nvidia-cuda-nvcc (CUDA 12: nvidia-cuda-nvcc-cu12)",
-    "nvdisasm": "nvidia-cuda-nvdisasm",
-    "nvJitLink": "nvidia-nvjitlink (CUDA 12: nvidia-nvjitlink-cu12)",
+WHEELS = {  # of each tool, for CUDA 13 and for CUDA 12
+    "ptxas": ("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"),
+    "nvdisasm": ("nvidia-cuda-nvdisasm", "nvidia-cuda-nvdisasm"),
+    "nvJitLink": ("nvidia-nvjitlink", "nvidia-nvjitlink-cu12"),
 }
-_MACHINE = os.uname().machine
-_TARGET = "targets/" + {"aarch64": "sbsa"}.get(_MACHINE, _MACHINE) + "-linux"
-_SYSTEM_LIBRARIES = (f"/usr/lib/{_MACHINE}-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib")
-_SYSTEM_HEADERS = ("/usr/local/cuda/include", "/usr/include", "/opt/cuda/include")
+PACKAGES = {tool: new if new == old else f"{new} (CUDA 12: {old})" for tool, (new, old) in WHEELS.items()}
 _CUDA_12_HEADER_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "cuda_nvrtc")
 
 
@@ -55,6 +54,8 @@ class Library(NamedTuple):
 
 
 class Toolkit(NamedTuple):
+    """An NVRTC and the folders of its headers, each with the reason why it was chosen."""
+
     nvrtc: Library
     library_reason: str = ""
     include_dirs: tuple[str, ...] = ()
@@ -76,7 +77,7 @@ class Toolkit(NamedTuple):
         beside = Path(self.library).parent
         folders = [beside, beside.parent.parent / "nvjitlink/lib", *(folder for folder, _ in _library_folders())]
         for folder in folders:
-            if found := _newest(folder, "libnvJitLink.so"):
+            if found := _newest(folder, libraries.LINKER):
                 return str(found)
         raise ToolUnavailable(f"nvJitLink was not found: install {PACKAGES['nvJitLink']}, or set CUDA_PATH")
 
@@ -87,13 +88,15 @@ class Toolkit(NamedTuple):
         """The archive that lets a kernel launch a kernel, or nothing."""
         beside = Path(self.library).parent
         homes = (Path(folder).parent / name for folder in self.include_dirs for name in ("lib", "lib64"))
-        return next((str(path) for folder in (beside, *homes) if (path := folder / "libcudadevrt.a").is_file()), "")
+        return next(
+            (str(path) for folder in (beside, *homes) if (path := folder / libraries.DEVICE_RUNTIME).is_file()), ""
+        )
 
 
 def find_toolkit(nvrtc: str | os.PathLike[str] | None = None, *, optional: bool = False) -> Toolkit:
-    """If it is `optional`, and none is named or found, its `library` is empty."""
+    """Finds the NVRTC to use, and its headers. If it is `optional` and none is found, its `library` is empty."""
     try:
-        library, reason = _find_library(nvrtc)
+        library, reason = find_library(nvrtc)
     except NvrtcUnavailable:
         if nvrtc or os.environ.get("NVRTC_PATH") or not optional:
             raise
@@ -103,20 +106,7 @@ def find_toolkit(nvrtc: str | os.PathLike[str] | None = None, *, optional: bool 
 
 def libraries_at_hand() -> Iterator[Path]:
     """The NVRTCs that a program on this machine is likely to load, the likeliest first. Some may be the same file."""
-    return filter(None, (_newest(folder, "libnvrtc.so") for folder, _ in _library_folders()))
-
-
-def find_tool(name: str) -> str:
-    """The path of ptxas or nvdisasm: beside the default NVRTC, or else where NVIDIA's pathfinder finds it."""
-    folders = [root / "bin" for root, _ in _named_toolkits()] + [Path("/usr/local/cuda/bin"), Path("/opt/cuda/bin")]
-    try:
-        home = _find_library(None)[0].parent.parent
-        own = [home / "bin", home.parent / "cuda_nvcc/bin", home.parent.parent / "bin"]
-    except NvrtcUnavailable:
-        own = []
-    if found := _executable(name, own) or _ask_pathfinder(name) or _executable(name, folders):
-        return found
-    raise ToolUnavailable(f"{name} was not found: install {PACKAGES[name]}, or set CUDA_PATH to a toolkit")
+    return filter(None, (_newest(folder, libraries.NVRTC) for folder, _ in _library_folders()))
 
 
 def header_version(folder: str | os.PathLike[str]) -> tuple[int, int] | None:
@@ -134,7 +124,7 @@ def missing_headers(folders: Iterable[str | Path]) -> list[str]:
     return [f"{name}/" for name in ("crt", "cub") if name not in present]
 
 
-def _find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
+def find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
     for given, reason in ((nvrtc, "the nvrtc argument"), (os.environ.get("NVRTC_PATH") or None, "NVRTC_PATH")):
         if given is not None:
             if not os.path.isfile(path := absolute(given)):
@@ -145,7 +135,7 @@ def _find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
             return path, reason
     tried: dict[str, None] = {}
     for folder, reason in _library_folders():
-        if found := _newest(folder, "libnvrtc.so"):
+        if found := _newest(folder, libraries.NVRTC):
             return found, reason
         tried[f"  {folder}"] = None
     folders = "\n".join(tried)
@@ -160,22 +150,22 @@ def _library_folders() -> Iterator[tuple[Path, str]]:
     prefixes = [sys.prefix] if os.path.isdir(Path(sys.prefix, "conda-meta")) else []
     for prefix in filter(None, (*prefixes, os.environ.get("CONDA_PREFIX"))):
         yield from _within(Path(prefix), "the conda environment")
-    for root, variable in _named_toolkits():
+    for root, variable in named_toolkits():
         yield from _within(root, variable)
-    for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
+    for entry in os.environ.get(libraries.LIBRARY_PATH, "").split(os.pathsep):
         if os.path.isabs(entry):
-            yield Path(entry), "LD_LIBRARY_PATH"
-    for entry in _SYSTEM_LIBRARIES:
+            yield Path(entry), libraries.LIBRARY_PATH
+    for entry in libraries.LIBRARY_FOLDERS:
         yield Path(entry), "a system library folder"
-    for root in (Path("/usr/local/cuda"), Path("/opt/cuda"), *_matching(Path("/usr/local"), "cuda-")):
+    for root in (*map(Path, libraries.TOOLKITS), *_matching(Path("/usr/local"), "cuda-")):
         yield from _within(root, "a usual toolkit folder")
 
 
 def _within(root: Path, reason: str) -> Iterator[tuple[Path, str]]:
-    return ((root / folder, reason) for folder in ("lib64", "lib", f"{_TARGET}/lib"))
+    return ((root / folder, reason) for folder in ("lib64", "lib", f"{libraries.TARGET}/lib"))
 
 
-def _named_toolkits() -> list[tuple[Path, str]]:
+def named_toolkits() -> list[tuple[Path, str]]:
     return [(absolute(root), name) for name in ("CUDA_PATH", "CUDA_HOME") if (root := os.environ.get(name))]
 
 
@@ -200,12 +190,12 @@ def _header_folders(library: Path) -> Iterator[tuple[list[Path], str]]:
     for home in (library.parent.parent, Path(os.path.realpath(library)).parent.parent):
         yield [home.parent / wheel / "include" for wheel in _CUDA_12_HEADER_WHEELS], own
         yield [home / "include"], own
-        yield [home / _TARGET / "include"], own
+        yield [home / libraries.TARGET / "include"], own
         if home == Path("/usr/lib"):
             yield [Path("/usr/include")], own
-    for root, variable in _named_toolkits():
+    for root, variable in named_toolkits():
         yield [root / "include"], variable
-    for folder in _SYSTEM_HEADERS:
+    for folder in libraries.HEADER_FOLDERS:
         yield [Path(folder)], "a usual toolkit folder"
 
 
@@ -230,14 +220,3 @@ def _matching(folder: Path, start: str) -> list[Path]:
 
 def _version(name: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d+", name)]
-
-
-def _executable(name: str, folders: Iterable[Path]) -> str | None:
-    return next((str(folder / name) for folder in folders if os.access(folder / name, os.X_OK)), None)
-
-
-def _ask_pathfinder(name: str) -> str | None:
-    from cuda.pathfinder import find_nvidia_binary_utility  # 70 ms, which is why NVRTC itself is found without it
-
-    found: str | None = find_nvidia_binary_utility(name)
-    return found

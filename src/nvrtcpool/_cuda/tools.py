@@ -1,5 +1,6 @@
-"""Runs ptxas and nvdisasm."""
+"""Finds and runs ptxas and nvdisasm."""
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterable
@@ -9,8 +10,10 @@ from nvrtcpool_worker.common.flag_table import CACHE
 from nvrtcpool_worker.common.flags import for_ptxas, parse
 
 from .._base.arch import real
-from .._base.errors import ToolUnavailable, describe_exit
-from .toolkit import PACKAGES, find_tool
+from .._base.errors import NvrtcUnavailable, ToolUnavailable
+from .._system import libraries
+from .._system.exits import describe_exit
+from .toolkit import PACKAGES, find_library, named_toolkits
 
 _TIMEOUT_SECONDS = 120
 
@@ -53,3 +56,27 @@ def run(tool: str, *arguments: str, folder: str | None = None) -> str:
     raise ToolUnavailable(
         f"{path} {problem}. One for the binary's CUDA release comes with {PACKAGES[tool]}.\n{said}".rstrip()
     )
+
+
+def find_tool(name: str) -> str:
+    """The path of ptxas or nvdisasm: beside the default NVRTC, or else where NVIDIA's pathfinder finds it."""
+    folders = [root / "bin" for root, _ in named_toolkits()] + [Path(root, "bin") for root in libraries.TOOLKITS]
+    try:
+        home = find_library(None)[0].parent.parent
+        own = [home / "bin", home.parent / "cuda_nvcc/bin", home.parent.parent / "bin"]
+    except NvrtcUnavailable:
+        own = []
+    if found := _executable(name, own) or _ask_pathfinder(name) or _executable(name, folders):
+        return found
+    raise ToolUnavailable(f"{name} was not found: install {PACKAGES[name]}, or set CUDA_PATH to a toolkit")
+
+
+def _executable(name: str, folders: Iterable[Path]) -> str | None:
+    return next((str(folder / name) for folder in folders if os.access(folder / name, os.X_OK)), None)
+
+
+def _ask_pathfinder(name: str) -> str | None:
+    from cuda.pathfinder import find_nvidia_binary_utility  # 70 ms, which is why NVRTC itself is found without it
+
+    found: str | None = find_nvidia_binary_utility(name)
+    return found

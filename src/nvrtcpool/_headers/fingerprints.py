@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nvrtcpool_worker.common import files, printed, wire
 
 from .._base.errors import ConfigError
+from .._cache.inputs import Inputs
 from .._model.errors import CompileError
 from .._model.job import Job
 from .._pool.config import PoolConfig
@@ -58,9 +59,9 @@ class Fingerprints:
         except (ConfigError, OSError):
             return None, {}
         parts = (
-            (request.source, request.name, sorted(request.headers.items()), request.name_expressions, request.flags),
+            Inputs.of(resolved).for_fingerprint(),
             (resolved.timeout, resolved.memory_limit, resolved.fallbacks, resolved.settings.ptx_version),
-            (self._config.keys.digests(nvrtc) if nvrtc.path else None, headers.digest),
+            (self._config.features.keys.digests(nvrtc) if nvrtc.path else None, headers.digest),
         )
         digest = hashlib.sha256(wire.pack(parts)).hexdigest()
         # A spreadsheet could take bare digits for a number.

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from nvrtcpool_worker.common import files, scanner
 from nvrtcpool_worker.common.flags import parse, values
+from nvrtcpool_worker.common.paths import in_toolkit
 from nvrtcpool_worker.common.wire import Compile, Dependency, to_c
 
 from .._base.errors import ConfigError
@@ -93,7 +94,7 @@ def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
     """The user's files among `read`, and an empty file for each file that only `__has_include` has found."""
     own = {}
     for path in read:
-        if path not in request.headers and not files.in_toolkit(path, request.toolkit_dirs):
+        if path not in request.headers and not in_toolkit(path, request.toolkit_dirs):
             with suppress(OSError):  # it has been deleted since
                 own[path] = Path(request.directory, path).read_bytes()
     folders = {os.path.dirname(path) for path in (request.name, *own)}
@@ -125,7 +126,7 @@ def take(search: Search, *, guess: bool = True, also: Iterable[str] = ()) -> Sna
             digest, signature = seen[path] = files.look(full)
             if not files.is_contents(digest):
                 continue
-            if files.in_toolkit(path, search.toolkit_dirs):
+            if in_toolkit(path, search.toolkit_dirs):
                 operands = _toolkit_operands(full, digest) if guess else frozenset()
             else:
                 if (size := size + os.path.getsize(full)) > MAX_TEXT_BYTES:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nvrtcpool_worker.common import files, wire
 from nvrtcpool_worker.common.flags import parse, search_path
+from nvrtcpool_worker.common.paths import in_toolkit, tidy
 
 from .._cache.path_uses import TextOf
 from .._pack.jobs import Tree, identities_on_disk, same_files, with_placeholders
@@ -35,7 +36,7 @@ class Trees:
 
         `text_of` gives the headers of a job that was compiled among copies.
         """
-        own = [item for item in dependencies if not files.in_toolkit(item[0], request.toolkit_dirs)]
+        own = [item for item in dependencies if not in_toolkit(item[0], request.toolkit_dirs)]
         digests = {path: digest for path, digest, _ in own}
         digests |= dict.fromkeys(_parents_of_absent(request, digests), files.FOLDER)
         if self._with_includes:
@@ -83,7 +84,7 @@ def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> Diges
     def full(path: str) -> str:
         return os.path.join(request.directory, path)
 
-    own = {path: digest for path, digest in looked_at.items() if not files.in_toolkit(path, request.toolkit_dirs)}
+    own = {path: digest for path, digest in looked_at.items() if not in_toolkit(path, request.toolkit_dirs)}
     folders = {path for path, digest in own.items() if digest == files.FOLDER}
     missing = {path for path, digest in own.items() if digest == files.ABSENT}
     absent: set[str] = set()
@@ -105,7 +106,7 @@ def _tree(texts: dict[str, bytes], digests: Digests, same: dict[str, str]) -> Tr
 
 def _parents_of_absent(request: wire.Compile, digests: Digests) -> set[str]:
     """A compile lists only the first missing part of a path, so its parent exists, unless it is a searched folder."""
-    searched = set(map(files.tidy, (os.path.dirname(request.name), *search_path(parse(request.flags)))))
+    searched = set(map(tidy, (os.path.dirname(request.name), *search_path(parse(request.flags)))))
     return {
         os.path.dirname(path) for path in paths_with(files.ABSENT, digests) if path not in searched
     } - digests.keys()

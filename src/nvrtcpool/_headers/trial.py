@@ -11,6 +11,8 @@ from dataclasses import replace
 
 from nvrtcpool_worker.common import files, wire
 from nvrtcpool_worker.common.flags import parse
+from nvrtcpool_worker.common.paths import in_toolkit
+from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._base.text import labelled
 from .._cache import is_worth_keeping
@@ -30,7 +32,7 @@ class Trial:
         self._redirections = copy.redirections | redirections(texts_of(job.request), copy.tree.files, self._moved)
         self._first: wire.Result | None = None  # without the source's label
         # The job to compile next. The cache stays out of it, since a hit does not say how each path was spelled.
-        why = "it is compiled among copies of a pack's files"
+        why = WhyMissed.PACK_BUILD()
         settings = job.settings._replace(cacheable=False, why_uncacheable=why)
         self.job = replace(job, request=self._among_copies(), settings=settings)
 
@@ -65,7 +67,7 @@ class Trial:
         return self.copy.root + path if path.startswith("/") and not self._in_toolkit(path) else path
 
     def _in_toolkit(self, path: str) -> bool:
-        return files.in_toolkit(path, self._request.toolkit_dirs)
+        return in_toolkit(path, self._request.toolkit_dirs)
 
     def _among_copies(self) -> wire.Compile:
         request, flags = self._request, list[str]()

@@ -12,23 +12,26 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common import reasons, wire
+from nvrtcpool_worker.common.paths import library_files
 
-from .._base.errors import Error, describe_exit
-from .._cache import Table, key_parts
-from .._cache.keys import DEFAULT_NAME
+from .._base.errors import Error
+from .._cache import Table
+from .._cache.keys import DEFAULT_NAME, key_parts
 from .._cache.libraries import digest_of_settings, digests_of, short_digest
 from .._cuda.symbols import first_kernel
 from .._cuda.toolkit import Library
+from .._pool.attachments import Ending
 from .._resolve.resolver import ResolvedJob
+from .._system.exits import describe_exit
 from .._workers.account import Account, Span
-from .._workers.submission import Death, Reply
+from .._workers.submission import Death
 
 _MAX_TEXT = 1000
 _FIRST_ERROR = re.compile(r"^([^\s:][^:\n]*\(\d+\)): (?:catastrophic )?error", re.MULTILINE)
 
 
-def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account, table: Table | None) -> bytes:
+def line_of(job: ResolvedJob, ending: Ending, account: Account, table: Table | None) -> bytes:
     now, (status, detail) = time.time(), _status(ending)
     result = ending if isinstance(ending, wire.Result) else None
     cached = bool(result and result.cached)
@@ -38,6 +41,7 @@ def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account
     if own:  # if no fallback helped, the reply is that of the first attempt
         seconds = min(seconds, _length(own)) if status == "ok" else _length(own)
     parts = key_parts(job, table.keys.name if table else DEFAULT_NAME)
+    miss = None if cached else reasons.joined(account.misses)
     fields = {
         "time": round(job.submitted, 6),
         "pid": job.client or os.getpid(),
@@ -45,7 +49,7 @@ def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account
         "arch": job.arch,
         "status": status,
         "cached": cached,
-        "miss": None if cached else account.miss[:_MAX_TEXT],
+        "miss": miss and miss.text[:_MAX_TEXT],
         "method": result and result.method,
         "explanation": result.explanation[:_MAX_TEXT] if result else "",
         "fallback": result and result.fallback,
@@ -55,6 +59,9 @@ def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account
         "key": {name: short_digest(part) for name, part in parts.items()} | {"nvrtc": _library(job, table)},
     }
     if_any = {
+        "miss_code": miss and miss.code,
+        "plain_code": result and result.plain_code,
+        "saved": result and round(result.saved_seconds, 6),
         "pool": own and own.pool,
         "kernel": _first_kernel(job, result),
         "detail": detail and detail[:_MAX_TEXT],
@@ -66,14 +73,14 @@ def line_of(job: ResolvedJob, ending: Reply | Exception | None, account: Account
 
 
 def nvrtc_digest(library: Library, table: Table | None) -> str | None:
-    """The first call on a machine takes 0.15 s."""
-    return _nvrtc_digest(library, table.store.folder if table else None)
+    """A short digest of an NVRTC. The first call on a machine takes 0.15 s."""
+    return _nvrtc_digest(library, table.folder.path if table else None)
 
 
 @lru_cache(maxsize=16)
 def _nvrtc_digest(library: Library, cache: Path | None) -> str | None:
     with suppress(OSError):
-        digests = digests_of(files.library_files(library.path, library.builtins), cache)
+        digests = digests_of(library_files(library.path, library.builtins), cache)
         return short_digest(digests + digest_of_settings(library))
     return None
 
@@ -82,11 +89,11 @@ def _library(job: ResolvedJob, table: Table | None) -> str | None:
     if isinstance(job.request, wire.Compile):
         return nvrtc_digest(job.toolkit.nvrtc, table)
     with suppress(OSError):
-        return short_digest(digests_of([job.request.library], table.store.folder if table else None))
+        return short_digest(digests_of([job.request.library], table.folder.path if table else None))
     return None
 
 
-def _status(ending: Reply | Exception | None) -> tuple[str, str | None]:
+def _status(ending: Ending) -> tuple[str, str | None]:
     """The status, and for a failure, a few words about it."""
     if ending is None:
         return "cancelled", None
@@ -101,14 +108,14 @@ def _status(ending: Reply | Exception | None) -> tuple[str, str | None]:
 
 
 def _first_kernel(job: ResolvedJob, result: wire.Result | None) -> str | None:
-    """A user of `run` cannot name the jobs, and many programs give all of theirs one name."""
+    """A name for a job under `run`, where the user cannot name the jobs and many programs give all of them one name."""
     if not (result and isinstance(job.request, wire.Compile) and job.request.verbatim):
         return None
     return first_kernel(result.outputs.get("ptx", b""))[:_MAX_TEXT]
 
 
 def _within(span: Span, start: float, end: float) -> Span:
-    """A job may inherit a compile that has begun, and may end before its checkpoint is made."""
+    """Cuts a span to the job's life. A job may join a compile that has begun, and may end before its checkpoint."""
     began = max(min(span.began, end), start)
     return replace(span, began=began, ended=max(min(span.ended or end, end), began))
 

@@ -52,6 +52,9 @@ class Line(NamedTuple):
     worker: int | None = None
     other_work: Any = ()  # dictionaries with the fields of `Work`
     key: Any = None  # a dictionary of digests
+    miss_code: str | None = None
+    plain_code: str | None = None
+    saved: int | float = 0
 
 
 class Reader:

@@ -2,20 +2,22 @@
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 from itertools import compress
 from operator import ne
 from typing import Generic, NamedTuple, TypeVar
 
-from . import cures
+from nvrtcpool_worker.common.reasons import WhyMissed, WhyPlain
+
 from .reader import Line, other_work
 
 T = TypeVar("T", bound=Hashable)
 
-_Earlier = tuple[tuple[str | None, ...], str | None, str, str | None]  # a job's key, arch, status and miss
+_Earlier = tuple[tuple[str | None, ...], str | None, str, str | None]  # a job's key, arch, status and miss_code
 
 _KEY_PARTS = "source", "headers", "flags", "names", "nvrtc", "directory", "cache_key"
+_NO_ENTRY = WhyMissed.NO_ENTRY.code, WhyMissed.FOLDER.code, WhyMissed.NOT_KEPT.code
 _SLOWEST = 5
 _MAX_DISTINCT = 4096
 _MAX_REMEMBERED = 30_000
@@ -33,7 +35,7 @@ class Commonest(Generic[T]):
             self.counts = Counter(dict(self.counts.most_common(_MAX_DISTINCT // 4)))
 
 
-class Reason(NamedTuple):
+class ReasonCount(NamedTuple):
     jobs: int
     example: str  # the commonest wording
     has_others: bool
@@ -41,30 +43,32 @@ class Reason(NamedTuple):
 
 
 class Reasons:
-    """Reasons that have the same cure count as one reason, though each may name another header or flag."""
+    """Counts reasons by their codes, though each may name another header or flag.
 
-    def __init__(self, cure_of: Callable[[str], tuple[str, str]]) -> None:
-        self._cure_of = cure_of
-        self._unsorted: dict[str, int] = {}
-        self._jobs: Counter[str] = Counter()  # by cure
-        self._wordings: dict[str, Commonest[str]] = {}
+    A reason without a known code, as in the log of another release, counts by its text and has no cure.
+    """
 
-    def add(self, text: str) -> None:
-        self._unsorted[text] = self._unsorted.get(text, 0) + 1
-        if len(self._unsorted) > _MAX_DISTINCT:
-            self._sort()
+    def __init__(self, table: Iterable[WhyMissed | WhyPlain]) -> None:
+        self._table = {why.code: why for why in table}
+        self._jobs: Counter[str] = Counter()  # by code
+        self._wordings: defaultdict[str, Commonest[str]] = defaultdict(Commonest)
+        self._unknown: Commonest[str] = Commonest()
 
-    def most_common(self) -> list[Reason]:
-        self._sort()
-        counted = ((jobs, self._wordings[cure].counts, cure) for cure, jobs in self._jobs.most_common())
-        return [Reason(jobs, each.most_common(1)[0][0], len(each) > 1, cure) for jobs, each, cure in counted]
+    def add(self, code: str | None, text: str) -> None:
+        if code and code in self._table:
+            self._jobs[code] += 1
+            self._wordings[code].add(text)
+        else:
+            self._unknown.add(text)
 
-    def _sort(self) -> None:
-        for text, jobs in self._unsorted.items():
-            reason, cure = self._cure_of(text)
-            self._jobs[cure] += jobs
-            self._wordings.setdefault(cure, Commonest()).add(reason, jobs)
-        self._unsorted.clear()
+    def most_common(self) -> list[ReasonCount]:
+        counts = [ReasonCount(jobs, text, False, "") for text, jobs in self._unknown.counts.items()]
+        for code, jobs in self._jobs.items():
+            why, wordings = self._table[code], self._wordings[code].counts
+            counts.append(
+                ReasonCount(jobs, why.without_cure(wordings.most_common(1)[0][0]), len(wordings) > 1, why.cure)
+            )
+        return sorted(counts, key=lambda count: -count.jobs)
 
 
 class Changes:
@@ -84,7 +88,7 @@ class Changes:
                 if earlier := recent.get(filing) or older.get(filing):
                     self.found.add((kernel, _change(earlier, key, line)))
                     break
-        recent[by_key] = recent[by_source] = recent[by_kernel] = key, line.arch, line.status, line.miss
+        recent[by_key] = recent[by_source] = recent[by_kernel] = key, line.arch, line.status, line.miss_code
         if len(recent) > _MAX_REMEMBERED:
             self._older, self._recent = recent, {}
 
@@ -95,12 +99,17 @@ class Summary:
         self.statuses: Counter[str] = Counter()
         self.methods: Counter[str] = Counter()  # of the jobs that had a compile of their own
         self.hits = self.shared = self.fallbacks = 0
-        self.spent = self.waited = self.saved = 0.0
-        self.spent_on_checkpoints = 0.0
+        self.spent = self.waited = self.saved_by_cache = 0.0
+        self.spent_on_checkpoints = self._skipped_by_forks = 0.0
         self.failures: Commonest[tuple[str, str, str | None]] = Commonest()  # a kernel, its status and the detail
-        self.misses, self.plain = Reasons(cures.for_miss), Reasons(cures.for_plain_compile)
+        self.misses, self.plain = Reasons(WhyMissed), Reasons(WhyPlain)
         self.changes = Changes()
         self._slowest: list[tuple[float, int, Line]] = []  # a heap
+
+    @property
+    def saved_by_checkpoints(self) -> float:
+        """The parsing that forks did not have to do, less the time that their checkpoints took."""
+        return max(self._skipped_by_forks - self.spent_on_checkpoints, 0.0)
 
     @property
     def slowest(self) -> list[tuple[float, Line]]:
@@ -119,7 +128,7 @@ class Summary:
         if line.cached or line.shared:
             self.hits += line.cached
             self.shared += not line.cached
-            self.saved += line.seconds
+            self.saved_by_cache += line.seconds
         else:
             self._add_compile(line)
 
@@ -133,27 +142,38 @@ class Summary:
                 seconds += work.seconds
         self.spent += seconds
         self.waited += line.waited
+        self._skipped_by_forks += line.saved
         self.fallbacks += bool(line.fallback)
         if line.method:
             self.methods[line.method] += 1
         if line.miss:
-            self.misses.add(line.miss)
+            self.misses.add(line.miss_code, line.miss)
         if line.method == "plain" and line.explanation:
-            self.plain.add(line.explanation)
+            self.plain.add(line.plain_code, line.explanation)
         if seconds and (len(self._slowest) < _SLOWEST or seconds > self._slowest[0][0]):
             push = heapq.heappush if len(self._slowest) < _SLOWEST else heapq.heappushpop
             push(self._slowest, (seconds, self.statuses.total(), line))
 
 
 def label(line: Line) -> str:
-    """Without its folder, which may be a temporary one."""
+    """A job's kernel, or its name without the folder, which may be a temporary one."""
     return line.kernel or line.name.rpartition("/")[2]
 
 
 def _change(earlier: _Earlier, key: tuple[str | None, ...], line: Line) -> str:
+    """What differs between a job that missed and an earlier job of its kernel."""
     old_key, old_arch, old_status, old_miss = earlier
     if not (parts := ", ".join(compress(_KEY_PARTS, map(ne, old_key, key)))):
-        return cures.despite_the_same_key(line.miss, was_kept=old_status == "ok" and not cures.was_not_kept(old_miss))
+        return _despite_the_same_key(line, was_kept=old_status == "ok" and old_miss != WhyMissed.NOT_KEPT.code)
     if old_arch != line.arch:
         parts += f" ({old_arch} to {line.arch})"
     return f"{parts}, unless it only has the same name" if old_key[0] != key[0] else parts
+
+
+def _despite_the_same_key(line: Line, *, was_kept: bool) -> str:
+    """Why a job missed though an earlier job had its key."""
+    if line.miss_code == WhyMissed.FILE_CHANGED.code:
+        return f"headers: {line.miss}"
+    if line.miss and line.miss_code not in _NO_ENTRY:
+        return f"nothing, but {line.miss}"
+    return "nothing, but its entry is gone" if was_kept else "nothing, but no result was kept"

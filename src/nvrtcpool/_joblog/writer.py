@@ -5,7 +5,6 @@ A file is opened anew for each batch of lines. So it can be moved or deleted at 
 
 import atexit
 import errno
-import fcntl
 import os
 import re
 import stat
@@ -14,26 +13,29 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache, lru_cache
 
 from nvrtcpool_worker.common import wire
 
-from .._base.threads import Helpers, log, unpatched
+from .._base.paths import absolute
+from .._base.threads import Helpers, log
 from .._cache import Table
-from .._cuda.toolkit import Library
+from .._pool.attachments import Ending
+from .._pool.features import LOG_VARIABLE
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
-from .._system.machine import absolute
+from .._system.files import always_append, path_of_descriptor, read_at
+from .._system.greenlets import unpatched
+from .._system.locks import locked
 from .._workers.account import Account
-from .._workers.submission import Reply
 
-VARIABLE = "NVRTCPOOL_LOG"
+VARIABLE = LOG_VARIABLE
 IN_OUTPUT = "NVRTCPOOL_LOG_IN_OUTPUT"  # tells a command's children of a log that also holds the command's other output
 
 _MAX_UNWRITTEN = 50_000  # lines
 _FLUSH_SECONDS = 2.0
-_LOCK_SECONDS = 0.5
+_LOCK_SECONDS = 0.5  # without the lock, appends can mix in a pipe and on NFS. But its holder may have been stopped
 _BATCH_SECONDS = 0.002  # between writes, or a stream of hits would start a thread and open the file for each
 _HEAD_BYTES = 1 << 16  # in which a log has the start of a job's line
 _JOBS_LINE = rb'(?m)^\{"time": ?[\d.]+, ?"pid":'
@@ -68,7 +70,7 @@ class _LogFile:
         if not (count := len(self._unwritten)):
             return
         try:
-            with open(self._path, "ab") as file, _locked(file.fileno()):
+            with open(self._path, "ab") as file, locked(file.fileno(), _LOCK_SECONDS):
                 _check_is_log(self._path, file.fileno(), self._inputs or ())
                 count = len(lines := self._unwritten.copy())
                 file.write(b"\n" * _ends_mid_line(self._path) + b"".join(lines))
@@ -111,32 +113,36 @@ def configure_log(given: str | os.PathLike[str]) -> None:
         os.close(descriptor)
         raise
     is_nameless, real = _is_nameless(path), os.path.realpath(path)
-    os.environ[VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}" if is_nameless else real
+    os.environ[VARIABLE] = path_of_descriptor(descriptor) if is_nameless else real
     if stat.S_ISREG(os.fstat(descriptor).st_mode):
         for stream in _streams_into(descriptor):  # which would otherwise overwrite our lines
-            fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
+            always_append(stream)
             os.environ[IN_OUTPUT] = real
         if not is_nameless:
             os.close(descriptor)
 
 
-def prepare(library: Library, table: Table | None) -> None:
-    """Does now what would otherwise delay the first job."""
-    from .line import nvrtc_digest
+class JobLog:
+    """The observer that writes each job's line to the job's logs."""
 
-    nvrtc_digest(library, table)
+    def __init__(self, table: Table | None) -> None:
+        self._table = table
 
+    def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
+        if not job.log_files:
+            return
+        try:
+            from .line import line_of  # a server has this observer even if none of its clients wants a log
 
-def add(job: ResolvedJob, ending: Reply | Exception | None, account: Account, table: Table | None) -> None:
-    try:
-        from .line import line_of
+            line = line_of(job, ending, account, self._table)
+        except Exception:
+            log.exception("nvrtcpool cannot make the log's line for %s", job.name)
+            return
+        for path in job.log_files:
+            _file_at(path, per_process.epoch).append(line, _inputs_of(job, ending))
 
-        line = line_of(job, ending, account, table)
-    except Exception:
-        log.exception("nvrtcpool cannot make the log's line for %s", job.name)
-        return
-    for path in job.log_files:
-        _file_at(path, per_process.epoch).append(line, _inputs_of(job, ending))
+    def close(self) -> None:
+        flush()
 
 
 def flush() -> None:
@@ -158,23 +164,6 @@ def _flush_at_exit() -> None:
     atexit.register(flush)
     with suppress(RuntimeError):  # the exit has begun
         threading._register_atexit(flush)  # type: ignore[attr-defined]  # multiprocessing's children skip atexit
-
-
-@contextmanager
-def _locked(descriptor: int) -> Iterator[None]:
-    """Without a lock, appends can mix in a pipe and on NFS. But the holder may have been stopped, so we wait little."""
-    deadline = time.monotonic() + _LOCK_SECONDS
-    with suppress(OSError):
-        while time.monotonic() < deadline:
-            with suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            unpatched(time, "sleep")(0.002)
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # closing would not release it while a fork has a copy of the descriptor
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def _inputs_of(job: ResolvedJob, ending: object) -> Iterator[str]:
@@ -213,9 +202,9 @@ def _streams_into(descriptor: int) -> Iterator[int]:
 
 
 def _ends_mid_line(path: str) -> bool:
-    """A kill or a full disk can leave a file so."""
+    """Whether the file's last line is cut short, as by a kill or a full disk."""
     with suppress(OSError):
         if size := os.stat(path).st_size:
             with open(path, "rb", buffering=0) as file:
-                return os.pread(file.fileno(), 1, size - 1) not in (b"\n", b"")
+                return read_at(file.fileno(), 1, size - 1) not in (b"\n", b"")
     return False

@@ -7,12 +7,16 @@ import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict, Union
 
 from .._base.errors import ConfigError
 from .._base.records import FrozenMap, public
 from .._base.text import MAX_TEXT_BYTES, decode
-from .options import Options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from .options import Options
 
 DEFAULT_NAME = "kernel.cu"
 
@@ -23,10 +27,25 @@ class ProgramOptions(Protocol):
     def as_bytes(self, backend: Any) -> list[bytes]: ...
 
 
-AnyOptions: TypeAlias = Sequence[str] | Options | ProgramOptions
+AnyOptions: TypeAlias = Union[Sequence[str], "Options", ProgramOptions]
 StrPath: TypeAlias = str | os.PathLike[str]
 
 _NOTHING: FrozenMap[str, Any] = FrozenMap()
+
+
+class JobFields(TypedDict, total=False):
+    """A job's keyword fields, so that a type checker can check them wherever they are passed on."""
+
+    arch: str | int | None
+    name: str
+    options: AnyOptions
+    defines: Mapping[str, object]
+    include_dirs: Sequence[StrPath]
+    headers: Mapping[str, str | bytes]
+    name_expressions: Sequence[str]
+    timeout: float | None
+    std_headers: bool | None
+    tag: Any
 
 
 @public
@@ -73,7 +92,7 @@ class Job:
             raise ConfigError(f"std_headers must be True, False or None, not {self.std_headers!r}")
 
     @classmethod
-    def from_file(cls, path: StrPath, **fields: Any) -> Job:
+    def from_file(cls, path: StrPath, **fields: Unpack[JobFields]) -> Job:
         """Reads a source in any common encoding. Quoted includes are found beside it."""
         path = _path(path, "path")
         try:
@@ -92,6 +111,7 @@ class Job:
 
 
 def as_job(source_or_job: str | bytes | Job, fields: Mapping[str, Any]) -> Job:
+    """The job that a pool's method was given: a source with its fields, or a job with some fields replaced."""
     if unknown := fields.keys() - _FIELDS:
         raise ConfigError(f"a job has no field {min(unknown)!r}; it has {', '.join(_FIELDS)}")
     if isinstance(source_or_job, Job):
@@ -99,13 +119,17 @@ def as_job(source_or_job: str | bytes | Job, fields: Mapping[str, Any]) -> Job:
     return Job(source_or_job, **fields)
 
 
-_FIELDS = tuple(each.name for each in dataclasses.fields(Job))
+_FIELDS = ("source", *JobFields.__annotations__)
 
 
 def checked_options(options: Any) -> AnyOptions:
-    if isinstance(options, Options) or hasattr(options, "as_bytes"):
-        typed: AnyOptions = options
-        return typed
+    """Options of any kind, with a sequence of flags made a tuple. Raises ConfigError."""
+    if not isinstance(options, (tuple, list)):
+        from .options import Options
+
+        if isinstance(options, Options) or hasattr(options, "as_bytes"):
+            typed: AnyOptions = options
+            return typed
     if isinstance(options, str):
         raise ConfigError(
             f"options must be a sequence of flags, not one string, because NVRTC would take it for one flag: write "

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from nvrtcpool_worker.common.flag_table import LEVEL_OF_OFAST, TO_PTXAS
+
 from .._base.arch import NATIVE, normalise
 from .._base.errors import ConfigError
 from .._base.numbers import whole_number
 from .._base.records import public
-
-PTXAS = "--ptxas-options="
 
 # Turns a value, or its text, into what the field holds. Raises ValueError, saying what it would take.
 Check = Callable[[Any], Any]
@@ -84,7 +84,7 @@ def _field(check: Check, flag: str | None = None) -> Any:
 
 
 def _ptxas(check: Check | None = None) -> Any:
-    return _field(check or _boolean, f"{PTXAS}--NAME" + ("={}" if check else ""))
+    return _field(check or _boolean, f"{TO_PTXAS}--NAME" + ("={}" if check else ""))
 
 
 _LOAD_MODE = _one_of("ca", "cg", "cs", "lu", "cv")
@@ -98,7 +98,6 @@ _EXCLUSIVE = (
     ("sanitize", "compile_as_tools_patch"),
     ("g_tensor_memory_access_check", "gno_tensor_memory_access_check"),
 )
-LEVEL_OF_OFAST = {"min": 1, "mid": 1, "max": 0}  # ptxas refuses any other beside it
 
 
 @public
@@ -196,6 +195,11 @@ class Options:
             flags += spell_field(name, value)
         return flags
 
+    def _switched_off(self) -> list[str]:
+        """The flags that would switch on each switch that is set to False."""
+        off = (name for name in FIELDS if is_boolean(name) and getattr(self, name) is False)
+        return [word for name in off for word in spell_field(name, True)]
+
     @classmethod
     def parse(cls, text: str, arch: str | int | None = None) -> Options:
         """Reads the form "capability=sm_90,maxnreg=32,warn-on-spills". It, or `arch`, must name the architecture."""
@@ -223,7 +227,9 @@ def spell_field(name: str, value: Any) -> list[str]:
     if name == "extra":
         return list(value)
     if name == "optimization":
-        return ["--device-debug", f"{PTXAS}--opt-level=0"] if value == "debug" else [f"{PTXAS}--opt-level={value}"]
+        return (
+            ["--device-debug", f"{TO_PTXAS}--opt-level=0"] if value == "debug" else [f"{TO_PTXAS}--opt-level={value}"]
+        )
     if template is None or (value is False and "{}" not in template):
         return []
     if isinstance(value, tuple):

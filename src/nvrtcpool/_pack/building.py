@@ -20,11 +20,11 @@ from .._headers.trial import Trial
 from .._model.errors import CompileError
 from .._model.job import Job, as_job
 from .._model.outcomes import Outcome
+from .._pool.attachments import Miss
 from .._pool.config import PoolConfig
-from .._pool.engine import AtOnce
+from .._pool.engine import Engine
 from .._pool.futures import JobFuture
 from .._pool.results import to_result
-from .._pool.settler import Settler
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account
 from .._workers.submission import Reply
@@ -51,15 +51,15 @@ class _ReplyFuture(JobFuture):
     """Its result is the backend's reply."""
 
     def answer(self, job: ResolvedJob, reply: Any, account: Account) -> None:
-        self._settler.settle(self, reply)
+        self.deliver(reply)
 
 
 def pack(
-    config: PoolConfig, settler: Settler, jobs: Iterable[str | bytes | Job], path: object, archs: object
+    config: PoolConfig, engine: Engine, jobs: Iterable[str | bytes | Job], path: object, archs: object
 ) -> list[Outcome]:
     if isinstance(jobs, (str, bytes, Job)):
         raise ConfigError("pack takes an iterable of jobs: put a single job in a list")
-    packer, wanted = Packer(config, settler, path), checked_archs(archs)
+    packer, wanted = Packer(config, engine, path), checked_archs(archs)
     tasks = tasks_for((as_job(each, {}) for each in jobs), wanted)
     errors = {task: error for task, error in packer.compile(tasks) if error}
     packer.write()
@@ -67,10 +67,10 @@ def pack(
 
 
 class Packer:
-    def __init__(self, config: PoolConfig, settler: Settler, path: object) -> None:
+    def __init__(self, config: PoolConfig, engine: Engine, path: object) -> None:
         config.require_nvrtc("a pack cannot be built")
-        self._resolver, self._settler = config.resolver, settler
-        self.contents = Contents(path, config.keys)
+        self._resolver, self._engine = config.resolver, engine
+        self.contents = Contents(path, config.features.keys)
         self._running: dict[JobFuture, _Work] = {}
         self._finished = new_queue()
 
@@ -83,7 +83,7 @@ class Packer:
                 if not self._running:
                     return
                 if self._finished.empty():
-                    self._settler.check_can_wait()
+                    self._engine.check_can_wait()
                 future = take(self._finished)
                 work = self._running.pop(future)
                 try:
@@ -108,7 +108,7 @@ class Packer:
             log.warning(message, len(pinned), self.contents.path, listed)
 
     def _fill(self, waiting: Iterator[Task], copies: Copies) -> Iterator[tuple[Task, Failure]]:
-        ahead = max(_MIN_AHEAD, _AHEAD_A_WORKER * self._settler.engine.backend.width)
+        ahead = max(_MIN_AHEAD, _AHEAD_A_WORKER * self._engine.backend.width)
         while len(self._running) < ahead and (task := next(waiting, None)):
             try:
                 if isinstance(task.origin, PackedJob):
@@ -125,17 +125,17 @@ class Packer:
         assert isinstance(job.request, wire.Compile)
         request = job.request._replace(track=True, accelerate=work.accelerate, pch=False, submitted_ns=time.time_ns())
         job = replace(job, request=request, for_pack=True, submitted=time.time())
-        future, engine = _ReplyFuture(work.task.job, self._settler), self._settler.engine
+        future, engine = _ReplyFuture(work.task.job, self._engine), self._engine
         self._running[future] = work
         future.watch(self._finished.put)
-        if isinstance(found := engine.look_up(job), AtOnce):
+        if not isinstance(found := engine.look_up(job), Miss):
             future.settle(found)  # type: ignore[arg-type]
         else:
             engine.submit(future, job, 0, found)
 
     def _finish(self, work: _Work, reply: Reply | None) -> bool:
         """False if the job must be compiled again. Raises its failure."""
-        job, backend = work.job, self._settler.engine.backend
+        job, backend = work.job, self._engine.backend
         assert isinstance(job.request, wire.Compile)
         packed = work.task.origin if isinstance(work.task.origin, PackedJob) else None
         if isinstance(reply, wire.Result) and reply.fallback:

@@ -3,7 +3,8 @@
 import os
 import re
 
-from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.paths import library_files
 
 from .._base.errors import ConfigError
 from .._base.files import write_atomically
@@ -34,7 +35,7 @@ def is_pack(path: str | os.PathLike[str]) -> bool:
 
 def check_cacheable(job: ResolvedJob) -> None:
     if not job.settings.cacheable:
-        raise LeftOut(why_uncacheable(job))
+        raise LeftOut(why_uncacheable(job).text)
 
 
 class Contents:
@@ -101,7 +102,7 @@ class Contents:
     def _compiler(self, toolkit: Toolkit) -> Compiler:
         nvrtc = toolkit.nvrtc
         digests = self._keys.digests(nvrtc)
-        versions = re.findall(r"builtins\.so\.(\d+\.\d+)", " ".join(files.library_files(nvrtc.path, nvrtc.builtins)))
+        versions = re.findall(r"builtins\.so\.(\d+\.\d+)", " ".join(library_files(nvrtc.path, nvrtc.builtins)))
         name = " ".join([*versions[-1:], f"({', '.join([short_digest(digests), *nvrtc.settings])})"])
         return Compiler(name, digests, with_made_up_roots(toolkit.include_dirs))
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from nvrtcpool_worker.common import files, wire
 from nvrtcpool_worker.common.flags import parse, values
+from nvrtcpool_worker.common.paths import in_toolkit, tidy
 
 
 class LeftOut(Exception):
@@ -47,10 +48,10 @@ class Tree:
 
     def other_files_in(self, request: wire.Compile, dependencies: Iterable[wire.Dependency]) -> Iterator[str]:
         """The files that a compile read, and that are neither ours nor the toolkit's."""
-        ours = {(files.tidy(path), digest) for path, digest in self.digests.items()}
+        ours = {(tidy(path), digest) for path, digest in self.digests.items()}
         read = ((path, digest) for path, digest, _ in dependencies if files.is_contents(digest))
         for path, digest in read:
-            if not files.in_toolkit(path, request.toolkit_dirs) and (files.tidy(path), digest) not in ours:
+            if not in_toolkit(path, request.toolkit_dirs) and (tidy(path), digest) not in ours:
                 yield path
 
     def difference(self, directory: str) -> str | None:

@@ -6,39 +6,59 @@ from dataclasses import replace
 from itertools import chain
 
 from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._base.errors import ConfigError
+from .._base.paths import absolute
+from .._base.threads import log
 from .._cache import Keys, why_uncacheable
 from .._cache.entries import first_to_serve, keys_to_try, why_no_entry
 from .._cache.spoiled import fault_in
+from .._pool.attachments import Found, Miss, Store
+from .._pool.config import no_nvrtc
 from .._resolve.resolver import ResolvedJob
-from .._system.machine import absolute
 from .format import Compiler, Pack
 
 
-class Packs:
+class Packs(Store):
+    """A pool's packs, as one store that is never written."""
+
     def __init__(self, paths: object, keys: Keys) -> None:
         if isinstance(paths, (str, bytes, os.PathLike)) or not isinstance(paths, Iterable):
             raise ConfigError(f"packs must be a sequence such as ['kernels.pack'], not {paths!r}")
         self.paths = tuple(map(checked_path, paths))
         self._packs, self._keys = list(map(Pack, self.paths)), keys
 
-    def look_up(self, job: ResolvedJob) -> wire.Result | str:
-        """A result, or the reason why there is none. Raises ConfigError if a pack is damaged."""
+    def look_up(self, job: ResolvedJob, *, quietly: bool) -> Found:
+        """Asks each pack in turn. A damaged pack is an error, and so is a miss if there is no NVRTC to compile with."""
+        try:
+            found = self._find_in_any(job)
+        except ConfigError as damage:
+            return damage
+        if isinstance(found, wire.Result):
+            return found
+        why = "; ".join(reason.text for reason in found)
+        if not job.toolkit.library:
+            return no_nvrtc(f"{job.name} for {job.arch} needs compiling, because {why}")
+        if not quietly:
+            log.debug("%s misses the packs: %s", job.name, why)
+        return Miss(tuple(found))
+
+    def _find_in_any(self, job: ResolvedJob) -> wire.Result | list[wire.Reason]:
         if isinstance(job.request, wire.Link):
-            return "packs hold no links"
+            return [WhyMissed.PACK_LINK()]
         if not job.settings.cacheable:
-            return why_uncacheable(job)
+            return [why_uncacheable(job)]
         reasons = []
         for pack in self._packs:
             with pack.reading():
                 found = self._find(pack, job)
             if isinstance(found, wire.Result):
                 return found
-            reasons.append(f"in the pack {pack.path}, {found}")
-        return "; ".join(reasons)
+            reasons.append(found._replace(text=f"in the pack {pack.path}, {found.text}"))
+        return reasons
 
-    def _find(self, pack: Pack, job: ResolvedJob) -> wire.Result | str:
+    def _find(self, pack: Pack, job: ResolvedJob) -> wire.Result | wire.Reason:
         if job.toolkit.library:
             digests = self._keys.digests(job.toolkit.nvrtc)
             jobs = [(job, digests)] * any(each.digests == digests for each in pack.compilers)
@@ -47,28 +67,27 @@ class Packs:
         objection = None
         for candidate, digests in jobs:
             keys = keys_to_try(self._keys.of(candidate, digests), candidate)
-            found = first_to_serve(chain.from_iterable(map(pack.entries, keys)), keys[0], candidate, fault_in)
+            entries = chain.from_iterable(map(pack.entries, keys))
+            found = first_to_serve(entries, keys[0], candidate, fault_in, WhyMissed.PACK_OUTDATED)
             if isinstance(found, wire.Result):
                 return found
             objection = objection or found
         return objection or self._why_no_entry(pack, job, has_its_nvrtc=bool(jobs))
 
-    def _why_no_entry(self, pack: Pack, job: ResolvedJob, *, has_its_nvrtc: bool) -> str:
+    def _why_no_entry(self, pack: Pack, job: ResolvedJob, *, has_its_nvrtc: bool) -> wire.Reason:
         if not pack.compilers:
-            return "there are no jobs"
+            return WhyMissed.PACK_EMPTY()
         if not has_its_nvrtc:
             theirs, ours = sorted({compiler.name for compiler in pack.compilers}), job.toolkit.nvrtc.settings
             but = f", and this one has {' and '.join(ours)} in its environment" if ours else ""
-            return f"the binaries are of another NVRTC: {', '.join(theirs)}{but}"
+            return WhyMissed.PACK_NVRTC(", ".join(theirs) + but)
         if pack.archs and job.arch not in pack.archs:
-            return f"the binaries are for {', '.join(pack.archs)}, and not for {job.arch}"
+            return WhyMissed.PACK_ARCH(", ".join(pack.archs), job.arch)
         if isinstance(job.request, wire.Compile) and job.request.verbatim not in pack.verbatim:
-            if job.request.verbatim:
-                return "no job was recorded, and only recorded jobs serve a program under `run`"
-            return "every job was recorded from a program under `run`, and such jobs serve no pool"
+            return WhyMissed.PACK_NOT_RECORDED() if job.request.verbatim else WhyMissed.PACK_RECORDED()
         if self._keys.name not in pack.cache_keys:
-            return f"the jobs have another cache_key: {', '.join(map(repr, pack.cache_keys))}"
-        return why_no_entry(job, "no entry has this source with this name and these flags")
+            return WhyMissed.PACK_KEY(", ".join(map(repr, pack.cache_keys)))
+        return why_no_entry(job, WhyMissed.PACK_NO_ENTRY)
 
 
 def checked_path(path: object) -> str:

@@ -4,14 +4,12 @@ A recording replaces the pack that it finds. But several recorders may run at on
 under a lock, and first takes over the jobs that other recorders have written since it began.
 """
 
-import fcntl
 import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from nvrtcpool_worker.common import files, scanner, wire
@@ -20,7 +18,10 @@ from nvrtcpool_worker.common.flags import parse, search_path
 from .._base.errors import ConfigError
 from .._base.threads import Helpers
 from .._cache import Keys, is_worth_keeping
+from .._pool.attachments import Ending
 from .._resolve.resolver import ResolvedJob
+from .._system.locks import locked
+from .._workers.account import Account
 from .contents import Contents
 from .format import Pack
 from .jobs import LeftOut
@@ -33,6 +34,10 @@ WhileNone = Callable[[Callable[[ResolvedJob], bool]], AbstractContextManager[Non
 
 
 class Recorder:
+    """An observer of a server's engine. The server sets `while_none`."""
+
+    while_none: WhileNone
+
     def __init__(self, path: object, keys: Keys) -> None:
         self._contents = Contents(path, keys, is_recording=True)
         self.path = self._contents.path
@@ -46,36 +51,41 @@ class Recorder:
                 self._write(self._contents.encode())
 
     def abandon(self) -> None:
-        """For a command that never started."""
+        """Removes the empty pack that was made for a command that never started."""
         with suppress(ConfigError), self._locked():
             if self._is_as_we_wrote_it():
                 os.unlink(self.path)
 
-    def add(self, job: ResolvedJob, result: wire.Result, while_none: WhileNone) -> None:
-        """Call it before the program has its answer, since the program may then delete the job's headers."""
-        if isinstance(job.request, wire.Link) or not is_worth_keeping(job, result):
+    def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
+        """Adds a result to the pack. It reads the headers now, since the program may delete them once answered."""
+        if isinstance(job.request, wire.Link) or not (
+            isinstance(ending, wire.Result) and is_worth_keeping(job, ending)
+        ):
             return
         with self._adding:
             try:
-                if self._contents.add(job, result):
-                    self._thread.run(partial(self._write_meanwhile, while_none))
+                if self._contents.add(job, ending):
+                    self._thread.run(self._write_meanwhile)
             except Exception as exception:  # the program must get its binary all the same
                 self.left_out[str(exception) if isinstance(exception, LeftOut) else repr(exception)] += 1
 
+    def close(self) -> None:
+        """Does nothing: the last write is `finish`, whose error the command reports."""
+
     def finish(self) -> int:
-        """The number of jobs. Without any, an earlier pack stays as it is. Raises ConfigError."""
+        """Writes the pack, and counts its jobs. Without any, an earlier pack stays as it is. Raises ConfigError."""
         with self._writing:
             if self._contents.items:  # even if all are written: a recorder that began since would replace that pack
                 self._merge_and_write(len(self._contents.items), self._contents.encode())
             return len(self._contents.items)
 
-    def _write_meanwhile(self, while_none: WhileNone) -> None:
+    def _write_meanwhile(self) -> None:
         if (count := len(self._contents.items)) <= self._written:
             return
         began = time.thread_time()
         with suppress(ConfigError):  # `finish` tries again
             data = self._contents.encode()
-            with while_none(self._may_probe_our_folder), self._writing:
+            with self.while_none(self._may_probe_our_folder), self._writing:
                 if count > self._written:
                     self._merge_and_write(count, data)
                     time.sleep(_TICK_SECONDS)
@@ -102,9 +112,7 @@ class Recorder:
         """Keeps other recorders from writing. The lock is on the pack itself, which is made empty if there is none."""
         try:
             while True:
-                with open(self.path, "ab") as file:
-                    with suppress(OSError):  # some file systems have no locks
-                        fcntl.flock(file, fcntl.LOCK_EX)
+                with open(self.path, "ab") as file, locked(file.fileno()):
                     found = os.fstat(file.fileno())
                     is_still_there = os.path.exists(self.path) and os.path.samestat(found, os.stat(self.path))
                     if is_still_there:

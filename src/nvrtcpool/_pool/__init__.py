@@ -1,1 +1,1 @@
-"""What every kind of pool shares, and the pool on this machine."""
+"""The public pools, and the engine that takes each job from its caller to a backend and back."""

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
@@ -10,25 +11,28 @@ from itertools import islice
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nvrtcpool_worker.common.wire import Compile
+from nvrtcpool_worker.common.wire import Compile, Result
 
 from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
 from .._base.numbers import whole_number
+from .._base.records import public
 from .._base.threads import new_queue, take
 from .._model.binary import Binary
 from .._model.errors import CompileError
-from .._model.job import Job, StrPath, as_job
+from .._model.job import Job, JobFields, StrPath, as_job
 from .._model.outcomes import Outcome, Stats
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
 from .._workers.backend import Backend
+from .attachments import Miss
 from .config import PoolConfig
-from .engine import AtOnce, Engine
+from .engine import GRACE_SECONDS, Engine
 from .futures import JobFuture
 from .results import to_result, write_log
-from .settler import Settler
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from .._headers.fingerprints import Fingerprints
 
 P = TypeVar("P", bound="BasePool")
@@ -38,26 +42,34 @@ P = TypeVar("P", bound="BasePool")
 _LOOK_AHEAD, _LOOK_AHEAD_IN_ORDER = 8, 32
 
 
+@public
 class BasePool:
+    """What `Pool`, `RayPool` and the result of `connect` have in common. Use it in annotations."""
+
     def __init__(self, config: PoolConfig, make_backend: Callable[[], Backend]) -> None:
         self._config, self._resolver = config, config.resolver
         self._closed = False  # unlike the engine, this is inherited by a forked child
-        self._settlers = per_process.PerProcess(lambda: Settler(Engine(make_backend(), config)))
+        features = config.features
+        self._engines = per_process.PerProcess(lambda: Engine(make_backend(), features.stores(), features.observers()))
         # There is nothing to do at exit: workers die with the process, and the pool's threads are daemons.
-        weakref.finalize(self, _abandon, self._settlers).atexit = False
+        weakref.finalize(self, _abandon, self._engines).atexit = False
 
-    def compile(self, source_or_job: str | bytes | Job, **fields: Any) -> Binary:
+    def compile(self, source_or_job: str | bytes | Job, **fields: "Unpack[JobFields]") -> Binary:
         """Compiles one job, or raises. An exception that interrupts the wait stops the compile."""
         job = as_job(source_or_job, fields)
         return self._wait_for(job, self._resolver.resolve(job))
 
-    def submit(self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: Any) -> JobFuture:
+    def submit(
+        self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: "Unpack[JobFields]"
+    ) -> JobFuture:
         """Queues one job; higher priorities start first. The future has `.job`, and `cancel()` stops a running one."""
-        future = JobFuture(as_job(source_or_job, fields), self._settler())
+        future = JobFuture(as_job(source_or_job, fields), self._engine())
         self._launch(future, _checked_priority(priority))
         return future
 
-    async def acompile(self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: Any) -> Binary:
+    async def acompile(
+        self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: "Unpack[JobFields]"
+    ) -> Binary:
         """As `compile`. Cancelling the task cancels the job."""
         import asyncio
 
@@ -90,7 +102,7 @@ class BasePool:
             raise ConfigError("map takes an iterable of jobs: use compile for one")
         if prefetch is not None:
             prefetch = whole_number(prefetch, "prefetch", 1)
-        return self._map(iter(jobs), self._settler(), ordered, prefetch, _checked_priority(priority), per_process.epoch)
+        return self._map(iter(jobs), self._engine(), ordered, prefetch, _checked_priority(priority), per_process.epoch)
 
     def pack(
         self, jobs: Iterable[str | bytes | Job], path: StrPath, *, archs: Iterable[str | int] | None = None
@@ -101,7 +113,7 @@ class BasePool:
         """
         from .._pack.building import pack
 
-        return pack(self._config, self._settler(), jobs, path, archs)
+        return pack(self._config, self._engine(), jobs, path, archs)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -110,12 +122,27 @@ class BasePool:
 
     def stats(self) -> Stats:
         """The live workers, and the counts since the pool was made."""
-        return self._settlers.get().engine.stats()
+        return self._engines.get().stats()
 
     def close(self, cancel: bool = False) -> None:
         """Waits for the submitted jobs, or cancels them, and ends the workers."""
         self._closed = True
-        self._settlers.get().close(cancel)
+        engine = self._engines.get()
+        with engine.in_flight.lock:
+            engine.accepts_jobs = False
+        try:
+            if not cancel:
+                engine.backend.resume(None)
+                engine.in_flight.wait_for_all()
+        finally:
+            engine.backend.stop()  # first, so that no waiting job starts when a running job is cancelled
+            deadline = time.monotonic() + GRACE_SECONDS
+            for future in list(engine.in_flight.waiters):
+                assert isinstance(future, JobFuture)
+                future.once_unlocked(future.cancel, deadline)
+                engine.withdraw(future)
+            engine.stop()
+            engine.join()
 
     def __enter__(self: P) -> P:
         return self
@@ -127,7 +154,7 @@ class BasePool:
         raise TypeError("a pool cannot be pickled or copied: make one in each process, from its `arguments`")
 
     def _fingerprints(self) -> "Fingerprints":
-        """For sweeps."""
+        """What tells a sweep whether an old failure still stands."""
         from .._headers.fingerprints import Fingerprints
 
         return Fingerprints(self._config)
@@ -143,13 +170,13 @@ class BasePool:
             found = snapshot.take(search, guess=False)
         return [os.path.join(request.directory, path) for path in found.files]
 
-    def _settler(self) -> Settler:
+    def _engine(self) -> Engine:
         if self._closed:
             raise PoolClosed(CLOSED)
-        return self._settlers.get()
+        return self._engines.get()
 
     def _map(
-        self, jobs: Iterator[Any], settler: Settler, ordered: bool, prefetch: int | None, priority: int, epoch: int
+        self, jobs: Iterator[Any], engine: Engine, ordered: bool, prefetch: int | None, priority: int, epoch: int
     ) -> Generator[Outcome, None, None]:
         window: dict[Future[Binary], Job] = {}  # in the order of submission
         finished: queue.SimpleQueue[Future[Binary]] = new_queue()
@@ -157,7 +184,7 @@ class BasePool:
         def fill(batch: Iterable[str | bytes | Job]) -> None:
             for item in batch:
                 job = as_job(item, {})
-                future = JobFuture(job, settler)
+                future = JobFuture(job, engine)
                 window[future] = job
                 if not ordered:
                     future.watch(finished.put)
@@ -170,12 +197,12 @@ class BasePool:
             while True:
                 if epoch != per_process.epoch:
                     raise PoolClosed("this map belongs to the process that this one was forked from")
-                ahead = prefetch or (_LOOK_AHEAD_IN_ORDER if ordered else _LOOK_AHEAD) * settler.engine.backend.width
+                ahead = prefetch or (_LOOK_AHEAD_IN_ORDER if ordered else _LOOK_AHEAD) * engine.backend.width
                 fill(islice(jobs, max(ahead - len(window), 0)))
                 if not window:
                     return
                 if not ordered and finished.empty():
-                    settler.check_can_wait()
+                    engine.check_can_wait()
                 future = next(iter(window)) if ordered else take(finished)
                 outcome = _outcome(window[future], future)
                 del window[future]
@@ -185,14 +212,15 @@ class BasePool:
                 future.cancel()
 
     def _wait_for(self, job: Job | None, resolved: ResolvedJob) -> Binary:
-        settler = self._settler()
-        if isinstance(found := settler.engine.look_up(resolved), AtOnce):
+        """Runs one job to its end. A hit needs no future."""
+        engine = self._engine()
+        if not isinstance(found := engine.look_up(resolved), Miss):
             if isinstance(hit := _hit(job, resolved, found), Error):
                 raise hit
             return hit
-        future = JobFuture(job, settler)
+        future = JobFuture(job, engine)
         try:
-            settler.engine.submit(future, resolved, 0, found)
+            engine.submit(future, resolved, 0, found)
             return future.result()
         except BaseException:
             future.cancel()
@@ -201,10 +229,11 @@ class BasePool:
             del future  # the error's traceback would otherwise hold it in a cycle
 
     def _launch(self, future: JobFuture, priority: int) -> None:
+        """Resolves the future's job, and settles the future from a store or submits it."""
         assert future.job is not None
-        engine = self._settler().engine  # a closed pool says so before it finds fault with the job
+        engine = self._engine()  # a closed pool says so before it finds fault with the job
         resolved = self._resolver.resolve(future.job)
-        if isinstance(found := engine.look_up(resolved), AtOnce):
+        if not isinstance(found := engine.look_up(resolved), Miss):
             future.settle(_hit(future.job, resolved, found))
             return
         try:
@@ -214,7 +243,8 @@ class BasePool:
             raise
 
 
-def _hit(job: Job | None, resolved: ResolvedJob, result: AtOnce) -> Binary | Error:
+def _hit(job: Job | None, resolved: ResolvedJob, result: Result | Error) -> Binary | Error:
+    """The outcome of a job that the stores have answered. It needs no other thread, so it is built here."""
     outcome = to_result(job, resolved, result, None)
     if resolved.settings.log_level:
         write_log(resolved, outcome)
@@ -237,7 +267,7 @@ def _checked_priority(priority: int) -> int:
     return priority
 
 
-def _abandon(settlers: per_process.PerProcess[Settler]) -> None:
-    """The garbage collector calls this on any thread, holding any lock, so it only tells the threads to stop."""
-    if settler := settlers.peek():
-        settler.engine.stop(PoolClosed("the pool was dropped before this job finished: keep it, or close it"))
+def _abandon(engines: per_process.PerProcess[Engine]) -> None:
+    """Ends a pool that nobody closed. The garbage collector may hold any lock, so this does not wait."""
+    if engine := engines.peek():
+        engine.stop(PoolClosed("the pool was dropped before this job finished: keep it, or close it"))

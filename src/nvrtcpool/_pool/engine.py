@@ -1,91 +1,88 @@
-"""From a resolved job to its reply: packs, the cache, a backend, and the fallbacks. Each pool or server has an engine.
+"""Takes a resolved job to its reply. Each pool, and each server, has one engine.
 
-The caller's thread looks in the packs and the cache, and submits. The engine's own thread, the delivery thread, takes
-each reply. It submits the next fallback, or stores the result and answers the waiters. So once a caller has a binary,
-the cache has it too. That thread reads and writes the cache's files, but runs none of the user's code.
+    the caller's thread          a backend                  the delivery thread
+    ┌──────────────────────┐     ┌────────────────────┐     ┌───────────────────────────────┐
+    │ `look_up`: ask each  │     │ compile, and reply │     │ `_deliver`: submit a fallback │
+    │ store. On a miss,    ├────►│ with a `Result` or ├────►│ if there is one. Else store   │
+    │ `submit`             │     │ a `Death`          │     │ the result, answer the waiters│
+    └──────────────────────┘     └────────────────────┘     └───────────────────────────────┘
 
-A program under `run` compiles one job after another, and knows nothing of the cache. So it is answered first, and its
-result is stored a moment later. The job's claim lasts until then, and an equal job that comes sooner brings it forward.
+Every job ends in `_end`, once, whether it is a hit, is answered, fails or is cancelled. That tells the observers.
 
-Every job ends in `_end`, once, whether it is a hit, is answered, fails or is cancelled.
+A result is stored before its waiters are answered, so once a caller has a binary, the cache has it too. Only a job that
+asks for it is answered first. The delivery thread reads and writes the stores' files, but runs none of the user's code.
 
 An exception in the work for one compile fails that compile's jobs. Any other exception fails all jobs, and the engine.
 """
 
 import dataclasses
-import logging
+import threading
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from nvrtcpool_worker.common import files, scanner, wire
+from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.reasons import WhyMissed
 
-from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
+from .._base.errors import CLOSED, Error, PoolClosed
 from .._base.loop import Loop
-from .._base.threads import Helpers, log, survive
-from .._cache import Miss, Verdict, is_worth_keeping, why_uncacheable
-from .._joblog import writer
+from .._base.threads import Helpers, survive
 from .._model.outcomes import Stats
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account, Span
 from .._workers.backend import Backend
-from .._workers.submission import Cause, Death, Reply, Stored, Submission
-from .config import PoolConfig, no_nvrtc
+from .._workers.submission import Cause, Death, Reply, Stored
+from .attachments import Ending, Found, Miss, Observer, Store
 from .in_flight import InFlight, SharedCompile, Waiter, WaitingJob
 
-AtOnce = wire.Result | Error  # a hit, or why the job cannot even be submitted
+GRACE_SECONDS = 1.0  # that closing waits for the user's code, which may itself be waiting for the thread that closes
 
 _COUNTERS = "compiled", "cache_hits", "crashes", "timeouts"
 _DEATH_COUNTERS = {Cause.CRASH: "crashes", Cause.TIMEOUT: "timeouts"}
-_STORE_DELAY_SECONDS = 0.005
-_GRACE_SECONDS = 1.0  # for a logging handler at the end, which may be waiting for the thread that closes
+_CALLBACK_THREADS = 16
+_STORE_DELAY_SECONDS = 0.005  # for an early answer to get out, before storing competes for the interpreter's lock
 
 
 class Engine(Loop):
     name = "delivery"
     watches_descriptors = False
 
-    def __init__(self, backend: Backend, config: PoolConfig) -> None:
+    def __init__(self, backend: Backend, stores: Sequence[Store], observers: Sequence[Observer]) -> None:
         super().__init__()
-        self.backend, self._table, self._packs, self._recorder = backend, config.table, config.packs, config.recorder
+        self.backend, self._stores, self._observers = backend, stores, observers
         self.in_flight = InFlight(backend, lambda compile, reply: self.post(partial(self._deliver, compile, reply)))
         self.accepts_jobs = True
-        self.for_logger = Helpers("log", 1)
-        self._pruning = Helpers("prune", 1, daemon=False)  # or a short program would never finish pruning
+        self.pausing_threads: list[int] = []  # one for each open `paused()` block
+        self.for_logger, self.for_callbacks = Helpers("log", 1), Helpers("callback", _CALLBACK_THREADS)
         self._counts: Counter[str] = Counter()
-        self._unstored: dict[str, tuple[SharedCompile, wire.Result]] = {}  # answered already, by key
 
-    def look_up(self, job: ResolvedJob) -> AtOnce | Miss | None:
-        """None if the cache cannot keep the job's result."""
-        if answer := self._ask_packs(job):
-            self._end(job, answer, Account("it could not be compiled"))
-            return answer
-        if self._table and not job.settings.cacheable:
-            log.debug("%s misses the cache: %s", job.name, why_uncacheable(job))
-        elif self._table:
-            if isinstance(found := self._table.get(self._table.keys.of(job), job), Miss):
-                log.debug("%s misses the cache: %s", job.name, found.reason)
-                self._table.store.report_trouble()
-            else:
-                self._end(job, found, Account())
-            return found
-        return None
+    # Called from any thread.
 
-    def submit(self, waiter: Waiter, job: ResolvedJob, priority: int, miss: Miss | None) -> None:
+    def look_up(self, job: ResolvedJob) -> Found:
+        """Asks the stores in turn. Unless they all miss, the job has ended."""
+        if not isinstance(found := self._ask_stores(job, quietly=False), Miss):
+            self._end(job, found, Account((WhyMissed.REFUSED(),) if isinstance(found, Error) else ()))
+        return found
+
+    def submit(self, waiter: Waiter, job: ResolvedJob, priority: int, miss: Miss) -> None:
+        """Has the backend compile a job that has missed. The waiter gets the reply, on the delivery thread."""
         with self.in_flight.lock:
             if not self.accepts_jobs:
                 raise PoolClosed(CLOSED)
             self.start()
-            if miss and (unstored := self._unstored.get(miss.key)):
-                self._store(*unstored)  # the job's claim then finds the entry
             self.in_flight.join(waiter, job, priority, miss)
 
     def withdraw(self, waiter: Waiter) -> None:
-        """This cancels its job, unless the job has been answered."""
+        """Cancels the waiter's job, unless the job has been answered."""
         if unanswered := self.in_flight.withdraw(waiter):
             job, account = unanswered
             self._end(job, self.error, account)
+
+    def check_can_wait(self) -> None:
+        """Raises if the calling thread would wait for a job for ever."""
+        if self.pausing_threads and threading.get_ident() in self.pausing_threads and self.accepts_jobs:
+            raise RuntimeError("this thread holds the pool paused, so it would wait for a worker for ever")
 
     def stats(self) -> Stats:
         counts: dict[str, Any] = {name: self._counts[name] for name in _COUNTERS}
@@ -98,41 +95,26 @@ class Engine(Loop):
     def join(self) -> None:
         self.backend.join()
         super().join()
-        self._pruning.join()
-        self.for_logger.join(_GRACE_SECONDS)
-        writer.flush()
+        self.for_logger.join(GRACE_SECONDS)
+        for store in self._stores:
+            store.close()
+        for observer in self._observers:
+            observer.close()
+        self.for_callbacks.join(GRACE_SECONDS)
 
-    def _ask_packs(self, job: ResolvedJob) -> AtOnce | None:
-        if not self._packs:
-            return None
-        try:
-            if isinstance(found := self._packs.look_up(job), wire.Result):
+    def _ask_stores(self, job: ResolvedJob, *, quietly: bool) -> Found:
+        miss = Miss()
+        for store in self._stores:
+            if not isinstance(found := store.look_up(job, quietly=quietly), Miss):
                 return found
-        except ConfigError as damage:
-            return damage
-        if not job.toolkit.library:
-            return no_nvrtc(f"{job.name} for {job.arch} needs compiling, because {found}")
-        log.debug("%s misses the packs: %s", job.name, found)
-        return None
+            miss = Miss(miss.reasons + found.reasons, found.claim or miss.claim)
+        return miss
 
-    def _end(self, job: ResolvedJob, ending: Reply | Exception | None, account: Account) -> None:
-        """`ending` is None for a cancelled job."""
+    def _end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
         if isinstance(ending, wire.Result) and ending.cached:
             self._count(ending)
-        elif not account.miss:
-            account.miss = why_uncacheable(job) if self._table else "the cache is off"
-        if self._recorder and isinstance(ending, wire.Result):
-            self._recorder.add(job, ending, self.in_flight.while_none)
-        if job.log_files:
-            writer.add(job, ending, self._with_packs_reason(job, ending, account), self._table)
-
-    def _with_packs_reason(self, job: ResolvedJob, ending: object, account: Account) -> Account:
-        """The packs are asked again, which spares every job without a log from carrying their reason."""
-        if self._packs and not (isinstance(ending, wire.Result) and ending.cached):
-            with suppress(Error):
-                if isinstance(reason := self._packs.look_up(job), str) and reason not in account.miss:
-                    return dataclasses.replace(account, miss=f"{reason}; {account.miss}")
-        return account
+        for observer in self._observers:
+            observer.on_end(job, ending, account)
 
     def _count(self, reply: Reply) -> None:
         counter = _DEATH_COUNTERS.get(reply.cause) if isinstance(reply, Death) else None
@@ -142,61 +124,70 @@ class Engine(Loop):
             with self.in_flight.lock:
                 self._counts[counter] += 1
 
+    # On the delivery thread.
+
     def _deliver(self, compile: SharedCompile, reply: Reply | Stored) -> None:
-        step: Reply | ResolvedJob | Exception
+        """Acts on what the backend has made of one attempt."""
         try:
-            step = self._read_stored(compile) if reply is Verdict.STORED else self._take(compile, reply)
+            step = self._read_stored(compile) if isinstance(reply, Stored) else self._judge(compile, reply)
             if isinstance(step, ResolvedJob):
                 self.in_flight.submit(compile, step)
                 return
         except Exception as exception:
-            step = exception
-        still_holds = None
-        for index, (waiter, waiting) in enumerate(self.in_flight.finish(compile).items()):
-            account = Account(compile.account.miss, shared=True) if index else compile.account  # one job has the work
-            try:
-                if waiting.late and still_holds is None:
-                    still_holds = _still_holds(compile.job, step)
-                if waiting.late and not still_holds:
-                    self._begin_again(waiter, waiting, compile, account.spans)
-                else:
-                    self._answer(waiter, waiting.job, step, account)
-            except Exception as exception:
-                self._answer(waiter, waiting.job, exception, account)
+            self._conclude(compile, exception)
+            return
+        if compile.job.answer_first and compile.claim and isinstance(step, wire.Result) and not step.cached:
+            self._answer_all(compile, self.in_flight.take_waiters(compile), step)
+            compile.is_answered = True
+            self.call_later(_STORE_DELAY_SECONDS, partial(self._conclude, compile, step))
+        else:
+            self._conclude(compile, step)
 
-    def _take(self, compile: SharedCompile, reply: Reply) -> Reply | ResolvedJob:
-        """The final reply, once it is stored, or else the next fallback."""
+    def _judge(self, compile: SharedCompile, reply: Reply) -> Reply | ResolvedJob:
+        """Returns the job's final reply, or else the next fallback to submit."""
         if not (isinstance(reply, wire.Result) and reply.cached):
             self._count(reply)
-        step = reply if self.backend.runs_fallbacks else compile.attempts.after(reply)
-        if isinstance(step, wire.Result) and is_worth_keeping(compile.job, step):
-            request = compile.job.request
-            if compile.claim and step.dependencies is None and not step.status:
-                compile.account.miss += ", and its result cannot be kept"
-            if compile.claim and isinstance(request, wire.Compile) and request.verbatim and len(compile.waiting) == 1:
-                self._unstored[compile.claim.miss.key] = compile, step
-                later = partial(self._store_late, compile, step, self.in_flight.take_submission(compile))
-                self.call_later(_STORE_DELAY_SECONDS, later)
-            else:
-                self._store(compile, step)
+        step = compile.attempts.after(reply) if compile.attempts else reply
+        if compile.claim and isinstance(step, wire.Result) and not step.status and step.dependencies is None:
+            compile.account.misses += (WhyMissed.NOT_KEPT(),)
         return step
 
-    def _store_late(self, compile: SharedCompile, result: wire.Result, submission: Submission | None) -> None:
-        assert compile.claim
-        survive(partial(self._store, compile, result))
-        self._unstored.pop(compile.claim.miss.key, None)
-        if submission:
-            self.backend.withdraw(submission)
-
     def _read_stored(self, compile: SharedCompile) -> Reply | ResolvedJob:
-        """The entry that was stored after the job's miss, or if it does not suit, the job to submit again."""
-        assert self._table and compile.claim
+        """Returns the result that was stored since the miss, or if that does not serve, the job to submit again."""
+        assert compile.claim
         if submission := compile.submission:
             submission.has_run = True  # a job that joins from now on may see other headers
-        if isinstance(found := self._table.get(compile.claim.miss.key, compile.job), wire.Result):
+        if isinstance(found := compile.claim.look_again(compile.job), wire.Result):
             return found
-        compile.claim.miss, compile.account.miss = found, found.reason
-        return compile.attempts.current
+        compile.account.misses = (*compile.account.misses[:-1], found)
+        return compile.attempts.current if compile.attempts else compile.job
+
+    def _conclude(self, compile: SharedCompile, ending: Reply | Exception) -> None:
+        """Stores the result, gives up the claim, and answers whoever waits."""
+        try:
+            if compile.claim and isinstance(ending, wire.Result) and not ending.cached:
+                compile.claim.keep(compile.job, ending)
+        except Exception as exception:
+            ending = exception
+        self._answer_all(compile, self.in_flight.finish(compile), ending)
+
+    def _answer_all(self, compile: SharedCompile, waiters: dict[Waiter, WaitingJob], ending: Reply | Exception) -> None:
+        """Answers a compile's waiters. One that came late begins again if the reply may not be true for it."""
+        holds_for_late = False if compile.is_answered else None
+        for index, (waiter, waiting) in enumerate(waiters.items()):
+            account = compile.account  # only the first job has the work on its account
+            if index or compile.is_answered:
+                account = Account(account.misses, shared=True)
+            try:
+                if waiting.late and holds_for_late is None:
+                    assert compile.claim
+                    holds_for_late = not isinstance(ending, Reply) or compile.claim.still_holds(compile.job, ending)
+                if waiting.late and not holds_for_late:
+                    self._begin_again(waiter, waiting, account.spans)
+                else:
+                    self._answer(waiter, waiting.job, ending, account)
+            except Exception as exception:
+                self._answer(waiter, waiting.job, exception, account)
 
     def _answer(self, waiter: Waiter, job: ResolvedJob, ending: Reply | Exception, account: Account) -> None:
         self._end(job, ending, account)
@@ -207,43 +198,24 @@ class Engine(Loop):
                 waiter.fail(ending)
         except Exception as exception:
             waiter.fail(exception)
+        self.in_flight.withdraw(waiter)
 
-    def _begin_again(self, waiter: Waiter, waiting: WaitingJob, compile: SharedCompile, spans: list[Span]) -> None:
-        assert self._table and compile.claim
-        if isinstance(found := self._table.get(compile.claim.miss.key, waiting.job), wire.Result):
+    def _begin_again(self, waiter: Waiter, waiting: WaitingJob, spans: list[Span]) -> None:
+        if not isinstance(found := self._ask_stores(waiting.job, quietly=True), Miss):
             self._answer(waiter, waiting.job, found, Account(spans=spans))
             return
         with self.in_flight.lock:
             if waiter in self.in_flight.waiters:
                 self.in_flight.join(waiter, waiting.job, waiting.priority, found).account.spans[:0] = spans
                 return
-        self._end(waiting.job, None, Account(found.reason, spans))
-
-    def _store(self, compile: SharedCompile, reply: wire.Result) -> None:
-        if not (self._table and compile.claim):
-            return
-        with suppress(MemoryError):  # the store has seen to the disk's faults, and the binary is good without it
-            if reply.dependencies is not None:
-                self._table.put(compile.claim.miss.key, compile.job, reply)
-            elif log.isEnabledFor(logging.DEBUG):
-                message = "%s is not kept: its files changed, or cannot all be known"
-                self.for_logger.run(partial(log.debug, message, compile.job.name))
-        if self._table.store.has_trouble:
-            self.for_logger.run(self._table.store.report_trouble)
-        if self._table.store.needs_pruning:
-            self._pruning.run(self._table.store.keep_within_limit)
+        self._end(waiting.job, None, Account(found.reasons, spans))
 
     def _finish(self) -> None:
+        """Fails the jobs that are left. Without an error, the pool is closing, and cancels them itself."""
         self.backend.stop(self.error)
         self.backend.join()  # so that a job that fails here has no worker any more
         with self.in_flight.lock:
             waiters = list(self.in_flight.waiters)
         for waiter in waiters if self.error else ():
+            survive(partial(self.withdraw, waiter))
             survive(partial(waiter.fail, self.why_closed()))
-
-
-def _still_holds(job: ResolvedJob, reply: Reply | Exception) -> bool:
-    """Whether a reply is true for a job that was submitted after the compile had begun."""
-    if isinstance(reply, wire.Result) and reply.dependencies is not None:
-        return files.unchanged(reply.dependencies, job.directory)
-    return isinstance(reply, Exception) or isinstance(job.request, wire.Link) or not scanner.may_read_files(job.request)

@@ -5,26 +5,22 @@ happen again, and only while the files that the failed attempts read are unchang
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP
-from typing import Literal, TypeAlias
+from collections.abc import Iterable
 
-from nvrtcpool_worker.common import printed
+from nvrtcpool_worker.common import capture, printed
 from nvrtcpool_worker.common.flags import parse, spell
 from nvrtcpool_worker.common.wire import OUT_OF_MEMORY, Compile, Result, Trace
 
 from .._base.errors import ConfigError, Error
-from .._model.job import AnyOptions, checked_options
+from .._model.job import checked_options
 from .._resolve.overrides import without_lists
 from .._resolve.resolver import Fallbacks, ResolvedJob, check_words, given
 from .._resolve.settings import contradicts, parse_options, settings_of
+from .._system.exits import is_own_doing
 from .._workers.submission import Cause, Death, Reply
-
-FallbackOptions: TypeAlias = Sequence[AnyOptions] | Literal["auto"]
 
 _FATES = {Cause.CRASH: "crashed", Cause.TIMEOUT: "timed out", Cause.MEMORY: "ran out of memory"}
 _FAIR_SHARE = 0.9  # of a core. With less, a time-out may be the fault of a busy machine
-_SIGNALS_OF_A_BUG = SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP  # any other signal came from outside
 
 # Each only lowers the optimisation, and the first rounds most like the default. --Ofast-compile=max would save as
 # many jobs, but it fuses no multiply with an add.
@@ -32,6 +28,7 @@ AUTO: Fallbacks = (("--Ofast-compile=min",), ("--ptxas-options=--opt-level=0",))
 
 
 def checked_fallbacks(fallbacks: object) -> Fallbacks:
+    """Turns the `fallbacks` argument into the flags of each fallback. Raises ConfigError."""
     if fallbacks == "auto":
         return AUTO
     if isinstance(fallbacks, (str, bytes)) or not isinstance(fallbacks, Iterable):
@@ -99,6 +96,7 @@ def _cause(reply: Result | Death) -> Cause | None:
 
 
 def _after_failure(fallback: ResolvedJob, attempt: ResolvedJob, failure: Result | Death) -> ResolvedJob:
+    """The fallback, with a note of the failed attempt on which its result will depend."""
     new, old = fallback.request, attempt.request
     assert isinstance(new, Compile) and isinstance(old, Compile)
     track = new.track and old.track and _would_recur(attempt, failure)
@@ -107,17 +105,18 @@ def _after_failure(fallback: ResolvedJob, attempt: ResolvedJob, failure: Result 
 
 
 def _would_recur(job: ResolvedJob, failure: Result | Death) -> bool:
+    """Whether the failure was the job's own, and no matter of chance or of a busy machine."""
     if _cause(failure) is Cause.MEMORY:  # a limit that the workers share depends on the other jobs
         return job.memory_limit.each is not None
     if isinstance(failure, Result):
         return True
     if failure.cause is Cause.TIMEOUT:
         return failure.cpu_seconds >= _FAIR_SHARE * job.timeout
-    return (status := failure.exit_status) is not None and (status >= 0 or -status in _SIGNALS_OF_A_BUG)
+    return is_own_doing(failure.exit_status)
 
 
 def _files_read(request: Compile, failure: Result | Death) -> Trace | None:
     if not isinstance(failure, Death) or not failure.printed.startswith(printed.BUILTIN_HEADER.encode()):
         return None
     trace, complete, other_output = printed.split_trace(failure.printed, request.directory, request.headers)
-    return trace if complete or not (other_output or printed.is_cut_off(failure.printed)) else None
+    return trace if complete or not (other_output or capture.is_cut_off(failure.printed)) else None

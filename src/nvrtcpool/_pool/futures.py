@@ -1,47 +1,92 @@
-"""The future of one job. It stays pending until it has an outcome, so that `cancel` works on a running compile."""
+"""The future of one job. It stays pending until it has an outcome, so that `cancel` works on a running compile.
 
-from __future__ import annotations
+The delivery thread settles every future of a pool, so it must never wait for the user. Hence three things that a plain
+`Future` lacks: callbacks and logging handlers run on helper threads, a future whose lock is held is tried again later,
+and cancelling stops the compile.
+"""
 
-import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from functools import partial
 
-from .._base.errors import PoolClosed
+from .._base.errors import Error, PoolClosed
 from .._base.threads import SIGNAL_SECONDS, log
 from .._model.binary import Binary
 from .._model.job import Job
 from .._resolve.resolver import ResolvedJob
+from .._system import per_process
 from .._workers.account import Account
 from .._workers.submission import Reply
+from .engine import GRACE_SECONDS, Engine
+from .results import to_result, wants_log, write_log
 
-if TYPE_CHECKING:
-    from .settler import Settler
+_LOG_SECONDS = 0.05  # that a result waits for its log to be written
+_RETRY_SECONDS = 0.001, 0.1  # the first and the longest wait for a future's lock
 
-_futures: weakref.WeakSet[JobFuture] = weakref.WeakSet()
+_futures: "weakref.WeakSet[JobFuture]" = weakref.WeakSet()
 
 Callback = Callable[["Future[Binary]"], object]
 
 
 class JobFuture(Future[Binary]):
-    def __init__(self, job: Job | None, settler: Settler) -> None:
+    def __init__(self, job: Job | None, engine: Engine) -> None:
         super().__init__()
         self.job = job
-        self._settler = settler
+        self._engine = engine
         self._cancel_unannounced = [True]  # popped by one of the threads that race to cancel
-        self._settled_by: int | None = None
+        self._delivered_by: int | None = None  # the delivery thread, while it settles this future
         self._callbacks_due: list[Callback] = []
         _futures.add(self)
 
+    # Called by the engine, on the delivery thread.
+
     def answer(self, job: ResolvedJob, reply: Reply, account: Account) -> None:
-        self._settler.answer(self, job, reply)
+        outcome = to_result(self.job, job, reply, self._engine.backend.hellos.get(job.toolkit.library))
+        if wants_log(job, outcome):
+            self._engine.call_later(_LOG_SECONDS, partial(self.deliver, outcome))
+            self._engine.for_logger.run(partial(self._log_and_deliver, job, outcome))
+        else:
+            self.deliver(outcome)
 
     def fail(self, exception: Exception) -> None:
-        self._settler.settle(self, exception)
+        self.deliver(exception)
+
+    def deliver(self, outcome: Binary | BaseException, waited: float = 0) -> None:
+        """Settles the future without waiting for its lock, and leaves its callbacks to a helper thread."""
+        if self._unless_locked(partial(self._settle_without_callbacks, outcome)):
+            if callbacks := self._callbacks_due:
+                self._callbacks_due = []
+                self._engine.for_callbacks.run(partial(self._run_callbacks, callbacks))
+        elif self._engine.closed:  # there will be no later try
+            deadline = time.monotonic() + GRACE_SECONDS
+            self._engine.for_callbacks.run(partial(self.once_unlocked, partial(self.settle, outcome), deadline))
+        else:
+            delay = min(max(waited, _RETRY_SECONDS[0]), _RETRY_SECONDS[1])
+            self._engine.call_later(delay, partial(self.deliver, outcome, waited + delay))
+
+    def _log_and_deliver(self, job: ResolvedJob, outcome: Binary | Error) -> None:
+        with suppress(Exception):  # a filter that raises; logging itself sees to a handler that raises
+            write_log(job, outcome)
+        self._engine.post(partial(self.deliver, outcome))
+
+    def _settle_without_callbacks(self, outcome: Binary | BaseException) -> None:
+        self._delivered_by = threading.get_ident()
+        self.settle(outcome)
+        self._delivered_by = None
+
+    def _run_callbacks(self, callbacks: list[Callback]) -> None:
+        for callback in callbacks:
+            try:
+                callback(self)
+            except BaseException:  # even SystemExit, which would end a thread that other callbacks need
+                log.exception("a callback of %r raised", self)
+
+    # Called from any thread.
 
     def settle(self, outcome: Binary | BaseException) -> None:
         with suppress(InvalidStateError):  # cancelled meanwhile
@@ -50,35 +95,12 @@ class JobFuture(Future[Binary]):
             else:
                 self.set_result(outcome)
 
-    def unless_locked(self, action: Callable[[], object]) -> bool:
-        """Whether it ran the action. A Ctrl-C in `done` or `wait` can leave our lock, or a waiter's, held for ever."""
-        if not self._condition.acquire(blocking=False):
-            return False
-        try:
-            if free := not self._waiters or all(_can_be_set(waiter.event) for waiter in self._waiters):
-                action()
-            return free
-        finally:
-            self._condition.release()
-
-    def settle_without_callbacks(self, outcome: Binary | BaseException) -> None:
-        """The user's callbacks are left for `take_callbacks`."""
-        self._settled_by = threading.get_ident()
-        self.settle(outcome)
-        self._settled_by = None
-
-    def take_callbacks(self) -> Callable[[], None] | None:
-        """A function that runs the user's callbacks that `settle` left, if there are any."""
-        callbacks, self._callbacks_due = self._callbacks_due, []
-
-        def run() -> None:
-            for callback in callbacks:
-                try:
-                    callback(self)
-                except BaseException:  # even SystemExit, which would end a thread that other callbacks need
-                    log.exception("a callback of %r raised", self)
-
-        return run if callbacks else None
+    def once_unlocked(self, action: Callable[[], object], deadline: float) -> None:
+        """Runs the action when the future's lock is free. If that is not so by the deadline, it does nothing."""
+        while (is_locked := not self._unless_locked(lambda: None)) and time.monotonic() < deadline:
+            time.sleep(_RETRY_SECONDS[0])
+        if not is_locked:
+            action()
 
     def watch(self, notify: Callback) -> None:
         """Like `add_done_callback`, for our own quick functions, which may run on the delivery thread."""
@@ -87,7 +109,7 @@ class JobFuture(Future[Binary]):
     def add_done_callback(self, fn: Callback) -> None:
         def call(future: Future[Binary]) -> None:
             assert isinstance(future, JobFuture)
-            if future._settled_by == threading.get_ident():
+            if future._delivered_by == threading.get_ident():
                 future._callbacks_due.append(fn)
             else:
                 if future.cancelled():
@@ -112,17 +134,29 @@ class JobFuture(Future[Binary]):
         self._wait_unless_limited(timeout)
         return super().exception(timeout)
 
+    def _unless_locked(self, action: Callable[[], object]) -> bool:
+        """Runs the action, unless it would block. Ctrl-C in `done` or `wait` can leave a lock held for ever."""
+        if not self._condition.acquire(blocking=False):
+            return False
+        try:
+            if free := not self._waiters or all(_can_be_set(waiter.event) for waiter in self._waiters):
+                action()
+            return free
+        finally:
+            self._condition.release()
+
     def _announce_cancel(self) -> None:
         try:
             self._cancel_unannounced.pop()
         except IndexError:
             return
-        self._settler.engine.withdraw(self)
+        self._engine.withdraw(self)
         self.set_running_or_notify_cancel()  # without this, `wait` and `as_completed` would sleep on
 
     def _wait_unless_limited(self, timeout: float | None) -> None:
-        if timeout is None and self._settler.pauses and not self.done():
-            self._settler.check_can_wait()
+        """Waits for the outcome in short turns, so that Ctrl-C is always heard."""
+        if timeout is None and self._engine.pausing_threads and not self.done():
+            self._engine.check_can_wait()
         while timeout is None:
             with suppress(futures.TimeoutError):
                 super().exception(SIGNAL_SECONDS)
@@ -140,7 +174,7 @@ def _can_be_set(event: object) -> bool:
 
 
 def _after_fork() -> None:
-    """In the child, no outcome can come, and a thread that no longer exists may hold a future's lock."""
+    """Fails a forked child's futures. No outcome can come, and a thread that is gone may hold a future's lock."""
     for future in list(_futures):
         future._condition._at_fork_reinit()  # type: ignore[attr-defined]
         future._cancel_unannounced.clear()
@@ -149,4 +183,4 @@ def _after_fork() -> None:
             future.set_exception(PoolClosed("this job belongs to the process that this one was forked from"))
 
 
-os.register_at_fork(after_in_child=_after_fork)
+per_process.after_fork(_after_fork)

@@ -1,4 +1,4 @@
-"""The unfinished jobs of one engine. Equal jobs that the cache may keep share one compile."""
+"""The unfinished jobs of one engine. Equal jobs whose result can be stored share one compile."""
 
 import heapq
 import queue
@@ -8,19 +8,21 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .._base.threads import new_queue, take
-from .._cache import Claim, Miss
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account
 from .._workers.backend import Backend
 from .._workers.submission import Reply, Stored, Submission
-from .fallbacks import Attempts
+from .attachments import Miss
+
+if TYPE_CHECKING:
+    from .fallbacks import Attempts
 
 
 class Waiter(Protocol):
-    """A future, or a server's request. It is in flight until it is withdrawn, even after its answer."""
+    """Who waits for a job: a future, or a server's request. The delivery thread calls one of these, once."""
 
     def answer(self, job: ResolvedJob, reply: Reply, account: Account) -> None: ...
 
@@ -34,15 +36,18 @@ class WaitingJob(NamedTuple):
 
 
 class SharedCompile:
-    def __init__(self, job: ResolvedJob, miss: Miss | None) -> None:
-        self.job, self.attempts = job, Attempts(job)
-        self.claim = miss and Claim(miss, job.timeout)
-        self.identity = miss and (miss.key, job.identity)  # the key alone is equal for jobs in different folders
-        self.account = Account(miss.reason if miss else "")
+    """One compile, through all of its fallbacks, and the jobs that wait for it. It has their highest priority."""
+
+    def __init__(self, job: ResolvedJob, miss: Miss) -> None:
+        self.job, self.claim, self.account = job, miss.claim, Account(miss.reasons)
+        # What a job must have to join. The key alone is equal for jobs in different folders.
+        self.identity: Hashable = (miss.claim.key, job.identity) if miss.claim else None
+        self.attempts: Attempts | None = None  # if the job has fallbacks
+        self.is_answered = False  # already, though its result is not yet stored
         self.submission: Submission | None = None  # of the current attempt
         self.waiting: dict[Waiter, WaitingJob] = {}
         self._counts: defaultdict[int, int] = defaultdict(int)
-        self._priorities: list[int] = []  # a heap, negated; a priority that nobody has goes when it surfaces
+        self._priorities: list[int] = []  # a heap, negated; a priority that nobody has goes when it reaches the top
 
     @property
     def priority(self) -> int:
@@ -72,11 +77,16 @@ class InFlight:
         self._awaiting_none: list[queue.SimpleQueue[None]] = []
         self._awaiting_any: list[queue.SimpleQueue[None]] = []  # the next withdrawal
 
-    def join(self, waiter: Waiter, job: ResolvedJob, priority: int, miss: Miss | None) -> SharedCompile:
-        """Joins an equal compile, or else submits a new compile."""
-        new = SharedCompile(job, miss)
+    def join(self, waiter: Waiter, job: ResolvedJob, priority: int, miss: Miss) -> SharedCompile:
+        """Adds the waiter to an equal compile, or else submits a new compile."""
+        compile = SharedCompile(job, miss)
+        if job.fallbacks and not self._backend.runs_fallbacks:
+            from .fallbacks import Attempts  # loaded already, when the fallbacks were checked
+
+            compile.attempts = Attempts(job)
         with self.lock:
-            compile = self._joinable.setdefault(new.identity, new) if new.identity else new
+            if miss.claim:
+                compile = self._joinable.get(miss.claim.key) or self._joinable.setdefault(compile.identity, compile)
             before = compile.priority if compile.waiting else None
             compile.join(waiter, job, priority)
             self.waiters[waiter] = compile
@@ -87,7 +97,7 @@ class InFlight:
         return compile
 
     def submit(self, compile: SharedCompile, attempt: ResolvedJob) -> None:
-        """A fallback is a new submission, with the first submission's claim, rank and account."""
+        """Submits an attempt to the backend. Every attempt has the same claim, rank and account."""
         with self.lock:
             if compile.waiting:
                 deliver, claim = partial(self._deliver, compile), compile.claim
@@ -96,16 +106,17 @@ class InFlight:
                 self._backend.submit(compile.submission)
 
     def withdraw(self, waiter: Waiter) -> tuple[ResolvedJob, Account] | None:
-        """None if the waiter has had its answer."""
+        """Forgets a waiter, and stops its compile if no other waits for it. Returns its job, if that had no answer."""
         unanswered = None
         with self.lock:
             if compile := self.waiters.pop(waiter, None):
                 before = compile.priority
                 job = compile.leave(waiter).job
-                unanswered = job, Account(compile.account.miss) if compile.waiting else compile.account
-                if not compile.waiting:
+                is_shared = compile.waiting or compile.is_answered
+                unanswered = job, Account(compile.account.misses) if is_shared else compile.account
+                if not is_shared:
                     self._close(compile, is_running=True)
-                elif compile.submission and compile.priority != before:
+                elif compile.waiting and compile.submission and compile.priority != before:
                     self._backend.promote(compile.submission, compile.priority)
             while self._awaiting_none and not self.waiters:
                 self._awaiting_none.pop().put(None)
@@ -114,7 +125,7 @@ class InFlight:
         return unanswered
 
     def withdraw_if_waiting(self, waiter: Waiter) -> WaitingJob | None:
-        """None if its compile has begun."""
+        """Withdraws a waiter and returns its job, unless its compile has begun."""
         with self.lock:
             if not (compile := self.waiters.get(waiter)) or not compile.submission or compile.submission.has_run:
                 return None
@@ -122,25 +133,26 @@ class InFlight:
             self.withdraw(waiter)
             return waiting
 
-    def take_submission(self, compile: SharedCompile) -> Submission | None:
-        """No job joins the compile from now on. The caller must withdraw the submission, which releases its claim."""
+    def take_waiters(self, compile: SharedCompile) -> dict[Waiter, WaitingJob]:
+        """Takes the waiters, to be answered before the result is stored. Until then, any job with that key joins."""
         with self.lock:
-            submission, compile.submission = compile.submission, None
-            self._close(compile, is_running=False)
-            return submission
+            if compile.claim and self._joinable.get(compile.identity) is compile:
+                del self._joinable[compile.identity]
+                compile.identity = compile.claim.key
+                self._joinable[compile.identity] = compile
+            return self._take(compile)
 
     def finish(self, compile: SharedCompile) -> dict[Waiter, WaitingJob]:
+        """Ends a compile, which releases its claim, and takes its waiters to be answered."""
         with self.lock:
             self._close(compile, is_running=False)
-            waiting, compile.waiting = compile.waiting, {}
-            self.waiters.update(dict.fromkeys(waiting))
-            return waiting
+            return self._take(compile)
 
     def sharing(self) -> list[ResolvedJob]:
         """The jobs that wait for the compile of an equal job."""
         with self.lock:
             compiles = dict.fromkeys(filter(None, self.waiters.values()))
-            return [each.job for compile in compiles for each in islice(compile.waiting.values(), 1, None)]
+            return [waiting.job for compile in compiles for waiting in islice(compile.waiting.values(), 1, None)]
 
     def wait_for_all(self) -> None:
         done: queue.SimpleQueue[None] = new_queue()
@@ -160,6 +172,11 @@ class InFlight:
                     return
                 self._awaiting_any.append(withdrawn := new_queue())
             take(withdrawn)
+
+    def _take(self, compile: SharedCompile) -> dict[Waiter, WaitingJob]:
+        waiting = {waiter: compile.leave(waiter) for waiter in list(compile.waiting)}
+        self.waiters.update(dict.fromkeys(waiting))
+        return waiting
 
     def _close(self, compile: SharedCompile, *, is_running: bool) -> None:
         if self._joinable.get(compile.identity) is compile:

@@ -6,17 +6,26 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from nvrtcpool_worker.common.wire import Hello
 
 from .._base.records import FrozenMap, public
+from .._base.threads import log
 from .._model.binary import Binary
-from .._model.job import AnyOptions, Job, StrPath
-from .._resolve.link import LinkInput, checked_inputs, resolve_link
+from .._model.job import AnyOptions, Job, JobFields, StrPath
+from .._system.machine import process_cpus
+from .._workers.manager import Manager
+from .._workers.router import Parts, Router
 from .base import BasePool
-from .config import PoolConfig
-from .fallbacks import FallbackOptions
+from .config import FallbackOptions, PoolConfig
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from .._resolve.link import LinkInput
+
+_has_warned_of_affinity = threading.Lock()  # the first thread to take it warns, and keeps it
 
 
 class NvrtcInfo:
@@ -42,8 +51,12 @@ class NvrtcInfo:
 
 
 class PoolWithWorkers(BasePool):
-    def link(self, inputs: Iterable[LinkInput], *, arch: str | int | None = None, options: AnyOptions = ()) -> Binary:
+    """A pool whose workers are on this machine, in this process's care or in a server's."""
+
+    def link(self, inputs: Iterable["LinkInput"], *, arch: str | int | None = None, options: AnyOptions = ()) -> Binary:
         """Links PTX, cubins, LTO IR, fatbins, objects and archives into one cubin. One PTX input is just assembled."""
+        from .._resolve.link import checked_inputs, resolve_link
+
         items = checked_inputs(inputs)
         linked = self._wait_for(None, resolve_link(self._resolver, items, arch, options))
         names = (name for item in items if isinstance(item, Binary) for name in item.lowered_names.items())
@@ -52,31 +65,31 @@ class PoolWithWorkers(BasePool):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """No worker uses the CPU inside this block, and time-outs stand still. Blocks may overlap, on any threads."""
-        settler, process, thread, token = self._settler(), os.getpid(), threading.get_ident(), object()
-        settler.pauses.append(thread)
+        engine, process, thread, token = self._engine(), os.getpid(), threading.get_ident(), object()
+        engine.pausing_threads.append(thread)
         try:
-            settler.engine.backend.pause(token)
+            engine.backend.pause(token)
             yield
         finally:
             if os.getpid() == process:
-                settler.pauses.remove(thread)
-                settler.engine.backend.resume(token)
+                engine.pausing_threads.remove(thread)
+                engine.backend.resume(token)
 
     def warm(self) -> None:
         """Starts all workers now, and waits until they are ready."""
-        self._warm(self._settler().engine.backend.width)
+        self._warm(self._engine().backend.width)
 
     @property
     def nvrtc(self) -> NvrtcInfo:
         self._config.require_nvrtc("the pool has only its packs")
         library = self._resolver.toolkit.library
-        return NvrtcInfo(library, lambda: self._settlers.get().engine.backend.hellos.get(library) or self._warm(1))
+        return NvrtcInfo(library, lambda: self._engines.get().backend.hellos.get(library) or self._warm(1))
 
     def _warm(self, count: int) -> Hello:
         self._config.require_nvrtc("no worker can start")
-        backend = self._settler().engine.backend
+        backend = self._engine().backend
         if not backend.is_warm(count):
-            self._settler().check_can_wait()
+            self._engine().check_can_wait()
             backend.request(partial(backend.warm, count))
         return backend.hellos[self._resolver.toolkit.library]
 
@@ -122,7 +135,27 @@ class Pool(PoolWithWorkers):
             *(workers, arch, options, include_dirs, headers, timeout, memory_limit),
             *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks, packs),
         )
-        super().__init__(config, config.local_backend)
+        super().__init__(config, partial(new_manager, config, config.features.router()))
+
+
+def new_manager(config: PoolConfig, make_router: Callable[[Parts], Router]) -> Manager:
+    """The backend of a `Pool` or of a server. It starts no thread or process until it has a job."""
+    if config.workers:
+        _warn_if_confined(config.workers)
+    resolver, features = config.resolver, config.features
+    cache = features.table.folder.path if features.table else None
+    return Manager(config.width, resolver.toolkit.nvrtc, resolver.limit, make_router, features.gate(), cache)
+
+
+def _warn_if_confined(workers: int) -> None:
+    """Says once that the process's affinity makes workers share CPUs, although the machine has more."""
+    cpus, of_machine = len(process_cpus()), os.cpu_count() or 0
+    if cpus < min(workers, of_machine) and _has_warned_of_affinity.acquire(blocking=False):
+        log.warning(
+            "nvrtcpool's %d workers must share %d of this machine's %d CPUs, since the process's affinity allows no "
+            "more: ask for fewer workers, or widen the affinity (taskset, a cpuset or OMP_PROC_BIND may have set it)",
+            *(workers, cpus, of_machine),
+        )
 
 
 _default: dict[str, Pool] = {}
@@ -134,6 +167,6 @@ def default_pool() -> Pool:
 
 
 @public
-def compile(source_or_job: str | bytes | Job, **fields: Any) -> Binary:
+def compile(source_or_job: str | bytes | Job, **fields: "Unpack[JobFields]") -> Binary:
     """Compiles one job in a process-wide pool that is made on first use."""
     return default_pool().compile(source_or_job, **fields)

@@ -5,10 +5,11 @@ import logging
 import re
 from functools import lru_cache
 
-from nvrtcpool_worker.common import files, printed, wire
+from nvrtcpool_worker.common import printed, wire
 from nvrtcpool_worker.common.flags import after_front_end, parse, spell
+from nvrtcpool_worker.common.paths import in_toolkit
 
-from .._base.errors import ConfigError, Error, NvrtcUnavailable, ToolUnavailable, describe_exit, signal_of
+from .._base.errors import ConfigError, Error, NvrtcUnavailable, ToolUnavailable
 from .._base.records import FrozenMap
 from .._base.threads import log
 from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES
@@ -16,6 +17,7 @@ from .._model.binary import Binary
 from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout, FlagRefused
 from .._model.job import Job
 from .._resolve.resolver import ResolvedJob
+from .._system.exits import describe_exit, signal_of
 from .._workers.submission import Cause, Death, Reply
 from . import advice
 from .reproducer import Reproducer
@@ -66,7 +68,7 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
             return ConfigError(advice.ptx_too_new(isa, newest))
     own_headers = None
     if isinstance(request := job.request, wire.Compile) and result.read is not None:
-        own = (path for path in result.read if not files.in_toolkit(path, request.toolkit_dirs))
+        own = (path for path in result.read if not in_toolkit(path, request.toolkit_dirs))
         own_headers = tuple(path for path in own if path not in request.headers)
     return Binary(
         **outputs,

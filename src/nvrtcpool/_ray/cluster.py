@@ -20,7 +20,7 @@ from .._base.threads import log
 from .._model.outcomes import Stats
 from .._pool.config import PoolConfig
 from .._workers.backend import Backend
-from .._workers.submission import QUEUED, RUNNING, Jobs, Submission
+from .._workers.submission import QUEUED, RUNNING, Submission
 from .node import Introduction, Node, NodeReply, files_unavailable, fingerprint
 from .shipping import Shipment, Shipper, as_found_here
 
@@ -54,7 +54,7 @@ class Cluster(Backend):
     watches_descriptors = False
 
     def __init__(self, config: PoolConfig) -> None:
-        super().__init__(1, Jobs())
+        super().__init__(1)
         self._config, self._toolkit = config, config.resolver.toolkit
         self._members: dict[str, _Member] = {}
         self._refused: dict[str, str] = {}
@@ -81,7 +81,7 @@ class Cluster(Backend):
             if time.monotonic() >= self._next_refresh:
                 self._refresh_nodes()
             self._dispatch()
-        self._jobs.deliver()
+        self.jobs.deliver()
         return max(self._next_refresh - time.monotonic(), 0)
 
     def _failure(self, exception: BaseException) -> Error:
@@ -117,15 +117,15 @@ class Cluster(Backend):
             self._start_actor(nodes[node_id], min(cpus, self._config.workers or cpus))
 
         error: Error | None = None
-        if not self._jobs.queue or self._ready():
+        if not self.jobs.queue or self._ready():
             self._last_served = now
         elif nodes and nodes.keys() <= self._refused.keys():
             error = NvrtcUnavailable("\n".join(["no node can be used:", *map(self._refused.__getitem__, nodes)]))
         elif now - self._last_served > _NO_NODE_SECONDS:
             error = WorkerStartError(f"no Ray node has had a free CPU for {_NO_NODE_SECONDS:g} s: add one")
         if error:
-            for job in self._jobs.queue:
-                self._jobs.end(job, error)
+            for job in self.jobs.queue:
+                self.jobs.end(job, error)
 
     def _start_actor(self, node: dict[str, Any], width: int) -> None:
         here = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -171,10 +171,10 @@ class Cluster(Backend):
         for job in calls:
             job.false_starts += 1
             if job.false_starts < _MAX_LOSSES:
-                self._jobs.move(job, QUEUED)
+                self.jobs.move(job, QUEUED)
             else:
                 message = f"{_MAX_LOSSES} nodes were lost under {job.job.name}, the last {member.name}"
-                self._jobs.end(job, WorkerStartError(message))
+                self.jobs.end(job, WorkerStartError(message))
 
     # Jobs.
 
@@ -187,25 +187,25 @@ class Cluster(Backend):
 
     def _dispatch(self) -> None:
         while ready := sorted(self._ready(), key=lambda member: member.load):
-            if not self._jobs.queue:
+            if not self.jobs.queue:
                 if ready[0].load >= 1 or ready[-1].load <= 1:
                     return
                 # A job that waits on a full node, perhaps behind a hang, moves to a core that has run out of work.
                 job, call = ready[-1].calls.popitem()
                 ray.cancel(call)
-                self._jobs.move(job, QUEUED)
+                self.jobs.move(job, QUEUED)
             if ready[0].load >= _JOBS_A_WORKER:
                 return
-            self._send(ready[0], self._jobs.queue.heads()[0])
+            self._send(ready[0], self.jobs.queue.heads()[0])
 
     def _send(self, member: _Member, job: Submission) -> None:
         request = job.job.request
         assert isinstance(request, wire.Compile)
-        self._jobs.move(job, RUNNING, member)
+        self.jobs.move(job, RUNNING, member)
         try:
             shipment = self._shipper.shipment(request)
         except (OSError, ConfigError) as error:
-            self._jobs.end(job, files_unavailable(f"cannot collect the headers of {request.name}: {error}"))
+            self.jobs.end(job, files_unavailable(f"cannot collect the headers of {request.name}: {error}"))
             return
         if shipment.key not in member.trees:
             new = {digest: text for digest, text in shipment.contents.items() if digest not in member.contents}
@@ -235,6 +235,6 @@ class Cluster(Backend):
                 return
         del member.calls[job]
         if wanted and self._shipper.add_file(shipment, wanted):
-            self._jobs.move(job, QUEUED)
+            self.jobs.move(job, QUEUED)
         else:
-            self._jobs.end(job, reply)
+            self.jobs.end(job, reply)

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nvrtcpool_worker.common import files, printed, wire
+from nvrtcpool_worker.common.paths import library_files
 
 from .._base.errors import Error, NvrtcUnavailable
 from .._cache import is_worth_keeping
 from .._cache.libraries import digests_of
 from .._cache.roots import paths_in
+from .._checkpoints.router import CheckpointRouter
 from .._cuda.toolkit import Toolkit, find_toolkit, header_version
 from .._headers.copy import Copy, check_can_be_copied
 from .._headers.relocated import RelocatedTree, with_label
@@ -49,7 +51,7 @@ def fingerprint(toolkit: Toolkit) -> object:
     Other libraries may keep their headers in the same folders, and a node need not have those. So the rest is compared
     job by job, as far as it is read.
     """
-    library = digests_of(files.library_files(toolkit.library))
+    library = digests_of(library_files(toolkit.library))
     cccl = [
         sorted(
             (str(path.relative_to(folder)), files.look(str(path))[0])
@@ -83,7 +85,7 @@ class Node:
         try:
             is_here = os.path.isfile(library) and not os.environ.get("NVRTC_PATH")
             self._toolkit = find_toolkit(library if is_here else None)
-            self._manager = Manager(workers, self._toolkit.nvrtc, MemoryLimit.parse(memory_limit), None)
+            self._manager = Manager(workers, self._toolkit.nvrtc, MemoryLimit.parse(memory_limit), CheckpointRouter)
             self._manager.request(partial(self._manager.warm, 1))
         except Error as error:
             return error

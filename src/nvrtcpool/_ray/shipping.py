@@ -9,6 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from nvrtcpool_worker.common import files, scanner, wire
+from nvrtcpool_worker.common.paths import in_toolkit
 
 from .._headers import snapshot
 from .._headers.trees import paths_with, surroundings
@@ -88,14 +89,14 @@ def as_found_here(result: wire.Result, job: ResolvedJob) -> tuple[wire.Result, s
         return result, None
     here = tuple((path, *files.look_again(os.path.join(request.directory, path), digest)) for path, digest, _ in listed)
     for (path, theirs, _), (_, ours, _) in zip(listed, here, strict=True):
-        if ours != theirs and files.is_contents(ours) and files.in_toolkit(path, request.toolkit_dirs):
+        if ours != theirs and files.is_contents(ours) and in_toolkit(path, request.toolkit_dirs):
             return result._replace(dependencies=None), path
 
     # A fallback's earlier attempts may have read other headers than those that were sent now.
     may_keep = request.track and not (request.failed and scanner.may_read_own_files(request))
     if job.for_pack:  # it may have been compiled among copies, which are not here
         return result._replace(dependencies=listed if may_keep else None), None
-    own = [item for item in listed if not files.in_toolkit(item[0], request.toolkit_dirs)]
+    own = [item for item in listed if not in_toolkit(item[0], request.toolkit_dirs)]
     is_same = [item[1] for item in here] == [item[1] for item in listed] and files.unchanged(own, request.directory)
     return result._replace(dependencies=here if may_keep and is_same else None), None
 

@@ -11,13 +11,13 @@ from nvrtcpool_worker.common.wire import Compile, pack
 
 from .._base.errors import ConfigError
 from .._base.files import write_atomically
+from .._base.paths import absolute
 from .._base.text import labelled
-from .._system.machine import absolute
 
 
 def with_relative_includes(headers: dict[str, bytes]) -> dict[str, bytes]:
-    """NVRTC matches an operand with the names of in-memory headers letter by letter, so we spell each out."""
-    return _with_relative_includes(tuple(headers.items())) if len(headers) > 1 else headers
+    """Spells out each relative include of an in-memory header, since NVRTC compares the names letter by letter."""
+    return _with_relative_includes(tuple(headers.items()))
 
 
 @lru_cache(maxsize=8)

@@ -10,14 +10,13 @@ from nvrtcpool_worker.common.flag_table import LINK
 from nvrtcpool_worker.common.flags import parse
 from nvrtcpool_worker.common.wire import Link
 
-from .._base.arch import NATIVE, real
+from .._base.arch import real
 from .._base.errors import ConfigError
 from .._base.text import MAX_TEXT_BYTES
-from .._cuda import devices
 from .._model.binary import Binary
 from .._model.job import AnyOptions, checked_options
 from .link_flags import Input, linker_flags
-from .resolver import ResolvedJob, Resolver, check_words, given
+from .resolver import ResolvedJob, Resolver, check_words, given, or_native
 from .settings import agreed_arch, lane
 
 LinkInput = Binary | bytes | str | os.PathLike[str]
@@ -48,8 +47,7 @@ def resolve_link(resolver: Resolver, items: list[LinkInput], arch: object, optio
     settings = resolver.settings(arch, options)
     named = agreed_arch(arch, given(options))
     of_inputs = {real(item.arch) for item in items if isinstance(item, Binary)}
-    target = named or (of_inputs.pop() if len(of_inputs) == 1 else settings.arch) or NATIVE
-    target = devices.gpu(0).arch if target == NATIVE else target
+    target = or_native(named or (of_inputs.pop() if len(of_inputs) == 1 else settings.arch))
 
     compiled = [
         Input(index, kind, parse(item._flags))
@@ -64,8 +62,7 @@ def resolve_link(resolver: Resolver, items: list[LinkInput], arch: object, optio
     check_words(tuple(flags))
     settings = settings._replace(flags=tuple(flags[1:]), lane=lane(parse(flags), LINK))
     request = Link(resolver.toolkit.linker(), parts, tuple(flags), resolver.toolkit.device_runtime())
-    toolkit = resolver.toolkit.under(os.environ)
-    return ResolvedJob(request, target, resolver.timeout, settings, toolkit, log_files=resolver.log_files)
+    return resolver.complete(request, target, settings)
 
 
 def _part(item: Any, index: int) -> tuple[str, bytes]:

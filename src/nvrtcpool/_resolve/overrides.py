@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
+from nvrtcpool_worker.common.flag_table import TO_PTXAS
 from nvrtcpool_worker.common.flags import Flag, parse, read_ptxas, split_list
 
 from .._base.errors import ConfigError
 from .._base.text import TRUTH
-from .._model.options import PTXAS, spell_field
 
 # In the order in which `Options` spells them, so that a typed option and an equal override give the same flags.
 _VALUES: dict[str, Mapping[str, Any]] = {
@@ -23,13 +23,17 @@ def variable(setting: str) -> str:
     return f"NVRTCPOOL_{setting.upper()}"
 
 
+VARIABLES = tuple(map(variable, _VALUES))
+
+
 @cache
 def overrides() -> Mapping[str, Any]:
-    """Read once a process."""
+    """The overrides in our own environment, which is read once in each process."""
     return read(os.environ)
 
 
 def read(environment: Mapping[str, str]) -> dict[str, Any]:
+    """The value of each setting that an environment overrides. Raises ConfigError."""
     found = {}
     for setting, values in _VALUES.items():
         if text := environment.get(variable(setting)):
@@ -40,8 +44,11 @@ def read(environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def apply(flags: list[Flag], settings: Mapping[str, Any]) -> list[Flag]:
+    """Replaces the flags that the overrides decide."""
     if not settings:
         return flags
+    from .._model.options import spell_field
+
     flags = [each for flag in flags for each in without_lists(flag)]
     debugging = settings.get("optimization") == "debug"
     flags = [flag for flag in flags if flag.facts.sets not in settings and not (debugging and flag.name == "dopt")]
@@ -56,17 +63,17 @@ def apply(flags: list[Flag], settings: Mapping[str, Any]) -> list[Flag]:
 
 
 def without_lists(flag: Flag) -> Iterator[Flag]:
-    """Opens `-Xptxas=-O3,-v`, as nvcc's users write it."""
+    """Splits a list such as `-Xptxas=-O3,-v`, which nvcc's users write, into single flags."""
     written = flag.words[-1] if len(flag.words) > 1 else flag.words[0].partition("=")[2]
     items = split_list(written.strip())
     if flag.name.startswith("ptxas:") and len(items) > 1:
-        yield from (Flag(*read_ptxas(item), (PTXAS + item,)) for item in items)
+        yield from (Flag(*read_ptxas(item), (TO_PTXAS + item,)) for item in items)
     else:
         yield flag
 
 
 def _without_refused_pairs(flags: list[Flag]) -> list[Flag]:
-    """ptxas ignores the second of each of these pairs with a warning, and the job may have made warnings errors."""
+    """Drops a flag that ptxas would ignore with a warning, if the job has made warnings errors."""
     names, ignored = {flag.name for flag in flags}, set()
     if "ptxas:warning-as-error" in names:
         if names & {"device-debug", "ptxas:device-debug"}:

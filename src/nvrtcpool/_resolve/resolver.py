@@ -7,6 +7,7 @@ import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
 from nvrtcpool_worker.common.environment import recorded_path
 from nvrtcpool_worker.common.wire import Compile, Link
@@ -14,16 +15,14 @@ from nvrtcpool_worker.common.wire import Compile, Link
 from .._base.arch import NATIVE
 from .._base.errors import ConfigError
 from .._base.text import MAX_TEXT_BYTES, for_nvrtc, macro_text
-from .._cuda import devices
 from .._cuda.toolkit import Toolkit
 from .._model.job import DEFAULT_NAME, AnyOptions, Job
-from .._model.options import Options
-from .headers import with_kept_sources, with_relative_includes
 from .memory import MemoryLimit
 from .settings import Given, Settings, agreed_arch, merge
 
 MAX_WORDS = 100_000  # flags, name expressions and headers
 MAX_WORD_BYTES = 16 << 20
+KEEP_SOURCES = "NVRTCPOOL_KEEP_SOURCES"
 DEFAULT_ARCH = "the default architecture"  # of a program under `run` that names none
 
 Fallbacks = tuple[tuple[str, ...], ...]  # the flags of each fallback
@@ -34,6 +33,8 @@ _merge = lru_cache(maxsize=1024)(merge)
 
 @dataclass(frozen=True, slots=True)
 class ResolvedJob:
+    """A job as it travels through a pool. Nothing in it depends on the caller's state any more."""
+
     request: Compile | Link
     arch: str
     timeout: float
@@ -44,6 +45,7 @@ class ResolvedJob:
     client: int = 0  # in a server, whose job it is
     log_files: tuple[str, ...] = ()  # the job logs that get its line
     for_pack: bool = False  # its result should list its dependencies, even if it is a hit or comes from a server
+    answer_first: bool = False  # its result is stored only after the answer, which its program is waiting for
     submitted: float = field(default_factory=time.time)
 
     @property
@@ -64,6 +66,8 @@ class ResolvedJob:
 
 
 class Resolver:
+    """Merges jobs with one pool's arguments. Every `ResolvedJob` is made in `complete`."""
+
     def __init__(
         self,
         defaults: Job,
@@ -83,49 +87,86 @@ class Resolver:
         self._include_dirs = defaults.include_dirs
         self._std_headers = defaults.std_headers
         self._headers = _encode_headers(defaults.headers)
-        self._accelerate, self.track, self.fallbacks = bool(accelerate), track, fallbacks
+        self.accelerate, self.track, self.fallbacks = bool(accelerate), track, fallbacks
         check_words(self.settings(None, ()).flags)  # a bad override, too, is best heard of when the pool is made
 
     def settings(self, arch: object, options: AnyOptions, include_dirs: object = ()) -> Settings:
+        """A job's options, merged with the pool's and with the environment's."""
         arch = arch if arch is None else str(arch)
         return _merge(arch, given(options), include_dirs, self._options, self._include_dirs, self._arch)
 
     def resolve(self, job: Job, arch: str | None = None) -> ResolvedJob:
-        """`arch` overrules the architecture of the job and of the pool."""
-        if len(job.source) + sum(map(len, job.headers.values())) > MAX_TEXT_BYTES:
-            raise ConfigError(f"the source and headers of {job.name} are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        """Resolves a user's job. `arch` overrules the architecture of the job and of the pool."""
+        check_size(job.source, job.headers, job.name)
         if isinstance(job.options, tuple):
             check_words(job.options)
         settings = self.settings(job.arch, job.options, job.include_dirs)
-        arch = arch or (settings.arch if settings.arch and settings.arch != NATIVE else devices.gpu(0).arch)
+        arch = arch or or_native(settings.arch)
         flags = (f"--gpu-architecture={arch}", *settings.flags, *(_define(*item) for item in job.defines.items()))
         headers = self._headers | _encode_headers(job.headers) if job.headers else self._headers
         name, std_headers = _name(job), bool(self._std_headers if job.std_headers is None else job.std_headers)
         check_words((name, *flags, *job.name_expressions, *headers))
-        request = Compile(
-            for_nvrtc(job.source, name),
-            name,
-            with_relative_includes(headers),
-            tuple(job.name_expressions),
-            flags,
-            self.toolkit.folders(std_headers),
-            recorded_path(_working_directory(), os.environ) if settings.records_paths else _working_directory(),
-            self._accelerate,
-            self.track and settings.cacheable,
-            time.time_ns(),
-            std_headers=std_headers,
-            pch=settings.asks_for_pch and self._accelerate,
-        )
-        if settings.has_lines and (folder := os.environ.get("NVRTCPOOL_KEEP_SOURCES")):
-            request = with_kept_sources(request, folder)
-        timeout = self.timeout if job.timeout is None else float(job.timeout)
-        toolkit = self.toolkit.under(os.environ)
+        if len(headers) > 1:
+            from .headers import with_relative_includes
+
+            headers = with_relative_includes(headers)
+        texts = for_nvrtc(job.source, name), name, headers, tuple(job.name_expressions)
+        folders = self.toolkit.folders(std_headers), _working_directory()
+        request = Compile(*texts, flags, *folders, self.accelerate, std_headers=std_headers)
+        return self.complete(request, arch, settings, timeout=job.timeout)
+
+    def complete(
+        self,
+        request: Compile | Link,
+        arch: str,
+        settings: Settings,
+        *,
+        timeout: float | None = None,
+        toolkit: Toolkit | None = None,
+        environment: Mapping[str, str] = os.environ,
+        **fields: Any,
+    ) -> ResolvedJob:
+        """Resolves a request whose flags have been merged, by adding what follows from them and from the environment.
+
+        The keywords, which include the other `fields` of a `ResolvedJob`, are the pool's own unless they are given.
+        """
+        usual: dict[str, Any] = {"memory_limit": self.limit, "log_files": self.log_files}
+        if isinstance(request, Compile):
+            usual["fallbacks"] = self.fallbacks
+            request = request._replace(
+                directory=recorded_path(request.directory, environment)
+                if settings.records_paths
+                else request.directory,
+                track=(self.track or fields.get("for_pack", False)) and settings.cacheable,
+                submitted_ns=time.time_ns(),
+                pch=settings.asks_for_pch and request.accelerate,
+            )
+            if settings.has_lines and (folder := environment.get(KEEP_SOURCES)):
+                from .headers import with_kept_sources
+
+                request = with_kept_sources(request, folder)
+        seconds = self.timeout if timeout is None else float(timeout)
         return ResolvedJob(
-            request, arch, timeout, settings, toolkit, self.fallbacks, self.limit, log_files=self.log_files
+            request, arch, seconds, settings, (toolkit or self.toolkit).under(environment), **usual | fields
         )
+
+
+def or_native(arch: str | None) -> str:
+    """The architecture, or that of the first GPU if none is named."""
+    if arch and arch != NATIVE:
+        return arch
+    from .._cuda import devices
+
+    return devices.gpu(0).arch
+
+
+def check_size(source: str | bytes, headers: Mapping[str, str | bytes], name: str) -> None:
+    if len(source) + sum(map(len, headers.values())) > MAX_TEXT_BYTES:
+        raise ConfigError(f"the source and headers of {name} are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
 
 
 def check_words(words: tuple[str, ...]) -> None:
+    """Raises ConfigError unless NVRTC can be given these flags and names as they are."""
     if len(words) > MAX_WORDS or sum(map(len, words)) > MAX_WORD_BYTES:
         raise ConfigError(
             f"the options, defines and names are over the limit of {MAX_WORDS:,} items or {MAX_WORD_BYTES >> 20} MiB"
@@ -139,7 +180,12 @@ def check_words(words: tuple[str, ...]) -> None:
 
 
 def given(options: AnyOptions) -> Given:
-    if isinstance(options, (tuple, Options)):
+    """Options in a form that can be hashed, so that their merging can be remembered."""
+    if isinstance(options, tuple):
+        return options
+    from .._model.options import Options
+
+    if isinstance(options, Options):
         return options
     try:
         return tuple(map(os.fsdecode, options.as_bytes("nvrtc")))  # type: ignore[union-attr]
@@ -148,7 +194,7 @@ def given(options: AnyOptions) -> Given:
 
 
 def _name(job: Job) -> str:
-    """`ProgramOptions` carries a name too."""
+    """The job's own name, or else the name that its `ProgramOptions` carry."""
     name = job.name if job.name != DEFAULT_NAME else getattr(job.options, "name", None)
     return name if name and name != "default_program" else job.name
 

@@ -1,22 +1,27 @@
 """Merges a job's options with its pool's and the environment's, and says what the resulting flags mean for the pool."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from nvrtcpool_worker.common.flag_table import CACHE, WORKER
+from nvrtcpool_worker.common.flag_table import CACHE, LEVEL_OF_OFAST, WORKER
 from nvrtcpool_worker.common.flags import Flag, parse, spell, values
+from nvrtcpool_worker.common.wire import Reason
 
 from .._base.arch import normalise
 from .._base.errors import ConfigError
-from .._model.options import FIELDS, LEVEL_OF_OFAST, Options, is_boolean, spell_field
 from . import overrides
 
-Given = tuple[str, ...] | Options
+if TYPE_CHECKING:
+    from .._model.options import Options
+
+Given: TypeAlias = "tuple[str, ...] | Options"
 
 _LEVEL = "ptxas:opt-level"
 
 
 class Settings(NamedTuple):
+    """A job's merged flags, and what the pool has to know about them."""
+
     arch: str | None  # still "native", or None, if it is to come from the GPU
     flags: tuple[str, ...]  # without the architecture
     lane: str
@@ -26,12 +31,13 @@ class Settings(NamedTuple):
     ptx_version: int | None
     log_level: int
     asks_for_pch: bool = False
-    why_uncacheable: str = ""  # if no flag is to blame
+    why_uncacheable: Reason | None = None  # if no flag is to blame
 
 
 def merge(
     arch: object, job: Given, include_dirs: Sequence[str], pool: Given, pool_dirs: Sequence[str], pool_arch: str | None
 ) -> Settings:
+    """Merges the flags of a job and of its pool. The job's win over the pool's, and the environment's over both."""
     own, shared = parse_options(job), parse_options(pool)
     shared = overruled(shared, [*own, *switched_off(job)])
     flags = [flag for flag in shared if flag.name != "include-path"] + own
@@ -39,7 +45,7 @@ def merge(
     flags += _includes(include_dirs) + [flag for flag in shared if flag.name == "include-path"] + _includes(pool_dirs)
     flags, asks_for_pch = without_automatic_pch(flags)
 
-    typed = [options for options in (job, pool) if isinstance(options, Options)]
+    typed = [options for options in (job, pool) if not isinstance(options, tuple)]
     return settings_of(flags)._replace(
         arch=agreed_arch(arch, job) or pool_arch,
         ptx_version=next((each.ptx_version for each in typed if each.ptx_version), None),
@@ -49,7 +55,7 @@ def merge(
 
 
 def read_merged(words: Iterable[str], overridden: Mapping[str, Any]) -> tuple[list[Flag], Settings]:
-    """For flags that were merged elsewhere, by a server's client or by a pack's builder. They keep the architecture."""
+    """Reads flags that a server's client or a pack's builder has merged. The flags keep their architecture."""
     flags, asks_for_pch = without_automatic_pch(parse(words))
     flags = overrides.apply(flags, overridden)
     settings = settings_of([flag for flag in flags if flag.name != "gpu-architecture"])
@@ -73,7 +79,7 @@ def contradicts(one: Flag, other: Flag) -> bool:
 
 
 def _ptxas_level(flag: Flag) -> str | None:
-    """ptxas accepts a level beside -G or --Ofast-compile only if that flag implies the same level."""
+    """The level of optimisation that a flag gives ptxas, which refuses a second flag with another level."""
     if flag.name == _LEVEL:
         return flag.value
     implied = 0 if flag.name.endswith("device-debug") else LEVEL_OF_OFAST.get(flag.value)
@@ -94,7 +100,7 @@ def settings_of(flags: Sequence[Flag]) -> Settings:
 
 
 def lane(flags: Sequence[Flag], safety: str = WORKER) -> str:
-    """Jobs share a worker only if their lanes are equal, because some flags change what it makes of later jobs.
+    """Names the flags that change what a worker makes of later jobs. Jobs share a worker only if these are equal.
 
     A precompiled header serves only the process that made it, so all jobs that name such a header share a lane.
     """
@@ -108,10 +114,11 @@ def lane(flags: Sequence[Flag], safety: str = WORKER) -> str:
 
 
 def agreed_arch(arch: object, options: Given) -> str | None:
+    """The architecture that the argument and the options name, if any. Raises ConfigError if they name two."""
     named = [
         arch,
         *values(parse_options(options), "gpu-architecture"),
-        options.arch if isinstance(options, Options) else None,
+        None if isinstance(options, tuple) else options.arch,
     ]
     distinct = list(dict.fromkeys(normalise(each) for each in named if each is not None))
     if len(distinct) > 1:
@@ -122,14 +129,14 @@ def agreed_arch(arch: object, options: Given) -> str | None:
 
 
 def without_automatic_pch(flags: list[Flag]) -> tuple[list[Flag], bool]:
-    """The other flags, and whether `--pch` was there. NVRTC's precompiled headers can change a binary's bytes."""
+    """Takes `--pch` out, since NVRTC's precompiled headers can change a binary's bytes. Says whether it was there."""
     explicit = any(flag.facts.pch == "file" for flag in flags)
     others = [flag for flag in flags if flag.name != "pch" and (explicit or flag.facts.pch != "setting")]
     return others, not explicit and any(flag.name == "pch" for flag in flags)
 
 
 def parse_options(options: Given) -> list[Flag]:
-    return parse(options.flags() if isinstance(options, Options) else options)
+    return parse(options if isinstance(options, tuple) else options.flags())
 
 
 def _includes(folders: Iterable[str]) -> list[Flag]:
@@ -138,7 +145,4 @@ def _includes(folders: Iterable[str]) -> list[Flag]:
 
 def switched_off(options: Given) -> list[Flag]:
     """The switches that typed options set to False. They have no flag to say so, yet they overrule the pool's."""
-    if not isinstance(options, Options):
-        return []
-    off = [name for name in FIELDS if is_boolean(name) and getattr(options, name) is False]
-    return parse(word for name in off for word in spell_field(name, True))
+    return [] if isinstance(options, tuple) else parse(options._switched_off())

@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import NamedTuple
 
-from nvrtcpool_worker.common.files import library_files, temporary_folder
+from nvrtcpool_worker.common.paths import library_files, temporary_folder
 
 from .._base.errors import ToolUnavailable
-from .._base.threads import log, survive
+from .._base.threads import survive
 from .._cache.libraries import digests_of
 from .._cuda.toolkit import libraries_at_hand
 from .._joblog import writer
@@ -52,8 +52,6 @@ def with_server(words: Sequence[str], path: Path, *, counted: bool) -> Finished:
     overrides()  # a bad one is best heard of now
     # The connection keeps the server from finding itself idle.
     with greeted(str(path.absolute())) as (connection, hello), _watching_for_nvrtc(counted) as unloaded:
-        if writer.configured_log() and "log" not in hello:
-            log.warning("nvrtcpool: the server on %s is of a release that writes no log: start it again", path)
 
         def counts(otherwise: Stats) -> Stats:
             with suppress(OSError, ProtocolError):
@@ -77,9 +75,9 @@ def _serve(command: Command, config: PoolConfig, listener: socket.socket) -> tup
     except (OSError, RuntimeError):  # the command has started, and can compile for itself
         listener.close()
         return command.wait(), Stats()
-    if config.table or config.packs:
+    if config.features.table or config.features.packs:
         with suppress(RuntimeError):
-            threading.Thread(target=_hash_libraries, args=[config.keys.cache], daemon=True).start()
+            threading.Thread(target=_hash_libraries, args=[config.features.keys.cache], daemon=True).start()
     status, counts = command.wait(), server.engine.stats()
     server.stop()
     thread.join()

@@ -8,11 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import nvrtcpool_shim
-from nvrtcpool_worker.common.files import digest_of, temporary_folder
+from nvrtcpool_worker.common.files import digest_of
+from nvrtcpool_worker.common.paths import temporary_folder
 
 from .._base.errors import ToolUnavailable
-from .._base.files import PROGRAMS, trusted_folder, write_atomically
-from .._system.machine import cache_folder, kernel_user
+from .._base.files import PROGRAMS, cache_folder, trusted_folder, write_atomically
+from .._system.machine import kernel_user
 
 _SOURCES = sorted(Path(nvrtcpool_shim.__file__).parent.glob("*.[ch]"))
 

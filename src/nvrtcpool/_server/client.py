@@ -3,31 +3,49 @@
 import dataclasses
 import os
 import select
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._base.errors import ConfigError, Error, WorkerStartError
 from .._base.loop import Respond
-from .._model.job import Job, StrPath
-from .._model.outcomes import Outcome, Stats
-from .._pool.config import PoolConfig
+from .._model.job import AnyOptions, StrPath
+from .._model.outcomes import Stats
+from .._pool.config import FallbackOptions, PoolConfig
 from .._pool.local import PoolWithWorkers
 from .._system import per_process
 from .._workers.backend import Backend
-from .._workers.submission import RUNNING, Jobs, Submission
+from .._workers.submission import RUNNING, Submission
 from . import frames, messages
 from .connection import Connection
-from .dial import dial, greeted
+from .dial import check_release, dial, greeted
 from .frames import Message, ProtocolError
 
-_DEFAULTS = ("arch", "options", "include_dirs", "headers", "timeout", "accelerate", "std_headers", "fallbacks")
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
-def connect(address: StrPath | None = None, **defaults: Any) -> "ConnectedPool":
+class JobDefaults(TypedDict, total=False):
+    """The arguments of `Pool` that describe jobs."""
+
+    arch: str | int | None
+    options: AnyOptions
+    include_dirs: Sequence[StrPath]
+    headers: Mapping[str, str | bytes] | None
+    timeout: float | None
+    accelerate: bool
+    std_headers: bool
+    fallbacks: FallbackOptions
+
+
+_DEFAULTS = tuple(JobDefaults.__annotations__)
+
+
+def connect(address: StrPath | None = None, **defaults: "Unpack[JobDefaults]") -> "ConnectedPool":
     """A pool whose jobs run in a server (`nvrtcpool serve`). Closing it leaves the server running.
 
     Args:
@@ -42,7 +60,7 @@ def connect(address: StrPath | None = None, **defaults: Any) -> "ConnectedPool":
     if not (path := address or os.environ.get("NVRTCPOOL_SERVER")):
         raise ConfigError("connect needs the path of the server's socket, as its argument or in NVRTCPOOL_SERVER")
     with greeted(path := os.path.abspath(path)) as (_, hello):
-        return ConnectedPool(path, hello, defaults)
+        return ConnectedPool(path, hello, {**defaults})
 
 
 class ConnectedPool(PoolWithWorkers):
@@ -57,15 +75,7 @@ class ConnectedPool(PoolWithWorkers):
         if config.resolver.log_files == (hello.text("log", ""),):  # the server writes our lines, even if we are killed
             config.resolver.log_files = ()
         super().__init__(config, partial(Remote, path, hello.number("workers", int), library))
-        self._tells_dependencies = "dependencies" in hello
         self.stats()  # which connects: a server must not find itself idle under an open pool
-
-    def pack(
-        self, jobs: Iterable[str | bytes | Job], path: StrPath, *, archs: Iterable[str | int] | None = None
-    ) -> list[Outcome]:
-        if not self._tells_dependencies:
-            raise ConfigError("the server is of a release that cannot build packs: start it again")
-        return super().pack(jobs, path, archs=archs)
 
 
 class Remote(Backend):
@@ -75,14 +85,14 @@ class Remote(Backend):
     runs_fallbacks = True
 
     def __init__(self, path: str, width: int, library: str) -> None:
-        super().__init__(width, Jobs())
+        super().__init__(width)
         self._path, self._library = path, library
         self._connection: Connection | None = None
         self._awaited: dict[int, Submission | Respond[Message]] = {}
         self._last_stats = Stats()
 
     def submit(self, submission: Submission) -> None:
-        submission.account.miss = "the server did not say"
+        submission.account.misses = (WhyMissed.UNANSWERED(),)
         super().submit(submission)
 
     def stats(self) -> Stats:
@@ -104,7 +114,7 @@ class Remote(Backend):
             respond(None)
 
     def _accept(self, job: Submission) -> None:
-        self._jobs.move(job, RUNNING)
+        self.jobs.move(job, RUNNING)
         kind = "link" if isinstance(job.job.request, wire.Link) else "compile"
         job.at = self._send(kind, messages.submission_fields(job), job)
 
@@ -129,7 +139,7 @@ class Remote(Backend):
         if self._connection:
             wanted = select.POLLIN | select.POLLOUT * bool(self._connection.unsent)
             self.watch(self._connection.socket.fileno(), wanted, self._exchange)
-        self._jobs.deliver()
+        self.jobs.deliver()
 
     def _exchange(self, event: int) -> None:
         if self._connection is None:
@@ -137,7 +147,8 @@ class Remote(Backend):
         try:
             self._connection.flush()
             for message in self._connection.receive() if event & ~select.POLLOUT else ():
-                if message.kind == "hello":
+                if message.kind == "hello":  # of a server that may have been started since `connect`
+                    check_release(message, self._path)
                     continue
                 if message.kind != "reply":
                     raise ProtocolError(message.text("error", "it sent no reply"))
@@ -145,12 +156,14 @@ class Remote(Backend):
                     self.hellos[self._library] = hello
                 if isinstance(waiter := self._awaited.get(number := message.number("id", int)), Submission):
                     messages.read_account(message, waiter.account)
-                    self._jobs.end(waiter, messages.read_reply(message))
+                    self.jobs.end(waiter, messages.read_reply(message))
                 elif waiter:
                     waiter(messages.read_error(message) if "error" in message else message)
                 self._awaited.pop(number, None)
         except (OSError, ProtocolError) as error:
             self._disconnect(WorkerStartError(f"the server on {self._path} was lost ({error}): start it again"))
+        except WorkerStartError as error:
+            self._disconnect(error)
 
     def _disconnect(self, error: Error, *, fail_jobs: bool = True) -> None:
         if self._connection:
@@ -160,8 +173,8 @@ class Remote(Backend):
         for waiter in awaited.values():
             if not isinstance(waiter, Submission):
                 waiter(error)
-        for job in list(self._jobs.unfinished) if fail_jobs else ():
-            self._jobs.end(job, error)
+        for job in list(self.jobs.unfinished) if fail_jobs else ():
+            self.jobs.end(job, error)
 
     def _finish(self) -> None:
         self._disconnect(self.why_closed(), fail_jobs=False)

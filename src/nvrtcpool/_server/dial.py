@@ -4,6 +4,7 @@ import _socket  # gevent replaces `socket`
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from .. import __version__
 from .._base.errors import WorkerStartError
 from .._base.room import with_room
 from .._system import per_process
@@ -38,9 +39,18 @@ def greeted(path: str) -> Iterator[tuple[Connection, Message]]:
         connection.socket.settimeout(_ANSWER_SECONDS)
         with _talking_to(path):
             hello = _receive(connection, "hello")
+        check_release(hello, path)
         yield connection, hello
     finally:
         per_process.close(connection.socket.detach())
+
+
+def check_release(hello: Message, path: str) -> None:
+    """Raises WorkerStartError if the server runs another release, as one does that was started before an upgrade."""
+    if hello.text("release", "") != __version__:
+        raise WorkerStartError(
+            f"the server on {path} runs another release of nvrtcpool than this one, {__version__}: restart it"
+        )
 
 
 def ask(connection: Connection, kind: str, fields: Iterable[tuple[str, object]] = ()) -> Message:

@@ -1,26 +1,23 @@
 """A client's job as the server sees it. The client has merged its options, but perhaps not its overrides."""
 
 import os
-import time
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
 from nvrtcpool_worker.common import wire
-from nvrtcpool_worker.common.environment import recorded_path
-from nvrtcpool_worker.common.files import identity
 from nvrtcpool_worker.common.flag_table import LINK
 from nvrtcpool_worker.common.flags import spell, values
+from nvrtcpool_worker.common.paths import identity
 
 from .._base.errors import ConfigError, Error
-from .._base.text import MAX_TEXT_BYTES
 from .._cuda.toolkit import Library, Toolkit
-from .._joblog import writer
 from .._pool.config import PoolConfig
 from .._pool.fallbacks import checked_fallbacks
+from .._pool.features import LOG_VARIABLE
 from .._pool.results import fallback_warning, to_result
 from .._resolve import overrides
-from .._resolve.headers import with_kept_sources
-from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, check_words
+from .._resolve.resolver import DEFAULT_ARCH, KEEP_SOURCES, ResolvedJob, check_size, check_words
 from .._resolve.settings import Settings, lane, read_merged
 from .._workers.submission import Death, Reply
 from . import messages
@@ -29,39 +26,35 @@ from .frames import Message, ProtocolError
 
 _OWN_FAILURES: dict[str | None, str] = {
     wire.NO_BUILTINS: "the server cannot load libnvrtc-builtins",
-    wire.LIBRARY_REPLACED: "libnvrtc has been replaced on disk",
     wire.REPLY_TOO_LARGE: "the result is too large to send",
 }
 
 
-def resolve(message: Message, config: PoolConfig, client: int) -> ResolvedJob:
+def resolve(message: Message, config: PoolConfig, client: int, *, is_recorded: bool) -> ResolvedJob:
+    """Turns a client's message into a job, in the client's environment. Raises ConfigError or ProtocolError."""
     ours = config.resolver
     if (timeout := message.number("timeout", float, ours.timeout)) <= 0:
         raise ProtocolError("the timeout is not positive")
     request = messages.read_request(message, ours.toolkit.include_dirs, config.arguments["std_headers"])
     variables = {name: wire.from_c(value) for name, value in message.pairs("variable_name", "variable")}
     check_words(tuple(variables.values()))
-    toolkit = _toolkit(message, ours.toolkit).under(variables)
+    fields: dict[str, Any] = {"timeout": timeout, "toolkit": _toolkit(message, ours.toolkit), "client": client}
     overridden = tuple(overrides.read(variables).items())
     flags, arch, settings = _read_flags(request.flags, overridden, isinstance(request, wire.Link))
-    log_files = _log_files(message, ours.log_files, variables.get(writer.VARIABLE))
+    fields["log_files"] = _log_files(message, ours.log_files, variables.get(LOG_VARIABLE))
     if isinstance(request, wire.Link):
         check_words((_path(message, "linker"), request.device_runtime))
-        return ResolvedJob(request, arch, timeout, settings, toolkit, (), ours.limit, client, log_files)
+        return ours.complete(request, arch, settings, environment=variables, **fields)
     check_words((request.name, *flags, *request.name_expressions, *request.headers))
-    if len(request.source) + sum(map(len, request.headers.values())) > MAX_TEXT_BYTES:
-        raise ConfigError(f"the source and headers are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
-    for_pack = bool(config.recorder or message.number("dependencies", int, 0))
-    track, pch = (ours.track or for_pack) and settings.cacheable, settings.asks_for_pch and request.accelerate
-    request = request._replace(flags=flags, track=track, submitted_ns=time.time_ns(), pch=pch)
-    check_same_here(request, message.text("view", ""))
+    check_size(request.source, request.headers, request.name[-200:])
+    check_same_here(request := request._replace(flags=flags), message.text("view", ""))
     directory = _path(message, "directory")
-    if settings.records_paths:
-        request = request._replace(directory=recorded_path(directory, variables))
-    if settings.has_lines and (folder := variables.get("NVRTCPOOL_KEEP_SOURCES")):
-        request = with_kept_sources(request, os.path.join(directory, os.path.expanduser(folder)))
-    fallbacks = checked_fallbacks(messages.read_fallbacks(message)) if "fallback" in message else ours.fallbacks
-    return ResolvedJob(request, arch, timeout, settings, toolkit, fallbacks, ours.limit, client, log_files, for_pack)
+    if folder := variables.get(KEEP_SOURCES):
+        variables[KEEP_SOURCES] = os.path.join(directory, os.path.expanduser(folder))
+    if "fallback" in message:
+        fields["fallbacks"] = checked_fallbacks(messages.read_fallbacks(message))
+    fields["for_pack"] = is_recorded or bool(message.number("dependencies", int, 0))
+    return ours.complete(request, arch, settings, environment=variables, answer_first=request.verbatim, **fields)
 
 
 def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Reply:
@@ -73,6 +66,8 @@ def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> 
         return reply
     if isinstance(reply, Death) and not reply.seconds:
         return Error("the server's workers die before they start on a job")
+    if isinstance(reply, wire.Result) and reply.is_of_new_library:  # the program has loaded the old one
+        return Error("libnvrtc has been replaced on disk")
     if isinstance(reply, wire.Result) and reply.status in _OWN_FAILURES:
         return Error(_OWN_FAILURES[reply.status])
     if isinstance(reply, Death) or reply.status == wire.OUT_OF_MEMORY:

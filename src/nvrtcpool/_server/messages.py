@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common import reasons, wire
 
 from .._base import errors
 from .._base.errors import Error, WorkerStartError
@@ -85,6 +85,7 @@ def reply_fields(reply: Reply) -> Fields:
         return
     yield from (("status", reply.status), ("cached", reply.cached), ("method", reply.method))
     yield from (("explanation", reply.explanation), *({"log": reply.log} | reply.outputs).items())
+    yield from (("plain_code", reply.plain_code or None), ("saved", reply.saved_seconds or None))
     yield from (("fallback", flag) for flag in reply.fallback or ())
     for expression, symbol in reply.lowered_names.items():
         yield from (("name_expression", expression), ("lowered_name", symbol))
@@ -123,18 +124,23 @@ def read_reply(message: Message) -> Reply:
         fallback=message.texts("fallback") or None,
         tried=message.texts("tried"),
         cached=bool(message.number("cached", int)),
+        plain_code=message.text("plain_code", ""),
+        saved_seconds=message.number("saved", float, 0.0),
     )
 
 
 def account_fields(account: Account) -> Fields:
-    yield from (("miss", account.miss), ("shared", account.shared))
+    miss = reasons.joined(account.misses) or wire.Reason("", "")
+    yield from (("miss", miss.text), ("miss_code", miss.code), ("shared", account.shared))
     for span in account.spans:
         yield "span", f"{span.what} {span.worker} {span.began} {span.ended or 'inf'} {span.pool}"
 
 
 def read_account(message: Message, account: Account) -> None:
-    """An earlier release sends none of these fields."""
-    account.miss, account.shared = message.text("miss", account.miss), bool(message.number("shared", int, 0))
+    """Fills in a job's account from its reply. A reply has one only if the job asked for it, and reached the queue."""
+    if code := message.text("miss_code", ""):
+        account.misses = (wire.Reason(code, message.text("miss")),)
+    account.shared = bool(message.number("shared", int, 0))
     for what, worker, began, ended, pool in (each.split(" ", 4) for each in message.texts("span")):
         account.spans.append(Span(what, pool, int(worker), float(began), float(ended)))
 

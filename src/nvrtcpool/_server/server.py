@@ -13,24 +13,33 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nvrtcpool_worker.common import wire
 
+from .. import __version__
 from .._base.errors import Error, PoolClosed
 from .._base.loop import Command, Loop
 from .._base.room import with_room
 from .._base.threads import survive
+from .._checkpoints.router import CheckpointRouter
 from .._cuda.toolkit import Library
+from .._joblog.writer import JobLog
+from .._pool.attachments import Miss, Observer
 from .._pool.config import PoolConfig
-from .._pool.engine import AtOnce, Engine
+from .._pool.engine import Engine
+from .._pool.local import new_manager
 from .._resolve.resolver import ResolvedJob
 from .._system.process import DESCRIPTORS
 from .._workers.account import Account
 from .._workers.submission import Reply
 from . import frames, jobs, messages, status
+from .activity import activity_of
 from .connection import Connection
 from .frames import Message, ProtocolError
+
+if TYPE_CHECKING:
+    from .._pack.recorder import Recorder
 
 _MAX_UNSENT = 64 << 20  # beyond this a client is behind, until it has read half of that
 _MAX_UNANSWERED = 1 << 30  # bytes of a client's jobs, beyond which it is not heard until some have ended
@@ -94,10 +103,20 @@ class _Request:
 class Server(Loop):
     name = "server"
 
-    def __init__(self, config: PoolConfig, listener: socket.socket, idle_exit: float | None = None) -> None:
+    def __init__(
+        self,
+        config: PoolConfig,
+        listener: socket.socket,
+        idle_exit: float | None = None,
+        recorder: "Recorder | None" = None,
+    ) -> None:
+        """Each client chooses its own speed-ups and log, so a server always has checkpoints and the log at hand."""
         super().__init__()
-        self._manager = config.local_backend(keep_seconds=math.inf)
-        self.engine = Engine(self._manager, config)
+        self._manager = new_manager(config, partial(CheckpointRouter, keep_seconds=math.inf))
+        observers: list[Observer] = [*filter(None, [recorder]), JobLog(config.features.table)]
+        self.engine, self._is_recording = Engine(self._manager, config.features.stores(), observers), bool(recorder)
+        if recorder:
+            recorder.while_none = self.engine.in_flight.while_none
         self.config, self._listener, self._idle_exit = config, listener, idle_exit
         self._clients: set[_Client] = set()
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -105,7 +124,7 @@ class Server(Loop):
         self._most_clients = max(most - _SPARE_DESCRIPTORS - DESCRIPTORS * self._manager.width, most // 3)
         self._last_used = time.monotonic()
         self._hears_signals = False
-        self._open_bell()
+        self._open_poller()
 
     def stop_on(self, number: signal.Signals) -> None:
         """For a server on the main thread.
@@ -113,9 +132,9 @@ class Server(Loop):
         Python runs a handler only between bytecodes, so a signal that comes just before `poll`, or to another thread,
         has to ring the bell.
         """
-        assert self._bell
+        assert self._poller
         self._hears_signals = True
-        signal.set_wakeup_fd(self._bell[1])
+        signal.set_wakeup_fd(self._poller.bell)
         signal.signal(number, lambda *_: self.stop())
 
     def serve(self) -> None:
@@ -146,10 +165,10 @@ class Server(Loop):
             self.stop()
         return max(left, 0)
 
-    def _close_bell(self) -> None:
+    def _close_poller(self) -> None:
         if self._hears_signals:
             signal.set_wakeup_fd(-1)
-        super()._close_bell()
+        super()._close_poller()
 
     def _finish(self) -> None:
         self._listener.close()  # or newcomers would wait for a greeting for ever
@@ -255,7 +274,7 @@ class Server(Loop):
         toolkit, arguments = self.config.resolver.toolkit, self.config.arguments
         fields = {"version": frames.VERSION, "workers": self.engine.backend.width, "library": toolkit.library}
         fields |= {"timeout": arguments["timeout"], "std_headers": arguments["std_headers"]}
-        fields |= {"log": "".join(self.config.resolver.log_files), "dependencies": True}
+        fields |= {"log": "".join(self.config.resolver.log_files), "dependencies": True, "release": __version__}
         folders = (("include_dir", each) for each in toolkit.include_dirs)
         fallbacks = messages.fallback_fields(arguments["fallbacks"])
         client.queue(frames.encode("hello", [*fields.items(), *fallbacks, *folders]))
@@ -266,7 +285,7 @@ class Server(Loop):
             case "compile" | "link":
                 if request.id in client.requests:
                     raise ProtocolError("the id is in use")
-                job = jobs.resolve(message, self.config, client.peer_pid)
+                job = jobs.resolve(message, self.config, client.peer_pid, is_recorded=self._is_recording)
                 priority = message.number("priority", float, 0.0)
                 client.requests[request.id] = request
                 client.unanswered += request.size
@@ -279,11 +298,11 @@ class Server(Loop):
                 (backend.pause if client.has_paused else backend.resume)(client)
                 _reply(request, ())
             case "stats" if message.number("details", int, 0):
-                snapshot = self._manager.take_snapshot()
+                activity = activity_of(self._manager)
                 others = (
                     status.Peer(each.peer_pid, len(each.requests), each.has_paused) for each in self._clients - {client}
                 )
-                details = status.details(snapshot, self.engine.in_flight.sharing(), others)
+                details = status.details(activity, self.engine.in_flight.sharing(), others)
                 _reply(request, [*messages.stats_fields(self.engine.stats()), ("details", details)])
             case "stats":
                 _reply(request, messages.stats_fields(self.engine.stats()))
@@ -300,7 +319,7 @@ class Server(Loop):
 
     def _submit(self, request: _Request, job: ResolvedJob, priority: Any) -> None:
         try:
-            if isinstance(found := self.engine.look_up(job), AtOnce):
+            if not isinstance(found := self.engine.look_up(job), Miss):
                 self._withdraw(request)
                 _reply(request, request.fields_for(found))
             else:

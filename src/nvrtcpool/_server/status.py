@@ -7,14 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._base.errors import WorkerStartError
 from .._resolve.resolver import ResolvedJob
-from .._workers.snapshot import Snapshot
 from .._workers.submission import DEFERRED, HELD, QUEUED, RESERVED
 from . import messages
+from .activity import Activity
 from .dial import ask, greeted
 from .frames import ProtocolError
 
@@ -34,32 +33,32 @@ class Peer(NamedTuple):
     has_paused: bool
 
 
-def details(snapshot: Snapshot, sharing: Iterable[ResolvedJob], peers: Iterable[Peer]) -> str:
+def details(activity: Activity, sharing: Iterable[ResolvedJob], peers: Iterable[Peer]) -> str:
     """The server's part: all that a plain `stats` lacks, as JSON."""
-    now, memory = time.time(), {each.pid: each.rss for each in snapshot.workers}
+    now, memory = time.time(), {each.pid: each.rss for each in activity.workers}
 
     def describe(job: ResolvedJob) -> dict[str, Any]:
         return {"name": job.name, "arch": job.arch, "client": job.client, "age": round(now - job.submitted, 3)}
 
     running = {
         pid: describe(job) | {"seconds": round(now - span.began, 3), "worker": span.worker}
-        for pid, (job, span) in snapshot.running.items()
+        for pid, (job, span) in activity.running.items()
     }
-    waiting = [(job, _WAITS_FOR[state]) for job, state in snapshot.waiting] + [(job, "an equal job") for job in sharing]
+    waiting = [(job, _WAITS_FOR[state]) for job, state in activity.waiting] + [(job, "an equal job") for job in sharing]
     waiting.sort(key=lambda each: each[0].submitted)
     return json.dumps(
         {
-            "paused": snapshot.paused,
-            "workers": [dataclasses.asdict(each) | {"job": running.get(each.pid)} for each in snapshot.workers],
+            "paused": activity.paused,
+            "workers": [dataclasses.asdict(each) | {"job": running.get(each.pid)} for each in activity.workers],
             "waiting": [describe(job) | {"waits_for": reason} for job, reason in waiting],
-            "checkpoints": [each._asdict() | {"rss": memory.get(each.pid or 0, 0)} for each in snapshot.checkpoints],
+            "checkpoints": [each._asdict() | {"rss": memory.get(each.pid or 0, 0)} for each in activity.checkpoints],
             "clients": _clients(list(peers)),
         }
     )
 
 
 def status_of_server(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The client's part. A server of an earlier release gives no details, so those are None."""
+    """The client's part: asks the server, and returns all that `status` shows."""
     with greeted(path := os.path.abspath(path)) as (connection, hello):
         try:
             reply = ask(connection, "stats", [("details", 1)])
@@ -67,9 +66,8 @@ def status_of_server(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise WorkerStartError(f"the server on {path} does not answer ({error}): start it again") from None
         server = {"server": path, "pid": connection.peer_pid, "width": hello.number("workers", int)}
     stats = dataclasses.asdict(messages.read_stats(reply))
-    unknown = dict.fromkeys(("paused", "waiting", "checkpoints", "clients"))
-    known: dict[str, Any] = json.loads(reply.text("details", "{}"))
-    return server | {"nvrtc": hello.text("library") or None} | stats | unknown | known
+    rest: dict[str, Any] = json.loads(reply.text("details"))
+    return server | {"nvrtc": hello.text("library") or None} | stats | rest
 
 
 def _clients(peers: list[Peer]) -> list[dict[str, Any]]:
@@ -81,6 +79,8 @@ def _clients(peers: list[Peer]) -> list[dict[str, Any]]:
 
 
 def _program(pid: int) -> str | None:
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    import psutil  # which would delay the start of every server
+
+    with suppress(psutil.Error, OSError):
+        return psutil.Process(pid).name()
     return None

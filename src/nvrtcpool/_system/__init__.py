@@ -1,1 +1,1 @@
-"""All that the pool asks of the operating system. It imports nothing else of ours but the worker's common part."""
+"""All that the pool asks of the operating system. The worker's twin is `nvrtcpool_worker/program/system.py`."""

@@ -1,4 +1,4 @@
-"""How much of this machine the process may use, and where its files go."""
+"""How much of this machine the process may use: its CPUs, its memory and its descriptors."""
 
 import ctypes
 import errno
@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-
-from .._base.errors import ConfigError
 
 _libc = ctypes.PyDLL("libc.so.6")
 
@@ -34,6 +32,7 @@ def unpin(task: int = 0) -> None:
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
+    """How many CPUs our affinity and our control groups' quotas allow."""
     cpus = len(process_cpus())
     for group in _control_groups("cpu", root):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
@@ -43,6 +42,7 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
+    """The machine's memory, or the lowest limit of our control groups."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = map(_memory_limit, _control_groups("memory", root))
     return min([memory, *(limit for limit in limits if limit is not None)])
@@ -76,22 +76,17 @@ def kernel_user() -> int:
     return ctypes.c_uint(_libc.geteuid()).value
 
 
+def inherited_limits() -> list[tuple[int, int]]:
+    """The limits on memory that a worker would inherit from this process."""
+    return [resource.getrlimit(limit) for limit in (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_STACK)]
+
+
+def host_name() -> str:
+    return os.uname().nodename
+
+
 def worker_python() -> str:
     return os.environ.get("NVRTCPOOL_PYTHON") or sys.executable or ""
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("NVRTCPOOL_CACHE_DIR"):
-        return absolute(folder)
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    return absolute(base if os.path.isabs(base) else "~/.cache") / "nvrtcpool"
-
-
-def absolute(path: str | os.PathLike[str]) -> Path:
-    try:
-        return Path(os.path.expanduser(path)).absolute()
-    except OSError:
-        raise ConfigError(f"{path} is relative, and the working directory has been deleted") from None
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

@@ -24,7 +24,7 @@ _LOWEST = 8
 
 
 def own(descriptor: int) -> int:
-    """Takes a new descriptor into our care, perhaps under another number. The caller holds `lock`."""
+    """Has a forked child close this new descriptor. Returns it, perhaps renumbered. The caller holds `lock`."""
     if descriptor < _LOWEST:
         low = descriptor
         try:
@@ -36,6 +36,7 @@ def own(descriptor: int) -> int:
 
 
 def pipe(make: Callable[[], tuple[int, int]] = os.pipe) -> tuple[int, int]:
+    """Makes a pair of descriptors that a forked child will close."""
     with lock:
         reader, writer = make()
         try:
@@ -71,6 +72,11 @@ class PerProcess(Generic[T]):
 
     def peek(self) -> T | None:
         return self._values.get(epoch)
+
+
+def after_fork(call: Callable[[], None]) -> None:
+    """Has every forked child make this call."""
+    os.register_at_fork(after_in_child=call)
 
 
 def _in_child() -> None:

@@ -19,24 +19,24 @@ CHUNK = 1 << 18
 
 
 class Reader:
-    """Has a buffer, so each thread needs its own reader."""
+    """Reads into a buffer of its own, so each thread needs its own reader."""
 
     def __init__(self, size: int = CHUNK) -> None:
         self._buffer = ctypes.create_string_buffer(size)
         self._view = memoryview(self._buffer)
 
     def read(self, descriptor: int) -> bytes | None:
-        """None if there is nothing yet; empty at the end."""
+        """Returns what has come: None if there is nothing yet, and no bytes at the end."""
         count = _checked(_libc.read(descriptor, self._buffer, len(self._view)))
         return None if count is None else self._view[:count].tobytes()
 
     def reread(self, descriptor: int) -> bytes:
-        """A small file of /proc as it is now."""
+        """Reads a small file of /proc from its start, as it is now."""
         return self._view[: max(_libc.pread(descriptor, self._buffer, 1024, 0), 0)].tobytes()
 
 
 def write(descriptor: int, data: bytes) -> int:
-    """How much of `data` there was room for."""
+    """Writes as much of `data` as there is room for, and returns that count."""
     return _checked(_libc.write(descriptor, data, len(data))) or 0
 
 

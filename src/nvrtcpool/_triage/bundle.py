@@ -11,7 +11,7 @@ from typing import Any
 from nvrtcpool_worker.common.wire import Compile, Link
 
 from .._base.archive import checked_text, manifest_of, reading, zipped
-from .._base.files import write_output
+from .._base.output import write_output
 from .._base.places import Places
 from .._base.threads import log
 from .._headers import snapshot

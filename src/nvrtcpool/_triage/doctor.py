@@ -4,19 +4,21 @@ import os
 import re
 import shlex
 import signal
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import psutil
 
-from .._base.errors import Error
-from .._base.files import check_trusted
+from .._base.errors import ConfigError, Error, NvrtcUnavailable, WorkerStartError
+from .._base.files import cache_folder, check_trusted, is_shared
 from .._base.numbers import format_size
-from .._cache import open_store
+from .._cache import open_folder
 from .._cuda import devices, tools
-from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES, Toolkit, find_tool, find_toolkit, header_version, missing_headers
+from .._cuda.toolkit import INSTALL_NVRTC, WHEELS, Toolkit, find_toolkit, header_version, missing_headers
 from .._model.errors import CompileError, CompilerCrash
 from .._pool.local import Pool
-from .._resolve.overrides import overrides, variable
+from .._resolve import overrides
 from .._server.status import status_of_server
 from .._system.machine import usable_cpus, usable_memory, worker_python
 
@@ -26,6 +28,10 @@ _CRASH = 'extern "C" __global__ void k(int *o) { asm volatile("st.param.u32 [%0]
 _HANG = "template<int N> struct S { S<N-1> a, b; }; template<> struct S<0> {}; __global__ void k() { S<50> s; }"
 _COSTLY_LINE = "struct S{0} {{ int a; __device__ int times(int b) const {{ return a * b + {0}; }} }};\n"
 
+_VARIABLES: dict[type, str] = {
+    NvrtcUnavailable: "NVRTC_PATH",
+    WorkerStartError: "NVRTCPOOL_PYTHON",
+}  # that can cause each
 _HEADER_WHEELS_12 = "nvidia-cuda-runtime-cu12", "nvidia-cuda-cccl-cu12", "nvidia-cuda-nvcc-cu12"
 
 
@@ -48,8 +54,8 @@ class Examination:
                 self._trials(pool, with_headers=bool(toolkit.include_dirs))
                 self._checkpoints(pool)
         except Error as error:
-            named = next((name for name in re.findall(r"NVRTC\w+", str(error)) if os.environ.get(name)), None)
-            self._problem("error", str(error), f"unset {named}" if named else INSTALL_NVRTC)
+            blamed = _VARIABLES.get(type(error), "")
+            self._problem("error", str(error), f"unset {blamed}" if os.environ.get(blamed) else INSTALL_NVRTC)
         self._server()
         self._driver()
 
@@ -64,22 +70,33 @@ class Examination:
             "memory_together": format_size(usable_memory() // 2),
             "memory_available": format_size(psutil.virtual_memory().available),
         }
+        given = {name: os.environ[name] for name in overrides.VARIABLES if os.environ.get(name)}
+        accepted = [self._accepts(name, partial(overrides.read, {name: value})) for name, value in given.items()]
+        if all(accepted):
+            self.facts["overrides"] = given
+        if self._accepts("NVRTCPOOL_CACHE_SHARED", is_shared) and self._accepts("NVRTCPOOL_CACHE_DIR", cache_folder):
+            self._accepts("NVRTCPOOL_CACHE_SIZE", self._cache)
+
+    def _accepts(self, variable: str, read: Callable[[], object]) -> bool:
+        """Reads an environment variable as a pool would, and reports it if its value is refused."""
         try:
-            self.facts["overrides"] = {variable(name): os.environ[variable(name)] for name in overrides()}
-        except Error as error:
-            self._problem("error", str(error), f"unset {str(error).split()[0]}")
+            read()
+        except ConfigError as error:
+            self._problem("error", str(error), f"unset {variable}")
+            return False
+        return True
+
+    def _cache(self) -> None:
         try:
-            store = open_store()
-            self.facts["cache"] = {"folder": str(store.folder), "limit": format_size(store.limit)}
+            store = open_folder()
+            self.facts["cache"] = {"folder": str(store.path), "limit": format_size(store.limit)}
             usage = store.usage()
             self.facts["cache"] |= {"entries": usage.entries, "size": format_size(usage.size)}
             nearest = next(folder for folder in (store.entries, *store.entries.parents) if folder.exists())
-            for folder in filter(os.path.exists, (store.folder, store.entries)):
+            for folder in filter(os.path.exists, (store.path, store.entries)):
                 check_trusted(folder)
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
                 raise PermissionError(f"{nearest} cannot be written")
-        except Error as error:
-            self._problem("error", str(error), f"unset {str(error).split()[0]}")
         except OSError as error:
             self._problem(
                 "warning", f"the cache cannot keep results: {error}", "export NVRTCPOOL_CACHE_DIR=$(mktemp -d)"
@@ -105,21 +122,17 @@ class Examination:
             self._problem("warning", message, fix)
 
     def _tools(self, toolkit: Toolkit) -> None:
-        found = self.facts["tools"] = dict.fromkeys(PACKAGES)
-        for name, packages in PACKAGES.items():
+        found = self.facts["tools"] = dict.fromkeys(WHEELS)
+        for name, (wheel, wheel_12) in WHEELS.items():
             try:
                 if name == "nvJitLink":
                     found[name] = toolkit.linker()
                 else:
                     release = re.search(r"release ([\d.]+)", tools.run(name, "--version"))
-                    found[name] = f"{find_tool(name)} ({release[1] if release else 'unknown release'})"
+                    found[name] = f"{tools.find_tool(name)} ({release[1] if release else 'unknown release'})"
             except Error as error:
                 cuda_12 = self._version and self._version[0] == 12
-                self._problem(
-                    "warning",
-                    str(error),
-                    f"pip install {re.findall(r'nvidia-[a-z0-9-]+', packages)[-1 if cuda_12 else 0]}",
-                )
+                self._problem("warning", str(error), f"pip install {wheel_12 if cuda_12 else wheel}")
 
     def _trials(self, pool: Pool, *, with_headers: bool) -> None:
         arch = "sm_80"
@@ -173,7 +186,7 @@ class Examination:
         if ours and os.path.realpath(theirs or "") != os.path.realpath(ours):
             message = f"the server's NVRTC, which `connect` and `compile --server` use, is {theirs}, and not {ours}"
             self._problem("warning", message, f"start the server again with --nvrtc {shlex.quote(ours)}")
-        if pausing := [each["pid"] for each in state["clients"] or () if each["paused"]]:
+        if pausing := [each["pid"] for each in state["clients"] if each["paused"]]:
             message = f"the process {pausing[0]} has paused the server, so no job starts"
             self._problem("warning", message, "let that process leave its `paused()` block, or end it")
 

@@ -15,11 +15,13 @@ from nvrtcpool_worker.common.flags import for_ptxas, parse, values
 from nvrtcpool_worker.common.wire import Compile
 
 from .._base.arch import real, virtual
-from .._base.errors import Error, ToolUnavailable, describe_exit
-from .._cuda.toolkit import STD_HEADERS, find_tool, find_toolkit
+from .._base.errors import Error, ToolUnavailable
+from .._cuda.toolkit import STD_HEADERS, find_toolkit
+from .._cuda.tools import find_tool
 from .._model.errors import CompileError
 from .._pool.local import Pool
 from .._resolve.harmless import harmless
+from .._system.exits import describe_exit
 from .._system.machine import usable_memory
 from .bundle import Bundle
 from .replay import for_front_end, replay

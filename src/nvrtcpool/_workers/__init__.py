@@ -1,1 +1,1 @@
-"""What a backend is, and the backend whose workers are this process's children."""
+"""The plain pool: a queue of jobs, and worker processes that are started, watched and killed."""

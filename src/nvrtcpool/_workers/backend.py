@@ -7,19 +7,20 @@ from nvrtcpool_worker.common.wire import Hello
 from .._base.errors import Error
 from .._base.loop import Loop, Respond
 from .._model.outcomes import Stats
-from .submission import ENDED, QUEUED, Jobs, Submission
+from .jobs import Jobs
+from .submission import ENDED, QUEUED, Submission
 
 
 class Backend(Loop):
-    """Its public methods are safe from any thread."""
+    """Takes submissions from any thread, and gives each its reply from a thread of its own."""
 
     runs_fallbacks = False  # if it does, the pool must not
 
-    def __init__(self, width: int, jobs: Jobs) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width  # the most compiles at once
         self.hellos: dict[str, Hello] = {}  # what each library said of itself, once a worker had loaded it
-        self._jobs = jobs
+        self.jobs = Jobs()
         self._pauses: set[object] | None = set()  # None once pausing is over for good
 
     def submit(self, submission: Submission) -> None:
@@ -35,18 +36,18 @@ class Backend(Loop):
         self.post(partial(self._withdraw, submission))
 
     def promote(self, submission: Submission, priority: int) -> None:
-        self.post(partial(self._jobs.queue.promote, submission, priority))
+        self.post(partial(self.jobs.queue.promote, submission, priority))
 
     def pause(self, token: object) -> None:
-        """Returns when the workers have stopped. They stay stopped until every token has been resumed."""
+        """Stops the workers, and waits until they have. They stay stopped until every token has been resumed."""
         self.request(partial(self._pause, token))
 
     def resume(self, token: object | None) -> None:
-        """With None, it ends every pause for good."""
+        """Ends the pause of this token. With None, it ends every pause for good."""
         self.post(partial(self._resume, token))
 
     def stats(self) -> Stats:
-        """Only its `workers` and `spawned` are used. The pool counts the rest."""
+        """Describes the workers. The engine fills in the counts of jobs."""
         raise NotImplementedError
 
     def is_warm(self, count: int) -> bool:
@@ -62,16 +63,16 @@ class Backend(Loop):
     def _set_paused(self, paused: bool, respond: Respond[object]) -> None:
         raise NotImplementedError
 
-    def _receive(self, job: Submission) -> None:
-        self._jobs.unfinished.add(job)  # first, so that it hears of any exception that ends this thread
-        self._accept(job)
+    def _receive(self, submission: Submission) -> None:
+        self.jobs.unfinished.add(submission)  # first, so that it hears of any exception that ends this thread
+        self._accept(submission)
 
-    def _accept(self, job: Submission) -> None:
-        self._jobs.move(job, QUEUED)
+    def _accept(self, submission: Submission) -> None:
+        self.jobs.move(submission, QUEUED)
 
-    def _withdraw(self, job: Submission) -> None:
-        if job in self._jobs.unfinished:
-            self._jobs.move(job, ENDED)
+    def _withdraw(self, submission: Submission) -> None:
+        if submission in self.jobs.unfinished:
+            self.jobs.move(submission, ENDED)
 
     def _pause(self, token: object, respond: Respond[object]) -> None:
         if self._pauses is not None:
@@ -85,5 +86,5 @@ class Backend(Loop):
             self._set_paused(False, lambda _: None)
 
     def _finish(self) -> None:
-        """Without an error, the pool is closing, and cancels the jobs itself."""
-        self._jobs.deliver(self.error)
+        """Fails the jobs that are left. Without an error, the pool is closing, and cancels them itself."""
+        self.jobs.deliver(self.error)

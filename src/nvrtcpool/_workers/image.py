@@ -1,23 +1,17 @@
 """The worker program, as one image. It is read at import, so it always matches the wire format that we imported."""
 
 import marshal
-import os
 import sys
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import msgpack
 
 import nvrtcpool_worker
-from nvrtcpool_worker.common import linux
-from nvrtcpool_worker.common.files import digest_of
-from nvrtcpool_worker.common.wire import PROGRAM_FD
 
-from .._base.files import PROGRAMS, trusted_folder, write_atomically
-from .._system import per_process
-from .._system.machine import cache_folder
+from .._system.process import Program
 
 
 def _read_modules() -> dict[str, tuple[bytes, bytes]]:
@@ -35,7 +29,7 @@ _MODULES = _read_modules()
 
 
 # The whole of a worker's command line. The image is data, because parsing it as a script would take 7 ms.
-LAUNCHER = (
+_LAUNCHER = (
     "import marshal, sys; start, *image = marshal.loads(open(sys.argv[1], 'rb').read()); exec(start); boot(*image)"
 )
 
@@ -47,17 +41,19 @@ def _image() -> bytes:
     return marshal.dumps((boot, modules, sys.version, str(Path(msgpack.__file__).parent.parent)), _MARSHAL_VERSION)
 
 
-def open_image(cache: Path | None) -> tuple[str, int | None]:
-    """The path for a worker to run, and the descriptor, if any, that must become its `PROGRAM_FD`."""
-    with suppress(OSError), per_process.lock:
-        descriptor = per_process.own(linux.memory_file(b"nvrtcpool-worker"))
-        with suppress(OSError):
-            if os.write(descriptor, _image()) == len(_image()) and os.access(f"/proc/self/fd/{descriptor}", os.R_OK):
-                return f"/proc/self/fd/{PROGRAM_FD}", descriptor
-        per_process.close(descriptor)
+def worker_program(cache: Path | None) -> Program:
+    """What a worker runs. If the image has to be a file, it goes into the cache's folder."""
+    return Program(_LAUNCHER, _image(), partial(_write_image, cache))
+
+
+def _write_image(cache: Path | None) -> Path:
+    from nvrtcpool_worker.common.files import digest_of
+
+    from .._base.files import PROGRAMS, cache_folder, trusted_folder, write_atomically  # which few systems need
+
     path = trusted_folder((cache or cache_folder()) / PROGRAMS) / f"{digest_of(_image()).hex()}.image"
     with suppress(OSError):
         if path.read_bytes() == _image():
-            return str(path), None
+            return path
     write_atomically(path, _image())
-    return str(path), None
+    return path

@@ -1,106 +1,100 @@
 """Acts on what becomes of work that has started: a reply, a passed limit or a death.
 
-A death is the job's own only once the worker has said `Started`. Before that, the job goes back to the queue. Only the
-manager's thread calls it.
+This is where a crash costs one job. A worker that dies, or passes a limit, is killed and later reaped. If it had said
+`Started`, its job ends with a `Death`. If not, the job had no part in it, and goes back to the queue. The next job that
+needs a worker gets a new one. Only the manager's thread calls the monitor.
 """
-
-from dataclasses import dataclass
 
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.printed import readable, reports_no_memory
 
-from .._checkpoints.checkpoint import Checkpoint
-from .._checkpoints.checkpoint_set import CheckpointSet
-from .local_jobs import LocalJobs
-from .scheduler import Scheduler
-from .spawner import Spawner
+from .._resolve.memory import MemoryLimit
+from .router import Parts, Router
 from .submission import QUEUED, Cause, Death, Submission
-from .worker import RETIRED, Fault, Lost, Worker, WorkerState
-from .worker_set import DyingWorker, WorkerSet
+from .worker import Fault, Lost, Worker, WorkerState
+from .worker_set import DyingWorker
 
 _MAX_FALSE_STARTS = 3
 
 
-@dataclass
 class Monitor:
-    _jobs: LocalJobs
-    _scheduler: Scheduler
-    _workers: WorkerSet
-    _spawner: Spawner
-    _checkpoints: CheckpointSet
+    def __init__(self, parts: Parts, router: Router, limit: MemoryLimit) -> None:
+        self._jobs, self._scheduler = parts.jobs, parts.scheduler
+        self._workers, self._spawner = parts.workers, parts.spawner
+        self._router, self._limit = router, limit
 
     def hear(self, worker: Worker) -> wire.Message | None:
-        """Acts on the worker's last message, and returns it."""
+        """Reads what a worker has sent, acts on its last message, and returns that."""
+        work = worker.work
         try:
             message = worker.receive(self._workers.reader, self._workers.now())
         except Lost as lost:
             self._lose(worker, lost.fault)
             return None
-        match message, worker.work:
-            case wire.Result() as result, Submission() as job:
-                self._on_result(worker, job, result)
-            case wire.Declined() as why, Submission() as job if worker.origin:
-                self._jobs.make_plain(job, why.reason)
-                self._jobs.move(job, QUEUED)
-                self._spawner.kill(worker)
-                self._checkpoints.on_declined_job(worker.origin, why, worker.seconds(self._workers.now()))
-            case wire.Declined() as why, Checkpoint() as checkpoint:
-                worker.work = checkpoint.worker = None
+        if isinstance(message, wire.Hello):
+            self._spawner.on_hello(worker)
+            if isinstance(work, Submission):  # it is routed again, since more urgent jobs may have come
+                self._jobs.move(work, QUEUED)
                 self._scheduler.release(worker)
-                self._checkpoints.drop(checkpoint, why)
-            case wire.Parked() as parked, Checkpoint() as checkpoint:
-                self._scheduler.remove(worker)
-                self._checkpoints.on_parked(checkpoint, parked)
-            case wire.Result() | wire.Declined() | wire.Parked(), _:
-                worker.state = WorkerState.WORKING
-                self._lose(worker, Fault(detail="its reply was garbled: it answers another kind of request"))
+        elif isinstance(message, wire.Result) and isinstance(work, Submission):
+            self._on_result(worker, work, message)
+        if message is not None:
+            self._router.on_message(worker, work, message)
         return message
 
     def check_limits(self) -> None:
-        for worker, fault in self._workers.faults():
+        """Kills the workers that are over their time or their memory, or that have fallen silent."""
+        for worker, fault in self._workers.late():
             self._lose(worker, fault)
+        if self._limit.allocation_cap:
+            started = (worker for worker in self._workers.live if worker.state is not WorkerState.STARTING)
+            usage = {worker: worker.process.memory(self._workers.reader) for worker in started}
+            expendable = [worker for worker in usage if worker.is_lent and not isinstance(worker.work, Submission)]
+            for worker, detail in self._limit.offenders(usage, expendable, self._router.bytes_counted_twice):
+                self._lose(worker, Fault(Cause.MEMORY, detail))
 
     def reap(self) -> None:
+        """Ends or queues again the job of each killed worker whose exit status is known by now."""
         for dying in self._workers.deaths():
-            worker, fault, job = dying.worker, dying.fault, dying.worker.work
-            if dying.state is WorkerState.STARTING:
-                if isinstance(job, Submission):
-                    self._jobs.move(job, QUEUED)
-                if not worker.origin and fault is not RETIRED:
-                    self._spawner.on_early_death(worker, fault)
-            elif isinstance(job, Submission) and not self._retry(job, dying):
-                self._jobs.end(job, _death(dying))
+            submission = dying.worker.work
+            if isinstance(submission, Submission):
+                if dying.state is WorkerState.STARTING or _deserves_another_try(submission, dying):
+                    self._jobs.move(submission, QUEUED)
+                else:
+                    self._jobs.end(submission, _death(dying))
+            self._spawner.on_death(dying.worker, dying.fault)
 
-    def _on_result(self, worker: Worker, job: Submission, result: wire.Result) -> None:
+    def _on_result(self, worker: Worker, submission: Submission, result: wire.Result) -> None:
         assert worker.hello is not None
-        if worker.hello.identity != job.lane.library.identity:
-            result = result._replace(dependencies=None)  # the library was replaced under us: keep this out of the cache
-            if isinstance(job.job.request, wire.Compile) and job.job.request.verbatim:  # its program has the old one
-                result = wire.Result(wire.LIBRARY_REPLACED, "", {}, {}, result.seconds)
-        self._jobs.end(job, result)
+        if worker.hello.identity != submission.lane.library.identity:  # without its dependencies, nothing stores it
+            result = result._replace(dependencies=None, is_of_new_library=True)
+        if (
+            (why := submission.why_plain)
+            and result.method == "plain"
+            and isinstance(submission.job.request, wire.Compile)
+        ):
+            result = result._replace(explanation=why.text, plain_code=why.code)
+        self._jobs.end(submission, result)
         self._scheduler.release(worker)
-        if worker.origin or result.status == wire.OUT_OF_MEMORY:  # there is no telling what NVRTC left half done
+        if result.status == wire.OUT_OF_MEMORY:  # there is no telling what NVRTC left half done
             self._spawner.kill(worker)
-        self._checkpoints.on_result(job, result, worker.origin)
 
     def _lose(self, worker: Worker, fault: Fault) -> None:
-        """Its job stays with it until its death is reported."""
+        """Kills a worker. Its job stays with it until `reap`."""
         if worker in self._workers.live:
             self._spawner.kill(worker, fault)
-            self._checkpoints.on_lost_worker(worker, fault)
+            self._router.on_lost_worker(worker, fault)
 
-    def _retry(self, job: Submission, dying: DyingWorker) -> bool:
-        if dying.state is WorkerState.WORKING and not dying.fault.blameless:
-            return False
-        # A worker that has served jobs may exit just as we send another. That retry is not counted: the replacement
-        # is fresh, so it cannot loop.
-        job.false_starts += dying.fault.blameless or not dying.worker.served
-        if job.false_starts >= _MAX_FALSE_STARTS:
-            return False
-        if dying.worker.origin:
-            self._jobs.make_plain(job, "its fork was lost through no fault of the job's")
-        self._jobs.move(job, QUEUED)
-        return True
+
+def _deserves_another_try(submission: Submission, dying: DyingWorker) -> bool:
+    """Whether a job had no part in its worker's death, and has not lost too many workers. It counts this loss."""
+    if dying.state is WorkerState.WORKING and not dying.fault.blameless:
+        return False
+    # A worker that has served jobs may exit just as we send another. That is not counted: the replacement is fresh, so
+    # it cannot happen again.
+    if dying.fault.blameless or not dying.worker.served:
+        submission.false_starts += 1
+    return submission.false_starts < _MAX_FALSE_STARTS
 
 
 def _death(dying: DyingWorker) -> Death:

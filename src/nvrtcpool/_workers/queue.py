@@ -4,28 +4,16 @@ Higher priorities come first. Jobs of equal priority come in the order of their 
 whatever their priorities.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
 
-if TYPE_CHECKING:
-    from .._cuda.toolkit import Library
-    from .submission import Submission
-
-
-class Lane(NamedTuple):
-    """Jobs share a worker only if their lanes are equal."""
-
-    library: Library
-    flags: str | None = None  # the flags that are unsafe for a shared worker; None before a worker's first job
+from .submission import Lane, Submission
 
 
 class JobQueue:
     def __init__(self) -> None:
-        # Each job's live entry. Withdrawn entries stay in the heaps until they surface.
+        # Each job's current entry. Outdated entries stay in the heaps until they reach the top.
         self._entries: dict[Submission, int] = {}
         self._heaps: dict[tuple[int, Lane], list[tuple[int, int, int, Submission]]] = {}
         self._numbers = count(1)
@@ -34,32 +22,33 @@ class JobQueue:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def add(self, job: Submission, *, keeps_turn: bool = False) -> None:
-        """A job that comes back keeps its rank among its equals. With `keeps_turn`, its client is next again."""
+    def add(self, submission: Submission, *, keeps_turn: bool = False) -> None:
+        """Queues a job. One that comes back keeps its old rank. With `keeps_turn`, its client is next again."""
         if keeps_turn:
-            self._last_turns.pop(job.job.client, None)
-        entry = self._entries[job] = next(self._numbers)
-        job.ticket = job.ticket or entry
-        heap = self._heaps.setdefault((job.job.client, job.lane), [])
-        heapq.heappush(heap, (-job.priority, job.ticket, entry, job))
+            self._last_turns.pop(submission.job.client, None)
+        entry = self._entries[submission] = next(self._numbers)
+        submission.ticket = submission.ticket or entry
+        heap = self._heaps.setdefault((submission.job.client, submission.lane), [])
+        heapq.heappush(heap, (-submission.priority, submission.ticket, entry, submission))
         if len(heap) > 2 * len(self._entries) + 64:
             heap[:] = sorted(item for item in heap if self._entries.get(item[3]) == item[2])
 
-    def promote(self, job: Submission, priority: int) -> None:
-        job.priority = priority
-        if job in self._entries:
-            self.add(job)
+    def promote(self, submission: Submission, priority: int) -> None:
+        """Changes a job's priority, whether or not it is queued just now."""
+        submission.priority = priority
+        if submission in self._entries:
+            self.add(submission)
 
-    def withdraw(self, job: Submission) -> None:
-        self._entries.pop(job, None)
+    def withdraw(self, submission: Submission) -> None:
+        self._entries.pop(submission, None)
         if not self._entries:
             self._heaps.clear()
             self._last_turns.clear()
 
-    def take(self, job: Submission) -> None:
+    def take(self, submission: Submission) -> None:
         """Withdraws the job, and ends its client's turn."""
-        self._last_turns[job.job.client] = next(self._numbers)
-        self.withdraw(job)
+        self._last_turns[submission.job.client] = next(self._numbers)
+        self.withdraw(submission)
 
     def __iter__(self) -> Iterator[Submission]:
         return iter(list(self._entries))

@@ -16,8 +16,8 @@ from collections.abc import Container, Sized
 from typing import NamedTuple
 
 from .._cuda.toolkit import Library
-from .queue import JobQueue, Lane
-from .submission import Submission
+from .queue import JobQueue
+from .submission import Lane, Submission
 from .worker import Worker
 
 _MAX_EXTRA = 2
@@ -47,6 +47,7 @@ class Scheduler:
 
     @property
     def free(self) -> int:
+        """How many more compiles may start."""
         return max(self.width - len(self.busy) - len(self._kept_free), 0)
 
     def occupy(self, worker: Worker, lane: Lane) -> None:
@@ -64,34 +65,35 @@ class Scheduler:
             self.idle.remove(worker)
 
     def next_step(self, passed_over: Container[int] = ()) -> tuple[Submission, Opening] | None:
-        """The job has left the queue, and the caller must move it on. It is not of a client in `passed_over`."""
+        """Takes the next job that can start from the queue, unless its client is in `passed_over`."""
         if not self.queue or not self.free:
             return None
-        heads = [job for job in self.queue.heads() if job.job.client not in passed_over]
+        heads = [submission for submission in self.queue.heads() if submission.job.client not in passed_over]
         if self.failing:
-            heads = [job for job in heads if self.opening(job.lane)]
+            heads = [submission for submission in heads if self.opening(submission.lane)]
         if not heads:
             return None
         first, *others = heads
-        job, opening = first, self.opening(first.lane)
+        submission, opening = first, self.opening(first.lane)
         if opening and opening.retire and any(worker.lane == first.lane for worker in self.workers):
             for other in others:
                 near = other.priority == first.priority and other.ticket - first.ticket <= _PASSING * self.width
                 if near and (worker := self._idle_in(other.lane)):
-                    job, opening = other, Opening(worker)
+                    submission, opening = other, Opening(worker)
                     break
         if opening is None:
             return None
-        self.queue.take(job)
-        return job, opening
+        self.queue.take(submission)
+        return submission, opening
 
     def opening(self, lane: Lane) -> Opening | None:
+        """Where work of this lane can start now, by the rules 4 to 6."""
         if not self.free:
             return None
         if worker := self._idle_in(lane):
             return Opening(worker)
         if lane.library in self.failing:
-            return next((Opening(retire=each) for each in self.idle if each.lane.library == lane.library), None)
+            return next((Opening(retire=idle) for idle in self.idle if idle.lane.library == lane.library), None)
         lanes = {worker.lane for worker in self.workers if worker.lane.flags is not None} - {lane}
         if self.can_spawn and len(self.workers) < self.width + min(len(lanes), _MAX_EXTRA):
             return Opening()

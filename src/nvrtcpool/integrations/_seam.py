@@ -8,9 +8,12 @@ from importlib import metadata
 from types import ModuleType
 from typing import Any
 
+import psutil
+
 from nvrtcpool_worker.common.flags import parse, spell, values
 
 from .. import ConfigError, Pool
+from .._system import libraries
 
 
 class Seam:
@@ -65,9 +68,8 @@ class Seam:
 
 def loaded_nvrtc() -> str | None:
     """The library that the host has loaded into this process."""
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        found = re.search(r" (/.*/libnvrtc\.so[.\d]*)$", maps.read(), re.MULTILINE)
-    return found[1] if found else None
+    paths = (mapping.path for mapping in psutil.Process().memory_maps() if os.path.isfile(mapping.path))
+    return next((path for path in paths if re.search(rf"/{re.escape(libraries.NVRTC)}[.\d]*$", path)), None)
 
 
 def split_arch(flags: list[str]) -> tuple[list[str], str | None]:

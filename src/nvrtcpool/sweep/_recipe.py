@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import Binary, CompileError, ConfigError, Job, Options, Outcome, Target
-from .._base.files import write_output
+from .._base.output import write_output
 from .._base.places import Places
 from .._base.text import macro_text
 from .._model.binary import OUTPUTS

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, TextIO
 
 from .. import ConfigError
-from .._base.files import Output
+from .._base.output import Output
 from ._row import is_report
 from ._text import INVISIBLE, open_text
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from .. import ConfigError
-from .._base.files import Output
+from .._base.output import Output
 from . import _report
 from ._row import COLUMNS, Row, as_record, column_of, parameter_columns
 from ._scratch import Scratch

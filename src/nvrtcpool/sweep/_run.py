@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from .. import Binary, CompileError, ConfigError, Job, Options, Outcome, Target
 from .._base.places import Places
@@ -21,7 +21,7 @@ _MAX_REFUSED = 64  # rows of refused configurations that may wait for their turn
 
 
 class AnyPool(Protocol):
-    def compile(self, source_or_job: str, **fields: Any) -> Binary: ...
+    def compile(self, source_or_job: Job) -> Binary: ...
 
     def map(self, jobs: Iterable[Job], *, ordered: bool) -> Generator[Outcome, None, None]: ...
 

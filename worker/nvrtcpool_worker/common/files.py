@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from . import scanner
 from .flags import Flag, search_path
+from .paths import in_toolkit
 from .wire import Compile, Dependency, Signature
 
 # Digests for what is not a file's contents.
@@ -136,42 +137,6 @@ def _has_signature(path: str, signature: Signature) -> bool:
 def signature_of(info: os.stat_result) -> Signature:
     # A program can restore a file's size and mtime, but not its ctime.
     return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
-
-
-def builtins_beside(library: str) -> list[str]:
-    """The builtins libraries in the folder where `library` really is."""
-    folder = os.path.dirname(os.path.realpath(library))
-    return sorted(os.path.join(folder, name) for name in os.listdir(folder) if name.startswith("libnvrtc-builtins.so."))
-
-
-def library_files(library: str, builtins: str = "") -> list[str]:
-    return [library, builtins] if builtins else [library, *builtins_beside(library)]
-
-
-def identity(*paths: str) -> tuple[int, ...]:
-    """Figures that change whenever one of the files does. `nvrtcVersion` cannot tell patch releases apart."""
-    return tuple(n for s in map(os.stat, paths) for n in (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))
-
-
-def temporary_folder() -> str:
-    folder = os.environ.get("TMPDIR", "")
-    return folder if os.path.isabs(folder) else "/tmp"
-
-
-def tidy(path: str) -> str:
-    """Without "." and doubled slashes. ".." must stay, because it follows symbolic links."""
-    return "/" * path.startswith("/") + "/".join(part for part in path.split("/") if part not in ("", "."))
-
-
-def in_toolkit(path: str, toolkit_dirs: Sequence[str]) -> bool:
-    """Whether the path lies in one of the toolkit's folders. A path that leaves them again through ".." does not."""
-    if not _is_within(path, toolkit_dirs):
-        return False
-    return ".." not in path or _is_within(os.path.normpath(path), map(os.path.normpath, toolkit_dirs))
-
-
-def _is_within(path: str, folders: Iterable[str]) -> bool:
-    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
 
 
 def includes_own_file(request: Compile, flags: Sequence[Flag], operands: Sequence[str]) -> bool:

@@ -23,6 +23,9 @@ WORKER, SWEEP, MINIMAL, CACHE, LINK, REPLAY = "WCMKLR"
 DEFAULT_MATH = {"ftz": "false", "prec-div": "true", "prec-sqrt": "true", "fmad": "true"}
 FAST_MATH = {"ftz": "true", "prec-div": "false", "prec-sqrt": "false", "fmad": "true"}
 
+TO_PTXAS = "--ptxas-options="  # passes the flag after it on to ptxas
+LEVEL_OF_OFAST = {"min": 1, "mid": 1, "max": 0}  # the level that --Ofast-compile gives ptxas
+
 
 class Facts(NamedTuple):
     safe: str

@@ -1,15 +1,12 @@
-"""What a worker prints: its capture, its decoding, and the include trace within it.
-
-Descriptors 1 and 2 are one file that the pool holds too. So printing never blocks, and the text outlives a crash.
-"""
+"""Reads what a worker has printed: NVRTC's messages, and among them the *trace* of the files that it included."""
 
 import os
 import re
-import resource
 from collections.abc import Container
 from functools import cache
 from itertools import takewhile
 
+from .capture import is_cut_off
 from .wire import MAX_PRINTED, Trace, from_c, to_c
 
 # Undocumented, so a trace counts only if it has the expected shape. It leaves the outputs unchanged.
@@ -28,26 +25,8 @@ _ALLOCATION_FAILURES = (
 )
 
 
-def take(descriptor: int) -> bytes:
-    """All that was printed since the last call."""
-    size = os.lseek(descriptor, 0, os.SEEK_CUR)
-    if not size:
-        return b""
-    os.lseek(descriptor, 0, os.SEEK_SET)
-    return os.pread(descriptor, min(size, MAX_PRINTED), 0)
-
-
-def is_parsing(descriptor: int) -> bool:
-    """Whether the compile that is printing its trace here has yet to reach the end of its source."""
-    size, end = os.lseek(descriptor, 0, os.SEEK_CUR), to_c(f"{NAME_MAP}\n")
-    return os.pread(descriptor, len(end), max(size - len(end), 0)) != end
-
-
-def is_cut_off(output: bytes) -> bool:
-    return len(output) in (MAX_PRINTED, resource.getrlimit(resource.RLIMIT_FSIZE)[0])
-
-
 def files_in(trace: Trace) -> tuple[str, ...]:
+    """Each file of the trace, once."""
     return tuple(dict.fromkeys(path for _, path in trace))
 
 
@@ -57,7 +36,7 @@ def readable(log: bytes) -> str:
 
 
 def reports_no_memory(log: str) -> bool:
-    """NVRTC gives a failed allocation the status of a syntax error, so only the words tell."""
+    """Whether a compile failed to allocate. NVRTC gives that the status of a syntax error, so only the words tell."""
     if not any(failure in log for failure in _ALLOCATION_FAILURES):
         return False
     for line in log.splitlines():

@@ -39,8 +39,15 @@ Trace = tuple[tuple[int, str], ...]
 Method = Literal["plain", "minimal", "checkpoint"]
 
 
+class Reason(NamedTuple):
+    """Why a job missed, or had no checkpoint. `reasons.py` makes these."""
+
+    code: str  # for programs
+    text: str  # for people
+
+
 class Compile(NamedTuple):
-    """The first release's pickles hold this and `Link` as tuples, so new fields go last."""
+    """Compile this job. The first release's pickles hold the first ten fields by position, so new fields go last."""
 
     source: bytes
     name: str
@@ -52,7 +59,6 @@ class Compile(NamedTuple):
     accelerate: bool = True
     track: bool = False  # whether the result should list its dependencies
     submitted_ns: int = 0
-    why_plain: str = ""  # the pool's reason for using no checkpoint
     verbatim: bool = False  # whether the outputs, the log among them, are wanted just as the library gives them
     std_headers: bool = False  # whether the last of `toolkit_dirs` holds our stand-ins
     # For a fallback, whose result depends on them too: each earlier attempt's flags, and what it had read if known.
@@ -61,6 +67,8 @@ class Compile(NamedTuple):
 
 
 class Link(NamedTuple):
+    """Link these inputs. Pickles hold the fields by position here too."""
+
     library: str
     inputs: tuple[tuple[str, bytes], ...]  # each input's kind, from `LINK_INPUTS`, and its bytes
     flags: tuple[str, ...]
@@ -70,7 +78,7 @@ class Link(NamedTuple):
 class Park(NamedTuple):
     """Become a checkpoint."""
 
-    job: Compile  # it arrives as a plain tuple
+    job: Compile
     cut: int  # an index into the job's cuts
     swept: tuple[str, ...]  # the parts in which the checkpoint's jobs may differ
     cautious: bool = False  # jobs wait for it, so it should decline at once if a header may well use a swept macro
@@ -82,12 +90,16 @@ class Prefault(NamedTuple):
 
 
 class Hello(NamedTuple):
+    """The library has loaded, and the worker is ready for a request."""
+
     version: tuple[int, int]
     architectures: tuple[int, ...]
     identity: tuple[int, ...]
 
 
 class Unavailable(NamedTuple):
+    """The library did not load."""
+
     reason: str
 
 
@@ -101,10 +113,14 @@ class Started(NamedTuple):
 
 
 class Forked(NamedTuple):
+    """A fork is ready for its job."""
+
     pid: int
 
 
 class Parked(NamedTuple):
+    """The worker has become a checkpoint."""
+
     seconds: float  # of CPU time, which each fork saves
     size: int  # bytes of memory
 
@@ -112,7 +128,7 @@ class Parked(NamedTuple):
 class Declined(NamedTuple):
     """Why there is no checkpoint, or why a fork's job must be compiled plainly."""
 
-    reason: str
+    reason: Reason
     used: tuple[str, ...] = ()  # swept parts that must stay in the prefix
     from_cut: int = 0  # the first cut at which they must stay
     transient: bool = False  # whether another checkpoint may well succeed
@@ -122,6 +138,8 @@ class Declined(NamedTuple):
 
 
 class Result(NamedTuple):
+    """What the library made of a job, be it a success or a failure."""
+
     status: str | None  # the library's name for the failure, or None for success
     log: str
     outputs: dict[str, bytes]
@@ -137,6 +155,9 @@ class Result(NamedTuple):
     fallback: tuple[str, ...] | None = None
     tried: tuple[str, ...] = ()
     system_seconds: float = 0.0  # of a fork, most of them page faults that a worker would not have had
+    saved_seconds: float = 0.0  # of a fork: the time that its checkpoint had taken
+    plain_code: str = ""  # the code of the reason in `explanation`, if the job had no checkpoint
+    is_of_new_library: bool = False  # the library's file was replaced after the job had named it
 
 
 Request = Compile | Link | Park | Prefault
@@ -150,10 +171,10 @@ NO_BUILTINS = "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE"
 OUT_OF_MEMORY = "NVRTC_ERROR_OUT_OF_MEMORY"
 LINKER_UNAVAILABLE = "LINKER_UNAVAILABLE"
 FILES_UNAVAILABLE = "FILES_UNAVAILABLE"  # they could not be taken to a Ray node
-LIBRARY_REPLACED = "LIBRARY_REPLACED"
 REPLY_TOO_LARGE = "REPLY_TOO_LARGE"
 
 _MESSAGES = get_args(Message)
+_FIRST_FIELDS: dict[type, type] = {Park: Compile, Declined: Reason}  # records, which travel as plain tuples
 _HEADER = struct.Struct("<4sII")
 _MAGIC = b"NVRP"
 
@@ -232,6 +253,8 @@ def _decode(payload: memoryview, checksum: int) -> Message:
         raise FrameError("its checksum is wrong")
     try:
         index, *fields = unpack(payload)
+        if first_field := _FIRST_FIELDS.get(_MESSAGES[index]):
+            fields[0] = first_field(*fields[0])
         message: Message = _MESSAGES[index](*fields)
     except (ValueError, TypeError, IndexError) as error:
         raise FrameError(f"it holds no message ({error})") from None

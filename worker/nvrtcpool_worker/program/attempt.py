@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from ..common import printed
+from ..common import capture, printed
 from ..common.wire import OUT_OF_MEMORY, Compile, Result, Trace
 from .nvrtc import LibraryError, Nvrtc
 
@@ -44,7 +44,7 @@ def attempt(
             status = program.compile(flags)
             log = program.log()
             if status is None or request.verbatim:
-                outputs = program.outputs(request.verbatim)
+                outputs = program.outputs()
             if status is None:
                 names = {expression: program.lowered_name(expression) for expression in request.name_expressions}
     except LibraryError as error:
@@ -52,12 +52,15 @@ def attempt(
     seconds = time.perf_counter() - began
 
     parsed_at = os.fstat(2).st_mtime  # of the trace's last line
-    output, trace, complete = printed.take(2), Trace(), False
+    output, trace, complete = capture.take(2), Trace(), False
     if traced:
         trace, complete, output = printed.split_trace(output, request.directory, request.headers)
     text = printed.readable(log) + printed.readable(output)
     if status and printed.reports_no_memory(text):
         status = OUT_OF_MEMORY
+    if outputs and not request.verbatim:
+        outputs["ptx"] = outputs["ptx"].removesuffix(b"\0")
+    outputs = {kind: data for kind, data in outputs.items() if data}
     if request.verbatim:
         outputs |= {"log": log} | ({"printed": output} if output else {})
     read = printed.files_in(trace) if traced else None

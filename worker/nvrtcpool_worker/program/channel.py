@@ -1,10 +1,10 @@
 """The worker's end of its conversation with the pool."""
 
 import os
-import select
 import time
 
 from ..common import wire
+from . import system
 
 _decoder = wire.Decoder()
 _received: list[wire.Message] = []
@@ -28,7 +28,7 @@ def send_result(result: wire.Result | wire.Declined) -> None:
 
 
 def has_request(within: float) -> bool:
-    return bool(_received or select.select([wire.REQUEST_FD], [], [], within)[0])
+    return bool(_received) or system.is_readable(wire.REQUEST_FD, within)
 
 
 def receive() -> wire.Message | None:

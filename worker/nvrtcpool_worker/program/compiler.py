@@ -47,7 +47,7 @@ class Compiler:
         if self._can_trace and done.result.status and done.trace is None and _blames_the_trace(done.result.log):
             done = attempt(self._nvrtc, request, traced=False)
             self._can_trace = _blames_the_trace(done.result.log)
-        return done._replace(result=done.result._replace(explanation=request.why_plain))
+        return done
 
 
 def _blames_the_trace(log: str) -> bool:

@@ -15,8 +15,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..common import files, printed, scanner
-from ..common.files import tidy
 from ..common.flags import BUNDLED_MARKER, Flag, parse, search_path, values
+from ..common.paths import in_toolkit, tidy
 from ..common.wire import Compile, Dependency, Trace
 from .attempt import Attempt
 
@@ -117,7 +117,7 @@ def _list(
         }
     except OSError:
         return None
-    own_files = [path for path in read if not files.in_toolkit(path, request.toolkit_dirs)]
+    own_files = [path for path in read if not in_toolkit(path, request.toolkit_dirs)]
     own_scans = [own_scan, *(scans[path] for path in own_files if path in scans)]
     if any(scan.volatile for scan in scans.values()) or any(scan.unknowable for scan in own_scans):
         return None

@@ -6,7 +6,8 @@ import time
 from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint, c_void_p
 
-from ..common import files, printed
+from ..common import capture, files, printed
+from ..common.paths import identity
 from ..common.wire import LINK_INPUTS, LINKER_UNAVAILABLE, OUT_OF_MEMORY, Link, Result, to_c
 from .nvrtc import fetch, string_array
 
@@ -24,7 +25,7 @@ _STATUSES = (
 
 class _Linker:
     def __init__(self, path: str) -> None:
-        self.identity, self.library = files.identity(path), ctypes.CDLL(path)
+        self.identity, self.library = identity(path), ctypes.CDLL(path)
         version = (12, 0)
         if hasattr(self.library, "nvJitLinkVersion"):
             major, minor = c_uint(), c_uint()
@@ -47,7 +48,7 @@ _loaded: dict[str, _Linker] = {}
 
 def has_been_replaced(path: str) -> bool:
     with suppress(OSError):
-        return path in _loaded and _loaded[path].identity != files.identity(path)
+        return path in _loaded and _loaded[path].identity != identity(path)
     return False
 
 
@@ -89,7 +90,7 @@ def _link(linker: _Linker, request: Link) -> Result:
         if handle:
             linker.call("Destroy", byref(handle))
 
-    text = printed.readable(log) + printed.readable(printed.take(2))
+    text = printed.readable(log) + printed.readable(capture.take(2))
     if not code and re.search(_PRINTED_ERROR, text):
         code, outputs = _STATUSES.index("INVALID_INPUT"), {}  # as 12.1 reports it
     status = f"NVJITLINK_ERROR_{_STATUSES[code] if code < len(_STATUSES) else code}" if code else None

@@ -5,17 +5,17 @@ is compiled again in full. The danger is a job that *succeeds* differently, beca
 declares a removed name itself, or defines a macro that would have broken the removed text.
 """
 
-import mmap
 import re
 from collections.abc import Sequence
 from functools import cache
 
-from ..common.files import in_toolkit, includes_own_file
+from ..common.files import includes_own_file
 from ..common.flag_table import MINIMAL
 from ..common.flags import Flag, search_path
+from ..common.paths import in_toolkit
 from ..common.scanner import hides_names, mentions, operands, spliced, words_of
 from ..common.wire import OUT_OF_MEMORY, Compile
-from . import channel
+from . import channel, system
 from .attempt import Attempt, attempt
 from .nvrtc import Nvrtc
 
@@ -26,7 +26,7 @@ _MAX_FAILURES = 2  # in a row, after which jobs are compiled in full until one o
 
 
 class Minimal:
-    """A discarded attempt costs a second compile, so none is made for a job that is likely to go the same way."""
+    """Tries `--minimal` for one worker's jobs. A discarded attempt costs a second compile, so it learns when not to."""
 
     def __init__(self, nvrtc: Nvrtc) -> None:
         self._nvrtc = nvrtc
@@ -34,7 +34,7 @@ class Minimal:
         self._shadowing: set[int] = set()  # the search paths on which a toolkit's header has included a user's
 
     def compile(self, request: Compile, flags: Sequence[Flag]) -> Attempt | None:
-        """None if the job must be compiled in full."""
+        """Compiles the job with `--minimal`. Returns None if the job must be compiled in full."""
         if self._failures >= _MAX_FAILURES or not suits(request, flags, self._nvrtc):
             return None
         search = hash((*search_path(flags), *request.headers))
@@ -52,7 +52,7 @@ class Minimal:
         return None
 
     def note(self, done: Attempt) -> None:
-        """Of every job, however it was compiled."""
+        """Records a job's result, so that `--minimal` is tried again after a success."""
         self._failures = 0 if _passed_the_front_end(done) else self._failures + 1
 
 
@@ -61,6 +61,7 @@ def _passed_the_front_end(done: Attempt) -> bool:
 
 
 def suits(request: Compile, flags: Sequence[Flag], nvrtc: Nvrtc) -> bool:
+    """Whether the job cannot tell that `--minimal` is in use, except by failing."""
     if nvrtc.version < (12, 4):
         return False
     if not all(MINIMAL in flag.facts.safe for flag in flags):
@@ -77,7 +78,7 @@ def suits(request: Compile, flags: Sequence[Flag], nvrtc: Nvrtc) -> bool:
 
 @cache
 def _header_mentions(builtins: str | None, macro: str) -> bool:
-    """True when in doubt."""
+    """Whether NVRTC's built-in header mentions the macro. True when in doubt."""
     header = _header(builtins)
     return header is None or mentions(header, macro)
 
@@ -121,7 +122,7 @@ def _header(builtins: str | None) -> bytes | None:
     if builtins is None:
         return None
     try:
-        with open(builtins, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        with system.mapped(builtins) as data:
             position = data.rfind(b"#ifndef " + _MINIMAL)
             header = data[data.rfind(b"\0", 0, position) + 1 : data.find(b"\0", position)]
             return header.replace(b"\\\n", b"") if position >= 0 else None

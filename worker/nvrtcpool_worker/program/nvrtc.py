@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
-from ..common.files import identity, library_files
+from ..common.paths import identity, library_files
 from ..common.wire import Compile, from_c, to_c
 
 _OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR", "optixir": "OptiXIR", "tileir": "TileIR"}
@@ -90,12 +90,10 @@ class Program:
     def log(self) -> bytes:
         return fetch(self._library, "nvrtcGetProgramLog", self._handle)
 
-    def outputs(self, verbatim: bool) -> dict[str, bytes]:
+    def outputs(self) -> dict[str, bytes]:
         outputs = {kind: fetch(self._library, f"nvrtcGet{name}", self._handle) for kind, name in _OUTPUTS.items()}
         outputs["ltoir"] = outputs["ltoir"] or fetch(self._library, "nvrtcGetNVVM", self._handle)  # before 12.0
-        if not verbatim:
-            outputs["ptx"] = outputs["ptx"].removesuffix(b"\0")
-        return {kind: data for kind, data in outputs.items() if data}
+        return outputs
 
     def lowered_name(self, expression: str) -> str:
         name = c_char_p()

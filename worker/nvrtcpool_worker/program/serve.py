@@ -2,7 +2,7 @@
 
 import os
 
-from ..common import environment, printed, wire
+from ..common import capture, environment, wire
 from . import channel, system
 from .compiler import Compiler
 from .nvrtc import LibraryError, Nvrtc
@@ -24,7 +24,7 @@ def main(allocation_cap: str, library: str, builtins: str, *variables: str) -> N
     except (OSError, AttributeError, LibraryError) as error:
         channel.send(wire.Unavailable(str(error)))
         return
-    printed.take(2)
+    capture.take(2)
     channel.send(hello)
     compiler = Compiler(nvrtc)
     while (request := _next_request()) is not None and not _has_stale_linker(request):

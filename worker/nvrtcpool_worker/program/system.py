@@ -1,9 +1,11 @@
-"""The worker as a Linux process: when it dies, and how it holds memory."""
+"""All that the worker asks of the operating system: when it dies, how it waits, and how it holds memory."""
 
 import ctypes
 import gc
+import mmap
 import os
 import resource
+import select
 from contextlib import suppress
 
 from ..common.wire import REPLY_FD
@@ -15,6 +17,7 @@ _MIB = 1 << 20
 
 
 def prepare(allocation_cap: int) -> None:
+    """Makes this process a worker: one that dies with its pool, leaves no core file, and cannot eat the machine."""
     die_with(os.getppid())
     _close_descriptors(REPLY_FD + 1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -32,6 +35,7 @@ def prepare(allocation_cap: int) -> None:
 
 
 def die_with(parent: int) -> None:
+    """Has the kernel kill this process when its parent ends."""
     # The kernel sends this when the *thread* that started us ends. The manager's thread outlives its workers.
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
     if os.getppid() != parent:
@@ -47,14 +51,26 @@ def _close_descriptors(first: int) -> None:
     os.closerange(first, last + 1)
 
 
+def is_readable(descriptor: int, within: float) -> bool:
+    """Waits at most that many seconds for something to read."""
+    return bool(select.select([descriptor], [], [], within)[0])
+
+
+def mapped(path: str) -> mmap.mmap:
+    """A large file's contents, of which only the pages that are looked at are read."""
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+
+
 def trim() -> None:
+    """Gives freed memory back to the system."""
     gc.collect()
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 
 
 def holds_more_than(size: int) -> bool:
-    """The peak is far quicker to read, and the pool may be waiting for this core."""
+    """Whether the private memory is over that size. The peak is asked first, since it is far quicker to read."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 > size and private_memory() > size
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 
 from ...common import environment, files, scanner, wire
 from ...common.flags import parse
+from ...common.reasons import WhyPlain
 from ...common.wire import Compile, Declined, to_c
 from .. import channel, dependencies
 from ..attempt import Attempt
@@ -18,7 +19,7 @@ from . import renaming, traps
 from .pages import WrittenPages
 from .texts import Texts, slots_for
 
-CHANGED = "a header has changed"
+CHANGED = Declined(WhyPlain.HEADER_CHANGED(), transient=True)
 
 
 class ParsedPrefix(NamedTuple):
@@ -33,6 +34,7 @@ class ParsedPrefix(NamedTuple):
     dependencies: tuple[wire.Dependency, ...]
     names_told: set[str]  # by its headers
     line: int = 0  # the number that NVRTC gives the line after the cut, if a probe has asked
+    seconds: float = 0.0  # of CPU time, until the cut
 
 
 def resume(parsed: ParsedPrefix, texts: Texts, pages: WrittenPages) -> Callable[[Attempt], NoReturn]:
@@ -72,24 +74,24 @@ class _Fork:
         try:
             environment.enter(job.directory)
         except OSError:
-            return Declined(CHANGED, transient=True)
+            return CHANGED
         self._began = dependencies.start_clock(job)
         if not files.unchanged(parsed.dependencies, job.directory):
-            return Declined(CHANGED, transient=True)
+            return CHANGED
         if split.stub._replace(name=parsed.stub.name if split.is_portable else job.name) != parsed.stub:
-            return Declined("it differs from the checkpoint's jobs before the cut")
+            return Declined(WhyPlain.OTHER_PREFIX())
         if self._is_renamed and (declined := renaming.obstacle(parsed.names_told, parsed.stub.name, job.name)):
             return declined
         if split.opening and scanner.blanked(scanner.spliced(split.remainder)).lstrip().startswith(b"("):
-            return Declined("a parenthesis follows the cut, and may call a macro", parsed.swept, is_doubt=True)
+            return Declined(WhyPlain.PARENTHESIS(), parsed.swept, is_doubt=True)
         if split.opening and scanner.has_line_markers(job.source):  # after our #line, NVRTC would quote wrong lines
-            return Declined("it has line markers, and the checkpoint's jobs have none")
+            return Declined(WhyPlain.LINE_MARKERS())
         self._pages.copy()
         os.write(2, parsed.printed)
         try:
             texts.fill(split.opening + split.remainder, job)
         except OSError as error:
-            return Declined(f"its remainder could not be written: {error}")
+            return Declined(WhyPlain.UNWRITABLE(error))
         return None
 
     def reply(self, done: Attempt) -> wire.Result | Declined:
@@ -113,23 +115,24 @@ class _Fork:
             explanation=f"forked at the header {header}" if header else f"forked {place}",
             parse_seconds=done.parsed_at - self._start_at,
             system_seconds=getrusage(RUSAGE_SELF).ru_stime - self._usage_at_start.ru_stime,
+            saved_seconds=self._parsed.seconds,
         )
 
     def _reason_to_recompile(self, done: Attempt) -> Declined | None:
         job, parsed, split, log = self._job, self._parsed, self._split, done.result.log
         if used := traps.sprung(log, parsed.swept):  # the warning would say where the macro was defined
             macro, file = next(iter(used.items()))
-            return Declined(f"{job.name if file == traps.PREFIX_NAME else file} redefines the macro {macro}", (*used,))
+            return Declined(WhyPlain.MACRO_REDEFINED(job.name if file == traps.PREFIX_NAME else file, macro), (*used,))
         if traps.PREFIX_NAME in log or to_c(traps.PREFIX_NAME) in done.result.outputs.get("ptx", b""):
-            return Declined("its messages point at a line before the cut", (wire.NAME,))
+            return Declined(WhyPlain.EARLY_MESSAGES(), (wire.NAME,))
         if split.opening and any(mark in log for mark in traps.MARKS):
-            return Declined("a checkpoint would have changed its messages")
+            return Declined(WhyPlain.MESSAGES())
         read = {path for _, path in done.read}
         if job.name in read and split.opening:
-            return Declined("it includes itself")
+            return Declined(WhyPlain.INCLUDES_ITSELF())
         later = {path: header_text(job, path) for path in read - parsed.read}
         if late := next((path for path, text in later.items() if scanner.is_volatile(text)), None):
-            return Declined(f"{late} depends on the clock or on #embed")  # NVRTC read the clock before the cut
+            return Declined(WhyPlain.VOLATILE(late))  # NVRTC read the clock before the cut
         if self._is_renamed:
             told, old = parsed.names_told | renaming.names_told(later, job), parsed.stub.name
             return renaming.obstacle(told, old, job.name) or renaming.folder_obstacle(told, old, job, done.read)

@@ -14,9 +14,11 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import islice
 
-from ...common import environment, files, prefix, printed, scanner, wire
+from ...common import capture, environment, prefix, printed, scanner, wire
 from ...common.flags import parse, search_path
-from ...common.wire import Compile, Declined
+from ...common.paths import in_toolkit
+from ...common.reasons import WhyPlain
+from ...common.wire import Declined
 from .. import channel, dependencies, system
 from ..attempt import Attempt, attempt
 from ..nvrtc import Nvrtc
@@ -25,14 +27,13 @@ from .pages import WrittenPages
 from .texts import Texts
 
 _MAX_TEXTS = 32  # that a cautious checkpoint reads for each cut before it parses
-_CURE = "let the source include the costly headers before that"
 _MAX_RETREAT = 100  # cuts, by which a checkpoint moves back to get out of parentheses
 
 
 class Checkpoint:
     def __init__(self, nvrtc: Nvrtc, request: wire.Park) -> None:
         self._nvrtc, self._request, self._swept = nvrtc, request, request.swept
-        self._first, self._macros = Compile(*request.job), traps.macros_in(request.swept)
+        self._first, self._macros = request.job, traps.macros_in(request.swept)
         self._cut = traps.cut_for_macros(self._first, request.cut) if self._macros else request.cut
         self._split = traps.split(self._first, self._cut, self._swept)
         self._shape, self._flags = prefix.shape_of(self._first), parse(self._first.flags)
@@ -52,22 +53,22 @@ class Checkpoint:
             done = attempt(self._nvrtc, self._split.stub, traced=True, within=self._texts.guarding)
         except OSError as error:
             self._failed_trial()
-            return Declined(f"checkpoints do not work here: {error}")
+            return Declined(WhyPlain.UNSUPPORTED(error))
         return self._failed_trial() or self._finish(done)
 
     def _evident_use(self) -> Declined | None:
         """Looks for a swept macro in the texts before each cut, to spare a parse that would end in its trap."""
         if self._request.cut - self._cut > _MAX_RETREAT:
-            return Declined("no macro can be defined at its cut", (*self._macros,), self._request.cut, is_doubt=True)
+            return Declined(WhyPlain.CUT_IN_CALL(), (*self._macros,), self._request.cut, is_doubt=True)
         is_cautious, earlier = self._request.cautious, [cut for cut in self._shape.includes if cut < self._cut]
         for cut in (*earlier, self._cut) if self._macros else ():
             texts = list(islice(self._texts_before(cut), _MAX_TEXTS if is_cautious else 2))
             for name, text in texts[:2]:
                 if used := traps.evident_uses(text, self._macros):
-                    return Declined(f"{name} uses the macro {used[0]}: {_CURE}", tuple(used), cut)
+                    return Declined(WhyPlain.MACRO_USED(name, used[0]), tuple(used), cut)
             for name, text in texts if is_cautious else ():
                 if used := traps.evident_uses(text, self._macros, in_conditionals=True):
-                    return Declined(f"{name} may use the macro {used[0]}: {_CURE}", tuple(used), cut, is_doubt=True)
+                    return Declined(WhyPlain.MACRO_MAY_BE_USED(name, used[0]), tuple(used), cut, is_doubt=True)
         return None
 
     def _texts_before(self, cut: int) -> Iterator[tuple[str, bytes]]:
@@ -91,17 +92,17 @@ class Checkpoint:
 
     def _stopped(self, header: str | None) -> None:
         seconds = time.process_time() - self._cpu_at_start
-        self._header, self._printed = header, printed.take(2)
+        self._header, self._printed = header, capture.take(2)
         self._trace, _, untraced = printed.split_trace(self._printed, self._first.directory, self._first.headers)
         if declined := self._failed_trial():
             self._give_up(declined)
-        elif untraced or printed.is_cut_off(self._printed):
-            self._give_up(Declined("the list of its headers is incomplete"))
+        elif untraced or capture.is_cut_off(self._printed):
+            self._give_up(Declined(WhyPlain.TRACE_CUT()))
         elif header and (self._split.opening or not cloning.can_fork()):
             used = (wire.header_part(header),)
-            self._give_up(Declined(f"another header includes {header}", used, self._first_cut_after(header)))
+            self._give_up(Declined(WhyPlain.NESTED_HEADER(header), used, self._first_cut_after(header)))
         elif not cloning.can_fork():
-            self._give_up(Declined("NVRTC had other threads or open files at the cut"))
+            self._give_up(Declined(WhyPlain.THREADS()))
         elif not self._split.opening:
             self._serve(seconds, self._list_headers())
         elif (probe := cloning.Scout()).is_child:
@@ -119,13 +120,13 @@ class Checkpoint:
         if aliases := {wire.to_c(each.name) for each in self._split.aliases}:
             for path, text in (texts | {stub.name: self._own_text(self._cut)}).items():
                 if tested := [name.decode() for name in aliases & traps.tested_names(text)]:
-                    return Declined(f"{path} asks whether the type {tested[0]} is a macro", tuple(tested))
+                    return Declined(WhyPlain.TYPE_TESTED(path, tested[0]), tuple(tested))
         if (listed := dependencies.record(stub, self._flags, self._trace, self._began)) is None:
             scans = {"it": scanner.hidden_inputs_of(stub)} | {path: scanner.hidden_inputs(texts[path]) for path in read}
-            own = (path for path in scans if not files.in_toolkit(path, stub.toolkit_dirs) and scans[path].unknowable)
+            own = (path for path in scans if not in_toolkit(path, stub.toolkit_dirs) and scans[path].unknowable)
             if culprit := next(own, "it" if scanner.rewrites_a_probe(scans.values()) else ""):
-                return Declined(f"{culprit} depends on the clock, on #embed or on a computed __has_include")
-            return Declined(fork.CHANGED, transient=True)
+                return Declined(WhyPlain.VOLATILE(culprit))
+            return fork.CHANGED
         told = renaming.names_told(texts) if self._split.is_portable else set()
         return fork.ParsedPrefix(stub, self._cut, self._header, self._swept, self._printed, read, listed, told)
 
@@ -143,7 +144,7 @@ class Checkpoint:
         pages = WrittenPages()
         channel.send(wire.Parked(seconds, system.private_memory()))
         cloning.fork_on_request()
-        self._finish = fork.resume(parsed._replace(line=line), self._texts, pages)
+        self._finish = fork.resume(parsed._replace(line=line, seconds=seconds), self._texts, pages)
 
     # In the worker itself.
 
@@ -156,16 +157,16 @@ class Checkpoint:
 
     def _explain(self, log: str, *, was_reached: bool) -> Declined:
         if not (used := traps.sprung(log, self._swept)):
-            reason = "its prefix does not compile by itself, or its end is not reached"
+            reason = WhyPlain.BAD_PREFIX()
             if log.startswith(traps.PREFIX_NAME):
                 return Declined(reason, (wire.NAME,), self._cut)
             # A cut that NVRTC has reached can serve the jobs that need nothing to be defined there.
             return Declined(reason, self._swept if was_reached else (), self._cut, is_doubt=was_reached)
         macro, file = next(iter(used.items()))
         if not file:
-            return Declined(f"a header undefines or redefines the macro {macro}", tuple(used))
+            return Declined(WhyPlain.MACRO_UNDEFINED(macro), tuple(used))
         user = self._first.name if file == traps.PREFIX_NAME else file
-        return Declined(f"{user} uses the macro {macro}: {_CURE}", tuple(used), self._first_cut_after(user))
+        return Declined(WhyPlain.MACRO_USED(user, macro), tuple(used), self._first_cut_after(user))
 
     def _first_cut_after(self, file: str) -> int:
         """The first cut at which `file` had been read. It is only a hint for the next try."""

@@ -14,8 +14,9 @@ import re
 from collections.abc import Mapping
 
 from ...common import scanner
-from ...common.files import in_toolkit, tidy
 from ...common.flags import parse, search_path
+from ...common.paths import in_toolkit, tidy
+from ...common.reasons import WhyPlain
 from ...common.wire import BEFORE_NAME, NAME, NAME_LENGTH, Compile, Declined, Result, Trace, from_c, to_c
 
 # Each word spares most texts its pattern.
@@ -49,9 +50,9 @@ def names_told(texts: Mapping[str, bytes], job: Compile | None = None) -> set[st
 
 def obstacle(told: set[str], old: str, new: str) -> Declined | None:
     if _ANY_NAME in told:
-        return Declined("its code may tell its name, as __BASE_FILE__ does: give the jobs one name", (NAME,))
+        return Declined(WhyPlain.NAME_IN_CODE(), (NAME,))
     if clash := told & {os.path.basename(old), os.path.basename(new)}:
-        return Declined(f"it includes or looks for a file that is named {min(clash)}, like a source")
+        return Declined(WhyPlain.NAME_INCLUDED(min(clash)))
     return None
 
 
@@ -65,22 +66,21 @@ def folder_obstacle(told: set[str], old: str, job: Compile, trace: Trace) -> Dec
     for name in spellings.union(each[1:] for each in told if each.startswith('"')):
         paths = (folder + each for folder in folders for each in scanner.file_names(name))
         if not name.startswith("/") and any(map(os.path.lexists, paths)):
-            return Declined(f"{name} lies beside one of the jobs' sources: keep that header in an include folder")
+            return Declined(WhyPlain.NEIGHBOUR(name))
     return None
 
 
 def renamed(result: Result, old: str, new: str) -> Result | Declined:
     if any(mark in result.outputs.get(kind, b"") for kind, mark in _LINE_TABLES.items()):
-        return Declined("its line tables hold its name: give the jobs one name", (NAME,))
+        return Declined(WhyPlain.NAME_IN_LINE_TABLES(), (NAME,))
     old_token, new_token = _token(old), _token(new)
     texts = *result.outputs.values(), *map(to_c, (result.log, *result.lowered_names.values()))
     if len(old_token) != len(new_token) and any(old_token in text for text in texts):
-        cure = "give the files names of one length"
-        return Declined(f"its symbols hold its name, which is not as long as {old}: {cure}", (NAME_LENGTH,))
+        return Declined(WhyPlain.NAME_IN_SYMBOLS(old), (NAME_LENGTH,))
 
     last_line, mention = 'in the compilation of "{}".', rf"(?<![\w/.-]){re.escape(old)}(?![\w/-]|\.\w)"
     if re.search(mention, result.log.replace(last_line.format(old), "")) or "open source file" in result.log:
-        return Declined(f"a checkpoint that was made for {old} would have changed its messages")
+        return Declined(WhyPlain.NAME_IN_MESSAGES(old))
 
     def rename(text: bytes, is_log: bool = False) -> bytes:
         text = text.replace(old_token, new_token)

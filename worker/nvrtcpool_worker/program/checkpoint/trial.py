@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import nullcontext
 
+from ...common.reasons import WhyPlain
 from ...common.wire import Compile, Declined
 from ..attempt import attempt
 from ..nvrtc import Nvrtc
@@ -15,8 +16,8 @@ _PREFIX = b"__global__ void e() {}\ntemplate <int N> __global__ void k(int *o) {
 _REMAINDER, _HEADERS = b'#include "h"\n  *o = V + __LINE__;\n}', {"h": b"enum { V = 7 }; int unused;"}
 _JOB = Compile(_PREFIX + _REMAINDER, "k.cu", _HEADERS, ("k<1>",), ("-lineinfo",), (), "/")
 _STUB = _JOB._replace(source=_PREFIX, headers=dict.fromkeys(headers_of(_JOB), b""), name_expressions=("slot",))
-_FAILED = Declined("checkpoints do not work here: a trial fork did not give NVRTC's own result", is_final=True)
-_LOST = Declined("its checkpoint was lost: its trial gave no result", transient=True)
+_FAILED = Declined(WhyPlain.UNSUPPORTED("a trial fork did not give NVRTC's own result"), is_final=True)
+_LOST = Declined(WhyPlain.CHECKPOINT_LOST("its trial gave no result"), transient=True)
 
 
 def begin(nvrtc: Nvrtc) -> Callable[[], Declined | None]:

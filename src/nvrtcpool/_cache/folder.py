@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from .._base.files import PROGRAMS, file_mode, folder_mode, is_shared, trusted_folder, write_atomically
 from .._base.threads import log
+from .._system.files import READ_WITHOUT_WAITING
 from .libraries import DIGESTS
 
 _ENTRIES = "entries-v2"
@@ -40,22 +41,22 @@ class Usage(NamedTuple):
     size: int
 
 
-class Store:
-    def __init__(self, folder: Path, limit: int) -> None:
+class CacheFolder:
+    def __init__(self, path: Path, limit: int) -> None:
         is_shared()  # a bad value is best heard of now
-        self.folder, self.limit = folder, limit
-        self.entries = folder / _ENTRIES
+        self.path, self.limit = path, limit
+        self.entries = path / _ENTRIES
         self._root = str(self.entries)
         self._trusted = False
         self._unreported: OSError | None = None
         self._prune_to: int | None = None
 
     def read(self, name: str) -> memoryview | None:
-        """Reading an entry counts as using it."""
+        """Returns an entry's payload, or None if it is missing or damaged. Reading an entry counts as using it."""
         if not (self._trusted or self._open()):
             return None
         try:
-            descriptor = os.open(f"{self._root}/{name[:2]}/{name}", os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = os.open(f"{self._root}/{name[:2]}/{name}", READ_WITHOUT_WAITING)
         except OSError:
             return None
         try:
@@ -70,7 +71,7 @@ class Store:
         return payload if data.startswith(_header(payload)) else None
 
     def inode(self, name: str) -> int:
-        """It changes whenever the entry is written, and is 0 if there is no entry."""
+        """A number that changes whenever the entry is written, and is 0 if there is no entry."""
         try:
             return os.stat(f"{self._root}/{name[:2]}/{name}").st_ino
         except OSError:
@@ -115,9 +116,7 @@ class Store:
         error, self._unreported = self._unreported, None
         if error:
             cure = ". NVRTCPOOL_CACHE_DIR can name another folder" if error.errno else ""  # our refusals have their own
-            log.warning(
-                "nvrtcpool cannot use its cache in %s, so it will compile again: %s%s", self.folder, error, cure
-            )
+            log.warning("nvrtcpool cannot use its cache in %s, so it will compile again: %s%s", self.path, error, cure)
 
     def usage(self) -> Usage:
         sizes = [info.st_size for _, info, temporary in self._entries() if not temporary]
@@ -145,14 +144,14 @@ class Store:
 
     def clear(self) -> Usage:
         for path, _, _ in (
-            *_files(self.folder / PROGRAMS, _PROGRAM_NAME),
-            *_files(self.folder / DIGESTS, _DIGEST_NAME),
+            *_files(self.path / PROGRAMS, _PROGRAM_NAME),
+            *_files(self.path / DIGESTS, _DIGEST_NAME),
         ):
             _remove(path)
         return self.prune(0)
 
     def _count(self, size: int) -> None:
-        """Appends can be lost on NFS, and a replaced entry is counted twice. Each prune sets the tally right."""
+        """Adds a new entry to the tally, and notes if pruning is due. Each prune corrects the tally's drift."""
         descriptor = os.open(f"{self._root}/{_TALLY}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, file_mode())
         try:
             os.write(descriptor, bytes(_units(size)))
@@ -170,7 +169,7 @@ class Store:
         return 0
 
     def _entries(self) -> Iterator[tuple[str, os.stat_result, bool]]:
-        for folder in filter(os.path.isdir, (self.entries, self.folder / _OLD_ENTRIES)):
+        for folder in filter(os.path.isdir, (self.entries, self.path / _OLD_ENTRIES)):
             for prefix in range(256):
                 yield from _files(folder / f"{prefix:02x}", _ENTRY_NAME)
 
@@ -184,8 +183,8 @@ class Store:
         return self._trusted
 
     def _warn(self, error: OSError) -> None:
-        if self.folder not in _warned:
-            _warned.add(self.folder)
+        if self.path not in _warned:
+            _warned.add(self.path)
             self._unreported = error
 
 

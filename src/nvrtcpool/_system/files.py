@@ -1,0 +1,58 @@
+"""The operations on files that differ between systems: ownership, permissions and descriptors."""
+
+import fcntl
+import grp
+import os
+import pwd
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from nvrtcpool_worker.common.paths import temporary_folder
+
+READ_WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # for `os.open`, which would otherwise wait at a named pipe
+read_at = os.pread
+
+
+def default_cache_home() -> str:
+    """The folder in which programs keep their caches. It may begin with a tilde."""
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    return home if os.path.isabs(home) else "~/.cache"
+
+
+def own_temporary_folder() -> Path:
+    """A place for this user's lasting temporary files. It may not exist yet."""
+    return Path(temporary_folder(), f"nvrtcpool-{os.geteuid()}")
+
+
+def anyone_can_write(info: os.stat_result) -> bool:
+    return bool(info.st_mode & stat.S_IWOTH)
+
+
+def another_user_can_write(info: os.stat_result) -> bool:
+    """Whether the file's owner or group includes another user than us and root."""
+    return info.st_uid not in (os.geteuid(), 0) or bool(info.st_mode & stat.S_IWGRP and not _is_own_group(info.st_gid))
+
+
+def copy_permissions(old: os.stat_result, descriptor: int) -> None:
+    """Gives a file the mode and the owner of the file that it will replace, as far as that is possible."""
+    with suppress(OSError):  # some file systems have no modes, and only root may give a file away
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+        os.fchown(descriptor, old.st_uid, old.st_gid)
+
+
+def always_append(descriptor: int) -> None:
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_APPEND)
+
+
+def path_of_descriptor(descriptor: int) -> str:
+    """A path by which other processes can open one of our descriptors."""
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def _is_own_group(gid: int) -> bool:
+    """Many systems give each user a group of the same name, and a umask that lets it write."""
+    with suppress(KeyError):
+        group = grp.getgrgid(gid)
+        return group.gr_name == pwd.getpwuid(os.geteuid()).pw_name and set(group.gr_mem) <= {group.gr_name}
+    return False

@@ -1,0 +1,21 @@
+"""Lets our threads work in a host that uses gevent."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+
+def threads_are_greenlets() -> bool:
+    """Whether gevent has patched `threading`, so that our threads all run on one of the host's."""
+    return bool((monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("threading"))
+
+
+def unpatched(module: ModuleType, name: str) -> Any:
+    """The form of a standard function or class that suits our threads.
+
+    gevent can patch the standard library and leave threads as they are. Its patches then serve only greenlets: on
+    another thread they hang, or open descriptors that are never closed.
+    """
+    if (monkey := sys.modules.get("gevent.monkey")) and not threads_are_greenlets():
+        return monkey.get_original(module.__name__, name)
+    return getattr(module, name)
