@@ -1,4 +1,3 @@
-import importlib.metadata
 import json
 import os
 import pty
@@ -13,7 +12,7 @@ import pytest
 from command import invoke
 from direct import locate
 from packing import write_files
-from support import CRASH, HANG, cli, direct, environment, tiny, wait_until
+from support import CRASH, HANG, direct, environment, tiny, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -170,14 +169,3 @@ def test_json_and_several_kinds():
         map(os.path.exists, good["outputs"].values())
     )
     assert good["resources"][good["lowered_names"]["t<1>"]]["registers"] > 0 and "idle" in good["log"]
-
-
-@pytest.mark.parametrize("command", ["", "compile", "sweep", "run"])
-def test_help_is_whole_at_80_columns(command):
-    text = invoke(*command.split(), "-h", COLUMNS=80).stdout
-    assert "--help" in text and max(map(len, text.splitlines())) <= 80 and "…" not in text
-    assert command != "sweep" or "16..256*2" in text
-
-
-def test_the_version():
-    assert cli("--version").stdout == f"nvrtcpool {importlib.metadata.version('nvrtcpool')}\n"

@@ -12,6 +12,7 @@ from nvrtcpool import ConfigError
 from nvrtcpool._cli import compile_arguments
 from nvrtcpool._cli.macros import one_macro
 from nvrtcpool._cli.nvcc_sources import MAX_BYTES
+from nvrtcpool._cli.parser import Parser
 from packing import write_files
 
 # What is written, and the text that the macro gets.
@@ -82,7 +83,10 @@ def test_the_variables_stand_before_and_after_the_command_line(texts, monkeypatc
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_an_options_file_as_windows_saves_it(encoding):
     Path("f.rsp").write_bytes("-DA=7\r\n\r\n  -DB='b'\t\r\n".encode(encoding))
-    assert compile_arguments.read(["k.cu", "-optf", "f.rsp"]).fields["defines"] == {"A": "7", "B": "'b'"}
+    assert compile_arguments.read(Parser("compile", ""), ["k.cu", "-optf", "f.rsp"]).fields["defines"] == {
+        "A": "7",
+        "B": "'b'",
+    }
 
 
 @pytest.mark.parametrize(
@@ -117,10 +121,10 @@ def test_a_fault_in_a_variable_names_it(value):
 def test_options_files_have_one_limit_however_they_nest(tmp_path):
     write_files(tmp_path, {f"f{number}": f"-optf f{number + 1},f{number + 1}" for number in range(40)} | {"f40": ""})
     Path("full").write_text("-DA=1".ljust(MAX_BYTES))
-    assert compile_arguments.read(["k.cu", "-optf", "full"]).fields["defines"] == {"A": "1"}
+    assert compile_arguments.read(Parser("compile", ""), ["k.cu", "-optf", "full"]).fields["defines"] == {"A": "1"}
     for names in "/dev/zero", "f0", "full,full":
         with pytest.raises(ConfigError, match="over their limit of 1 MiB in 100 files"):
-            compile_arguments.read(["k.cu", "-optf", names])
+            compile_arguments.read(Parser("compile", ""), ["k.cu", "-optf", names])
 
 
 def test_endless_standard_input_is_refused():

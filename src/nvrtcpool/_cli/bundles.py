@@ -5,12 +5,10 @@ import math
 import shlex
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
-from typer import Option
+from typing import Any
 
 from .. import CompileError, ConfigError, Error, Pool
 from .._base.files import write_output
@@ -23,35 +21,40 @@ from .._triage.shrink import Shrinker, shrinker
 from .._triage.unpack import Unpacked, make_empty
 from . import shared
 from .outputs import contents_of, kind_of
+from .parser import Parser, number
 from .terminal import JOB_FAILED, clock, complain, count_of, note, say
 
 _LINE_SECONDS = 3
-_BundleFile = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A file from error.save(), compile or a sweep.")]
-_Timeout = Annotated[float | None, Option("--timeout", metavar="SECONDS", help="Default: the job's own.")]
 
 
-def _load(bundle: Path, timeout: float | None, given: Namespace) -> tuple[Bundle, dict[str, Any]]:
-    """The bundle, and the arguments of a pool for it."""
-    saved = Bundle.load(bundle)
-    saved = saved if timeout is None else dataclasses.replace(saved, timeout=timeout)
+def _add_bundle_arguments(parser: Parser) -> None:
+    """Declares the arguments that `_load` reads."""
+    parser.operand("bundle", "BUNDLE", "A file from error.save(), compile or a sweep.")
+    parser.option("--timeout", "SECONDS", "Default: the job's own.", type=number(float))
+    shared.add_options(parser, "memory_limit", "nvrtc")
+
+
+def _load(given: Namespace) -> tuple[Bundle, dict[str, Any]]:
+    """Loads the bundle. Returns it with the arguments of a pool that compiles its job afresh."""
+    saved = Bundle.load(given.bundle)
+    saved = saved if given.timeout is None else dataclasses.replace(saved, timeout=given.timeout)
     return saved, shared.pool_arguments(given) | {"timeout": saved.timeout, "cache": False}
 
 
-@shared.takes("nvrtc", "options", "memory_limit")
-def replay(
-    given: Namespace,
-    bundle: _BundleFile,
-    unpack: Annotated[Path | None, Option(metavar="DIR", help="Write its files and a report here.")] = None,
-    output: Annotated[Path | None, Option("-o", "--out", metavar="FILE", help="Write the binary here.")] = None,
-    timeout: _Timeout = None,
-) -> None:
-    """Compile a saved failure again, perhaps with another NVRTC or other options. Exits with 1 if it still fails."""
+def replay(parser: Parser, words: Sequence[str]) -> int:
+    """Compiles a bundle's job again, or with --unpack writes out its files and a report."""
+    parser.option("--unpack", "DIR", "Write its files and a report here.", type=Path)
+    parser.option("-o --out", "FILE", "Write the binary here.", type=Path)
+    shared.add_options(parser, "options")
+    _add_bundle_arguments(parser)
+    given = parser.read(words)
+    unpack, output = given.unpack, given.out
     if unpack and (given.options or output):
         raise ConfigError("--unpack describes the job as it was saved, so it takes neither --options nor -o")
     places = shared.places_of(given)
-    places.reads("the bundle", bundle)
+    places.reads("the bundle", given.bundle)
     places.writes("the binary", output)
-    saved, arguments = _load(bundle, timeout, given)
+    saved, arguments = _load(given)
     arguments["workers"] = 1
     say(f"Saved with NVRTC {saved.nvrtc}: {saved.message}")
     if saved.note:
@@ -68,7 +71,7 @@ def replay(
                 compiler = error
             say("\n".join(write_report(unpack, saved, unpacked, compiler)))
         say(f"Unpacked into {unpack}; see {unpack / 'README.txt'}")
-        return
+        return 0
     with Pool(**arguments) as pool:
         say("Replaying with NVRTC {}.{} ({})".format(*pool.nvrtc.version, pool.nvrtc.path))
         text = ",".join(given.options)
@@ -76,22 +79,22 @@ def replay(
             binary = replay_bundle(saved, pool, text, shared.arch_in(text))
         except CompileError as error:
             complain(str(error))
-            raise typer.Exit(JOB_FAILED) from None
+            return JOB_FAILED
     say(f"It compiled in {binary.seconds:.2f} s\n{binary.log}".rstrip())
     if output:
         write_output(output, contents_of([binary], kind_of(output), output.name, ()))
+    return 0
 
 
-@shared.takes("workers", "memory_limit", "nvrtc")
-def shrink(
-    given: Namespace,
-    bundle: _BundleFile,
-    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the report.")],
-    budget: Annotated[float, Option(metavar="SECONDS", min=0, help="Stop after this long.")] = math.inf,
-    timeout: _Timeout = None,
-) -> None:
-    """Reduce a saved failure to a small source that fails in the same way. Ctrl-C keeps the best so far."""
-    saved, arguments = _load(bundle, timeout, given)
+def shrink(parser: Parser, words: Sequence[str]) -> int:
+    """Searches for a smaller job that fails as a bundle's job does, and writes a report on the smallest found."""
+    _add_bundle_arguments(parser)
+    parser.option("--out", "DIR", "A new folder for the report.", type=Path, required=True)
+    parser.option("--budget", "SECONDS", "Stop after this long. Default: never.", type=number(float, 0))
+    shared.add_options(parser, "workers")
+    given = parser.read(words)
+    out, budget = given.out, math.inf if given.budget is None else given.budget
+    saved, arguments = _load(given)
     make_empty(out)
     with Pool(**arguments) as pool, shrinker(saved, pool, given.workers or usable_cpus(), budget) as search:
         try:
@@ -107,6 +110,7 @@ def shrink(
                 search.error.save(out / "bundle.zip")
                 say("\n".join(write_report(out, search.result, unpacked, pool)))
                 say(f"{out / 'kernel.cu'} has {_size(search)}; see {out / 'README.txt'}")
+    return 0
 
 
 class _Progress:

@@ -22,6 +22,7 @@ from .._model.reads import headers_read
 from . import compile_arguments, shared
 from .destinations import STREAM, destinations
 from .outputs import contents_of, kind_of, rule
+from .parser import Parser
 from .terminal import BROKEN, JOB_FAILED, complain, note, progress, say, say_json
 from .variants import Variant, advice_on, variants_of
 
@@ -33,8 +34,8 @@ class _Source:
     outcomes: list[Outcome] = dataclasses.field(default_factory=list)  # of its architectures, so far
 
 
-def compile(words: Sequence[str]) -> int:
-    given = compile_arguments.read(words)
+def compile(parser: Parser, words: Sequence[str]) -> int:
+    given = compile_arguments.read(parser, words)
     kinds = list(dict.fromkeys(given.emit)) or [kind_of(given.output)]
     variants, places = variants_of(given, kinds), shared.places_of(given)
     sources = [

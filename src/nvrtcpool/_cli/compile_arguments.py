@@ -1,11 +1,9 @@
-"""The arguments of `nvrtcpool compile`. It reads them itself, so that it takes any flag and starts without Typer."""
+"""The arguments of `nvrtcpool compile`: its own options, mixed with any flags of NVRTC and nvcc."""
 
 import argparse
 import re
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from nvrtcpool_worker.common import flags
 
@@ -13,8 +11,7 @@ from . import nvcc_flags, shared
 from .nvcc_flags import Word
 from .nvcc_sources import Argument, OptionsFiles, from_variable
 from .outputs import KINDS
-
-SUMMARY = "Compile each FILE to DIR/STEM.cubin. A file that fails does not stop the others."
+from .parser import Parser
 
 _SYNONYMS = {
     **dict.fromkeys(("--define", "--define-macro"), "-D"),
@@ -33,20 +30,21 @@ _SYNONYMS = {
 _NUMEROUS = ("-D", "-I", "-isystem", "--name-expression")
 
 
-def read(line: Sequence[str]) -> argparse.Namespace:
+def read(parser: Parser, line: Sequence[str]) -> argparse.Namespace:
     """Reads the command line, with nvcc's variables and options files.
 
     Besides our own options, the result has NVRTC's `flags`, the `fields` of each job, the `options_files` that were
     read, and the `words` that it was made from.
     """
-    parser, arity = _parser()
+    _add_arguments(parser)
+    arity = parser.takes_value
     options_files, with_synonyms = OptionsFiles(), arity | {old: arity[new] for old, new in _SYNONYMS.items()}
     parts = from_variable("NVCC_PREPEND_FLAGS"), map(Argument, line), from_variable("NVCC_APPEND_FLAGS")
     items = [item for part in parts for item in nvcc_flags.split(part, with_synonyms, options_files)]
     files = [str(item) for item in items if isinstance(item, Path)]
     words = [item._replace(name=_SYNONYMS.get(item.name, item.name)) for item in items if isinstance(item, Word)]
     ours = [str(word) for word in words if word.name in arity and word.name not in _NUMEROUS]
-    given = parser.parse_args([*ours, "--", *files] if files else ours)
+    given = parser.read([*ours, "--", *files])
 
     # Each -D goes among the flags and among the fields, until it is known which of the two it must be.
     theirs = [word for word in words if word.name not in arity or word.name == "-D"]
@@ -71,39 +69,26 @@ def where_written(given: argparse.Namespace, complaint: str) -> str:
     return "".join(f"\n{word.name} is in {word.place}" for word in given.words if word.place and word.name in named)
 
 
-def _parser() -> tuple[argparse.ArgumentParser, dict[str, bool]]:
-    """The parser, and whether each of its options takes a value."""
-    parser = argparse.ArgumentParser(
-        prog="nvrtcpool compile",
-        usage="%(prog)s FILE... [options] [NVRTC's or nvcc's flags]",
-        description=SUMMARY,
-        epilog="Other flags go to NVRTC, as in: nvrtcpool compile k.cu -arch=sm_80 -std=c++17 -lineinfo -o k.cubin",
-        allow_abbrev=False,
-    )
-    actions = []
+def _add_arguments(parser: Parser) -> None:
+    """Declares the options that `compile` acts on itself."""
+    parser.usage = "%(prog)s FILE... [options] [NVRTC's or nvcc's flags]"
+    parser.epilog = "Other flags go to NVRTC, as in: nvrtcpool compile k.cu -arch=sm_80 -std=c++17 -lineinfo -o k.cubin"
+    parser.operand("files", "FILE", "A source, or - for standard input.", nargs="+")
+    parser.option("--arch", "A[,A]", "Such as sm_90, or several for a fatbin. Default: the first GPU's.", repeated=True)
+    parser.option("--emit", "KIND", f"One or more of {', '.join(KINDS)}.", choices=KINDS, repeated=True)
+    parser.option("--out", "DIR", "Where to write.", type=Path)
+    parser.option("-o", "FILE", "Write the one output here, or with - to standard output.", dest="output", type=Path)
+    parser.option("--depfile", "FILE", "Write a rule for make with the headers read. Also -MF.", type=Path)
+    parser.switch("--json", "Print a line of JSON for each file.")
+    shared.add_options(parser, *shared.SOURCE, *shared.POOL, "log", "server", "ray")
 
-    def option(names: str, help: str, group: Any = parser, **how: Any) -> None:
-        actions.append(group.add_argument(*names.split(), help=help, **how))
-
-    nvcc_option = partial(option, group=parser.add_argument_group("as in nvcc"))
-    many: dict[str, Any] = {"action": "append", "default": []}
-    parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="A source, or - for standard input.")
-    option("--arch", "Such as sm_90, or several for a fatbin. Default: the first GPU's.", metavar="A[,A]", **many)
-    option("--emit", f"One or more of {', '.join(KINDS)}.", metavar="KIND", choices=KINDS, **many)
-    option("--out", "Where to write.", metavar="DIR", type=Path)
-    option("-o", "Write the one output here, or with - to standard output.", metavar="FILE", dest="output", type=Path)
-    option("--depfile", "Write a rule for make with the headers read. Also -MF.", metavar="FILE", type=Path)
-    option("--json", "Print a line of JSON for each file.", action="store_true")
-    actions += shared.add_to(parser, shared.ALL)
-
+    parser.begin_section("as in nvcc")
     for kind in ("cubin", "ptx", "fatbin", "ltoir"):
-        nvcc_option(f"-{kind}", f"As --emit {kind}.", action="append_const", const=kind, dest="emit")
-    nvcc_option("-gencode", "Such as arch=compute_80,code=sm_80.", metavar="SPEC", **many)
-    nvcc_option("-code", "What to make for -arch=compute_NN.", metavar="A[,A]", **many)
-    nvcc_option("-isystem", "Search here for headers, after the folders of -I.", metavar="DIR", **many)
-    nvcc_option("-MD -MMD", "Write a rule for make beside each output.", action="store_true", dest="wants_rules")
-    nvcc_option("-MT", "The target of that rule.", metavar="TARGET", dest="rule_target")
-    nvcc_option("-odir", "As --out, but -o overrules it.", metavar="DIR", type=Path)
-    nvcc_option("-x", "Every source is CUDA C++, whatever its ending.", choices=["cu"])
-    arity = {name: action.nargs != 0 for action in actions for name in action.option_strings}
-    return parser, arity | {"-h": False, "--help": False}
+        parser.switch(f"-{kind}", f"As --emit {kind}.", action="append_const", const=kind, dest="emit")
+    parser.option("-gencode", "SPEC", "Such as arch=compute_80,code=sm_80.", repeated=True)
+    parser.option("-code", "A[,A]", "What to make for -arch=compute_NN.", repeated=True)
+    parser.option("-isystem", "DIR", "Search here for headers, after the folders of -I.", repeated=True)
+    parser.switch("-MD -MMD", "Write a rule for make beside each output.", dest="wants_rules")
+    parser.option("-MT", "TARGET", "The target of that rule.", dest="rule_target")
+    parser.option("-odir", "DIR", "As --out, but -o overrules it.", type=Path)
+    parser.option("-x", "cu", "Every source is CUDA C++, whatever its ending.", choices=["cu"])

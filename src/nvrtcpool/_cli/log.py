@@ -3,28 +3,28 @@
 import gc
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, TextIO, cast
-
-from typer import Argument, Option
+from typing import TextIO, cast
 
 from .._base.files import Output
 from .._base.places import Places
 from .._joblog.reader import Line, Reader
 from .._joblog.summary import Reasons, Summary, label
 from .._joblog.trace import tracing
+from .parser import Parser
 from .terminal import duration, say, show_section, tally
 
 _SHOWN = 4
 _MAX_NAME = 48
 
 
-def log(
-    file: Annotated[Path, Argument(metavar="FILE", help="As --log or NVRTCPOOL_LOG wrote it.")],
-    trace: Annotated[Path | None, Option(metavar="FILE", help="Also write a timeline, for Perfetto.")] = None,
-) -> None:
-    """Sum up a log of jobs. It shows what was compiled, what that cost, and why the cache missed."""
+def log(parser: Parser, words: Sequence[str]) -> int:
+    """Prints the summary of a job log, and with --trace writes its timeline."""
+    parser.operand("file", "FILE", "As --log or NVRTCPOOL_LOG wrote it.")
+    parser.option("--trace", "FILE", "Also write a timeline, for Perfetto.", type=Path)
+    given = parser.read(words)
+    file, trace = given.file, given.trace
     places = Places()
     places.reads("the log", file)
     places.writes("the trace", trace)
@@ -44,6 +44,7 @@ def log(
         say(f"\nLines passed over, since they are cut short or are no job's: {reader.passed_over:,}")
     if trace:
         say(f"\nThe timeline is in {trace}. Open it in Perfetto, or in chrome://tracing.")
+    return 0
 
 
 def _traced(lines: Iterator[Line], path: Path) -> Iterator[Line]:

@@ -3,44 +3,41 @@
 import os
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
-from typer import Option
 
 from .. import ConfigError, Job, Options
 from .._base.numbers import format_size
 from .._cuda.symbols import plain_name
+from .._pack.building import Packer
+from .._pack.contents import is_pack
+from .._pack.format import Pack
+from .._pack.jobs import PackedJob
+from .._pack.rebuild import doubts
+from .._pack.tasks import Task, checked_archs, tasks_for
 from .._resolve import overrides
 from . import shared
+from .parser import Parser
 from .terminal import JOB_FAILED, complain, count_of, duration, progress, say, show_table
-
-if TYPE_CHECKING:
-    from .._pack.building import Packer
-    from .._pack.jobs import PackedJob
-    from .._pack.tasks import Task
 
 _COLUMNS = "job", "kernel", "arch", "headers", "size", "time", "only at"
 
 
-@shared.takes(*shared.SOURCE, *shared.POOL, *shared.LOG, "ray")
-def pack(
-    given: Namespace,
-    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Packs and CUDA C++ sources.")],
-    arch: Annotated[
-        list[str] | None, Option(metavar="A[,A]", help="Default: each job's own, and for a source the first GPU's.")
-    ] = None,
-    output: Annotated[Path | None, Option("-o", metavar="FILE", help="The pack to write.")] = None,
-    only_list: Annotated[bool, Option("--list", help="Show what the packs hold, and compile nothing.")] = False,
-) -> None:
-    """Compile the jobs of packs, and sources, into one pack. It needs neither a GPU nor the recorded program."""
-    from .._pack.building import Packer
-    from .._pack.contents import is_pack
-    from .._pack.format import Pack
-    from .._pack.tasks import checked_archs, tasks_for
+def _read(parser: Parser, words: Sequence[str]) -> Namespace:
+    """Declares the arguments of `pack`, and reads them."""
+    parser.operand("inputs", "INPUT", "Packs and CUDA C++ sources.", nargs="+")
+    parser.option("--arch", "A[,A]", "Default: each job's own, and for a source the first GPU's.", repeated=True)
+    parser.option("-o", "FILE", "The pack to write.", type=Path, dest="output")
+    parser.switch("--list", "Show what the packs hold, and compile nothing.")
+    shared.add_options(parser, *shared.SOURCE, *shared.POOL, "log", "ray")
+    return parser.read(words)
 
+
+def pack(parser: Parser, words: Sequence[str]) -> int:
+    """Builds one pack from sources and from the jobs of other packs, or with --list prints what packs hold."""
+    given = _read(parser, words)
+    inputs, output, arch, only_list = given.inputs, given.output, given.arch, given.list
     if only_list == (output is not None) or (only_list and arch):
         raise ConfigError("give either -o FILE, to build a pack, or --list alone")
     sources = [] if only_list else [path for path in inputs if not is_pack(path)]
@@ -48,7 +45,7 @@ def pack(
     if output is None:
         for path, jobs in packs.items():
             _list(path, jobs)
-        return
+        return 0
     places = shared.places_of(given)
     places.reads("a source", *sources)
     places.writes("the pack", output)  # which may be one of the packs that are read
@@ -71,19 +68,19 @@ def pack(
         packer.write()
         _doubt(packs, packer, tasks)
         say(f"{output}: {count_of(len(packer.contents.items), 'job')}" + f", and {failed:,} left out" * bool(failed))
-    raise typer.Exit(JOB_FAILED if failed else 0)
+    return JOB_FAILED if failed else 0
 
 
 def _jobs_of(sources: list[Path], given: Namespace) -> list[Job]:
     if not sources and (named := [name for name in (*shared.SOURCE, "std_headers") if getattr(given, name)]):
-        flag = shared.ALL[named[0]].flags.split()[0]
+        flag = shared.flag_of(named[0])
         raise ConfigError(f"{flag} is for sources, and there is none: a pack's jobs keep their own flags")
     text = ",".join(given.options)
     options = Options.parse(text, shared.arch_in(text) or "native")
     return [Job.from_file(path, options=options, **shared.job_fields(given)) for path in sources]
 
 
-def _compile(packer: "Packer", tasks: "list[Task]") -> int:
+def _compile(packer: Packer, tasks: list[Task]) -> int:
     """The number of jobs that failed."""
     failed = 0
     with closing(packer.compile(tasks)) as ended, progress(len(tasks)) as advance:
@@ -95,10 +92,8 @@ def _compile(packer: "Packer", tasks: "list[Task]") -> int:
     return failed
 
 
-def _doubt(packs: "dict[Path, list[PackedJob]]", packer: "Packer", tasks: "list[Task]") -> None:
+def _doubt(packs: dict[Path, list[PackedJob]], packer: Packer, tasks: list[Task]) -> None:
     """Says why the new pack may not serve the program for which the old packs were made."""
-    from .._pack.rebuild import doubts
-
     ours = {item.compiler.name for item in packer.contents.items.values()}
     for path, jobs in packs.items():
         if ours and (others := {job.nvrtc for job in jobs} - ours):
@@ -126,7 +121,7 @@ def _doubt(packs: "dict[Path, list[PackedJob]]", packer: "Packer", tasks: "list[
         )
 
 
-def _list(path: Path, jobs: "list[PackedJob]") -> None:
+def _list(path: Path, jobs: list[PackedJob]) -> None:
     made_with = ", ".join(sorted({job.nvrtc for job in jobs}))
     size = format_size(os.path.getsize(path))
     say(f"{path}: {count_of(len(jobs), 'job')}, {size}" + f", made with NVRTC {made_with}" * bool(jobs))

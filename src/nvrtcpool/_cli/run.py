@@ -1,9 +1,9 @@
-"""`nvrtcpool run`. It reads its own arguments, so that a short command does not wait for Typer."""
+"""`nvrtcpool run`."""
 
-import argparse
 import errno
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
@@ -11,6 +11,7 @@ from .. import ConfigError
 from .._run.command import CannotRun, exit_as
 from .._run.run import Finished, with_own_server, with_server
 from . import shared
+from .parser import Parser
 from .terminal import BROKEN, complain, count_of, counts_text
 
 if TYPE_CHECKING:
@@ -20,28 +21,19 @@ _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell has them
 _MAX_REASONS = 5
 
 
-def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Our arguments, and the command. The parser never sees the command, whose words may look like anything."""
-    parser = argparse.ArgumentParser(
-        "nvrtcpool run", "%(prog)s [options] [--] COMMAND...", shared.RUN_SUMMARY, allow_abbrev=False
-    )
-    verbose = parser.add_argument("-v", "--verbose", action="store_true", help="End with the counts, as on a terminal.")
-    record = parser.add_argument("--record", metavar="FILE", help="Write the jobs, with their sources, to this pack.")
-    actions = verbose, record, *shared.add_to(parser, shared.PACKS | shared.SERVER | shared.LOG | shared.POOL)
-    take_values = {name for action in actions if action.nargs != 0 for name in action.option_strings}
-    end = 0
-    while end < len(words) and words[end].startswith("-") and words[end] != "--":
-        end += 1 + (words[end] in take_values)
-    given, command = parser.parse_args(words[:end]), list(words[end:])
-    if command[:1] == ["--"]:
-        del command[0]
-    if not command:
-        parser.error("COMMAND is missing")
-    return given, command
+def _read(parser: Parser, words: Sequence[str]) -> Namespace:
+    """Declares the arguments of `run`, and reads them. All that follows the program's name belongs to the program."""
+    parser.usage = "%(prog)s [options] [--] COMMAND..."
+    parser.operand("command", "COMMAND", "A program, and its arguments.", type=str, nargs="+")
+    parser.switch("-v --verbose", "End with the counts, as on a terminal.")
+    parser.option("--record", "FILE", "Write the jobs, with their sources, to this pack.")
+    shared.add_options(parser, "packs", "server", "log", *shared.POOL)
+    return parser.read(words, options_first=True)
 
 
-def run(words: Sequence[str]) -> NoReturn:
-    given, command = _read(words)
+def run(parser: Parser, words: Sequence[str]) -> NoReturn:
+    """Runs a program with its compiles going to a server, and then exits with its status or dies by its signal."""
+    given = _read(parser, words)
     if given.timeout == shared.DEFAULT_TIMEOUT:  # spelling out a default is allowed beside --server
         given.timeout = None
     if given.server and given.record is not None:
@@ -59,9 +51,9 @@ def run(words: Sequence[str]) -> NoReturn:
     config = None if given.server else shared.server_config(given, given.record)
     try:
         if config:
-            finished = with_own_server(command, config, counted=counted)
+            finished = with_own_server(given.command, config, counted=counted)
         else:
-            finished = with_server(command, given.server, counted=counted)
+            finished = with_server(given.command, given.server, counted=counted)
     except CannotRun as error:
         if config and config.recorder:
             config.recorder.abandon()

@@ -1,31 +1,28 @@
 """`nvrtcpool serve`."""
 
 import signal
-from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
-
+from .._server.listener import listening
+from .._server.server import Server
 from . import shared
+from .parser import Parser, number
 from .terminal import note
 
 
-@shared.takes(*shared.POOL, *shared.LOG, *shared.PACKS)
-def serve(
-    given: Namespace,
-    socket: Annotated[Path, Option("--socket", metavar="PATH", help="Where to listen.")],
-    idle_exit: Annotated[float | None, Option(metavar="SECONDS", min=0, help="End after this long unused.")] = None,
-) -> None:
-    """Keep one pool for all your processes: see `run --server` and `nvrtcpool.connect`."""
-    from .._server.listener import listening
-    from .._server.server import Server
-
-    shared.places_of(given).writes("the socket", socket)
+def serve(parser: Parser, words: Sequence[str]) -> int:
+    """Runs a server in this process, until a signal or --idle-exit ends it."""
+    parser.option("--socket", "PATH", "Where to listen.", type=Path, required=True)
+    parser.option("--idle-exit", "SECONDS", "End after this long unused.", type=number(float, 0))
+    shared.add_options(parser, *shared.POOL, "log", "packs")
+    given = parser.read(words)
+    shared.places_of(given).writes("the socket", given.socket)
     shared.configure_log(given)
     config = shared.server_config(given)
-    with listening(socket) as listener:
-        server = Server(config, listener, idle_exit)
+    with listening(given.socket) as listener:
+        server = Server(config, listener, given.idle_exit)
         server.stop_on(signal.SIGTERM)
-        note(f"Listening on {socket}")
+        note(f"Listening on {given.socket}")
         server.serve()
+    return 0

@@ -1,15 +1,12 @@
-"""The options that several commands take. Each is declared once, for both Typer and argparse."""
+"""The options that describe a job or a pool, which several subcommands take, and the job or pool that they give."""
 
-import argparse
-import inspect
 import math
 import os
 import re
-from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping
-from functools import wraps
+from argparse import BooleanOptionalAction, Namespace
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .. import ConfigError, Pool
 from .._base.places import Places
@@ -17,83 +14,71 @@ from .._joblog import writer
 from .._pool.base import BasePool
 from .._pool.config import PoolConfig
 from .macros import one_macro
+from .parser import Parser, number
 from .terminal import complain
 
-Command = Callable[..., None]
-
 DEFAULT_TIMEOUT = 300
-RUN_SUMMARY = "Run COMMAND with every NVRTC compile in it going through one pool, and exit as it does."
 
 
-class Shared(NamedTuple):
+class Option(NamedTuple):
+    """A shared option. It is a switch if it has no `metavar`, and may be repeated if its default is a list."""
+
     flags: str
     metavar: str | None
-    kind: Any
-    default: Any
     help: str
+    default: Any = None
+    type: Callable[[str], Any] = str
 
 
+# Each option stands under the name that its value has in the parsed arguments.
 SOURCE = {
-    "defines": Shared("-D --define", "N=V", list[str], [], "Define a macro."),
-    "include_dirs": Shared("-I --include-dir", "DIR", list[str], [], "Search here for headers."),
-    "options": Shared("--options", "TEXT", list[str], [], "Such as 'maxnreg=32,fast-math'."),
-    "name_expressions": Shared("--name-expression", "EXPR", list[str], [], "Instantiate a template kernel."),
+    "defines": Option("-D --define", "N=V", "Define a macro.", []),
+    "include_dirs": Option("-I --include-dir", "DIR", "Search here for headers.", []),
+    "options": Option("--options", "TEXT", "Such as 'maxnreg=32,fast-math'.", []),
+    "name_expressions": Option("--name-expression", "EXPR", "Instantiate a template kernel.", []),
 }
 POOL = {
-    "workers": Shared("-j --jobs", "N", int, None, "The most compiles at once. Default: the CPUs."),
-    "timeout": Shared("--timeout", "SECONDS", float, None, f"For each compile, or 'inf'. Default: {DEFAULT_TIMEOUT}."),
-    "memory_limit": Shared("--memory-limit", "SIZE", str, "auto", "For each worker: such as 4GiB, 'auto' or 'none'."),
-    "cache": Shared("--cache/--no-cache", None, bool, True, "Use the binary cache."),
-    "nvrtc": Shared("--nvrtc", "PATH", Path, None, "The library. Default: NVRTC_PATH, or else it is found."),
-    "std_headers": Shared("--std-headers", None, bool, False, "Supply <stdint.h>, <utility> and the like."),
-    "fallback": Shared("--fallback", None, bool, False, "Try lower optimisation if NVRTC dies on a job."),
+    "workers": Option("-j --jobs", "N", "The most compiles at once. Default: the CPUs.", type=number(int, 1)),
+    "timeout": Option(
+        "--timeout", "SECONDS", f"For each compile, or 'inf'. Default: {DEFAULT_TIMEOUT}.", type=number(float)
+    ),
+    "memory_limit": Option(
+        "--memory-limit", "SIZE", "For each worker: such as 4GiB, 'auto' or 'none'. Default: auto.", "auto"
+    ),
+    "cache": Option("--cache", None, "Use the binary cache, which is the default.", True),
+    "nvrtc": Option("--nvrtc", "PATH", "The library. Default: NVRTC_PATH, or else it is found.", type=Path),
+    "std_headers": Option("--std-headers", None, "Supply <stdint.h>, <utility> and the like.", False),
+    "fallback": Option("--fallback", None, "Try lower optimisation if NVRTC dies on a job.", False),
 }
-LOG = {"log": Shared("--log", "FILE", Path, None, "Append a line for each job. Default: NVRTCPOOL_LOG.")}
-SERVER = {"server": Shared("--server", "PATH", Path, None, "Use the server on this socket.")}
-PACKS = {"packs": Shared("--pack", "FILE", list[str], [], "Take binaries from this pack. It may be repeated.")}
-ALL = SOURCE | POOL | LOG | SERVER
-ALL["ray"] = Shared("--ray", "ADDRESS", str, None, "Compile on a Ray cluster; 'local' starts a cluster.")
-_KNOWN = ALL | PACKS
+OPTIONS = {
+    **SOURCE,
+    **POOL,
+    "log": Option("--log", "FILE", "Append a line for each job. Default: NVRTCPOOL_LOG.", type=Path),
+    "server": Option("--server", "PATH", "Use the server on this socket.", type=Path),
+    "ray": Option("--ray", "ADDRESS", "Compile on a Ray cluster; 'local' starts a cluster."),
+    "packs": Option("--pack", "FILE", "Take binaries from this pack. It may be repeated.", []),
+}
 
 
-def takes(*names: str) -> Callable[[Command], Command]:
-    """Adds these options to a Typer command. Its first argument gets their values, and the other options' defaults."""
-    from typer import Option
-
-    def parameter(name: str) -> inspect.Parameter:
-        flags, metavar, kind, default, help = _KNOWN[name]
-        option = Option(*flags.split(), metavar=metavar, help=help, min=1 if kind is int else None)
-        return inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
-        )
-
-    def decorate(command: Command) -> Command:
-        @wraps(command, assigned=("__name__", "__doc__"))
-        def call(**arguments: Any) -> None:
-            given = {name: arguments.pop(name) if name in names else each.default for name, each in _KNOWN.items()}
-            command(Namespace(**given), **arguments)
-
-        parameters = [*list(inspect.signature(command).parameters.values())[1:], *map(parameter, names)]
-        vars(call)["__signature__"] = inspect.Signature(parameters)
-        call.__annotations__ = {each.name: each.annotation for each in parameters}
-        return call
-
-    return decorate
+def add_options(parser: Parser, *names: str) -> None:
+    """Declares the named options. The others get their defaults, so that the functions below work for any command."""
+    parser.set_defaults(**{name: option.default for name, option in OPTIONS.items()})
+    for name in names:
+        flags, metavar, help, default, type = OPTIONS[name]
+        if metavar:
+            parser.option(flags, metavar, help, dest=name, type=type, repeated=default == [])
+        else:
+            parser.switch(flags, help, dest=name, action=BooleanOptionalAction if default else "store_true")
 
 
-def add_to(parser: argparse.ArgumentParser, options: Mapping[str, Shared]) -> list[argparse.Action]:
-    def add(name: str, flags: str, metavar: str | None, kind: Any, default: Any, help: str) -> argparse.Action:
-        how: dict[str, Any] = {"metavar": metavar, **({"action": "append"} if default == [] else {"type": kind})}
-        if kind is bool:
-            how = {"action": argparse.BooleanOptionalAction if default else "store_true"}
-        elif default:
-            help = f"{help} Default: {default}."
-        return parser.add_argument(*flags.partition("/")[0].split(), dest=name, default=default, help=help, **how)
-
-    return [add(name, *option) for name, option in options.items()]
+def flag_of(name: str) -> str:
+    """The flag that changes this option from its default, for a message."""
+    flag = OPTIONS[name].flags.split()[0]
+    return flag.replace("--", "--no-") if OPTIONS[name].default is True else flag
 
 
 def pool_arguments(given: Namespace) -> dict[str, Any]:
+    """The keyword arguments for a pool with these options."""
     return {
         "workers": given.workers,
         "timeout": DEFAULT_TIMEOUT if given.timeout is None else None if given.timeout == math.inf else given.timeout,
@@ -110,10 +95,13 @@ def pool_options_in(given: Namespace) -> list[str]:
 
 
 def places_of(given: Namespace) -> Places:
-    """The files that the shared options name. A command adds its own before it writes anything."""
+    """Starts the check that no output overwrites an input, with the files that the shared options name.
+
+    A command adds its own files before it writes anything.
+    """
     places = Places()
     places.reads("the NVRTC library", given.nvrtc)
-    places.reads("a pack", *getattr(given, "packs", ()))
+    places.reads("a pack", *given.packs)
     if given.log:
         places.writes("the log", given.log)
     else:  # as an input it is kept from other outputs, yet a variable that names a source stops no command
@@ -122,7 +110,11 @@ def places_of(given: Namespace) -> Places:
 
 
 def configure_log(given: Namespace) -> None:
-    """A variable that is set for a whole shell must not stop every command in it."""
+    """Turns on the job log that --log or NVRTCPOOL_LOG names.
+
+    A log that cannot be written is an error with --log. With the variable it is only a warning, since a variable that
+    is set for a whole shell must not stop every command in that shell.
+    """
     try:
         if path := given.log or os.environ.get(writer.VARIABLE):
             writer.configure_log(path)
@@ -135,12 +127,16 @@ def configure_log(given: Namespace) -> None:
 
 
 def server_config(given: Namespace, record: str | None = None) -> PoolConfig:
+    """The configuration of the pool behind `serve` or `run`. `record` names a pack that gets its jobs."""
     arguments: dict[str, Any] = pool_arguments(given) | {"std_headers": given.std_headers, "packs": tuple(given.packs)}
     return PoolConfig(**arguments, clients_bring_nvrtc=True, record=record)
 
 
 def open_pool(given: Namespace, *, has_fallbacks: bool = True) -> BasePool:
-    """Unless `has_fallbacks`, not even a server's are used."""
+    """Opens the pool that the options ask for: a local pool, a server's, or a Ray cluster's.
+
+    Without `has_fallbacks` no job falls back, even on a server that has fallbacks.
+    """
     configure_log(given)
     if given.server:
         return _connect(given, has_fallbacks)
@@ -154,34 +150,37 @@ def open_pool(given: Namespace, *, has_fallbacks: bool = True) -> BasePool:
 
 
 def _connect(given: Namespace, has_fallbacks: bool) -> BasePool:
+    """Connects to the server of --server. The options that only the server can set are refused."""
     from .. import connect
 
     if given.ray:
         raise ConfigError("--server and --ray each say where to compile: give one of them")
-    if theirs := [name for name in pool_options_in(given) if name not in ("timeout", "std_headers", "fallback")]:
-        flag = POOL[theirs[0]].flags.split()[0].rpartition("/")[2]
-        raise ConfigError(f"with --server, {flag} is for the server to set: give it to `nvrtcpool serve`")
+    if refused := [name for name in pool_options_in(given) if name not in ("timeout", "std_headers", "fallback")]:
+        raise ConfigError(
+            f"with --server, {flag_of(refused[0])} is for the server to set: give it to `nvrtcpool serve`"
+        )
     arguments = pool_arguments(given)
     wanted = {"timeout": given.timeout is not None, "fallbacks": given.fallback or not has_fallbacks}
     return connect(given.server, **{name: arguments[name] for name, is_wanted in wanted.items() if is_wanted})
 
 
 def job_fields(given: Namespace) -> dict[str, Any]:
-    """The value of "-D A=1" or "-I inc", given as one word, begins with a space."""
+    """The keyword arguments for a `Job` with these options."""
     parts = [one_macro(define).partition("=") for define in given.defines]
     fields = {
-        "include_dirs": [each.lstrip() for each in given.include_dirs],
+        "include_dirs": [folder.lstrip() for folder in given.include_dirs],  # "-I inc" may come as one word
         "name_expressions": given.name_expressions,
     }
     fields["std_headers"] = given.std_headers or (None if given.server else False)  # None leaves it to the server
     return fields | {"defines": {name: value if equals else None for name, equals, value in parts}}
 
 
-def listed(values: Iterable[str] | None) -> list[str]:
+def listed(values: Iterable[str]) -> list[str]:
     """The items of an option that may be repeated, and may have commas."""
-    return [each for text in values or () for each in text.split(",")]
+    return [item for text in values for item in text.split(",")]
 
 
 def arch_in(options: str) -> str | None:
+    """The architecture that the text of --options names, if it names one."""
     match = re.search(r"(?:^|,)\s*-*(?:arch|capability|gpu[-_]name)\s*=([^,]*)", options, re.IGNORECASE)
     return match[1].strip() if match else None

@@ -3,31 +3,30 @@
 import json
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from .. import ConfigError
 from .._base.numbers import format_size
+from .._server.status import status_of_server
+from .parser import Parser
 from .terminal import counts_text, duration, say, show_section
 
 _SHOWN = 8
 
 
-def status(
-    server: Annotated[Path | None, Option(metavar="PATH", help="Its socket. Default: NVRTCPOOL_SERVER.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-) -> None:
-    """Show what a server is doing. That is its jobs, its queue, its checkpoints, its clients and its counts."""
-    from .._server.status import status_of_server
-
-    if not (path := server or os.environ.get("NVRTCPOOL_SERVER")):
+def status(parser: Parser, words: Sequence[str]) -> int:
+    """Asks a server for its state, and prints that as tables or as JSON."""
+    parser.option("--server", "PATH", "Its socket. Default: NVRTCPOOL_SERVER.", type=Path)
+    parser.switch("--json", "Print one JSON object.")
+    given = parser.read(words)
+    if not (path := given.server or os.environ.get("NVRTCPOOL_SERVER")):
         raise ConfigError("status needs the path of the server's socket, in --server or NVRTCPOOL_SERVER")
     state = status_of_server(path)
-    if as_json:
+    if given.json:
         print(json.dumps(state, indent=2))
-        return
+        return 0
     workers = state["workers"]
     say(f"The server on {state['server']} (pid {state['pid']}){' is paused' if state['paused'] else ''}")
     say(
@@ -40,6 +39,7 @@ def status(
         _show_jobs(state)
         _show_checkpoints(state["checkpoints"])
         _show_clients(state["clients"])
+    return 0
 
 
 def _show_jobs(state: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """Output. Compiler messages and parameter values may hold anything, so they are never read as markup or escapes."""
 
-import json
 import os
 import re
 import sys
@@ -28,6 +27,8 @@ def say(text: str = "") -> None:
 
 def say_json(record: object) -> None:
     """One line in one write, since a job log may be appended to the same file at any moment."""
+    import json  # few commands need it, and every command would wait for it
+
     print(f"{json.dumps(record)}\n", end="", flush=True)
 
 

@@ -1,0 +1,36 @@
+"""`nvrtcpool cache info`, `prune` and `clear`."""
+
+from collections.abc import Sequence
+
+from .._base.numbers import format_size, parse_size
+from .._cache import open_store
+from .parser import Parser
+from .terminal import say
+
+
+def info(parser: Parser, words: Sequence[str]) -> int:
+    """Prints the cache's folder, its number of entries and its size."""
+    parser.read(words)
+    store = open_store()
+    usage = store.usage()
+    say(f"folder:  {store.folder}\nentries: {usage.entries:,}")
+    say(f"size:    {format_size(usage.size)} of {format_size(store.limit)}")
+    return 0
+
+
+def prune(parser: Parser, words: Sequence[str]) -> int:
+    """Shrinks the cache to --size, or to its usual limit."""
+    parser.option("--size", "SIZE", "Such as 500MiB. Default: NVRTCPOOL_CACHE_SIZE.")
+    given = parser.read(words)
+    store = open_store()
+    removed = store.prune(store.limit if given.size is None else parse_size(given.size, "--size"))
+    say(f"Removed {removed.entries:,} entries ({format_size(removed.size)})")
+    return 0
+
+
+def clear(parser: Parser, words: Sequence[str]) -> int:
+    """Empties the cache."""
+    parser.read(words)
+    removed = open_store().clear()
+    say(f"Removed {removed.entries:,} entries ({format_size(removed.size)})")
+    return 0
