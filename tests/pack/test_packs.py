@@ -105,6 +105,22 @@ def test_the_jobs_that_fail_are_returned_and_left_out(make_pool, needs):
     assert len(jobs_in("k.pack")) == 4 and not os.path.exists("times.csv")
 
 
+def test_the_old_pack_stays_if_every_job_fails(pool):
+    assert pool.pack([tiny(0), tiny(1)], "k.pack") == []
+    before = Path("k.pack").read_bytes()
+    assert len(pool.pack(["nonsense", "#error"], "k.pack")) == 2 and Path("k.pack").read_bytes() == before
+    assert len(pool.pack(["nonsense", tiny(2)], "k.pack")) == 1 and len(jobs_in("k.pack")) == 1
+    assert len(pool.pack(["nonsense"], "new.pack")) == 1 and jobs_in("new.pack") == []
+    assert pool.pack([], "k.pack") == [] and jobs_in("k.pack") == []
+
+
+def test_an_empty_header_is_not_overwritten_by_the_pack(pool):
+    job = Job("#include <empty.h>\n" + tiny(0), include_dirs=[write_files("inc", {"empty.h": ""})])
+    with pytest.raises(ConfigError, match="is a header"):
+        pool.pack([job], "inc/empty.h")
+    assert Path("inc/empty.h").read_bytes() == b""
+
+
 def test_a_fallbacks_binary_serves_only_a_pool_with_that_fallback(make_pool, reader, needs):
     needs(12, 4)
     source, cure = f"#ifndef CURED\n{CRASH}\n#endif", [["-DCURED"]]

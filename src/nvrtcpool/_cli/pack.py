@@ -4,13 +4,12 @@ import os
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 
 from .. import ConfigError, Job, Options
 from .._base.numbers import format_size
 from .._cuda.symbols import plain_name
-from .._pack.building import Packer
+from .._pack.building import Built, Failure, build
 from .._pack.contents import is_pack
 from .._pack.format import Pack
 from .._pack.jobs import PackedJob
@@ -56,19 +55,22 @@ def pack(parser: Parser, words: Sequence[str]) -> int:
     archs = checked_archs(shared.listed(arch) or None)
     tasks = tasks_for([*_jobs_of(sources, given), *(job for jobs in packs.values() for job in jobs)], archs)
 
-    with shared.open_pool(given) as pool:
-        packer = Packer(pool._config, pool._settler(), output)
-        failed = _compile(packer, tasks)
-    if not is_pack(output):  # it is new or empty, and a header may be empty too
-        for job in (item.job for item in packer.contents.items.values()):
-            places.reads("a header", *(os.path.join(job.request.directory, path) for path in job.tree.files))
-    if failed and (output.resolve() in map(Path.resolve, packs) or (output.exists() and not packer.contents.items)):
-        complain(f"{output} is left as it was, since it would lose jobs")
+    with shared.open_pool(given) as pool, progress(len(tasks)) as advance:
+
+        def report(task: Task, failure: Failure | None) -> None:
+            if failure:
+                complain(f"left out {task}: {failure}")
+            advance("failed" if failure else "ok")
+
+        is_input = output.resolve() in map(Path.resolve, packs)
+        built = build(pool._config, pool._settler(), tasks, output, is_input=is_input, on_end=report)
+    if built.is_written:
+        _warn_of_misses(packs, built, tasks)
+        left_out = f", and {len(built.failures):,} left out" if built.failures else ""
+        say(f"{output}: {count_of(len(built.items), 'job')}{left_out}")
     else:
-        packer.write()
-        _doubt(packs, packer, tasks)
-        say(f"{output}: {count_of(len(packer.contents.items), 'job')}" + f", and {failed:,} left out" * bool(failed))
-    return JOB_FAILED if failed else 0
+        complain(f"{output} is left as it was, since it would lose jobs")
+    return JOB_FAILED if built.failures else 0
 
 
 def _jobs_of(sources: list[Path], given: Namespace) -> list[Job]:
@@ -80,21 +82,9 @@ def _jobs_of(sources: list[Path], given: Namespace) -> list[Job]:
     return [Job.from_file(path, options=options, **shared.job_fields(given)) for path in sources]
 
 
-def _compile(packer: Packer, tasks: list[Task]) -> int:
-    """The number of jobs that failed."""
-    failed = 0
-    with closing(packer.compile(tasks)) as ended, progress(len(tasks)) as advance:
-        for task, error in ended:
-            if error:
-                failed += 1
-                complain(f"left out {task}: {error}")
-            advance("failed" if error else "ok")
-    return failed
-
-
-def _doubt(packs: dict[Path, list[PackedJob]], packer: Packer, tasks: list[Task]) -> None:
+def _warn_of_misses(packs: dict[Path, list[PackedJob]], built: Built, tasks: list[Task]) -> None:
     """Says why the new pack may not serve the program for which the old packs were made."""
-    ours = {item.compiler.name for item in packer.contents.items.values()}
+    ours = {item.compiler.name for item in built.items}
     for path, jobs in packs.items():
         if ours and (others := {job.nvrtc for job in jobs} - ours):
             complain(

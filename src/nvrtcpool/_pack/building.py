@@ -1,18 +1,21 @@
-"""Compiles jobs for a pack, on any backend.
+"""Builds a pack: compiles its jobs on any backend, and writes the file. `Pool.pack` and the command both call `build`.
 
 Equal inputs must give an equal file. So each job is compiled plainly, since the choice of a speed-up depends on timing
 and shows in the log. And nothing that was measured now goes into the pack.
 """
 
+import os
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvrtcpool_worker.common import printed, wire
 
 from .._base.errors import ConfigError, PoolClosed
+from .._base.places import Places
 from .._base.threads import log, new_queue, take
 from .._cache import is_worth_keeping
 from .._headers.copy import Copies
@@ -29,17 +32,96 @@ from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account
 from .._workers.submission import Reply
 from . import rebuild
-from .contents import Contents, check_cacheable
+from .contents import Contents, check_cacheable, is_pack
+from .format import Item
 from .jobs import LeftOut, PackedJob, reads_another_file
+from .lookup import checked_path
 from .tasks import Task, checked_archs, tasks_for
 
-_MIN_AHEAD, _AHEAD_A_WORKER = 64, 4  # jobs, each of which may have a copy of its headers on disk
+# How many jobs are submitted at a time. There is a limit since each may have a copy of its headers on disk.
+_MIN_SUBMITTED, _SUBMITTED_PER_WORKER = 64, 4
 
 Failure = CompileError | ConfigError | LeftOut
 
 
+class Built(NamedTuple):
+    """What `build` did."""
+
+    items: list[Item]  # the jobs that compiled
+    failures: dict[Task, Failure]
+    is_written: bool  # False if the old file was kept, since the new pack would lose jobs
+
+
+def build(
+    config: PoolConfig,
+    settler: Settler,
+    tasks: Sequence[Task],
+    path: object,
+    *,
+    is_input: bool = False,
+    on_end: Callable[[Task, Failure | None], None] = lambda task, failure: None,
+) -> Built:
+    """Compiles the tasks, and writes a pack at `path` with those that succeed. `on_end` is called as each task ends.
+
+    An existing file is kept if every task fails. It is also kept if any task fails and the file `is_input`, that is,
+    if some of the tasks came from it. Raises ConfigError if the pack cannot be written.
+    """
+    config.require_nvrtc("a pack cannot be built")
+    contents, failures = Contents(path := checked_path(path), config.keys), {}
+    with closing(_Packer(config, settler, contents).compile(tasks)) as ended:
+        for task, failure in ended:
+            if failure:
+                failures[task] = failure
+            on_end(task, failure)
+    items = list(contents.items.values())
+    _check_is_no_header(path, items)
+    if failures and (is_input or (not items and os.path.exists(path))):
+        return Built(items, failures, is_written=False)
+    contents.write()
+    _warn_of_recorded_paths(contents.path, items)
+    return Built(items, failures, is_written=True)
+
+
+def pack(
+    config: PoolConfig, settler: Settler, jobs: Iterable[str | bytes | Job], path: object, archs: object
+) -> list[Outcome]:
+    """`build`, with the arguments and the result of `Pool.pack`: it returns the outcomes of the jobs that failed."""
+    if isinstance(jobs, (str, bytes, Job)):
+        raise ConfigError("pack takes an iterable of jobs: put a single job in a list")
+    tasks = tasks_for((as_job(job, {}) for job in jobs), checked_archs(archs))
+    failures = build(config, settler, tasks, path).failures
+    return [_outcome(task, failures[task]) for task in tasks if task in failures]
+
+
+def _outcome(task: Task, error: Failure) -> Outcome:
+    """A failed task as `Pool.pack` reports it."""
+    assert task.job
+    error = ConfigError(f"{task} cannot be packed: {error}") if isinstance(error, LeftOut) else error
+    return Outcome(job=task.job, error=error, seconds=getattr(error, "_seconds", 0.0))
+
+
+def _check_is_no_header(path: str, items: Iterable[Item]) -> None:
+    """Raises ConfigError if the pack would overwrite a header of its jobs. `Contents` lets an empty file be replaced."""
+    if not is_pack(path):
+        places = Places()
+        places.writes("the pack", path)
+        for job in (item.job for item in items):
+            places.reads("a header", *(os.path.join(job.request.directory, file) for file in job.tree.files))
+
+
+def _warn_of_recorded_paths(path: str, items: Iterable[Item]) -> None:
+    """Warns of the jobs whose binaries may hold a path, and so serve only programs whose files are at that path."""
+    if pinned := [item.job.pinned for item in items if item.job.pinned]:
+        folders = sorted({folder for of_job in pinned for folder in of_job})
+        listed = ", ".join(folders if len(folders) <= 3 else [*folders[:3], "..."])
+        message = "%d of the jobs in %s may record a path, as assert and -lineinfo do, and serve only at it: %s"
+        log.warning(message, len(pinned), path, listed)
+
+
 @dataclass
 class _Work:
+    """A task that is being compiled, with what its earlier attempts have shown."""
+
     task: Task
     job: ResolvedJob  # as its program would send it
     trial: Trial | None = None  # if it is compiled among copies
@@ -48,38 +130,26 @@ class _Work:
 
 
 class _ReplyFuture(JobFuture):
-    """Its result is the backend's reply."""
+    """A future that yields the backend's raw reply, which is what a pack stores, in place of a `Binary`."""
 
     def answer(self, job: ResolvedJob, reply: Any, account: Account) -> None:
         self._settler.settle(self, reply)
 
 
-def pack(
-    config: PoolConfig, settler: Settler, jobs: Iterable[str | bytes | Job], path: object, archs: object
-) -> list[Outcome]:
-    if isinstance(jobs, (str, bytes, Job)):
-        raise ConfigError("pack takes an iterable of jobs: put a single job in a list")
-    packer, wanted = Packer(config, settler, path), checked_archs(archs)
-    tasks = tasks_for((as_job(each, {}) for each in jobs), wanted)
-    errors = {task: error for task, error in packer.compile(tasks) if error}
-    packer.write()
-    return [_outcome(task, errors[task]) for task in tasks if task in errors]
+class _Packer:
+    """Takes tasks through a pool's engine, and adds their results to the contents of a pack."""
 
-
-class Packer:
-    def __init__(self, config: PoolConfig, settler: Settler, path: object) -> None:
-        config.require_nvrtc("a pack cannot be built")
-        self._resolver, self._settler = config.resolver, settler
-        self.contents = Contents(path, config.keys)
+    def __init__(self, config: PoolConfig, settler: Settler, contents: Contents) -> None:
+        self._resolver, self._settler, self._contents = config.resolver, settler, contents
         self._running: dict[JobFuture, _Work] = {}
         self._finished = new_queue()
 
     def compile(self, tasks: Sequence[Task]) -> Generator[tuple[Task, Failure | None], None, None]:
-        """Yields each task when it has ended. A broken machine raises."""
-        waiting, copies = iter(tasks), Copies(each.origin for each in tasks if isinstance(each.origin, PackedJob))
+        """Compiles the tasks, and yields each as it ends, with its failure or None. A broken machine raises."""
+        waiting, copies = iter(tasks), Copies(task.origin for task in tasks if isinstance(task.origin, PackedJob))
         try:
             while True:
-                yield from self._fill(waiting, copies)
+                yield from self._submit_more(waiting, copies)
                 if not self._running:
                     return
                 if self._finished.empty():
@@ -99,17 +169,10 @@ class Packer:
             for future in reversed(self._running):
                 future.cancel()
 
-    def write(self) -> None:
-        self.contents.write()
-        if pinned := [item.job.pinned for item in self.contents.items.values() if item.job.pinned]:
-            folders = sorted({folder for each in pinned for folder in each})
-            listed = ", ".join(folders[:3] + ["..."] * (len(folders) > 3))
-            message = "%d of the jobs in %s may record a path, as assert and -lineinfo do, and serve only at it: %s"
-            log.warning(message, len(pinned), self.contents.path, listed)
-
-    def _fill(self, waiting: Iterator[Task], copies: Copies) -> Iterator[tuple[Task, Failure]]:
-        ahead = max(_MIN_AHEAD, _AHEAD_A_WORKER * self._settler.engine.backend.width)
-        while len(self._running) < ahead and (task := next(waiting, None)):
+    def _submit_more(self, waiting: Iterator[Task], copies: Copies) -> Iterator[tuple[Task, Failure]]:
+        """Starts waiting tasks, up to the limit. Yields the tasks that fail before they can be submitted."""
+        limit = max(_MIN_SUBMITTED, _SUBMITTED_PER_WORKER * self._settler.engine.backend.width)
+        while len(self._running) < limit and (task := next(waiting, None)):
             try:
                 if isinstance(task.origin, PackedJob):
                     copy = copies.of(task.origin, job := rebuild.job_for(task.origin, task.arch, self._resolver))
@@ -120,6 +183,7 @@ class Packer:
                 yield task, error.with_traceback(None)
 
     def _start(self, work: _Work) -> None:
+        """Submits one attempt at a task, unless a pack or the cache has its result."""
         check_cacheable(work.job)
         job = work.trial.job if work.trial else work.job
         assert isinstance(job.request, wire.Compile)
@@ -134,7 +198,7 @@ class Packer:
             engine.submit(future, job, 0, found)
 
     def _finish(self, work: _Work, reply: Reply | None) -> bool:
-        """False if the job must be compiled again. Raises its failure."""
+        """Adds an attempt's result to the pack, or raises its failure. Returns False if the task needs another attempt."""
         job, backend = work.job, self._settler.engine.backend
         assert isinstance(job.request, wire.Compile)
         packed = work.task.origin if isinstance(work.task.origin, PackedJob) else None
@@ -166,11 +230,5 @@ class Packer:
         if packed and (other := next(packed.tree.other_files_in(job.request, reply.dependencies or ()), None)):
             raise reads_another_file(other)
         reply = reply._replace(seconds=packed.seconds if packed else 0.0, explanation="")
-        self.contents.add(job, reply, packed, work.trial.copy.text_of if work.trial else None)
+        self._contents.add(job, reply, packed, work.trial.copy.text_of if work.trial else None)
         return True
-
-
-def _outcome(task: Task, error: Failure) -> Outcome:
-    assert task.job
-    error = ConfigError(f"{task} cannot be packed: {error}") if isinstance(error, LeftOut) else error
-    return Outcome(job=task.job, error=error, seconds=getattr(error, "_seconds", 0.0))
