@@ -3,14 +3,9 @@
 import json
 import os
 import re
-import socket
-import threading
-
-from raw_client import replies
 
 import nvrtcpool
 from command import invoke
-from nvrtcpool._server import frames
 from support import ARCH, COSTLY, HANG, busy_worker, lines_in, run_together, tiny, wait_until
 
 
@@ -57,22 +52,6 @@ def test_without_a_server_it_says_what_to_do(folder):
     for arguments, message in (([], "NVRTCPOOL_SERVER"), (["--server", folder / "none"], "nvrtcpool serve")):
         done = invoke("status", *arguments)
         assert done.returncode == 2 and message in done.stderr
-
-
-def test_a_server_of_the_first_release_gives_its_counts(folder):
-    counts = dict.fromkeys(("spawned", "compiled", "cache_hits", "crashes", "timeouts"), 7)
-
-    def answer():
-        with listener.accept()[0] as client:
-            for message in replies(client):
-                fields = {"version": 1, "workers": 2, "library": ""} | {"id": 1, "worker": "5 1 9", **counts}
-                client.sendall(frames.encode({"hello": "hello", "stats": "reply"}[message.kind], fields.items()))
-
-    with socket.create_server(str(folder / "old"), family=socket.AF_UNIX) as listener:
-        (thread := threading.Thread(target=answer)).start()
-        shown = invoke("status", "--server", folder / "old").stdout
-        thread.join()
-    assert "1 of 2 workers busy" in shown and "7 compiled" in shown and "earlier release" in shown
 
 
 def test_doctor_checks_the_server(serve, folder, stand_in, log):

@@ -33,12 +33,9 @@ def status(parser: Parser, words: Sequence[str]) -> int:
         f"{sum(each['busy'] for each in workers)} of {state['width']} workers busy, {state['spawned']:,} started in all"
     )
     say(counts_text(state))
-    if state["clients"] is None:
-        say("The server is of an earlier release. Start it again to see its jobs, checkpoints and clients.")
-    else:
-        _show_jobs(state)
-        _show_checkpoints(state["checkpoints"])
-        _show_clients(state["clients"])
+    _show_jobs(state)
+    _show_checkpoints(state["checkpoints"])
+    _show_clients(state["clients"])
     return 0
 
 

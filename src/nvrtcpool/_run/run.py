@@ -12,7 +12,7 @@ from typing import NamedTuple
 from nvrtcpool_worker.common.files import library_files, temporary_folder
 
 from .._base.errors import ToolUnavailable
-from .._base.threads import log, survive
+from .._base.threads import survive
 from .._cache.libraries import digests_of
 from .._cuda.toolkit import libraries_at_hand
 from .._joblog import writer
@@ -51,9 +51,7 @@ def with_server(words: Sequence[str], path: Path, *, counted: bool) -> Finished:
     """As `with_own_server`, but the counts are those of all the server's jobs meanwhile."""
     overrides()  # a bad one is best heard of now
     # The connection keeps the server from finding itself idle.
-    with greeted(str(path.absolute())) as (connection, hello), _watching_for_nvrtc(counted) as unloaded:
-        if writer.configured_log() and "log" not in hello:
-            log.warning("nvrtcpool: the server on %s is of a release that writes no log: start it again", path)
+    with greeted(str(path.absolute())) as (connection, _), _watching_for_nvrtc(counted) as unloaded:
 
         def counts(otherwise: Stats) -> Stats:
             with suppress(OSError, ProtocolError):
