@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+Library libraries[MAX_LIBRARIES];
+
 /* An unknown function's arguments are unknown too, so we pass on each register and stack slot that could hold one. */
 typedef uintptr_t Word;
 typedef int Ours(Library *, Word, Word, Word, Word, Word, Word);

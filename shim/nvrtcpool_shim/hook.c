@@ -19,11 +19,6 @@
 #pragma weak _r_debug /* a program that is linked with musl must still start */
 extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
 
-typedef struct dl_phdr_info Object;
-typedef struct {
-  ElfW(Addr) base;
-  const ElfW(Dyn) *entries;
-} Dynamic;
 typedef struct {
   size_t count;
   ElfW(Addr) *before, *after; /* each symbol's address, or 0 if it stays */
@@ -33,38 +28,8 @@ typedef struct {
 #define SERVER "NVRTCPOOL_SERVER"
 #define UNLOADED "NVRTCPOOL_UNLOADED" /* an empty folder. We remove it, to tell `run` that a libnvrtc has been loaded */
 
-Library libraries[MAX_LIBRARIES];
 typedef char ShortPath[sizeof((struct sockaddr_un){0}).sun_path];
 static ShortPath initial_server, initial_unloaded;
-
-static const ElfW(Phdr) *segment_of(const Object *object, ElfW(Word) type, const void *address) {
-  for (const ElfW(Phdr) *each = object->dlpi_phdr; each < object->dlpi_phdr + object->dlpi_phnum; each++)
-    if (each->p_type == type && (!address || (ElfW(Addr))address - object->dlpi_addr - each->p_vaddr < each->p_memsz))
-      return each;
-  return NULL;
-}
-
-static Dynamic dynamic_of(const Object *object) {
-  const ElfW(Phdr) *segment = segment_of(object, PT_DYNAMIC, NULL);
-  return (Dynamic){object->dlpi_addr, segment ? (void *)(object->dlpi_addr + segment->p_vaddr) : NULL};
-}
-
-static ElfW(Xword) value_in(Dynamic dynamic, ElfW(Sxword) tag) {
-  for (const ElfW(Dyn) *entry = dynamic.entries; entry && entry->d_tag != DT_NULL; entry++)
-    if (entry->d_tag == tag) return entry->d_un.d_val;
-  return 0;
-}
-
-/* Whether the linker has made these addresses absolute depends on the C library and the processor. */
-static void *table_in(Dynamic dynamic, ElfW(Sxword) tag) {
-  ElfW(Addr) address = value_in(dynamic, tag);
-  return (void *)(address && address < dynamic.base ? dynamic.base + address : address);
-}
-
-static const char *soname_in(Dynamic dynamic) {
-  const char *names = table_in(dynamic, DT_STRTAB);
-  return names ? names + value_in(dynamic, DT_SONAME) : "";
-}
 
 static bool overwrite(const Object *object, ElfW(Addr) *place, ElfW(Addr) value) {
   char *page = (char *)((ElfW(Addr))place & -(ElfW(Addr))getpagesize());
@@ -179,16 +144,6 @@ static void adopt(const struct link_map *map) {
   if (describe_library(library, map->l_name) && redirect(&object, library)) library->server = strdup(server);
   if (!library->server) warn_once("its libnvrtc is no file on disk, or cannot be changed in memory");
 }
-
-static int match_soname(Object *object, size_t size, void *context) {
-  const char **wanted = context;
-  (void)size;
-  if (strcmp(soname_in(dynamic_of(object)), *wanted)) return 0;
-  *wanted = realpath(object->dlpi_name, NULL);
-  return 1;
-}
-
-char *path_of_loaded(const char *soname) { return dl_iterate_phdr(match_soname, &soname) ? (char *)soname : NULL; }
 
 /* The rest runs in every program. It calls no function of libc, since a sanitizer or an allocator that has replaced
  * the function may not be ready yet.

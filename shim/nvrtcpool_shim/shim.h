@@ -5,6 +5,9 @@
  *   program.c  is what we do in their place
  *   request.c  describes a compile to the server
  *   client.c   speaks the protocol of docs/protocol.md
+ *   loaded.c   reads the ELF tables of the loaded libraries
+ *
+ * Each file uses only the files that are listed after it.
  *
  * Every program under `run` loads it, whatever that program's C library. So it has no thread-local data, and it calls
  * only functions that glibc has not versioned anew since 2.17. That rules out `stat`, `strtol`, `dlopen` with its
@@ -60,12 +63,8 @@ typedef void *Handle;
 typedef int Create(Handle *, const char *, const char *, int, const char *const *, const char *const *);
 typedef int Compile(Handle, int, const char *const *);
 
-/* hook.c */
-extern Library libraries[MAX_LIBRARIES];
-/* The real path of the loaded library with this soname, for the caller to free, or null. */
-char *path_of_loaded(const char *soname);
-
 /* entries.c */
+extern Library libraries[MAX_LIBRARIES];
 bool is_nvrtc_function(const char *name);
 /* Notes a function of the library, and returns what to call in its place. Null if there are too many functions. */
 void *stand_in(Library *library, const char *name, void *real);
@@ -93,3 +92,19 @@ bool find_field(const Buffer *message, const char *name, Field *field);
 typedef enum { ANSWERED, CANCELLED, UNREACHABLE } Exchange;
 Exchange exchange(const char *socket, const Buffer *request, Buffer *reply, bool (*cancelled)(void *), void *context);
 void reset_connections_after_fork(void);
+
+/* loaded.c */
+typedef struct dl_phdr_info Object;
+typedef struct {
+  ElfW(Addr) base;
+  const ElfW(Dyn) *entries;
+} Dynamic; /* an object's dynamic section */
+/* The object's segment of this type that holds the address, or null. A null address matches any segment. */
+const ElfW(Phdr) *segment_of(const Object *object, ElfW(Word) type, const void *address);
+Dynamic dynamic_of(const Object *object);
+/* The number, or the address of the table, that the section has under this tag. Zero if it lacks the tag. */
+ElfW(Xword) value_in(Dynamic dynamic, ElfW(Sxword) tag);
+void *table_in(Dynamic dynamic, ElfW(Sxword) tag);
+const char *soname_in(Dynamic dynamic);
+/* The real path of the loaded library with this soname, for the caller to free, or null. */
+char *path_of_loaded(const char *soname);
