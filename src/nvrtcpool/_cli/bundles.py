@@ -1,4 +1,4 @@
-"""`nvrtcpool replay` and `nvrtcpool shrink`."""
+"""`nvrtcpool replay` and `nvrtcpool shrink`, which work on a bundle: a failed job that was saved with its files."""
 
 import dataclasses
 import math
@@ -114,6 +114,8 @@ def shrink(parser: Parser, words: Sequence[str]) -> int:
 
 
 class _Progress:
+    """Prints how far a search has come, at most once in `_LINE_SECONDS`."""
+
     def __init__(self, search: Shrinker) -> None:
         self._search = search
         self._began = self._printed = time.monotonic()
@@ -127,4 +129,5 @@ class _Progress:
 
 
 def _size(search: Shrinker) -> str:
+    """The size of the smallest failing source so far, in words."""
     return f"{count_of(len(search.source.splitlines()), 'line')}, {len(search.source):,} characters"

@@ -1,4 +1,4 @@
-"""`nvrtcpool compile`."""
+"""`nvrtcpool compile`: makes a job of each source and architecture, and writes the binaries to files."""
 
 import argparse
 import dataclasses
@@ -29,12 +29,15 @@ from .variants import Variant, advice_on, variants_of
 
 @dataclasses.dataclass
 class _Source:
+    """One source's output files, and the outcomes that it has so far. It is the tag of that source's jobs."""
+
     outputs: dict[str, Path]  # by kind
     depfile: Path | None
     outcomes: list[Outcome] = dataclasses.field(default_factory=list)  # of its architectures, so far
 
 
 def compile(parser: Parser, words: Sequence[str]) -> int:
+    """Compiles the sources side by side, and writes each source's outputs as soon as all its jobs have ended."""
     given = compile_arguments.read(parser, words)
     kinds = list(dict.fromkeys(given.emit)) or [kind_of(given.output)]
     variants, places = variants_of(given, kinds), shared.places_of(given)
@@ -46,7 +49,7 @@ def compile(parser: Parser, words: Sequence[str]) -> int:
     written = flags.files_written(flags.parse(variants[0].options.flags()))
     places.writes("the compiler's own output", *written)
     if "fatbin" in kinds:
-        fatbin.library()  # its lack is best heard of now
+        fatbin.library()  # fails before the compiles if nvFatbin is missing
     if given.out:
         given.out.mkdir(parents=True, exist_ok=True)
 
@@ -80,6 +83,7 @@ def compile(parser: Parser, words: Sequence[str]) -> int:
 
 
 def _read(file: Path, **fields: Any) -> Job:
+    """The job for a source file, or for standard input if the file is `-`."""
     if file != STREAM:
         return Job.from_file(file, **fields)
     if len(source := sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
@@ -88,7 +92,10 @@ def _read(file: Path, **fields: Any) -> Job:
 
 
 def _finish(source: _Source, variants: list[Variant], given: argparse.Namespace, rules: list[str] | None) -> None:
-    """Writes the source's outputs, unless a compile has failed. Its rule for make goes into `rules`, or to its file."""
+    """Prints a source's warnings and writes its outputs. Nothing is written if one of its jobs has failed.
+
+    Its rule for make is added to `rules`, or written to its own file if `rules` is None.
+    """
     by_options = {id(outcome.job.options): outcome for outcome in source.outcomes}
     source.outcomes.clear()
     outcomes = [variant.corrected(by_options[id(variant.options)]) for variant in variants]
@@ -124,12 +131,15 @@ def _finish(source: _Source, variants: list[Variant], given: argparse.Namespace,
 
 
 def _is_empty(binary: Binary) -> bool:
-    """Relocatable code may rightly have functions alone."""
+    """Whether the binary has no kernel, and no function that other relocatable code could call."""
     return binary.ptx is not None and not first_kernel(binary.ptx) and b".visible .func" not in binary.ptx
 
 
 def _save_if_died(outcome: Outcome, arch: str | None, places: Places) -> str:
-    """What to add to the error's message. `arch` tells the bundles of one source apart."""
+    """Saves a bundle if NVRTC crashed, timed out or ran out of memory, and returns what to add to the error's message.
+
+    `arch` goes into the bundle's name, for a source that is compiled for several architectures.
+    """
     if not isinstance(outcome.error, CompileError) or status_of(outcome.error) == "error":
         return ""
     output: Path = next(iter(outcome.job.tag.outputs.values()))
@@ -148,6 +158,7 @@ def _save_if_died(outcome: Outcome, arch: str | None, places: Places) -> str:
 
 
 def _record(outcome: Outcome, **more: object) -> dict[str, object]:
+    """The object that --json prints for an outcome."""
     record: dict[str, object] = {"file": outcome.job.name, "status": status_of(outcome.error), **more}
     if (binary := outcome.binary) is None:
         return record | {"log": getattr(outcome.error, "log", "")}

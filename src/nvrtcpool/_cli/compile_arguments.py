@@ -13,6 +13,7 @@ from .nvcc_sources import Argument, OptionsFiles, from_variable
 from .outputs import KINDS
 from .parser import Parser
 
+# Other spellings of our own options.
 _SYNONYMS = {
     **dict.fromkeys(("--define", "--define-macro"), "-D"),
     **dict.fromkeys(("--include-dir", "--include-path"), "-I"),
@@ -26,7 +27,7 @@ _SYNONYMS = {
     "--system-include": "-isystem",
     "--dependency-target-name": "-MT",
 }
-# argparse takes quadratic time, so the options that can come in thousands go past it.
+# These options can come in thousands. They are not given to argparse, whose time grows with the square of their number.
 _NUMEROUS = ("-D", "-I", "-isystem", "--name-expression")
 
 
@@ -43,18 +44,18 @@ def read(parser: Parser, line: Sequence[str]) -> argparse.Namespace:
     items = [item for part in parts for item in nvcc_flags.split(part, with_synonyms, options_files)]
     files = [str(item) for item in items if isinstance(item, Path)]
     words = [item._replace(name=_SYNONYMS.get(item.name, item.name)) for item in items if isinstance(item, Word)]
-    ours = [str(word) for word in words if word.name in arity and word.name not in _NUMEROUS]
-    given = parser.read([*ours, "--", *files])
+    own_words = [str(word) for word in words if word.name in arity and word.name not in _NUMEROUS]
+    given = parser.read([*own_words, "--", *files])
 
     # Each -D goes among the flags and among the fields, until it is known which of the two it must be.
-    theirs = [word for word in words if word.name not in arity or word.name == "-D"]
-    given.flags = flags.parse(nvcc_flags.for_nvrtc(theirs))
+    nvrtc_words = [word for word in words if word.name not in arity or word.name == "-D"]
+    given.flags = flags.parse(nvcc_flags.for_nvrtc(nvrtc_words))
     values = {name: [word.value or "" for word in words if word.name == name] for name in _NUMEROUS}
     given.defines, given.name_expressions = values["-D"], values["--name-expression"]
     given.include_dirs = [path for text in values["-I"] + values["-isystem"] for path in nvcc_flags.listed_paths(text)]
     given.fields, given.options_files, given.words = shared.job_fields(given), options_files.paths, words
     given.out = given.out or (None if given.output else given.odir)
-    given.wants_ptx_too = "-fatbin" in ours and set(given.emit) == {"fatbin"}
+    given.wants_ptx_too = "-fatbin" in own_words and set(given.emit) == {"fatbin"}
     macros = [flag.macro for flag in given.flags if flag.macro]
     if len(set(macros)) < len(macros):
         given.fields["defines"] = {}  # they would come after every flag, and here the order counts

@@ -1,4 +1,4 @@
-"""Where `compile` writes each thing. All of it is checked before the first compile."""
+"""Chooses the files that `compile` writes, and checks them all before the first compile."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -19,7 +19,10 @@ class Destination(NamedTuple):
 
 
 def destinations(given: Namespace, kinds: list[str], places: Places) -> dict[Path, Destination]:
-    """For each source, where its files go. It adds the sources and the outputs to `places`."""
+    """Maps each source to its output files. Raises ConfigError if the options conflict or a file would be lost.
+
+    The sources and the outputs are added to `places`.
+    """
     if given.output and (given.out or len(given.files) > 1 or len(kinds) > 1):
         raise ConfigError("-o names one output: give one FILE, one --emit and no --out")
     if given.output == STREAM and (given.json or given.depfile or given.wants_rules):
@@ -38,6 +41,7 @@ def destinations(given: Namespace, kinds: list[str], places: Places) -> dict[Pat
 
 
 def _destination(file: Path, given: Namespace, kinds: list[str]) -> Destination:
+    """Names the output files of one source."""
     stem = "stdin" if file == STREAM else file.stem
     outputs = {kind: given.output or (given.out or Path()) / f"{stem}.{kind}" for kind in kinds}
     first = outputs[kinds[0]]

@@ -1,4 +1,4 @@
-"""What `nvrtcpool sweep` prints at its end."""
+"""The summary that `nvrtcpool sweep` prints at its end."""
 
 from collections import Counter
 from pathlib import Path
@@ -12,6 +12,8 @@ _METHODS_SHOWN = 3
 
 
 class Findings:
+    """Collects a sweep's rows as they come, and prints their summary."""
+
     def __init__(self) -> None:
         self.summary = Summary()
         self.is_whole = False  # the sweep has run to its end
@@ -20,6 +22,7 @@ class Findings:
         self._rejected = 0
 
     def add(self, row: Row, kept: bool) -> None:
+        """Counts a row. `kept` says whether it passed --keep, without which it is not ranked."""
         self.summary.add(row, ranked=kept)
         self._rejected += not kept
         if row.binary and not row.cached:
@@ -27,9 +30,11 @@ class Findings:
         if row.binary and row.kernel and not self._kernel:
             name = row.binary.kernels[row.kernel].name
             others = sorted({kernel.name for kernel in row.binary.kernels.values()} - {name})
-            self._kernel = name + f" (--kernel chooses another: {', '.join(others[:_CAUSES_SHOWN])})" * bool(others)
+            hint = f" (--kernel chooses another: {', '.join(others[:_CAUSES_SHOWN])})" if others else ""
+            self._kernel = name + hint
 
     def show(self, space: Space, report: Path | None) -> None:
+        """Prints the counts, the causes of failures and warnings, the best configurations, and the report's path."""
         summary, methods = self.summary, self._methods
         say(f"{summary.counts.total():,} configurations: {tally(+summary.counts)}")
         if summary.resumed:
@@ -40,7 +45,7 @@ class Findings:
             say(f"Kernel: {self._kernel}")
         if methods:
             ways = (f"{count:,} {method} ({why})" for (method, why), count in methods.most_common(_METHODS_SHOWN))
-            say(f"Methods: {'; '.join(ways)}{'; and others' * (len(methods) > _METHODS_SHOWN)}")
+            say(f"Methods: {'; '.join(ways)}{'; and others' if len(methods) > _METHODS_SHOWN else ''}")
         _show_causes("Failures", summary.failures)
         _show_causes("Warnings", summary.warnings)
         _show_causes("Compiled, but not ranked", summary.remarks)
@@ -59,6 +64,7 @@ class Findings:
 
 
 def _show_causes(title: str, causes: Counter[str]) -> None:
+    """Prints the commonest causes under a title, or nothing if there are none."""
     if causes:
         say(f"\n{title}")
     for cause, count in causes.most_common(_CAUSES_SHOWN):
@@ -68,6 +74,7 @@ def _show_causes(title: str, causes: Counter[str]) -> None:
 
 
 def _cells(row: Row) -> list[object]:
+    """One line of the table of the best configurations."""
     occupancy = None if row.occupancy is None else f"{row.occupancy:.0%}"
     shared = (row.shared_bytes or 0) + (row.dynamic_shared_bytes or 0)
     resources = row.limited_by, row.registers, shared, row.stack_bytes, row.spill_bytes

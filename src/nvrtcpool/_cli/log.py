@@ -48,6 +48,7 @@ def log(parser: Parser, words: Sequence[str]) -> int:
 
 
 def _traced(lines: Iterator[Line], path: Path) -> Iterator[Line]:
+    """Yields the lines, and writes each to the timeline at `path` on the way."""
     with Output(path) as output, tracing(cast(TextIO, output)) as trace:
         for line in lines:
             trace.add(line)
@@ -55,6 +56,7 @@ def _traced(lines: Iterator[Line], path: Path) -> Iterator[Line]:
 
 
 def _show_totals(summary: Summary) -> None:
+    """Prints the log's period, its counts of jobs and hits, and the time spent and saved."""
     jobs = summary.statuses.total()
     first, last = (time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each)) for each in (summary.first, summary.last))
     shared = f", and {summary.shared:,} shared the compile of an equal job" * bool(summary.shared)
@@ -73,6 +75,7 @@ def _show_totals(summary: Summary) -> None:
 
 
 def _show_tables(summary: Summary) -> None:
+    """Prints the slowest jobs, the failures, and the reasons for misses and for plain compiles."""
     rows = [_slow_job(seconds, line) for seconds, line in summary.slowest]
     show_section("Slowest", ["time", "kernel", "source", "arch", "status", "method"], rows)
 
@@ -88,6 +91,7 @@ def _show_tables(summary: Summary) -> None:
 
 
 def _show_reasons(title: str, counted: Reasons) -> None:
+    """Prints the commonest reasons, with what to do about each."""
     reasons = counted.most_common()
     rows = [
         [f"{each.jobs:,}", each.example + " (and others)" * each.has_others, each.cure] for each in reasons[:_SHOWN]
@@ -96,10 +100,11 @@ def _show_reasons(title: str, counted: Reasons) -> None:
 
 
 def _slow_job(seconds: float, line: Line) -> list[object]:
+    """One line of the table of the slowest jobs."""
     source = (line.key or {}).get("source")
     return [duration(seconds), _clipped(label(line)), source, line.arch, line.status, line.method]
 
 
 def _clipped(name: str) -> str:
-    """The instances of a template differ at their ends."""
+    """Shortens a kernel's name to fit a table. The middle is cut, since a template's instances differ at their ends."""
     return name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME // 2]}...{name[-_MAX_NAME // 2 :]}"

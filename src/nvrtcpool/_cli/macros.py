@@ -11,7 +11,10 @@ _SECOND_MACRO = r",\s*([A-Za-z_]\w*)\s*(?:$|,|=(?!=))"
 
 
 def one_macro(text: str) -> str:
-    r"""NAME or NAME=VALUE as NVRTC takes it. As in nvcc, `\,` is a comma. Raises if it could be meant as two macros."""
+    r"""Turns the value of -D into the NAME or NAME=VALUE that NVRTC takes. As in nvcc, `\,` stands for a comma.
+
+    Raises ConfigError if nvcc would read the text differently, such as for two macros.
+    """
     if "," not in (text := text.strip()):
         return text
     if second := re.search(_SECOND_MACRO, _outside_brackets(text)):
@@ -29,7 +32,7 @@ def one_macro(text: str) -> str:
 
 
 def _outside_brackets(text: str) -> str:
-    """The text without its literals, its escaped commas, and all that is in brackets."""
+    """The part of a macro in which a comma could begin another: all but literals, escaped commas and brackets."""
     text = re.sub(_LITERAL, "0", text)
     for _ in range(_MAX_DEPTH):
         text, count = re.subn(_BRACKETS, "", text)

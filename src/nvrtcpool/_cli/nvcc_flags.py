@@ -1,4 +1,4 @@
-"""Reads a command line that may have been written for nvcc, and puts its flags into NVRTC's words."""
+"""Reads a command line that may have been written for nvcc, and translates its flags for NVRTC."""
 
 import os
 import re
@@ -67,13 +67,17 @@ class Word(NamedTuple):
         return self.name if self.value is None else f"{self.name}={self.value}"
 
     def is_in(self, group: str) -> bool:
+        """Whether this flag is in a group of spellings, such as `_OTHER_STAGES`."""
         return self.name in group.replace("=", "").split()
 
 
 def split(
     arguments: Iterable[Argument], arity: Mapping[str, bool], files: OptionsFiles, within: tuple[Path, ...] = ()
 ) -> Iterator[Word | Path]:
-    """The flags and the sources among the arguments. `arity` says which of the command's own options take a value."""
+    """Sorts arguments into flags and sources, and reads an options file in place of the flag that names it.
+
+    `arity` says which of the command's own options take a value. `within` holds the options files that are being read.
+    """
     rest, arity = deque(arguments), _ARITY | dict(arity)
     while rest:
         argument = rest.popleft()
@@ -92,7 +96,7 @@ def split(
 
 
 def for_nvrtc(words: list[Word]) -> Iterator[str]:
-    """The same flags in NVRTC's words. An unknown flag is left for NVRTC to refuse, as a later release may take it."""
+    """Translates nvcc's flags into NVRTC's. An unknown flag is passed on, since a later NVRTC may take it."""
     forwards = any(word.is_in(_FORWARDING) for word in words)
     for word in words:
         try:
@@ -102,6 +106,10 @@ def for_nvrtc(words: list[Word]) -> Iterator[str]:
 
 
 def _translated(word: Word, *, forwards: bool) -> list[str]:
+    """NVRTC's flags for one flag of nvcc, or none if it has no effect. Raises ConfigError if it cannot be met.
+
+    `forwards` says whether nvcc would give the flags that it does not know to the host compiler.
+    """
     if word.is_in(_OTHER_STAGES):
         raise ConfigError(
             f"{word.name} asks for a stage of nvcc that compile lacks, as it makes device code alone: "
@@ -113,20 +121,24 @@ def _translated(word: Word, *, forwards: bool) -> list[str]:
         _check_for_the_host(word.name, re.split(r"[,\s]+", word.value or ""))
     elif word.name in _ARITY:
         return [new.format(word.value) for group, new in _RESPELLED.items() if word.is_in(group)]
-    elif forwards and _HOST_FLAG.match(word.name) and not _is_nvrtcs(word.name):
+    elif forwards and _HOST_FLAG.match(word.name) and not _is_nvrtc_flag(word.name):
         _check_for_the_host("the host compiler", str(word).split(","))
     else:
-        return _opened(word)
+        return _split_lists(word)
     return []
 
 
 def listed_paths(text: str) -> list[str]:
-    """nvcc reads a comma as the end of a path."""
+    """Splits a list of paths at its commas, as nvcc does, unless the whole text names a file."""
     return [text] if os.path.exists(text) else text.strip(",").split(",")
 
 
 def _source(argument: Argument) -> Path:
-    """Outside the command line, an argument that names no file is mostly a comment, or was quoted as for a shell."""
+    """The path of an argument that is no flag.
+
+    In an options file or a variable the file must exist, since otherwise the argument is mostly a comment, or was
+    quoted as for a shell.
+    """
     text, place = argument
     if place and text.startswith("#"):
         raise refusal(place, "nvcc knows no comments here: remove the # and the text after it")
@@ -144,7 +156,7 @@ def _take(argument: Argument, rest: deque[Argument], arity: Mapping[str, bool]) 
         return text[:2], text[2:].lstrip()
     if equals:
         return name, value
-    if name not in arity and not _is_nvrtcs(name):
+    if name not in arity and not _is_nvrtc_flag(name):
         return name, rest.popleft().text if rest and not _is_flag_or_source(rest[0].text) else None
     if not arity.get(name, flags.awaits_value(name)):
         return name, None
@@ -153,16 +165,18 @@ def _take(argument: Argument, rest: deque[Argument], arity: Mapping[str, bool]) 
     return name, rest.popleft().text
 
 
-def _is_nvrtcs(name: str) -> bool:
+def _is_nvrtc_flag(name: str) -> bool:
+    """Whether NVRTC is known to have this flag."""
     return flags.parse([name])[0].name in TABLE
 
 
 def _is_flag_or_source(text: str) -> bool:
+    """Whether the argument after an unknown flag stands by itself, and so is not that flag's value."""
     return text.startswith("-") or text.endswith(".cu") or (os.path.exists(text) and not os.path.isdir(text))
 
 
 def _check_for_the_host(receiver: str, words: Iterable[str]) -> None:
-    """nvcc has the host compiler preprocess device code too."""
+    """Refuses a flag for the host compiler that would change device code, which nvcc has that compiler preprocess."""
     if word := next(filter(_REACHES_THE_DEVICE.match, words), None):
         raise ConfigError(
             f"{word}, given to {receiver}, would change device code, but compile runs no host compiler: "
@@ -170,11 +184,11 @@ def _check_for_the_host(receiver: str, words: Iterable[str]) -> None:
         )
 
 
-def _opened(word: Word) -> list[str]:
-    """nvcc takes lists where NVRTC takes one item."""
+def _split_lists(word: Word) -> list[str]:
+    """Splits a flag whose value is a list in nvcc into the flags that NVRTC takes. Other flags stay as they are."""
     name, value = flags.parse([word.name])[0].name, (word.value or "").strip()
     if name in ("ptxas:", "Xcudafe"):
-        items = (re.sub(r"^(-[\w-]+)[,\s]+", r"\1=", each) for each in flags.split_list(value.strip(",")))
+        items = (re.sub(r"^(-[\w-]+)[,\s]+", r"\1=", item) for item in flags.split_list(value.strip(",")))
         return [f"{word.name}={item}" for item in items if item]
     if name == "define-macro":
         return [f"-D{one_macro(value)}"]

@@ -20,11 +20,14 @@ _MACRO_FLAG = r"-D|--define(-macro)?(=|$)"
 
 
 class Argument(NamedTuple):
+    """One argument, with the place where the user wrote it, for messages."""
+
     text: str
     place: str = ""  # where it is written, such as "flags.rsp, line 2". Empty for the command line
 
 
 def refusal(place: str, reason: str) -> ConfigError:
+    """The error for a bad argument, which begins with the argument's place unless that is the command line."""
     return ConfigError(f"{place}: {reason}" if place else reason)
 
 
@@ -57,6 +60,7 @@ class OptionsFiles:
         return arguments
 
     def _text_of(self, path: Path, named_at: str) -> str:
+        """Reads a file, and counts it against the limits."""
         try:
             with path.open("rb") as file:
                 data = file.read(self._bytes_left + 1)
@@ -71,7 +75,7 @@ class OptionsFiles:
 
 
 def _split(line: str, place: str) -> Iterator[str]:
-    """The arguments of one line, each with its quotes and backslashes."""
+    """Splits one line into arguments, each still with its quotes and backslashes."""
     for match in re.finditer(_WRITTEN, line) if line else ():
         if match[2] == '"':
             raise refusal(place, "a double quote is not closed: close it on the same line")
@@ -81,4 +85,5 @@ def _split(line: str, place: str) -> Iterator[str]:
 
 
 def _is_macro(text: str, previous: str) -> bool:
+    """Whether the argument defines a macro, by itself or as the value of the previous argument."""
     return bool(re.match(_MACRO_FLAG, text) or re.fullmatch(_MACRO_FLAG, previous))

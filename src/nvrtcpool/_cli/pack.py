@@ -51,7 +51,7 @@ def pack(parser: Parser, words: Sequence[str]) -> int:
     if output == Path("-"):
         raise ConfigError("a pack cannot go to standard output: name a file")
     if sources and not (arch or shared.arch_in(",".join(given.options))):
-        checked_archs(["native"])  # the lack of a GPU is best heard of now
+        checked_archs(["native"])  # fails before the compiles if there is no GPU
     archs = checked_archs(shared.listed(arch) or None)
     tasks = tasks_for([*_jobs_of(sources, given), *(job for jobs in packs.values() for job in jobs)], archs)
 
@@ -74,6 +74,7 @@ def pack(parser: Parser, words: Sequence[str]) -> int:
 
 
 def _jobs_of(sources: list[Path], given: Namespace) -> list[Job]:
+    """A job for each source. The options for sources are refused if every input is a pack."""
     if not sources and (named := [name for name in (*shared.SOURCE, "std_headers") if getattr(given, name)]):
         flag = shared.flag_of(named[0])
         raise ConfigError(f"{flag} is for sources, and there is none: a pack's jobs keep their own flags")
@@ -84,26 +85,27 @@ def _jobs_of(sources: list[Path], given: Namespace) -> list[Job]:
 
 def _warn_of_misses(packs: dict[Path, list[PackedJob]], built: Built, tasks: list[Task]) -> None:
     """Says why the new pack may not serve the program for which the old packs were made."""
-    ours = {item.compiler.name for item in built.items}
+    built_with = {item.compiler.name for item in built.items}
     for path, jobs in packs.items():
-        if ours and (others := {job.nvrtc for job in jobs} - ours):
+        if built_with and (others := {job.nvrtc for job in jobs} - built_with):
             complain(
                 f"{path} was made with NVRTC {', '.join(sorted(others))}. The new pack serves only programs that load "
-                f"NVRTC {min(ours)}: to build for another library, give --nvrtc"
+                f"NVRTC {min(built_with)}: to build for another library, give --nvrtc"
             )
         trees = {(job.tree, job.request.directory) for job in jobs}
         if edited := sorted({file for tree, directory in trees for file in tree.edited(directory)}):
+            headers = f"{edited[0]} and other headers" if len(edited) > 1 else edited[0]
             complain(
-                f"{edited[0]}{' and other headers' * (len(edited) > 1)} changed after {path} was made. The new pack "
+                f"{headers} changed after {path} was made. The new pack "
                 "has the old text, and serves only that: to use the new text, record or pack the jobs again"
             )
     if packs and (names := " and ".join(map(overrides.variable, overrides.overrides()))):
         complain(f"{names} changed the jobs' flags for good, so the new pack serves only programs with that setting")
-    doubted: dict[str, list[Task]] = defaultdict(list)
+    tasks_by_doubt: dict[str, list[Task]] = defaultdict(list)
     for task in tasks:
         for reason in () if isinstance(task.origin, Job) else doubts(task.origin, task.arch):
-            doubted[reason].append(task)
-    for reason, some in doubted.items():
+            tasks_by_doubt[reason].append(task)
+    for reason, some in tasks_by_doubt.items():
         archs = ", ".join(sorted({str(task.arch) for task in some}))
         complain(
             f"{count_of(len(some), 'job')} for {archs}, such as {some[0].name}, may be of no use: {reason}. "
@@ -112,9 +114,10 @@ def _warn_of_misses(packs: dict[Path, list[PackedJob]], built: Built, tasks: lis
 
 
 def _list(path: Path, jobs: list[PackedJob]) -> None:
+    """Prints a pack's size, the NVRTC that made it, and a table of its jobs."""
     made_with = ", ".join(sorted({job.nvrtc for job in jobs}))
     size = format_size(os.path.getsize(path))
-    say(f"{path}: {count_of(len(jobs), 'job')}, {size}" + f", made with NVRTC {made_with}" * bool(jobs))
+    say(f"{path}: {count_of(len(jobs), 'job')}, {size}" + (f", made with NVRTC {made_with}" if jobs else ""))
     rows = (
         (
             os.path.basename(job.request.name),

@@ -60,13 +60,13 @@ def run(parser: Parser, words: Sequence[str]) -> NoReturn:
         complain(f"cannot run {error.filename or repr('')}: {error.strerror}")
         sys.exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE)
     if counted:
-        complain(_last_line(finished))
-    is_recorded = not (config and config.recorder) or _finish(config.recorder, quietly=not counted)
-    exit_as(finished.status or BROKEN * (not is_recorded))
+        complain(_summary(finished))
+    is_recorded = not (config and config.recorder) or _finish_recording(config.recorder, quietly=not counted)
+    exit_as(finished.status or (0 if is_recorded else BROKEN))
 
 
-def _finish(recorder: "Recorder", *, quietly: bool) -> bool:
-    """Whether the pack could be written."""
+def _finish_recording(recorder: "Recorder", *, quietly: bool) -> bool:
+    """Writes the pack of --record, and says what it holds and lacks. Returns whether it could be written."""
     try:
         count = recorder.finish()
     except ConfigError as error:
@@ -81,7 +81,8 @@ def _finish(recorder: "Recorder", *, quietly: bool) -> bool:
     return True
 
 
-def _last_line(finished: Finished) -> str:
+def _summary(finished: Finished) -> str:
+    """The counts that `run` ends with. If no compile reached the server, the line suggests why."""
     counts = finished.counts
     line = counts_text(vars(counts))
     if not finished.loaded_nvrtc:

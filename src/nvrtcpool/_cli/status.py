@@ -29,9 +29,8 @@ def status(parser: Parser, words: Sequence[str]) -> int:
         return 0
     workers = state["workers"]
     say(f"The server on {state['server']} (pid {state['pid']}){' is paused' if state['paused'] else ''}")
-    say(
-        f"{sum(each['busy'] for each in workers)} of {state['width']} workers busy, {state['spawned']:,} started in all"
-    )
+    busy = sum(worker["busy"] for worker in workers)
+    say(f"{busy} of {state['width']} workers busy, {state['spawned']:,} started in all")
     say(counts_text(state))
     _show_jobs(state)
     _show_checkpoints(state["checkpoints"])
@@ -40,14 +39,16 @@ def status(parser: Parser, words: Sequence[str]) -> int:
 
 
 def _show_jobs(state: dict[str, Any]) -> None:
-    programs = {each["pid"]: each["program"] for each in state["clients"]}
+    """Prints the running jobs, and the first of the waiting jobs with what they wait for."""
+    programs = {client["pid"]: client["program"] for client in state["clients"]}
 
     def cells(job: dict[str, Any]) -> list[object]:
         client = f"{job['client']} {programs.get(job['client']) or ''}"
         return [job["name"], job["arch"], client, duration(job["age"])]
 
-    running = sorted((each for each in state["workers"] if each["job"]), key=lambda each: -each["job"]["age"])
-    rows = [[*cells(each["job"]), duration(each["job"]["seconds"]), format_size(each["rss"])] for each in running]
+    running = [(worker["job"], worker["rss"]) for worker in state["workers"] if worker["job"]]
+    running.sort(key=lambda pair: -pair[0]["age"])
+    rows = [[*cells(job), duration(job["seconds"]), format_size(memory)] for job, memory in running]
     show_section("Running", ["job", "arch", "client", "age", "compiling", "memory"], rows)
     waiting = state["waiting"]
     reasons = Counter(job["waits_for"] for job in waiting).most_common()
@@ -57,22 +58,27 @@ def _show_jobs(state: dict[str, Any]) -> None:
 
 
 def _show_checkpoints(checkpoints: list[dict[str, Any]]) -> None:
+    """Prints each checkpoint, with the memory that it takes and the time that it has saved."""
     rows = [
         [
-            each["name"],
-            each["includes"][-1] if each["includes"] else None,
-            each["state"],
-            format_size(each["rss"]),
-            each["served"],
-            duration(each["saved"]),
-            duration(each["idle"]),
+            checkpoint["name"],
+            checkpoint["includes"][-1] if checkpoint["includes"] else None,
+            checkpoint["state"],
+            format_size(checkpoint["rss"]),
+            checkpoint["served"],
+            duration(checkpoint["saved"]),
+            duration(checkpoint["idle"]),
         ]
-        for each in checkpoints
+        for checkpoint in checkpoints
     ]
     show_section("Checkpoints", ["made for", "last include", "state", "memory", "jobs", "saved", "idle"], rows)
 
 
 def _show_clients(clients: list[dict[str, Any]]) -> None:
-    busiest = sorted(clients, key=lambda each: (not each["paused"], -each["jobs"]))[:_SHOWN]
-    rows = [[each["pid"], each["program"], each["jobs"], "holds a pause" * each["paused"]] for each in busiest]
+    """Prints the clients that hold a pause, and then the clients with the most jobs."""
+    busiest = sorted(clients, key=lambda client: (not client["paused"], -client["jobs"]))[:_SHOWN]
+    rows = [
+        [client["pid"], client["program"], client["jobs"], "holds a pause" if client["paused"] else ""]
+        for client in busiest
+    ]
     show_section("Clients", ["pid", "program", "jobs", ""], rows, len(clients) - _SHOWN)

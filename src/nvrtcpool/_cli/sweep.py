@@ -19,7 +19,7 @@ from .findings import Findings
 from .parser import Parser, number
 from .terminal import JOB_FAILED, progress, say
 
-# How many times a condition may be tried, to count a space
+# How often --where may be evaluated to count a space: for --count, and for the total of the progress bar.
 _EFFORT_WHEN_ASKED, _EFFORT_FOR_PROGRESS = 10_000_000, 300_000
 
 
@@ -114,11 +114,15 @@ def sweep(parser: Parser, words: Sequence[str]) -> int:
 
 
 def _all_of(conditions: list[str]) -> str:
+    """One expression that is true where all the conditions are. It is empty if there are none."""
     return " and ".join(f"({condition})" if len(conditions) > 1 else condition for condition in conditions)
 
 
 def _parameters(option: str, params: list[str]) -> dict[str, str]:
-    """A template parameter without values is a column of the configurations."""
+    """Maps the name in each NAME=VALUES of --param or --template to its values.
+
+    A template parameter may come without values, and is then a column of the configurations.
+    """
     parameters: dict[str, str] = {}
     for param in params:
         name, equals, values = map(str.strip, param.partition("="))

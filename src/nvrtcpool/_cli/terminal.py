@@ -1,4 +1,7 @@
-"""Output. Compiler messages and parameter values may hold anything, so they are never read as markup or escapes."""
+"""All that the commands print: lines, tables, progress and errors, and the exit statuses that go with errors.
+
+Compiler messages and parameter values may hold anything, so no text is ever read as markup or as an escape sequence.
+"""
 
 import os
 import re
@@ -18,33 +21,37 @@ _LINE_SECONDS = 5
 
 
 def plain(text: object) -> str:
+    """The text with its control characters spelled out, so that it cannot steer a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def say(text: str = "") -> None:
+    """Prints a line on standard output."""
     print(plain(text))
 
 
 def say_json(record: object) -> None:
-    """One line in one write, since a job log may be appended to the same file at any moment."""
+    """Prints a line of JSON. It takes one write, since a job log may be appended to the same file at any moment."""
     import json  # few commands need it, and every command would wait for it
 
     print(f"{json.dumps(record)}\n", end="", flush=True)
 
 
 def note(text: str) -> None:
-    """If standard error is closed or has hung up, there is nobody to tell."""
+    """Prints a line on standard error, or nothing if standard error is closed or has hung up."""
     with suppress(OSError):
         if sys.stderr:
             print(plain(text), file=sys.stderr)
 
 
 def complain(text: str) -> None:
+    """Prints an error or a warning on standard error, after the command's name."""
     note(f"nvrtcpool: {text}")
 
 
 @contextmanager
 def without_tracebacks() -> Iterator[None]:
+    """Turns an expected error, or Ctrl-C, into a one-line message and an exit status."""
     try:
         yield
     except BrokenPipeError:  # the reader has gone, as `head` does
@@ -59,6 +66,7 @@ def without_tracebacks() -> Iterator[None]:
 
 
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints rows in aligned columns, with - for None. Long cells are folded only on a terminal."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -72,31 +80,36 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def show_section(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]], more: int = 0) -> None:
-    """Nothing, if there are no rows."""
+    """Prints a table under a title, or nothing if there are no rows. `more` counts the rows that were left out."""
     if rows:
-        say(f"\n{title}" + f" ({more:,} more not shown)" * (more > 0))
+        say(f"\n{title}" + (f" ({more:,} more not shown)" if more > 0 else ""))
         show_table(columns, rows)
 
 
 def duration(seconds: float) -> str:
+    """A time for people to read: in seconds, or from ten minutes on as H:MM:SS."""
     return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s" if seconds < 600 else clock(seconds)
 
 
 def clock(seconds: float) -> str:
+    """A time as H:MM:SS."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """A number with its noun, as in "1 job" and "2 jobs"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def counts_text(stats: Mapping[str, Any]) -> str:
+    """A pool's counts of compiles, hits, crashes and timeouts, in one line."""
     form = "{compiled:,} compiled, {cache_hits:,} from the cache, {crashes:,} crashed, {timeouts:,} timed out"
     return form.format_map(stats)
 
 
 def tally(counts: Counter[str]) -> str:
+    """Counts by status, as in "7 ok, 1 crash". The successes come first."""
     return ", ".join(
         f"{count:,} {status}" for status, count in sorted(counts.items(), key=lambda item: item[0] != "ok")
     )
@@ -104,7 +117,10 @@ def tally(counts: Counter[str]) -> str:
 
 @contextmanager
 def progress(total: int | None) -> Iterator[Callable[[str], None]]:
-    """Yields a function to call with each job's status. It draws a bar on a terminal, or else prints lines."""
+    """Shows progress on standard error: a bar on a terminal, and elsewhere a line every few seconds.
+
+    It yields a function to call with each job's status. Nothing is shown for a single job.
+    """
     counts: Counter[str] = Counter()
     if sys.stderr.isatty() and total != 1:
         from rich.console import Console

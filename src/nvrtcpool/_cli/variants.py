@@ -1,4 +1,8 @@
-"""The architectures that `compile` is asked for, each with the options of its job."""
+"""Works out the compiles that `compile` needs for each source, from --arch, -arch, -code and -gencode.
+
+Those flags ask for *pieces*: the cubins, PTX and LTO IR that a fatbin can hold. A *variant* is the options of the job
+that makes one piece. Only a fatbin may have more than one.
+"""
 
 import re
 from argparse import Namespace
@@ -26,23 +30,25 @@ class Piece(NamedTuple):
 
 
 class Variant(NamedTuple):
+    """The options of the job that makes one piece, and what is needed to find that piece in the job's binary."""
+
     options: Options
     later_gpu: str | None  # if ptxas assembles for another GPU than NVRTC compiled for
     name: str  # its piece's code
     portable_for: str | None = None  # as in its piece. The PTX is assembled too, only to see that it can be
 
     def corrected(self, outcome: Outcome) -> Outcome:
-        """The outcome with just the piece that was asked for."""
+        """Trims a job's outcome to the piece that was asked for: its architecture, its outputs and its log."""
         if not ((self.later_gpu or self.portable_for) and (binary := outcome.binary)):
             return outcome
         if not self.later_gpu:
             return replace(outcome, binary=replace(binary, arch=self.name, cubin=None, log=_REPORT.sub("", binary.log)))
-        # ptxas takes the later of two GPUs, with a warning that the user has not earned.
+        # ptxas takes the later of two GPUs, and warns of a repeated flag that we added, not the user.
         return replace(outcome, binary=replace(binary, arch=self.later_gpu, log=_SECOND_GPU_NAME.sub("", binary.log)))
 
 
 def advice_on(failed: list[Variant]) -> str | None:
-    """What to add if only the PTX for later GPUs has failed."""
+    """Advice for when only the PTX that nvcc adds for later GPUs has failed to compile. Otherwise None."""
     if not (all(variant.portable_for for variant in failed) and (arch := failed[0].portable_for)):
         return None
     alone = f"-gencode arch={virtual(arch)},code={arch}"
@@ -50,6 +56,7 @@ def advice_on(failed: list[Variant]) -> str | None:
 
 
 def variants_of(given: Namespace, kinds: list[str]) -> list[Variant]:
+    """The variants for these arguments. Raises ConfigError if there are several and the output is no fatbin."""
     text = ",".join(given.options)
     pieces = list(_pieces(given)) or [Piece(shared.arch_in(text) or NATIVE, "")]
     asked = Options.parse(text, shared.arch_in(text) or pieces[0].arch)
@@ -85,12 +92,13 @@ def _as_ptx(in_lto: Variant) -> Variant:
 
 
 def _pieces(given: Namespace) -> Iterator[Piece]:
+    """Every piece that the arguments ask for, perhaps with repeats."""
     yield from (Piece(virtual(arch), arch) for arch in map(normalise, shared.listed(given.arch)))
-    archs = [normalise(each) for each in shared.listed(flags.values(given.flags, "gpu-architecture"))]
+    archs = [normalise(name) for name in shared.listed(flags.values(given.flags, "gpu-architecture"))]
     if given.code:
         if len(archs) != 1 or not archs[0].startswith("compute_"):
             raise ConfigError("-code needs one -arch=compute_NN, as in -arch=compute_80 -code=sm_80,sm_86")
-        yield from _generated(f"arch={archs.pop()},code={','.join(given.code)}")
+        yield from _pieces_of_gencode(f"arch={archs.pop()},code={','.join(given.code)}")
     for arch in archs:
         yield Piece(virtual(arch), arch)
         if given.wants_ptx_too:
@@ -98,11 +106,14 @@ def _pieces(given: Namespace) -> Iterator[Piece]:
         if given.wants_ptx_too and (portable := virtual(arch).rstrip("af")) != virtual(arch):
             yield Piece(portable, portable, arch)  # PTX for compute_90a runs on no later GPU
     for text in given.gencode:
-        yield from _generated(text)
+        yield from _pieces_of_gencode(text)
 
 
 def _needed(pieces: list[Piece], kinds: list[str], has_lto: bool) -> list[Piece]:
-    """PTX and LTO IR do not depend on the GPU that they are assembled for, and a cubin has no use for PTX."""
+    """Drops the pieces that repeat another, or that add nothing to these kinds of output.
+
+    PTX and LTO IR do not depend on the GPU that they are assembled for, and a cubin has no use for PTX.
+    """
     if has_lto or set(kinds) <= {"ptx", "ltoir"}:
         return list({piece.arch: piece for piece in pieces}.values())
     assembled = {piece.arch for piece in pieces if piece.code.startswith("sm_") and kinds != ["fatbin"]}
@@ -111,10 +122,12 @@ def _needed(pieces: list[Piece], kinds: list[str], has_lto: bool) -> list[Piece]
 
 
 def _lto(arch: str) -> str:
+    """nvcc's name for the LTO IR of a virtual architecture."""
     return arch.replace("compute_", "lto_")
 
 
-def _generated(text: str) -> list[Piece]:
+def _pieces_of_gencode(text: str) -> list[Piece]:
+    """The pieces that the value of one -gencode asks for."""
     bare = re.sub(r"""[][\\"'\s]""", "", text)
     found = re.fullmatch(r"arch=(compute_\w+),code=([\w,]+)", re.sub(r"^(code=.*),(arch=\w+)$", r"\2,\1", bare))
     if not found:

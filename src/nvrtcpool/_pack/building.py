@@ -67,15 +67,16 @@ def build(
     if some of the tasks came from it. Raises ConfigError if the pack cannot be written.
     """
     config.require_nvrtc("a pack cannot be built")
-    contents, failures = Contents(path := checked_path(path), config.keys), {}
+    file = checked_path(path)
+    contents, failures = Contents(file, config.keys), {}
     with closing(_Packer(config, settler, contents).compile(tasks)) as ended:
         for task, failure in ended:
             if failure:
                 failures[task] = failure
             on_end(task, failure)
     items = list(contents.items.values())
-    _check_is_no_header(path, items)
-    if failures and (is_input or (not items and os.path.exists(path))):
+    _check_is_no_header(file, items)
+    if failures and (is_input or (not items and os.path.exists(file))):
         return Built(items, failures, is_written=False)
     contents.write()
     _warn_of_recorded_paths(contents.path, items)
@@ -101,7 +102,10 @@ def _outcome(task: Task, error: Failure) -> Outcome:
 
 
 def _check_is_no_header(path: str, items: Iterable[Item]) -> None:
-    """Raises ConfigError if the pack would overwrite a header of its jobs. `Contents` lets an empty file be replaced."""
+    """Raises ConfigError if the pack would overwrite a header of its own jobs.
+
+    `Contents` refuses any other file that is no pack, but not an empty file, and a header may be empty.
+    """
     if not is_pack(path):
         places = Places()
         places.writes("the pack", path)
@@ -198,7 +202,7 @@ class _Packer:
             engine.submit(future, job, 0, found)
 
     def _finish(self, work: _Work, reply: Reply | None) -> bool:
-        """Adds an attempt's result to the pack, or raises its failure. Returns False if the task needs another attempt."""
+        """Adds an attempt's result to the pack, or raises its failure. False if the task needs another attempt."""
         job, backend = work.job, self._settler.engine.backend
         assert isinstance(job.request, wire.Compile)
         packed = work.task.origin if isinstance(work.task.origin, PackedJob) else None

@@ -1,1 +1,1 @@
-"""`nvrtcpool run`: starts a command with a preloaded library that sends its compiles to a server."""
+"""`nvrtcpool run`: starts a program with a preloaded library, the shim, that sends its compiles to a server."""

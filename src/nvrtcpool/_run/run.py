@@ -19,10 +19,7 @@ from .._joblog import writer
 from .._model.outcomes import Stats
 from .._pool.config import PoolConfig
 from .._resolve.overrides import overrides
-from .._server import messages
 from .._server.connection import MAX_PATH_BYTES
-from .._server.dial import ask, greeted
-from .._server.frames import ProtocolError
 from .._server.listener import listening
 from . import shim
 from .command import Command
@@ -32,13 +29,18 @@ _SOCKET = "socket"
 
 
 class Finished(NamedTuple):
+    """How a command under `run` ended, and what it had compiled."""
+
     status: int  # the command's, negative for a signal
     counts: Stats
     loaded_nvrtc: bool  # True unless it is known that no process did
 
 
 def with_own_server(words: Sequence[str], config: PoolConfig, *, counted: bool) -> Finished:
-    """Raises CannotRun. Only the status is of use unless `counted`."""
+    """Runs a command, with a server in this process that lasts as long as the command. Raises CannotRun.
+
+    Unless `counted`, only the result's status is meaningful.
+    """
     with _private_folder() as folder, _watching_for_nvrtc(counted) as unloaded:
         if not folder:
             raise ToolUnavailable("`run` has no folder for its socket: set TMPDIR to a folder with a short path")
@@ -48,8 +50,15 @@ def with_own_server(words: Sequence[str], config: PoolConfig, *, counted: bool) 
 
 
 def with_server(words: Sequence[str], path: Path, *, counted: bool) -> Finished:
-    """As `with_own_server`, but the counts are those of all the server's jobs meanwhile."""
-    overrides()  # a bad one is best heard of now
+    """Runs a command whose compiles go to the running server at `path`. Raises CannotRun.
+
+    With `counted`, the result has the counts of all that server's jobs meanwhile, those of other programs included.
+    """
+    from .._server import messages
+    from .._server.dial import ask, greeted
+    from .._server.frames import ProtocolError
+
+    overrides()  # fails before the command starts if one of their variables is bad
     # The connection keeps the server from finding itself idle.
     with greeted(str(path.absolute())) as (connection, _), _watching_for_nvrtc(counted) as unloaded:
 
@@ -65,9 +74,9 @@ def with_server(words: Sequence[str], path: Path, *, counted: bool) -> Finished:
 
 
 def _serve(command: Command, config: PoolConfig, listener: socket.socket) -> tuple[int, Stats]:
-    from .._server.server import (
-        Server,  # the command need not wait for this: a compile would wait in the socket's queue
-    )
+    # The command has started before this import. An early compile waits in the socket's queue.
+    """Serves compiles on a thread until the command ends. Returns the command's status and the server's counts."""
+    from .._server.server import Server
 
     try:
         server = Server(config, listener)
@@ -85,14 +94,20 @@ def _serve(command: Command, config: PoolConfig, listener: socket.socket) -> tup
 
 
 def _hash_libraries(cache: Path | None) -> None:
-    """A cache's first job waits 0.1 s for the digest of its NVRTC, unless that was taken while the command started."""
+    """Takes the digests of the NVRTC libraries that the command may load, while the command starts.
+
+    Otherwise the first job of a new cache would wait 0.1 s for the digest of its library.
+    """
     with suppress(OSError, MemoryError):
         for library in list(dict.fromkeys(map(os.path.realpath, libraries_at_hand())))[:_MAX_HASHED]:
             digests_of(library_files(library), cache)
 
 
 def _start(words: Sequence[str], server: Path, unloaded: Path | None) -> Command:
-    """Ours comes last, since a sanitizer or an allocator that is preloaded must stay first."""
+    """Starts the command with the shim preloaded, and with the variables that the shim reads.
+
+    The shim comes last in LD_PRELOAD, since a sanitizer or an allocator that is preloaded must stay first.
+    """
     library, preloaded = str(shim.install()), os.environ.get("LD_PRELOAD", "")
     if library not in re.split("[ :]", preloaded):
         preloaded = f"{preloaded}:{library}" if preloaded else library
@@ -102,13 +117,13 @@ def _start(words: Sequence[str], server: Path, unloaded: Path | None) -> Command
 
 
 def _watching_for_nvrtc(wanted: bool) -> AbstractContextManager[Path | None]:
-    """An empty folder, which the stand-in removes when a process loads libnvrtc."""
+    """Gives an empty folder, by which we learn whether any process loaded libnvrtc: the shim then removes the folder."""
     return _private_folder() if wanted else nullcontext()
 
 
 @contextmanager
 def _private_folder() -> Iterator[Path | None]:
-    """A new folder that only we can enter, with a path that is short enough for a socket. None if there can be none."""
+    """Makes a temporary folder that only we can enter, with a path short enough for a socket. None if that fails."""
     for parent in (temporary_folder(), "/tmp", "/var/tmp", "/dev/shm"):
         if len(os.fsencode((folder := Path(parent, f"nvrtcpool-{os.urandom(6).hex()}")) / _SOCKET)) <= MAX_PATH_BYTES:
             with suppress(OSError):

@@ -1,4 +1,7 @@
-"""Puts the stand-in for libnvrtc where programs can load it. It is built once for each version of its source."""
+"""Installs the shim, the preloaded library that stands in for libnvrtc, where programs can load it.
+
+The shim is built once for each version of its source and each kind of system.
+"""
 
 import ctypes
 import os
@@ -17,12 +20,16 @@ from .._system.machine import cache_folder, kernel_user
 _SOURCES = sorted(Path(nvrtcpool_shim.__file__).parent.glob("*.[ch]"))
 
 # AddressSanitizer ends a program unless "libasan.so" is in the path of its first library, lest another library take the
-# calls that it watches. Ours takes none. But the name must be a link's: a static sanitizer refuses a file of that name.
+# calls that it watches. The shim takes none. But only a link may have that name:
+# a static sanitizer refuses a file of that name.
 _LINK_SUFFIX = "-may-precede-libasan.so"
 
 
 def install() -> Path:
-    """The path for LD_PRELOAD. The file is never removed, since a process that outlives `run` still needs it."""
+    """Returns the shim's path for LD_PRELOAD, after building the shim if need be. Raises ToolUnavailable.
+
+    The file is never removed, since a process that outlives `run` still needs it.
+    """
     if "CS_GNU_LIBC_VERSION" not in os.confstr_names:
         raise ToolUnavailable("`run` needs a system with glibc, as NVRTC does")
     system = os.uname().machine, os.confstr("CS_GNU_LIBC_VERSION")
@@ -47,14 +54,17 @@ def install() -> Path:
 
 
 def _lasting_folders() -> Iterator[Path]:
-    """Not the cache, which anyone may clear at any moment."""
+    """The folders in which the shim may be kept, best first. The cache is none of them, since anyone may clear it."""
     state = os.environ.get("XDG_STATE_HOME", "")
     yield Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "nvrtcpool")
     yield from (Path(parent, f"nvrtcpool-run-{kernel_user()}") for parent in ("/var/tmp", "/tmp", temporary_folder()))
 
 
 def _own_folder(folder: Path) -> Path:
-    """Others may read it, since a command may change its user."""
+    """Makes the folder, and raises OSError unless a library in it can be preloaded and only we can change it.
+
+    Others may read the folder, since a command may change its user.
+    """
     if not folder.is_absolute() or set(str(folder)) & set(" :$"):
         raise OSError(f"LD_PRELOAD cannot name {folder}")
     folder.mkdir(0o755, parents=True, exist_ok=True)
@@ -66,7 +76,10 @@ def _own_folder(folder: Path) -> Path:
 
 
 def _read_whole(library: Path) -> bytes:
-    """Empty unless it ends with its own digest. A library that was cut short would crash every program."""
+    """Reads a stored shim. The result is empty if the file is missing, or does not end with its own digest.
+
+    A library that was cut short would crash every program that loads it.
+    """
     with suppress(FileNotFoundError):
         if (contents := library.read_bytes()).endswith(digest_of(contents[: -len(digest_of(b""))])):
             return contents
@@ -74,12 +87,14 @@ def _read_whole(library: Path) -> bytes:
 
 
 def _from_cache(name: str) -> bytes:
+    """The copy of the shim that the cache holds, or empty if it holds none."""
     with suppress(OSError):
         return _read_whole(trusted_folder(cache_folder() / PROGRAMS) / name)
     return b""
 
 
 def _build(scratch: Path) -> bytes:
+    """Compiles the shim, and appends the digest that `_read_whole` checks."""
     from .shim_build import build  # its imports would slow every run
 
     contents = build(_SOURCES, scratch)

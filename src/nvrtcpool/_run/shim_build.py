@@ -1,7 +1,7 @@
-"""Builds the stand-in for libnvrtc with the first compiler that can.
+"""Compiles the shim, the preloaded library that stands in for libnvrtc.
 
-`CC` is often meant for the command, as in `CC=... nvrtcpool run make`, while the result serves all later commands. So
-it is built without instrumentation, for any processor of this family, and is tried before it is kept.
+`CC` is often meant for the command, as in `CC=... nvrtcpool run make`, while the shim serves all later commands. So the
+shim is built without instrumentation, for any processor of this family, and is loaded once before it is kept.
 """
 
 import importlib.util
@@ -25,9 +25,10 @@ _OLDEST_PROCESSOR = {"x86_64": ["-march=x86-64"], "aarch64": ["-march=armv8-a"]}
 
 
 def build(sources: Sequence[Path], scratch: Path) -> bytes:
+    """Returns the shim as built by the first compiler that can, in a folder under `scratch`. Raises ToolUnavailable."""
     failures = []
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        library, files = Path(folder, "shim.so"), [str(each) for each in sources if each.suffix == ".c"]
+        library, files = Path(folder, "shim.so"), [str(source) for source in sources if source.suffix == ".c"]
         for compiler in _compilers():
             is_zig = any("zig" in os.path.basename(word) for word in compiler)
             target = ["-target", f"{_MACHINE}-linux-gnu.2.17"] if is_zig else _OLDEST_PROCESSOR
@@ -42,6 +43,7 @@ def build(sources: Sequence[Path], scratch: Path) -> bytes:
 
 
 def _compilers() -> Iterator[list[str]]:
+    """The command of each C compiler to try, in order: `CC`, Zig from the extra `run`, and those on the PATH."""
     with suppress(ValueError):  # a quote is not closed
         if words := [word for word in shlex.split(os.environ.get("CC", "")) if not word.startswith(_INSTRUMENTATION)]:
             yield words
@@ -51,7 +53,7 @@ def _compilers() -> Iterator[list[str]]:
 
 
 def _failure(command: list[str], **variables: str) -> str:
-    """Empty if the command succeeds."""
+    """Runs a command with further variables, and returns why it failed. The result is empty if it succeeded."""
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | variables)
     except OSError as error:
