@@ -3,28 +3,28 @@
 import gc
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, TextIO, cast
-
-from typer import Argument, Option
+from typing import TextIO, cast
 
 from .._base.output import Output
 from .._base.places import Places
 from .._joblog.reader import Line, Reader
 from .._joblog.summary import Reasons, Summary, label
 from .._joblog.trace import tracing
+from .parser import Parser
 from .terminal import duration, say, show_section, tally
 
 _SHOWN = 4
 _MAX_NAME = 48
 
 
-def log(
-    file: Annotated[Path, Argument(metavar="FILE", help="As --log or NVRTCPOOL_LOG wrote it.")],
-    trace: Annotated[Path | None, Option(metavar="FILE", help="Also write a timeline, for Perfetto.")] = None,
-) -> None:
-    """Sum up a log of jobs. It shows what was compiled, what that cost, and why the cache missed."""
+def log(parser: Parser, words: Sequence[str]) -> int:
+    """Prints the summary of a job log, and with --trace writes its timeline."""
+    parser.operand("file", "FILE", "As --log or NVRTCPOOL_LOG wrote it.")
+    parser.option("--trace", "FILE", "Also write a timeline, for Perfetto.", type=Path)
+    given = parser.read(words)
+    file, trace = given.file, given.trace
     places = Places()
     places.reads("the log", file)
     places.writes("the trace", trace)
@@ -44,9 +44,11 @@ def log(
         say(f"\nLines passed over, since they are cut short or are no job's: {reader.passed_over:,}")
     if trace:
         say(f"\nThe timeline is in {trace}. Open it in Perfetto, or in chrome://tracing.")
+    return 0
 
 
 def _traced(lines: Iterator[Line], path: Path) -> Iterator[Line]:
+    """Yields the lines, and writes each to the timeline at `path` on the way."""
     with Output(path) as output, tracing(cast(TextIO, output)) as trace:
         for line in lines:
             trace.add(line)
@@ -54,24 +56,28 @@ def _traced(lines: Iterator[Line], path: Path) -> Iterator[Line]:
 
 
 def _show_totals(summary: Summary) -> None:
+    """Prints the log's period, its counts of jobs and hits, and the time spent and saved."""
     jobs = summary.statuses.total()
-    first, last = (time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each)) for each in (summary.first, summary.last))
-    shared = f", and {summary.shared:,} shared the compile of an equal job" * bool(summary.shared)
-    checkpoints = f", {duration(summary.spent_on_checkpoints)} of it on checkpoints" * bool(
-        summary.spent_on_checkpoints
+    first, last = (
+        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) for moment in (summary.first, summary.last)
     )
-    fallbacks = f"; {summary.fallbacks:,} with a fallback" * bool(summary.fallbacks)
+    shared = f", and {summary.shared:,} shared the compile of an equal job" if summary.shared else ""
+    fallbacks = f"; {summary.fallbacks:,} with a fallback" if summary.fallbacks else ""
+    spent, saved = summary.spent_on_checkpoints, summary.saved_by_checkpoints
+    spent_on_checkpoints = f", {duration(spent)} of it on checkpoints" if spent else ""
+    saved_by_checkpoints = f", {duration(saved)} of it by checkpoints" if saved else ""
     say(f"From      {first} to {last}")
     say(f"Jobs      {jobs:,}: {tally(summary.statuses)}")
     say(f"Hit rate  {summary.hits / jobs:.1%}: {summary.hits:,} from the cache{shared}")
-    say(f"Spent     {duration(summary.spent)} compiling{checkpoints}")
-    say(f"Saved     {duration(summary.saved)}")
+    say(f"Spent     {duration(summary.spent)} compiling{spent_on_checkpoints}")
+    say(f"Saved     {duration(summary.saved_by_cache + saved)}{saved_by_checkpoints}")
     say(f"Waited    {duration(summary.waited)}, all compiled jobs together")
     if summary.methods:
         say(f"Methods   {tally(Counter(dict(summary.methods.most_common())))}{fallbacks}")
 
 
 def _show_tables(summary: Summary) -> None:
+    """Prints the slowest jobs, the failures, and the reasons for misses and for plain compiles."""
     rows = [_slow_job(seconds, line) for seconds, line in summary.slowest]
     show_section("Slowest", ["time", "kernel", "source", "arch", "status", "method"], rows)
 
@@ -87,18 +93,21 @@ def _show_tables(summary: Summary) -> None:
 
 
 def _show_reasons(title: str, counted: Reasons) -> None:
+    """Prints the commonest reasons, with what to do about each."""
     reasons = counted.most_common()
     rows = [
-        [f"{each.jobs:,}", each.example + " (and others)" * each.has_others, each.cure] for each in reasons[:_SHOWN]
+        [f"{reason.jobs:,}", f"{reason.example} (and others)" if reason.has_others else reason.example, reason.cure]
+        for reason in reasons[:_SHOWN]
     ]
     show_section(title, ["jobs", "reason", "what to do"], rows, len(reasons) - _SHOWN)
 
 
 def _slow_job(seconds: float, line: Line) -> list[object]:
+    """One line of the table of the slowest jobs."""
     source = (line.key or {}).get("source")
     return [duration(seconds), _clipped(label(line)), source, line.arch, line.status, line.method]
 
 
 def _clipped(name: str) -> str:
-    """The instances of a template differ at their ends."""
+    """Shortens a kernel's name to fit a table. The middle is cut, since a template's instances differ at their ends."""
     return name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME // 2]}...{name[-_MAX_NAME // 2 :]}"

@@ -3,44 +3,40 @@
 import os
 from argparse import Namespace
 from collections import defaultdict
-from contextlib import closing
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
-from typer import Option
 
 from .. import ConfigError, Job, Options
 from .._base.numbers import format_size
 from .._cuda.symbols import plain_name
+from .._pack.building import Built, Failure, build
+from .._pack.contents import is_pack
+from .._pack.format import Pack
+from .._pack.jobs import PackedJob
+from .._pack.rebuild import doubts
+from .._pack.tasks import Task, checked_archs, tasks_for
 from .._resolve import overrides
 from . import shared
+from .parser import Parser
 from .terminal import JOB_FAILED, complain, count_of, duration, progress, say, show_table
-
-if TYPE_CHECKING:
-    from .._pack.building import Packer
-    from .._pack.jobs import PackedJob
-    from .._pack.tasks import Task
 
 _COLUMNS = "job", "kernel", "arch", "headers", "size", "time", "only at"
 
 
-@shared.takes(*shared.SOURCE, *shared.POOL, *shared.LOG, "ray")
-def pack(
-    given: Namespace,
-    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Packs and CUDA C++ sources.")],
-    arch: Annotated[
-        list[str] | None, Option(metavar="A[,A]", help="Default: each job's own, and for a source the first GPU's.")
-    ] = None,
-    output: Annotated[Path | None, Option("-o", metavar="FILE", help="The pack to write.")] = None,
-    only_list: Annotated[bool, Option("--list", help="Show what the packs hold, and compile nothing.")] = False,
-) -> None:
-    """Compile the jobs of packs, and sources, into one pack. It needs neither a GPU nor the recorded program."""
-    from .._pack.building import Packer
-    from .._pack.contents import is_pack
-    from .._pack.format import Pack
-    from .._pack.tasks import checked_archs, tasks_for
+def _read(parser: Parser, words: Sequence[str]) -> Namespace:
+    """Declares the arguments of `pack`, and reads them."""
+    parser.operand("inputs", "INPUT", "Packs and CUDA C++ sources.", nargs="+")
+    parser.option("--arch", "A[,A]", "Default: each job's own, and for a source the first GPU's.", repeated=True)
+    parser.option("-o", "FILE", "The pack to write.", type=Path, dest="output")
+    parser.switch("--list", "Show what the packs hold, and compile nothing.")
+    shared.add_options(parser, *shared.SOURCE, *shared.POOL, "log", "ray")
+    return parser.read(words)
 
+
+def pack(parser: Parser, words: Sequence[str]) -> int:
+    """Builds one pack from sources and from the jobs of other packs, or with --list prints what packs hold."""
+    given = _read(parser, words)
+    inputs, output, arch, only_list = given.inputs, given.output, given.arch, given.list
     if only_list == (output is not None) or (only_list and arch):
         raise ConfigError("give either -o FILE, to build a pack, or --list alone")
     sources = [] if only_list else [path for path in inputs if not is_pack(path)]
@@ -48,77 +44,68 @@ def pack(
     if output is None:
         for path, jobs in packs.items():
             _list(path, jobs)
-        return
+        return 0
     places = shared.places_of(given)
     places.reads("a source", *sources)
     places.writes("the pack", output)  # which may be one of the packs that are read
     if output == Path("-"):
         raise ConfigError("a pack cannot go to standard output: name a file")
     if sources and not (arch or shared.arch_in(",".join(given.options))):
-        checked_archs(["native"])  # the lack of a GPU is best heard of now
+        checked_archs(["native"])  # fails before the compiles if there is no GPU
     archs = checked_archs(shared.listed(arch) or None)
     tasks = tasks_for([*_jobs_of(sources, given), *(job for jobs in packs.values() for job in jobs)], archs)
 
-    with shared.open_pool(given) as pool:
-        packer = Packer(pool._config, pool._settler(), output)
-        failed = _compile(packer, tasks)
-    if not is_pack(output):  # it is new or empty, and a header may be empty too
-        for job in (item.job for item in packer.contents.items.values()):
-            places.reads("a header", *(os.path.join(job.request.directory, path) for path in job.tree.files))
-    if failed and (output.resolve() in map(Path.resolve, packs) or (output.exists() and not packer.contents.items)):
-        complain(f"{output} is left as it was, since it would lose jobs")
+    with shared.open_pool(given) as pool, progress(len(tasks)) as advance:
+
+        def report(task: Task, failure: Failure | None) -> None:
+            if failure:
+                complain(f"left out {task}: {failure}")
+            advance("failed" if failure else "ok")
+
+        is_input = output.resolve() in map(Path.resolve, packs)
+        built = build(pool._config, pool._engine(), tasks, output, is_input=is_input, on_end=report)
+    if built.is_written:
+        _warn_of_misses(packs, built, tasks)
+        left_out = f", and {len(built.failures):,} left out" if built.failures else ""
+        say(f"{output}: {count_of(len(built.items), 'job')}{left_out}")
     else:
-        packer.write()
-        _doubt(packs, packer, tasks)
-        say(f"{output}: {count_of(len(packer.contents.items), 'job')}" + f", and {failed:,} left out" * bool(failed))
-    raise typer.Exit(JOB_FAILED if failed else 0)
+        complain(f"{output} is left as it was, since it would lose jobs")
+    return JOB_FAILED if built.failures else 0
 
 
 def _jobs_of(sources: list[Path], given: Namespace) -> list[Job]:
+    """A job for each source. The options for sources are refused if every input is a pack."""
     if not sources and (named := [name for name in (*shared.SOURCE, "std_headers") if getattr(given, name)]):
-        flag = shared.ALL[named[0]].flags.split()[0]
+        flag = shared.flag_of(named[0])
         raise ConfigError(f"{flag} is for sources, and there is none: a pack's jobs keep their own flags")
     text = ",".join(given.options)
     options = Options.parse(text, shared.arch_in(text) or "native")
     return [Job.from_file(path, options=options, **shared.job_fields(given)) for path in sources]
 
 
-def _compile(packer: "Packer", tasks: "list[Task]") -> int:
-    """The number of jobs that failed."""
-    failed = 0
-    with closing(packer.compile(tasks)) as ended, progress(len(tasks)) as advance:
-        for task, error in ended:
-            if error:
-                failed += 1
-                complain(f"left out {task}: {error}")
-            advance("failed" if error else "ok")
-    return failed
-
-
-def _doubt(packs: "dict[Path, list[PackedJob]]", packer: "Packer", tasks: "list[Task]") -> None:
+def _warn_of_misses(packs: dict[Path, list[PackedJob]], built: Built, tasks: list[Task]) -> None:
     """Says why the new pack may not serve the program for which the old packs were made."""
-    from .._pack.rebuild import doubts
-
-    ours = {item.compiler.name for item in packer.contents.items.values()}
+    built_with = {item.compiler.name for item in built.items}
     for path, jobs in packs.items():
-        if ours and (others := {job.nvrtc for job in jobs} - ours):
+        if built_with and (others := {job.nvrtc for job in jobs} - built_with):
             complain(
                 f"{path} was made with NVRTC {', '.join(sorted(others))}. The new pack serves only programs that load "
-                f"NVRTC {min(ours)}: to build for another library, give --nvrtc"
+                f"NVRTC {min(built_with)}: to build for another library, give --nvrtc"
             )
         trees = {(job.tree, job.request.directory) for job in jobs}
         if edited := sorted({file for tree, directory in trees for file in tree.edited(directory)}):
+            headers = f"{edited[0]} and other headers" if len(edited) > 1 else edited[0]
             complain(
-                f"{edited[0]}{' and other headers' * (len(edited) > 1)} changed after {path} was made. The new pack "
+                f"{headers} changed after {path} was made. The new pack "
                 "has the old text, and serves only that: to use the new text, record or pack the jobs again"
             )
     if packs and (names := " and ".join(map(overrides.variable, overrides.overrides()))):
         complain(f"{names} changed the jobs' flags for good, so the new pack serves only programs with that setting")
-    doubted: dict[str, list[Task]] = defaultdict(list)
+    tasks_by_doubt: dict[str, list[Task]] = defaultdict(list)
     for task in tasks:
         for reason in () if isinstance(task.origin, Job) else doubts(task.origin, task.arch):
-            doubted[reason].append(task)
-    for reason, some in doubted.items():
+            tasks_by_doubt[reason].append(task)
+    for reason, some in tasks_by_doubt.items():
         archs = ", ".join(sorted({str(task.arch) for task in some}))
         complain(
             f"{count_of(len(some), 'job')} for {archs}, such as {some[0].name}, may be of no use: {reason}. "
@@ -126,10 +113,11 @@ def _doubt(packs: "dict[Path, list[PackedJob]]", packer: "Packer", tasks: "list[
         )
 
 
-def _list(path: Path, jobs: "list[PackedJob]") -> None:
+def _list(path: Path, jobs: list[PackedJob]) -> None:
+    """Prints a pack's size, the NVRTC that made it, and a table of its jobs."""
     made_with = ", ".join(sorted({job.nvrtc for job in jobs}))
     size = format_size(os.path.getsize(path))
-    say(f"{path}: {count_of(len(jobs), 'job')}, {size}" + f", made with NVRTC {made_with}" * bool(jobs))
+    say(f"{path}: {count_of(len(jobs), 'job')}, {size}" + (f", made with NVRTC {made_with}" if jobs else ""))
     rows = (
         (
             os.path.basename(job.request.name),

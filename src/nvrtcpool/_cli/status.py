@@ -3,54 +3,52 @@
 import json
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from .. import ConfigError
 from .._base.numbers import format_size
+from .._server.status import status_of_server
+from .parser import Parser
 from .terminal import counts_text, duration, say, show_section
 
 _SHOWN = 8
 
 
-def status(
-    server: Annotated[Path | None, Option(metavar="PATH", help="Its socket. Default: NVRTCPOOL_SERVER.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-) -> None:
-    """Show what a server is doing. That is its jobs, its queue, its checkpoints, its clients and its counts."""
-    from .._server.status import status_of_server
-
-    if not (path := server or os.environ.get("NVRTCPOOL_SERVER")):
+def status(parser: Parser, words: Sequence[str]) -> int:
+    """Asks a server for its state, and prints that as tables or as JSON."""
+    parser.option("--server", "PATH", "Its socket. Default: NVRTCPOOL_SERVER.", type=Path)
+    parser.switch("--json", "Print one JSON object.")
+    given = parser.read(words)
+    if not (path := given.server or os.environ.get("NVRTCPOOL_SERVER")):
         raise ConfigError("status needs the path of the server's socket, in --server or NVRTCPOOL_SERVER")
     state = status_of_server(path)
-    if as_json:
+    if given.json:
         print(json.dumps(state, indent=2))
-        return
+        return 0
     workers = state["workers"]
     say(f"The server on {state['server']} (pid {state['pid']}){' is paused' if state['paused'] else ''}")
-    say(
-        f"{sum(each['busy'] for each in workers)} of {state['width']} workers busy, {state['spawned']:,} started in all"
-    )
+    busy = sum(worker["busy"] for worker in workers)
+    say(f"{busy} of {state['width']} workers busy, {state['spawned']:,} started in all")
     say(counts_text(state))
-    if state["clients"] is None:
-        say("The server is of an earlier release. Start it again to see its jobs, checkpoints and clients.")
-    else:
-        _show_jobs(state)
-        _show_checkpoints(state["checkpoints"])
-        _show_clients(state["clients"])
+    _show_jobs(state)
+    _show_checkpoints(state["checkpoints"])
+    _show_clients(state["clients"])
+    return 0
 
 
 def _show_jobs(state: dict[str, Any]) -> None:
-    programs = {each["pid"]: each["program"] for each in state["clients"]}
+    """Prints the running jobs, and the first of the waiting jobs with what they wait for."""
+    programs = {client["pid"]: client["program"] for client in state["clients"]}
 
     def cells(job: dict[str, Any]) -> list[object]:
         client = f"{job['client']} {programs.get(job['client']) or ''}"
         return [job["name"], job["arch"], client, duration(job["age"])]
 
-    running = sorted((each for each in state["workers"] if each["job"]), key=lambda each: -each["job"]["age"])
-    rows = [[*cells(each["job"]), duration(each["job"]["seconds"]), format_size(each["rss"])] for each in running]
+    running = [(worker["job"], worker["rss"]) for worker in state["workers"] if worker["job"]]
+    running.sort(key=lambda pair: -pair[0]["age"])
+    rows = [[*cells(job), duration(job["seconds"]), format_size(memory)] for job, memory in running]
     show_section("Running", ["job", "arch", "client", "age", "compiling", "memory"], rows)
     waiting = state["waiting"]
     reasons = Counter(job["waits_for"] for job in waiting).most_common()
@@ -60,22 +58,27 @@ def _show_jobs(state: dict[str, Any]) -> None:
 
 
 def _show_checkpoints(checkpoints: list[dict[str, Any]]) -> None:
+    """Prints each checkpoint, with the memory that it takes and the time that it has saved."""
     rows = [
         [
-            each["name"],
-            each["includes"][-1] if each["includes"] else None,
-            each["state"],
-            format_size(each["rss"]),
-            each["served"],
-            duration(each["saved"]),
-            duration(each["idle"]),
+            checkpoint["name"],
+            checkpoint["includes"][-1] if checkpoint["includes"] else None,
+            checkpoint["state"],
+            format_size(checkpoint["rss"]),
+            checkpoint["served"],
+            duration(checkpoint["saved"]),
+            duration(checkpoint["idle"]),
         ]
-        for each in checkpoints
+        for checkpoint in checkpoints
     ]
     show_section("Checkpoints", ["made for", "last include", "state", "memory", "jobs", "saved", "idle"], rows)
 
 
 def _show_clients(clients: list[dict[str, Any]]) -> None:
-    busiest = sorted(clients, key=lambda each: (not each["paused"], -each["jobs"]))[:_SHOWN]
-    rows = [[each["pid"], each["program"], each["jobs"], "holds a pause" * each["paused"]] for each in busiest]
+    """Prints the clients that hold a pause, and then the clients with the most jobs."""
+    busiest = sorted(clients, key=lambda client: (not client["paused"], -client["jobs"]))[:_SHOWN]
+    rows = [
+        [client["pid"], client["program"], client["jobs"], "holds a pause" if client["paused"] else ""]
+        for client in busiest
+    ]
     show_section("Clients", ["pid", "program", "jobs", ""], rows, len(clients) - _SHOWN)
