@@ -95,7 +95,8 @@ def family(seed, size=3):
     kernel = f'extern "C" __global__ void k(int *o) {{\n  *o = SWEPT + TOP{library_calls}{config_calls}{calls};\n}}'
     lines = f"{body}{TEMPLATE}\n".splitlines(keepends=True)
     cut = chance.randrange(len(lines)) if sometimes(0.7) else None
-    shared = "" if cut is None else FILLER + "".join(lines[:cut]).replace("@", "0")
+    filler = FILLER + "// ;\n" * chance.randrange(500, 1300) * sometimes(0.3)  # beyond 1,024 lines, cuts are sparse
+    shared = "" if cut is None else filler + "".join(lines[:cut]).replace("@", "0")
     rest = "".join(lines[cut:]) + '#include "config.h"\n' * (config == "by the source") + kernel
     rest += chance.choice(["", "\n", "\n", *("\n" + each for each in some(ENDINGS, 0.4))])
     head = "\f\n" * sometimes(0.1) + head  # which keeps the rest from being read closely

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from differential import STORE, check, one_by_one
+from families import FILLER
 
 from marks import choose
 from nvrtcpool import Job
@@ -282,6 +283,13 @@ def test_name_expressions_may_be_long_and_a_job_may_list_them_in_a_header_itself
     assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
 
 
+def test_a_jobs_own_list_of_name_expressions_may_include_a_header(make_pool, tmp_path):
+    pool, fields = make_pool(), {"headers": {"__nv_name_map": '#include "z.h"\n'}, "include_dirs": [tmp_path]}
+    for value in (1, 2):
+        (tmp_path / "z.h").write_text(f"__device__ int z = {value};")
+        check(pool, [Job(STORE % 1, **fields)])
+
+
 PRELUDE = "".join(f"__device__ int helper{n}(int x) {{ return x * {n}; }}\n" for n in range(600))
 
 
@@ -291,6 +299,13 @@ def test_jobs_that_share_a_pasted_prelude_fork_where_they_first_differ(make_pool
     sources = (f"{head}{PRELUDE}\n{STORE % f'helper{n}(*o)'}{foot}" for n in range(2))
     binaries = check(make_pool(), list(map(job, sources)))
     assert [each.explanation for each in binaries] == [f"forked after line {601 + bool(head)}"] * 2
+
+
+def test_a_prelude_after_late_includes_is_found(make_pool):
+    shared = f'{FILLER[:2000]}#include "a.h"\n{FILLER[:2000]}#include "b.h"\n{PRELUDE}{FILLER}'
+    jobs = [Job(shared + STORE % f"helper{n}(*o)", headers={"a.h": "", "b.h": ""}) for n in range(2)]
+    (line,) = {int(each.explanation.removeprefix("forked after line ")) for each in check(make_pool(), jobs)}
+    assert line > 1400
 
 
 @pytest.mark.parametrize("foot", ["", INCLUDE])

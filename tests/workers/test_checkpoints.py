@@ -456,3 +456,15 @@ def test_which_lines_follow_the_cuts_after_includes(source, lines):
 def test_no_text_makes_the_patterns_backtrack(filler):
     source = f"#include <a>\n#define A {filler * (60_000 // len(filler))}\n#include <b>\n"  # minutes, if one does
     assert shape_of(source).includes[1] == b"<a>"
+
+
+@pytest.mark.parametrize("change", ["_references_to = lambda _: ()", "_HEADER_COUNT += 8"])
+def test_an_nvrtc_that_holds_its_text_otherwise_fails_the_trial_for_good(change):
+    run_host(f"""
+        from direct import locate
+        from nvrtcpool_worker.program.checkpoint import texts, trial
+        from nvrtcpool_worker.program.nvrtc import Nvrtc
+        os.environ["CUDA_CACHE_DISABLE"] = "1"
+        texts.{change}
+        assert trial.begin(Nvrtc(locate()[0]))().is_final
+    """)

@@ -47,8 +47,8 @@ def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Ou
         yield WhyPlain.OTHER_NAME_AND_CODE(other.name, number)
     if job.name != other.name and outline.beside:
         yield WhyPlain.OTHER_NEIGHBOUR(other.name, outline.beside)
-    for each, (start, end) in enumerate(pairwise(shape.ends[: cut + 1]), 1):
-        if outline.prefixes[each : each + 1] != other_outline.prefixes[each : each + 1]:
+    for later, (start, end) in enumerate(pairwise(shape.ends[: cut + 1]), 1):
+        if outline.prefixes[later : later + 1] != other_outline.prefixes[later : later + 1]:
             first, last = job.source.count(b"\n", 0, start) + 1, job.source.count(b"\n", 0, end)
             place = f"line {last}" if first == last else f"one of the lines {first} to {last}"
             yield WhyPlain.OTHER_LINE(other.name, place)

@@ -9,7 +9,6 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
 from itertools import accumulate, islice
 from operator import xor
 from typing import NamedTuple
@@ -101,8 +100,7 @@ def flag_against_names(flags: Sequence[Flag]) -> Flag | None:
 
 def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outline | wire.Reason:
     shape, named = prefix.shape_of(job), scanner.plain_includes(job.source)
-    head = reduce(lambda last, cut: cut if cut < last + PRELUDE_LINES else last, shape.includes, 0)  # before a prelude
-    prelude_cuts = range(head + PRELUDE_LINES, len(shape.ends) if job.source.count(b";") >= PRELUDE_LINES else 0)
+    head, prelude_cuts = _prelude(job.source, shape)
     has_own_headers = 0 in shape.includes or files.includes_own_file(job, flags, [operand for _, operand in named])
     includes, reason = shape.includes, WhyPlain.NO_CUT
     if includes and job.toolkit_dirs and not (has_own_headers or job.pch or scanner.hides_names(job.source)):
@@ -133,6 +131,22 @@ def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outl
     family = hash((first, job.verbatim, len(set(job.name_expressions)), *settings))
     cuts = includes, shape.portable, prelude_cuts, bisect_right(shape.ends, job.source.find(b"__global__")) - 1
     return Outline(family, prefixes, wordings, parts, nested, *cuts, beside, has_own_headers, job.pch)
+
+
+def _prelude(source: bytes, shape: prefix.Shape) -> tuple[int, range]:
+    """The cut after the opening includes, and the cuts that lie far enough after it to end a prelude."""
+
+    def is_far(first: int, last: int) -> bool:
+        return source.count(b"\n", shape.ends[first], shape.ends[last]) >= PRELUDE_LINES
+
+    head = 0
+    for cut in shape.includes:
+        if cut < shape.portable or not is_far(head, cut):
+            head = cut
+    if source.count(b";") < PRELUDE_LINES:
+        return head, range(0)
+    cuts = range(len(shape.ends))
+    return head, cuts[bisect_left(cuts, True, lo=head, key=lambda cut: is_far(head, cut)) :]
 
 
 def _macros(job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape, head: int) -> Iterator[tuple[str, Part]]:

@@ -4,7 +4,7 @@ A *crowd* is more waiting jobs than can start, or so many that they would slow e
 checkpoint that a free core makes beside the first job with its prefix. The rules:
 
 1. A job uses the deepest checkpoint that fits it, even if it has to wait while that checkpoint is made. But only a
-   crowd waits for a checkpoint that is made beside a job that is still running.
+   crowd waits for a checkpoint that is made beside a job that is still running, and that job itself never uses it.
 2. A crowd waits for a new checkpoint. So does a costly prefix that comes a second time, or a first job with `--pch`, if
    no core is left to make the checkpoint beside it.
 3. A core that has nothing to do makes a checkpoint beside a running job. A pool holds few unused guesses.
@@ -84,8 +84,10 @@ class CheckpointPolicy:
         """`free` more compiles can start, this job's included. Each `reserved` job has a worker starting for it."""
         family, fitting = self._waiting.get(outline.family, {}), self._fitting(outline)
         free += sum(each in family for each in reserved)
-        done = [each for each in fitting if not each.beside or (each.state is PARKED and each.beside is not submission)]
-        ready = [each for each in fitting if each in done or self._wanted_by(each) > free]
+        usable = [
+            each for each in fitting if not each.beside or (each.state is PARKED and each.beside is not submission)
+        ]
+        ready = [each for each in fitting if each in usable or self._wanted_by(each) > free]
         route = Route(why_plain=WhyPlain.NOT_READY())
         if (cuts := self._deeper_cuts(submission, outline, fitting)) or not fitting:
             route = self._plan(submission, outline, cuts, free)

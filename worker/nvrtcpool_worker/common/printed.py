@@ -57,11 +57,14 @@ def missing_header(log: str) -> str | None:
 def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tuple[Trace, bool, bytes]:
     """The include trace in `output`, whether it is complete, and the rest of the output."""
     lines = from_c(output).split("\n")
+    is_file = cache(lambda path: path in in_memory or os.path.isfile(os.path.join(directory, path)))
     # A line marker that is left open has the end come twice, and indented.
     if ends := [number for number, line in enumerate(lines) if line.lstrip(" ") == NAME_MAP]:
-        traced, rest = lines[: ends[-1]], lines[ends[-1] + 1 :]
+        # A job's own list of name expressions may include further files.
+        later = lines[ends[-1] + 1 :] if NAME_MAP in in_memory else []
+        count = len(list(takewhile(lambda line: line.startswith(" ") and is_file(line.lstrip(" ")), later)))
+        traced, rest = lines[: ends[-1] + 1 + count], lines[ends[-1] + 1 + count :]
     else:
-        is_file = cache(lambda path: path in in_memory or os.path.isfile(os.path.join(directory, path)))
         traced = list(takewhile(lambda line: (path := line.lstrip(" ")) == BUILTIN_HEADER or is_file(path), lines))
         rest = lines[len(traced) :]
         if len(rest) == 1 and is_cut_off(output):  # in the middle of the trace's last line

@@ -249,8 +249,9 @@ def may_read_own_files(request: Compile) -> bool:
 def spliced(text: bytes) -> bytes:
     """`text` with its continued lines joined, so that no name can hide across a line end."""
     # It is far quicker to look for one byte than for three, and for a pattern that begins with a plain byte.
-    mark = rb"(?:\\|\?\?/)" if b"?" in text and b"??/" in text else rb"\\" * (b"\\" in text)
-    return re.sub(mark + rb"[ \t]*\r?\n", b"", text) if mark else text
+    if b"?" in text and b"??/" in text:
+        return re.sub(rb"(?:\\|\?\?/)[ \t]*\r?\n", b"", text)
+    return re.sub(rb"\\[ \t]*\r?\n", b"", text) if b"\\" in text else text
 
 
 def mentions(text: bytes, name: str) -> bool:

@@ -24,7 +24,7 @@ from ..attempt import Attempt, attempt
 from ..nvrtc import Nvrtc
 from . import cloning, fork, renaming, traps, trial
 from .pages import WrittenPages
-from .texts import Texts
+from .texts import Texts, UnknownLayout
 
 _MAX_TEXTS = 32  # that a cautious checkpoint reads for each cut before it parses
 _MAX_RETREAT = 100  # cuts, by which a checkpoint moves back to get out of parentheses
@@ -131,8 +131,13 @@ class Checkpoint:
         return fork.ParsedPrefix(stub, self._cut, self._header, self._swept, self._printed, read, listed, told)
 
     def _give_up(self, declined: Declined) -> None:
+        """Lets the compile end at once, so that this worker can answer and serve on."""
         self._finish = lambda _: declined
-        self._texts.fill(b"\n#error\n")
+        try:
+            self._texts.fill(b"\n#error\n")
+        except UnknownLayout:  # the compile cannot go on
+            channel.send_result(declined)
+            os._exit(0)
 
     def _serve(self, seconds: float, parsed: fork.ParsedPrefix | Declined, line: int = 0) -> None:
         if isinstance(parsed, Declined):

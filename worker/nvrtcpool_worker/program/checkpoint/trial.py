@@ -9,19 +9,20 @@ from ...common.wire import Compile, Declined
 from ..attempt import attempt
 from ..nvrtc import Nvrtc
 from .cloning import Scout
-from .texts import Texts, headers_of
+from .texts import Texts, UnknownLayout, headers_of, slots_for
 
 # Without a kernel that is no template, the symbols would hold the process's id.
 _PREFIX = b"__global__ void e() {}\ntemplate <int N> __global__ void k(int *o) {\n"
 _REMAINDER, _HEADERS = b'#include "h"\n  *o = V + __LINE__;\n}', {"h": b"enum { V = 7 }; int unused;"}
 _JOB = Compile(_PREFIX + _REMAINDER, "k.cu", _HEADERS, ("k<1>",), ("-lineinfo",), (), "/")
-_STUB = _JOB._replace(source=_PREFIX, headers=dict.fromkeys(headers_of(_JOB), b""), name_expressions=("slot",))
+_SLOTS = tuple(slots_for(_JOB.name_expressions).values())
+_STUB = _JOB._replace(source=_PREFIX, headers=dict.fromkeys(headers_of(_JOB), b""), name_expressions=_SLOTS)
 _FAILED = Declined(WhyPlain.UNSUPPORTED("a trial fork did not give NVRTC's own result"), is_final=True)
 _LOST = Declined(WhyPlain.CHECKPOINT_LOST("its trial gave no result"), transient=True)
 
 
 def begin(nvrtc: Nvrtc) -> Callable[[], Declined | None]:
-    """Two children compile the job, beside whatever the worker does next. Returns what waits for the verdict."""
+    """Starts the trial: two children compile one job, plainly and as a fork. Returns what waits for the verdict."""
     scouts = _compile_in_a_child(nvrtc, _JOB), _compile_in_a_child(nvrtc, _STUB)
     return lambda: _LOST if "" in (reports := set(map(Scout.wait, scouts))) else _FAILED if len(reports) > 1 else None
 
@@ -30,7 +31,10 @@ def _compile_in_a_child(nvrtc: Nvrtc, job: Compile) -> Scout:
     def stopped(_: str | None) -> None:
         if not (fork := Scout()).is_child:
             os._exit(len(fork.wait()))  # the fork goes on below, and reports in this child's place
-        texts.fill(_REMAINDER, _JOB)
+        try:
+            texts.fill(_REMAINDER, _JOB)
+        except UnknownLayout as error:
+            scout.report(str(error))
 
     if (scout := Scout()).is_child:
         try:
@@ -38,6 +42,8 @@ def _compile_in_a_child(nvrtc: Nvrtc, job: Compile) -> Scout:
             texts = Texts(job, job.headers, stopped)
             done = attempt(nvrtc, job, traced=False, within=texts.guarding if job is _STUB else nullcontext).result
             scout.report(repr(job if done.status else (done.log, done.outputs, *done.lowered_names.values())))
+        except UnknownLayout as error:
+            scout.report(str(error))
         finally:
             os._exit(0)
     return scout
