@@ -1,16 +1,18 @@
-"""`nvrtcpool run`. It reads its own arguments, so that a short command does not wait for Typer."""
+"""`nvrtcpool run`."""
 
-import argparse
 import errno
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from .. import ConfigError
+from .._pool.config import PoolConfig
 from .._run.command import CannotRun, exit_as
 from .._run.run import Finished, with_own_server, with_server
 from . import shared
+from .parser import Parser
 from .terminal import BROKEN, complain, count_of, counts_text
 
 if TYPE_CHECKING:
@@ -20,28 +22,19 @@ _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell has them
 _MAX_REASONS = 5
 
 
-def _read(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Our arguments, and the command. The parser never sees the command, whose words may look like anything."""
-    parser = argparse.ArgumentParser(
-        "nvrtcpool run", "%(prog)s [options] [--] COMMAND...", shared.RUN_SUMMARY, allow_abbrev=False
-    )
-    verbose = parser.add_argument("-v", "--verbose", action="store_true", help="End with the counts, as on a terminal.")
-    record = parser.add_argument("--record", metavar="FILE", help="Write the jobs, with their sources, to this pack.")
-    actions = verbose, record, *shared.add_to(parser, shared.PACKS | shared.SERVER | shared.LOG | shared.POOL)
-    take_values = {name for action in actions if action.nargs != 0 for name in action.option_strings}
-    end = 0
-    while end < len(words) and words[end].startswith("-") and words[end] != "--":
-        end += 1 + (words[end] in take_values)
-    given, command = parser.parse_args(words[:end]), list(words[end:])
-    if command[:1] == ["--"]:
-        del command[0]
-    if not command:
-        parser.error("COMMAND is missing")
-    return given, command
+def _read(parser: Parser, words: Sequence[str]) -> Namespace:
+    """Declares the arguments of `run`, and reads them. All that follows the program's name belongs to the program."""
+    parser.usage = "%(prog)s [options] [--] COMMAND..."
+    parser.operand("command", "COMMAND", "A program, and its arguments.", type=str, nargs="+")
+    parser.switch("-v --verbose", "End with the counts, as on a terminal.")
+    parser.option("--record", "FILE", "Write the jobs, with their sources, to this pack.")
+    shared.add_options(parser, "packs", "server", "log", *shared.POOL)
+    return parser.read(words, options_first=True)
 
 
-def run(words: Sequence[str]) -> NoReturn:
-    given, command = _read(words)
+def run(parser: Parser, words: Sequence[str]) -> NoReturn:
+    """Runs a program with its compiles going to a server, and then exits with its status or dies by its signal."""
+    given = _read(parser, words)
     if given.timeout == shared.DEFAULT_TIMEOUT:  # spelling out a default is allowed beside --server
         given.timeout = None
     if given.server and given.record is not None:
@@ -56,25 +49,32 @@ def run(words: Sequence[str]) -> NoReturn:
     shared.configure_log(given)
 
     counted = given.verbose or os.isatty(2)
-    config = None if given.server else shared.server_config(given, given.record)
+    config = None if given.server else shared.server_config(given)
+    recorder = _open_recorder(given.record, config) if config and given.record is not None else None
     try:
         if config:
-            finished = with_own_server(command, config, counted=counted)
+            finished = with_own_server(given.command, config, recorder, counted=counted)
         else:
-            finished = with_server(command, given.server, counted=counted)
+            finished = with_server(given.command, given.server, counted=counted)
     except CannotRun as error:
-        if config and config.recorder:
-            config.recorder.abandon()
+        if recorder:
+            recorder.abandon()
         complain(f"cannot run {error.filename or repr('')}: {error.strerror}")
         sys.exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE)
     if counted:
-        complain(_last_line(finished))
-    is_recorded = not (config and config.recorder) or _finish(config.recorder, quietly=not counted)
-    exit_as(finished.status or BROKEN * (not is_recorded))
+        complain(_summary(finished))
+    is_recorded = not recorder or _finish_recording(recorder, quietly=not counted)
+    exit_as(finished.status or (0 if is_recorded else BROKEN))
 
 
-def _finish(recorder: "Recorder", *, quietly: bool) -> bool:
-    """Whether the pack could be written."""
+def _open_recorder(path: str, config: PoolConfig) -> "Recorder":
+    from .._pack.recorder import Recorder
+
+    return Recorder(path, config.features.keys)
+
+
+def _finish_recording(recorder: "Recorder", *, quietly: bool) -> bool:
+    """Writes the pack of --record, and says what it holds and lacks. Returns whether it could be written."""
     try:
         count = recorder.finish()
     except ConfigError as error:
@@ -89,7 +89,8 @@ def _finish(recorder: "Recorder", *, quietly: bool) -> bool:
     return True
 
 
-def _last_line(finished: Finished) -> str:
+def _summary(finished: Finished) -> str:
+    """The counts that `run` ends with. If no compile reached the server, the line suggests why."""
     counts = finished.counts
     line = counts_text(vars(counts))
     if not finished.loaded_nvrtc:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nvrtcpool_worker.common import files, wire
 from nvrtcpool_worker.common.flags import parse, search_path
+from nvrtcpool_worker.common.paths import in_toolkit, tidy
 
 from .._cache.path_uses import TextOf
 from .search import Search, find_headers
@@ -37,7 +38,7 @@ class TreeCollector:
         They are a `PackedJob`'s `tree` and `nearby`. If the job was compiled among copies, `text_of` gives the headers'
         texts, and they are not read from disk. Raises OSError and ConfigError.
         """
-        own = [item for item in dependencies if not files.in_toolkit(item[0], request.toolkit_dirs)]
+        own = [item for item in dependencies if not in_toolkit(item[0], request.toolkit_dirs)]
         digests = {path: digest for path, digest, _ in own}
         digests |= dict.fromkeys(_parents_of_absent(request, digests), files.FOLDER)
         if self._with_includes:
@@ -92,7 +93,7 @@ def surroundings(request: wire.Compile, looked_at: Mapping[str, bytes]) -> Diges
     def full(path: str) -> str:
         return os.path.join(request.directory, path)
 
-    own = {path: digest for path, digest in looked_at.items() if not files.in_toolkit(path, request.toolkit_dirs)}
+    own = {path: digest for path, digest in looked_at.items() if not in_toolkit(path, request.toolkit_dirs)}
     folders = {path for path, digest in own.items() if digest == files.FOLDER}
     missing = {path for path, digest in own.items() if digest == files.ABSENT}
     absent: set[str] = set()
@@ -114,7 +115,7 @@ def _parents_of_absent(request: wire.Compile, digests: DigestsByPath) -> set[str
     A compile lists only the first missing part of a path, so that part's parent exists. But a searched folder is listed
     whole.
     """
-    searched = set(map(files.tidy, (os.path.dirname(request.name), *search_path(parse(request.flags)))))
+    searched = set(map(tidy, (os.path.dirname(request.name), *search_path(parse(request.flags)))))
     return {
         os.path.dirname(path) for path in paths_with(files.ABSENT, digests) if path not in searched
     } - digests.keys()

@@ -26,6 +26,7 @@ from pathlib import Path
 
 from nvrtcpool_worker.common import files
 from nvrtcpool_worker.common.flags import parse
+from nvrtcpool_worker.common.paths import in_toolkit
 from nvrtcpool_worker.common.scanner import quoted_paths
 from nvrtcpool_worker.common.wire import Compile
 
@@ -88,7 +89,7 @@ class Copy:
         """One of the job's paths, as a relocated request spells it. An exact copy leaves the toolkit's paths alone."""
         if not self._exact:
             return str(self.mirror.path_of(path))
-        return path if files.in_toolkit(path, toolkit_dirs) else self.mirror.with_root(path)
+        return path if in_toolkit(path, toolkit_dirs) else self.mirror.with_root(path)
 
     def redirections(self, request: Compile) -> dict[str, bytes]:
         """The in-memory headers that `relocate` adds to a request."""

@@ -11,6 +11,8 @@ its path turns out to matter, it is compiled again with a label.
 from dataclasses import replace
 
 from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common.paths import in_toolkit
+from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._cache import is_worth_keeping
 from .._cache.entries import flag_that_records_paths
@@ -45,7 +47,7 @@ class ExactCompile:
         self._redirections = copy.redirections(job.request)
         self._first: wire.Result | None = None  # the result without the source's label, once a second compile is needed
         # The job to compile next. The cache stays out of it, since a hit does not say how each path was spelled.
-        why = "it is compiled among copies of a pack's files"
+        why = WhyMissed.PACK_BUILD()
         settings = job.settings._replace(cacheable=False, why_uncacheable=why)
         self.job = replace(job, request=copy.relocate(job.request), settings=settings)
 
@@ -84,7 +86,7 @@ class ExactCompile:
         return self.copy.moved(path, self._request.toolkit_dirs)
 
     def _in_toolkit(self, path: str) -> bool:
-        return files.in_toolkit(path, self._request.toolkit_dirs)
+        return in_toolkit(path, self._request.toolkit_dirs)
 
     def _is_copy(self, path: str) -> bool:
         """Whether a path that the compile read is a copied file, and not an in-memory header or the toolkit's."""

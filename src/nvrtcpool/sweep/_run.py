@@ -6,10 +6,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from .. import Binary, CompileError, ConfigError, Job, Options, Outcome, Target
 from .._base.places import Places
+from .._model.job import AnyOptions
 from . import _report
 from ._recipe import Recipe
 from ._resume import EarlierFailures, Records, key_of, left_out_of
@@ -21,7 +22,9 @@ _MAX_REFUSED = 64  # rows of refused configurations that may wait for their turn
 
 
 class AnyPool(Protocol):
-    def compile(self, source_or_job: str, **fields: Any) -> Binary: ...
+    """What a sweep needs of a pool, which may be of the user's own making."""
+
+    def compile(self, source_or_job: str, *, arch: str | int | None, options: AnyOptions) -> Binary: ...
 
     def map(self, jobs: Iterable[Job], *, ordered: bool) -> Generator[Outcome, None, None]: ...
 
