@@ -106,6 +106,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy -c "$$(sed -n '/^```python$$/,/^```$$/{/^```/!p}' README.md)"
 	$(BIN)/lint-imports
 
 # CUTLASS's headers clash with the newest CCCL, so its sweep runs on an older release.

@@ -6,7 +6,9 @@ Without a GPU it ranks the candidates by their resources. One candidate crashes 
 import argparse
 import itertools
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,10 +19,16 @@ SPACE = {"TX": (8, 16, 32), "TY": (4, 8, 16, 32), "WORK": (1, 2, 4, 8), "DEPTH":
 QUICK_SPACE = {"TX": (8, 32), "TY": (8, 32), "WORK": (2, 8), "DEPTH": (8,)}
 
 
+class Candidate(NamedTuple):
+    score: tuple[float, ...]  # lower is better
+    description: str
+    config: dict[str, int]
+
+
 class Bench:
     """Checks and times candidates on the first GPU."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         from cuda.core import Device
 
         self.device = Device()
@@ -33,19 +41,20 @@ class Bench:
         self.copy("HtoD", self.a.handle, a)
         self.copy("HtoD", self.b.handle, b)
 
-    def copy(self, direction, to, source):
+    def copy(self, direction: str, to: object, source: object) -> None:
         from cuda.bindings import driver
 
         (status,) = getattr(driver, f"cuMemcpy{direction}")(to, source, self.expected.nbytes)
         if status:
             raise RuntimeError(f"the copy failed: {status}")
 
-    def milliseconds(self, binary, grid, block):
-        """None if the result is wrong."""
+    def milliseconds(self, binary: nvrtcpool.Binary, grid: tuple[int, ...], block: tuple[int, ...]) -> float | None:
+        """The best time of five launches, or None if the result is wrong."""
         from cuda.core import EventOptions, LaunchConfig, launch
 
         kernel, config = binary.to_object_code().get_kernel("matmul"), LaunchConfig(grid=grid, block=block)
-        result, times = np.zeros_like(self.expected), []
+        result = np.zeros_like(self.expected)
+        times: list[float] = []
         self.copy("HtoD", self.c.handle, result)
         self.device.sync()
         for _ in range(5):
@@ -58,8 +67,8 @@ class Bench:
         return min(times) if np.allclose(result, self.expected, rtol=1e-4) else None
 
 
-def search(outcomes, target, bench):
-    """Yields a score (lower is better), its description, and the configuration, for each candidate that survives."""
+def search(outcomes: Iterable[nvrtcpool.Outcome], target: nvrtcpool.Target, bench: Bench | None) -> Iterator[Candidate]:
+    """Scores each candidate that compiles, can be launched, and gives the right result."""
     seen = set()
     for outcome in outcomes:
         config = outcome.job.tag
@@ -67,21 +76,23 @@ def search(outcomes, target, bench):
             if isinstance(outcome.error, nvrtcpool.CompilerCrash):
                 print(f"skipped {config}: {outcome.error}")
             continue
-        kernel, block = outcome.binary.kernels["matmul"], (config["TX"], config["TY"])
+        binary = outcome.result()
+        kernel, block = binary.kernels["matmul"], (config["TX"], config["TY"])
         grid = tuple(SIZE // (threads * config["WORK"]) for threads in block)
         if target.violations(kernel, grid, block) or kernel.stack_bytes or kernel.code_digest in seen:
             continue  # it cannot launch, it spills, or it is the same code as another
         seen.add(kernel.code_digest)
         if bench is None:
             occupancy = target.occupancy(kernel, block).fraction
-            yield (-occupancy, -config["WORK"]), f"{occupancy:.0%} occupancy, {kernel.registers} registers", config
-        elif (milliseconds := bench.milliseconds(outcome.binary, grid, block)) is None:
+            description = f"{occupancy:.0%} occupancy, {kernel.registers} registers"
+            yield Candidate((-occupancy, -config["WORK"]), description, config)
+        elif (milliseconds := bench.milliseconds(binary, grid, block)) is None:
             print(f"skipped {config}: its result is wrong")
         else:
-            yield milliseconds, f"{milliseconds:.3f} ms", config
+            yield Candidate((milliseconds,), f"{milliseconds:.3f} ms", config)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="search a few candidates only")
     parser.add_argument("--serial", action="store_true", help="compile one candidate, time it, then compile the next")
@@ -98,7 +109,7 @@ def main():
     began = time.perf_counter()
     with nvrtcpool.Pool(arch=target.arch, timeout=60, cache=False) as pool:  # no cache, so that runs can be compared
         outcomes = pool.map(jobs, ordered=False, prefetch=1 if arguments.serial else None)
-        ranking = sorted(search(outcomes, target, bench), key=lambda entry: entry[0])
+        ranking = sorted(search(outcomes, target, bench), key=lambda candidate: candidate.score)
     print(f"{len(ranking)} of {len(configs)} candidates ranked in {time.perf_counter() - began:.1f} s. The best:")
     for _, description, config in ranking[:5]:
         print(f"  {description}  {config}")

@@ -1,9 +1,10 @@
-"""A library that generates kernels: one pool, its own table in the cache, its own errors, and a pack.
+"""A library that generates kernels: one pool, its own entries in the cache, its own errors, and a pack.
 
 The folder `wheel` builds it with its usual kernels compiled ahead. Its users then need NVRTC only for other kernels.
 """
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 import nvrtcpool
@@ -25,37 +26,38 @@ class BadExpression(ValueError):
     pass
 
 
-def new_pool(**more):
+def new_pool(packs: Sequence[Path] = ()) -> nvrtcpool.Pool:
     """A pack serves only the jobs that it was built from, so both pools get their settings here."""
-    options = nvrtcpool.Options(std=17, fast_math=True)
-    return nvrtcpool.Pool(cache_key="example-library", options=options, timeout=30, **more)
+    options = nvrtcpool.Options(std="c++17", fast_math=True)
+    return nvrtcpool.Pool(cache_key="example-library", options=options, timeout=30, packs=packs)
 
 
 @functools.cache
-def pool():
-    """It starts no process before the first miss, survives a fork, and needs no closing."""
+def pool() -> nvrtcpool.Pool:
+    """The library's one pool. It starts no process until a kernel must be compiled, and needs no closing."""
     return new_pool(packs=[PACK] if PACK.exists() else [])
 
 
-def job_for(expression, element):
+def job_for(expression: str, element: str) -> nvrtcpool.Job:
     headers = {"expression.h": f"#define EXPRESSION ({expression})"}
     return nvrtcpool.Job(SOURCE, headers=headers, name_expressions=[f"elementwise<{element}>"], tag=expression)
 
 
-def build_pack(path):
+def build_pack(path: str) -> None:
     jobs = [job_for(expression, element) for expression in USUAL for element in ("float", "double")]
     with new_pool() as builder:
         for failed in builder.pack(jobs, path, archs=ARCHS):
             raise BadExpression(f"{failed.job.tag!r} does not compile for {failed.job.arch}") from failed.error
 
 
-def elementwise(expression, element="float", arch="sm_90"):
+def elementwise(expression: str, element: str = "float", arch: str = "sm_90") -> tuple[bytes, str]:
     """The cubin for `out = expression(x)`, and its kernel's symbol."""
     try:
         binary = pool().compile(job_for(expression, element), arch=arch)
     except nvrtcpool.CompileError as error:  # a broken machine is no CompileError, and passes through
         raise BadExpression(f"{expression!r} does not compile:\n{error.log}") from error
-    return binary.cubin, *binary.lowered_names.values()
+    assert binary.cubin is not None  # every architecture that begins with sm_ gives a cubin
+    return binary.cubin, binary.lowered_names[f"elementwise<{element}>"]
 
 
 if __name__ == "__main__":

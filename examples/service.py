@@ -12,7 +12,7 @@ import tempfile
 import nvrtcpool
 
 
-async def compile_request(pool, line):
+async def compile_request(pool: nvrtcpool.BasePool, line: bytes) -> dict[str, str]:
     try:
         request = json.loads(line)
         binary = await pool.acompile(request["source"], arch=request["arch"])
@@ -21,7 +21,7 @@ async def compile_request(pool, line):
     return {"cubin": base64.b64encode(binary.cubin or b"").decode(), "log": binary.log}
 
 
-async def serve(pool, reader, writer):
+async def serve(pool: nvrtcpool.BasePool, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     compiling = asyncio.ensure_future(compile_request(pool, await reader.readline()))
     hanging_up = asyncio.ensure_future(reader.read(1))
     try:
@@ -34,16 +34,17 @@ async def serve(pool, reader, writer):
         writer.close()
 
 
-async def ask(path, source):
+async def ask(path: str, source: str) -> dict[str, str]:
     reader, writer = await asyncio.open_unix_connection(path)
     writer.write(json.dumps({"source": source, "arch": "sm_90"}).encode() + b"\n")
     try:
-        return json.loads(await reader.read())
+        answer: dict[str, str] = json.loads(await reader.read())
+        return answer
     finally:
         writer.close()
 
 
-async def main():
+async def main() -> None:
     sources = {
         "a good kernel": 'extern "C" __global__ void k(int *o) { *o = 1; }',
         "a crash": 'extern "C" __global__ void k(int *o) { asm volatile("st.param.u32 [%0], 1;" :: "l"(o)); }',
