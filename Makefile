@@ -106,7 +106,8 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy -c "$$(sed -n '/^```python$$/,/^```$$/{/^```/!p}' README.md)"
+	mkdir -p build && sed -n '/^```python$$/,/^```$$/{/^```/!p}' README.md >build/readme.py
+	$(BIN)/mypy build/readme.py
 	$(BIN)/lint-imports
 
 # CUTLASS's headers clash with the newest CCCL, so its sweep runs on an older release.
