@@ -1,6 +1,5 @@
-"""The examples and the README's snippets run."""
+"""The manual is true where a test can tell: its programs run, its predictions hold, and its links lead somewhere."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -10,9 +9,11 @@ from importlib.metadata import requires
 import pytest
 from packaging.requirements import Requirement
 
-from support import ROOT, environment
+from nvrtcpool import Job
+from pages import GUIDES, blocks_of, follow, pages_that_need
+from support import ROOT, environment, tiny
 
-README = (ROOT / "README.md").read_text()
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 
 
 def python(*arguments, **options):
@@ -35,29 +36,69 @@ def test_the_examples(example, expected, needs):
     assert re.search(expected, output) and "wrong" not in output
 
 
-def test_the_readmes_python(needs):
+@pytest.mark.parametrize("page", pages_that_need(""), ids=lambda page: page.stem)
+def test_a_page_does_what_it_says(page, tmp_path, needs):
     needs(12, 4)
-    snippets = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
-    assert "killed by SIGSEGV" in python("-c", "\n".join(snippets), cwd=ROOT)
+    if "nvrtcpool run " in "".join(block.code for block in blocks_of(page)) and not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    follow(page, tmp_path)
+    assert ("sweep.html" in page.read_text()) == (tmp_path / "sweep.html").exists()
 
 
-def test_the_readmes_commands(tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    commands = re.findall(r"^nvrtcpool ((?:.*\\\n)*.*)", README, re.MULTILINE)
-    for command in commands:
-        subprocess.run(
-            f"{sys.executable} -m nvrtcpool {command}", shell=True, cwd=tmp_path, env=environment(), check=True
-        )
-    assert commands and "sweep.html" in os.listdir(tmp_path)
+@pytest.mark.parametrize("page", pages_that_need("gpu"), ids=lambda page: page.stem)
+def test_a_page_does_what_it_says_on_a_gpu(page, tmp_path, gpu):
+    follow(page, tmp_path, "gpu")
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_a_guide_is_short_and_some_test_runs_each_of_its_programs(page):
+    text, blocks = page.read_text(), blocks_of(page)
+    assert len(text.split()) < 700
+    assert blocks and {block.need for block in blocks} <= {"", "gpu", "ray"}  # tests/ray_cluster runs the last kind
+    checked = len(blocks) + sum(bool(block.printed) for block in blocks)
+    assert len(re.findall(r"(?m)^ *```", text)) == 2 * (checked + text.count("```console"))
+
+
+def test_the_examples_of_when_a_pack_serves(make_pool, tmp_path):
+    table = re.findall(r"(?m)^\| `(Job.*)` \| `(Job.*)` \| (yes|no)", (ROOT / "docs/reference/packs.md").read_text())
+    builder, names, served = make_pool(arch="sm_80"), {"Job": Job, "source": tiny(0)}, []
+    for packed, asked, _ in table:
+        assert builder.pack([eval(packed, names)], tmp_path / "k.pack") == []
+        reader = make_pool(arch="sm_80", cache=False, packs=[tmp_path / "k.pack"])
+        with reader.paused():  # so a miss is not compiled
+            future = reader.submit(eval(asked, names))
+            served.append((packed, asked, "no" if future.cancel() else future.result().cached and "yes"))
+        reader.close()
+    assert table and served == table
+
+
+def prose_of(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def links_in(page):
+    """The file and the anchor of each link within the repository."""
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page))
+    return [((page.parent / (name or page.name)).resolve(), anchor) for name, anchor in links]
+
+
+def anchors_in(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_every_link_between_documents_leads_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / (name or page.name)
-            assert target.exists(), f"{page.name} links to {name}"
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page.name
+    broken = [
+        f"{page.relative_to(ROOT)} links to {target}#{anchor}"
+        for page in (*ROOT.glob("*.md"), *MANUAL)
+        for target, anchor in links_in(page)
+        if not target.exists() or (anchor and anchor not in anchors_in(target))
+    ]
+    assert broken == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert {page.resolve() for page in MANUAL} <= {target for target, _ in links_in(ROOT / "README.md")}
 
 
 def test_the_plain_install_accepts_the_cuda_bindings_that_pytorch_pins():

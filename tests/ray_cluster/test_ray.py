@@ -20,6 +20,7 @@ from direct import locate
 from nvrtcpool import CompileError, ConfigError, Job, NvrtcUnavailable, WorkerStartError
 from nvrtcpool_worker.common.files import builtins_beside
 from packing import write_files
+from pages import follow, pages_that_need
 from running import RUN, calling_nvrtc, output_of
 from support import ARCH, CRASH, HANG, busy_worker, cli, environment, run_host, tiny, wait_until
 
@@ -317,6 +318,11 @@ def test_the_command_line(cluster, private):
     Path("k.cu").write_text(tiny(0))
     assert cli("compile", "k.cu", "--arch", 90, "--ray", ADDRESS).returncode == 0 and Path("k.cubin").exists()
     assert "4 ok" in cli("sweep", "k.cu", "--arch", 90, "--param", "UNUSED=1..4", "--ray", ADDRESS).stdout
+
+
+@pytest.mark.parametrize("page", pages_that_need("ray"), ids=lambda page: page.stem)
+def test_a_guide_does_what_it_says(page, cluster, private):
+    follow(page, private, "ray", CLUSTER=ADDRESS)
 
 
 def test_with_no_address_a_local_instance_starts():
