@@ -4,7 +4,7 @@
  *   entries.c  is the addresses that they then have
  *   program.c  is what we do in their place
  *   request.c  describes a compile to the server
- *   client.c   speaks the protocol of docs/protocol.md
+ *   client.c   speaks the protocol of docs/internals/protocol.md
  *   loaded.c   reads the ELF tables of the loaded libraries
  *
  * Each file uses only the files that are listed after it.

@@ -1,7 +1,7 @@
 """The cache's entries by key.
 
 One key can have several entries, for several versions of the headers. The newest lies under the key itself, and names
-the earlier entries. docs/cache.md describes the format.
+the earlier entries. docs/internals/formats.md describes the format.
 """
 
 import os

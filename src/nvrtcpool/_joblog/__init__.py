@@ -1,1 +1,1 @@
-"""The job log: a line of JSON for each job, and what can be learned from those lines. See docs/log.md."""
+"""The job log: a line of JSON for each job, and what can be learned from those lines. See docs/reference/log.md."""

@@ -106,7 +106,7 @@ class Options:
     """NVRTC's and ptxas's options, checked when made."""
 
     arch: str | int | None = _field(normalise)
-    std: str | None = _field(_standard, "--std={}")
+    std: str | int | None = _field(_standard, "--std={}")
     fast_math: bool | None = _field(_boolean, "--use_fast_math")
     ftz: bool | None = _field(_boolean, "--NAME={}")
     prec_div: bool | None = _field(_boolean, "--NAME={}")

@@ -1,1 +1,1 @@
-"""Packs: jobs, their headers and their binaries in one file. docs/packs.md describes them."""
+"""Packs: jobs, their headers and their binaries in one file. docs/reference/packs.md describes them."""

@@ -1,4 +1,4 @@
-"""Reads and writes a pack's file, a ZIP archive. It writes format 2, which docs/packs.md describes.
+"""Reads and writes a pack's file, a ZIP archive. It writes format 2, which docs/internals/formats.md describes.
 
 `zipfile` takes time for each member of an archive. So there are five members however many jobs there are, and a hit
 reads only the manifest, the index and its own entry.

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Hashable, Iterable, Iterator
 
 from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.environment import variables_in
 from nvrtcpool_worker.common.files import digest_of
 from nvrtcpool_worker.common.flags import parse, spell, with_arch
 from nvrtcpool_worker.common.wire import to_c
@@ -70,8 +71,9 @@ def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> Resolved
     has_toolkit = request.std_headers or not request.verbatim
     folders = resolver.toolkit.folders(request.std_headers) if has_toolkit else ()
     request = request._replace(flags=spell(flags), toolkit_dirs=folders)
-    pools = resolver.toolkit.under(os.environ), resolver.fallbacks, resolver.limit
-    return ResolvedJob(request, arch or DEFAULT_ARCH, resolver.timeout, settings, *pools, log_files=resolver.log_files)
+    # The rest of its program's environment has had its say already, in the packed request.
+    environment, settings = dict(variables_in(os.environ)), settings._replace(asks_for_pch=request.pch)
+    return resolver.complete(request, arch or DEFAULT_ARCH, settings, environment=environment)
 
 
 def doubts(packed: PackedJob, arch: str | None) -> Iterator[str]:

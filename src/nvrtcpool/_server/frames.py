@@ -1,4 +1,4 @@
-"""The framing of docs/protocol.md. This module does no I/O.
+"""The framing of docs/internals/protocol.md. This module does no I/O.
 
 A frame is a length and a run of fields. A field is a name, a NUL, a length, a value and a NUL. Lengths have 32 bits,
 little-endian. A list is a name that comes several times.

@@ -1,4 +1,4 @@
-"""Requests and replies as the fields of docs/protocol.md, in both directions."""
+"""Requests and replies as the fields of docs/internals/protocol.md, in both directions."""
 
 from collections.abc import Iterator
 

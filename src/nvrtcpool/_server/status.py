@@ -1,4 +1,4 @@
-"""A live server's state, as `nvrtcpool status --json` prints it. docs/service.md lists the fields."""
+"""A live server's state, as `nvrtcpool status --json` prints it. docs/reference/server.md lists the fields."""
 
 import dataclasses
 import json

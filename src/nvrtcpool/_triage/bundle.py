@@ -1,6 +1,6 @@
 """Saves and loads a *bundle*: a failed job in one file, with all that it takes to compile it on another machine.
 
-It is a ZIP archive that holds only data. docs/failures.md describes the format.
+It is a ZIP archive that holds only data. docs/internals/formats.md describes the format.
 """
 
 import json
