@@ -150,3 +150,16 @@ def test_a_replay_names_the_flags_that_it_leaves_out(tmp_path):
     done = invoke("replay", rewritten(tmp_path, flags=[*flags, "-Xptxas=-O2", *dropped], timeout=60))
     assert f"harmless: {shlex.join(dropped)}\n" in done.stdout and "It compiled" in done.stdout
     assert sorted(os.listdir(tmp_path)) == ["bundle.zip", "mine"] and (tmp_path / "mine").read_text() == "mine"
+
+
+def test_a_linked_header_is_one_file_in_a_replay_too(pool, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.h").write_text("#pragma once\nstruct Once {};\n")
+    (tmp_path / "b.h").symlink_to("a.h")
+    source = '#include "a.h"\n#include "b.h"\nstatic_assert(false, "the only error");'
+    error = pool.submit(source, include_dirs=["."]).exception()
+    error.save("error.zip")
+    done = invoke("replay", "error.zip")
+    assert "the only error" in done.stderr and "Once" not in error.log + done.stderr
+    invoke("replay", "error.zip", "--unpack", "unpacked")
+    assert len({path.stat().st_ino for path in (tmp_path / "unpacked").rglob("[ab].h")}) == 1

@@ -109,7 +109,7 @@ def of_files_read(request: Compile, read: Iterable[str]) -> dict[str, bytes]:
     include_dirs = values(parse(request.flags), "include-path")
     texts = request.source, *request.headers.values(), *own.values()
     probed = (path for text in texts for path in scanner.hidden_inputs(text).paths(folders, include_dirs))
-    full_paths = {os.path.normpath(os.path.join(request.directory, path)): path for path in probed}
+    full_paths = {os.path.normpath(os.path.join(request.directory, path)): path for path in sorted(probed)}
     for path in own:
         full_paths.pop(os.path.normpath(os.path.join(request.directory, path)), None)
     return {path: b"" for full, path in full_paths.items() if os.path.isfile(full)} | own

@@ -26,9 +26,7 @@ class Tree:
     files: dict[str, bytes]  # the text of each
     folders: tuple[str, ...] = ()  # in which an include looked
     absent: tuple[str, ...] = ()  # where an include looked and found nothing
-    same: dict[str, str] = field(
-        default_factory=dict, kw_only=True
-    )  # the paths that lead to one file: see `same_files`
+    same: dict[str, str] = field(default_factory=dict, kw_only=True)  # paths to one file, from `same_files`
 
     @cached_property
     def digests(self) -> dict[str, bytes]:

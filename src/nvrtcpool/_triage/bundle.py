@@ -18,6 +18,7 @@ from .._base.output import write_output
 from .._base.places import Places
 from .._base.threads import log
 from .._headers.search import Search, find_headers, of_files_read
+from .._headers.tree import identities_on_disk, same_files
 from .._model.errors import CompileError
 from .._pool.reproducer import Reproducer
 
@@ -75,6 +76,8 @@ def save(path: str | os.PathLike[str], error: CompileError, reproducer: Reproduc
             "headers": {name: add(f"headers/{n}", text) for n, (name, text) in enumerate(request.headers.items())},
             "files": {name: add(f"files/{n}", text) for n, (name, text) in enumerate(sorted(files.items()))},
         }
+        if same := same_files(identities_on_disk(files, request.directory)):
+            manifest["same"] = same
     write_output(path, zipped({_MANIFEST: json.dumps(manifest, indent=2).encode(), **members}))
 
 
@@ -84,6 +87,7 @@ class Bundle:
 
     request: Compile | Link
     files: dict[str, bytes]  # the texts of the user's headers, by path
+    same: dict[str, str]  # for each further path that leads to one of those files, the first such path
     timeout: float
     nvrtc: str  # its version
     error: str  # the name of its class
@@ -119,9 +123,13 @@ class Bundle:
                 directory=checked_text(manifest["directory"]),
                 std_headers=bool(manifest.get("std_headers")),
             )
+        files, same = contents("files"), dict(manifest.get("same", {}))
+        if not {*same, *same.values()} <= files.keys():
+            raise ValueError("it links a file that it does not hold")
         return cls(
             request=request,
-            files=contents("files"),
+            files=files,
+            same=same,
             timeout=float(manifest["timeout"] or math.inf),
             nvrtc=str(manifest["nvrtc"]),
             error=str(manifest["error"]),

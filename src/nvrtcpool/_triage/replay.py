@@ -38,7 +38,7 @@ def replay(bundle: Bundle, pool: Pool, options: str = "", arch: str | None = Non
         flags = spell([*overruled(saved, added), *added])
     if isinstance(request, Link):
         return pool.link([data for _, data in request.inputs], options=flags)
-    with closing(Copy(Tree(bundle.files), request.directory, exact=False)) as copy:
+    with closing(Copy(Tree(bundle.files, same=bundle.same), request.directory, exact=False)) as copy:
         moved = copy.relocate(request._replace(flags=flags))
         try:
             # Only the first compile has all the warnings, and only the second has the source's true `__FILE__`.

@@ -52,7 +52,7 @@ def shrinker(bundle: Bundle, pool: Pool, width: int, budget: float) -> Iterator[
     """
     if not isinstance(bundle.request, Compile):
         raise ConfigError("this bundle holds a link, which has no source to shrink: use replay --unpack")
-    with closing(Copy(Tree(bundle.files), bundle.request.directory, exact=False)) as copy:
+    with closing(Copy(Tree(bundle.files, same=bundle.same), bundle.request.directory, exact=False)) as copy:
         yield Shrinker(bundle, bundle.request, copy, pool, width, budget)
 
 

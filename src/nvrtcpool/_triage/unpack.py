@@ -42,6 +42,11 @@ class Unpacked:
         self._disk, memory = Mirror(folder / "files", request.directory), Mirror(folder / "in-memory", "/")
         for path, data in bundle.files.items():
             self._disk.write(path, data)
+        for path, first in bundle.same.items():  # `#pragma once` can tell one file from two equal files
+            place, target = self._disk.path_of(path), self._disk.path_of(first)
+            if place != target and bundle.files[path] == bundle.files[first]:
+                place.unlink()
+                place.hardlink_to(target)
         source = Mirror(folder, "/").write(DEFAULT_NAME, request.source) if flat else None
         if source is None or bundle.files:
             source = self._disk.write(request.name, request.source)
