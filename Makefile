@@ -27,24 +27,24 @@ wheels_11 = 'nvidia-cuda-nvrtc-cu11==$(1).*'
 # For `make test-systems`. Debian 11 has glibc 2.31, and conda-forge the 2.28 of RHEL 8.
 SYSTEMS := $(foreach each,glibc-2.28 glibc-2.31 zig 11.8,.toolkits/$(each)/.installed)
 # Three are left out: an emulator is too slow for two, and cuda.core does not start there even by itself.
-AARCH64_TESTS := tests/systems tests/service/test_wrapper.py tests/service/test_programs.py tests/service/test_run.py \
-	tests/workers/test_checkpoint_bytes.py::test_random_sweeps -k 'not (a_hang_are or than_descriptors or cuda_core)'
+AARCH64_TESTS := tests/systems tests/run/test_wrapper.py tests/run/test_programs.py tests/run/test_run.py \
+	tests/checkpoints/test_checkpoint_bytes.py::test_random_sweeps -k 'not (a_hang_are or than_descriptors or cuda_core)'
 
 # conda-forge's oldest and newest Python, for `make test-conda`. A bug in 3.10.0's dataclasses breaks pytest itself.
 CONDA_PYTHONS := 3.10.1 3.15
 # What a Python's build or age can break: the system's calls, forks, signals, locks, threads and `run`.
-CORE_TESTS := tests/base tests/test_formats.py tests/pool/test_pool.py tests/pool/test_claims.py \
+CORE_TESTS := tests/system tests/test_formats.py tests/pool/test_pool.py tests/pool/test_claims.py \
 	tests/pool/test_hosts.py::test_a_forked_child_has_its_own_workers_and_never_touches_the_parents \
 	tests/pool/test_hosts.py::test_workers_die_with_a_killed_host_though_its_forked_child_lives \
 	tests/pool/test_hosts.py::test_exit_with_work_in_flight_is_prompt_and_silent \
 	tests/pool/test_hosts.py::test_an_exit_handler_can_still_compile \
 	tests/pool/test_stalls.py::test_a_future_whose_lock_is_held_at_a_fork_works_in_the_child \
-	tests/service/test_run.py::test_a_crash_and_a_hang_are_failed_compiles \
-	tests/service/test_wrapper.py \
+	tests/run/test_run.py::test_a_crash_and_a_hang_are_failed_compiles \
+	tests/run/test_wrapper.py \
 	tests/workers/test_workers.py::test_a_worker_is_a_bare_process_without_the_driver \
-	tests/workers/test_checkpoint_bytes.py::test_random_sweeps
+	tests/checkpoints/test_checkpoint_bytes.py::test_random_sweeps
 ifdef FULL
-CORE_TESTS := tests/answers tests/base tests/test_formats.py tests/pool tests/service tests/workers
+CORE_TESTS := tests/answers tests/system tests/test_formats.py tests/pool tests/server tests/run tests/workers tests/checkpoints
 endif
 
 .PHONY: bytecode demo downloads test test-full test-versions test-conda test-lowest test-systems test-aarch64 \

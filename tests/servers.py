@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the server and of `run`."""
+
 import functools
 import shutil
 import subprocess

@@ -1,0 +1,3 @@
+from servers import folder, program, serve, shared_server
+
+__all__ = ["folder", "program", "serve", "shared_server"]
