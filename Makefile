@@ -107,7 +107,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	mkdir -p build && sed -n '/^```python$$/,/^```$$/{/^```/!p}' README.md >build/readme.py
-	$(BIN)/mypy build/readme.py
+	$(BIN)/mypy build/readme.py tests/model/type_mistakes.py
 	$(BIN)/lint-imports
 
 # CUTLASS's headers clash with the newest CCCL, so its sweep runs on an older release.

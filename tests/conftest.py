@@ -11,6 +11,8 @@ import nvrtcpool
 from nvrtcpool._cuda import devices
 from support import ARCH, HERE
 
+pytest_plugins = ["servers"]
+
 for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE", "LOG", "SERVER"):
     os.environ.pop(f"NVRTCPOOL_{setting}", None)
 for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"):

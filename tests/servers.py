@@ -1,4 +1,4 @@
-"""Fixtures for the tests of the server and of `run`."""
+"""Fixtures for the tests that need a server, or a program to `run`."""
 
 import functools
 import shutil

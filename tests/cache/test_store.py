@@ -14,6 +14,7 @@ from command import invoke
 from nvrtcpool._cache import CacheFolder, Table
 from nvrtcpool._cache.entries import first_to_serve
 from nvrtcpool._cache.spoiled import fault_in
+from nvrtcpool_worker.common.reasons import WhyMissed
 from support import HERE, environment, host_command, run_host, tiny, wait_until
 
 
@@ -123,8 +124,8 @@ def test_an_entry_of_each_format_opens_whole(tmp_path, version):
     job = nvrtcpool.Pool(cache=False)._resolver.resolve(nvrtcpool.Job("", arch=90))
     job = dataclasses.replace(job, request=job.request._replace(toolkit_dirs=("/cuda/include",)))
     table, key = Table(CacheFolder(tmp_path, 1 << 20), "cuda"), planted(tmp_path, version).name
-    result = first_to_serve(table._entries(key), key, job, fault_in)
-    assert table.get(key, job) == result if version > 2 else "left warnings out" in table.get(key, job).reason
+    result = first_to_serve(table._entries(key), key, job, fault_in, WhyMissed.OUTDATED)
+    assert table.get(key, job) == result if version > 2 else "left warnings out" in table.get(key, job).reason.text
     assert result[1:5] == ("a log", {"cubin": b"code", "ptx": b"text"}, {"k<1>": "_Z1k"}, 1.5)
     assert (result.method, result.explanation) == ("checkpoint", "forked after line 1")
 

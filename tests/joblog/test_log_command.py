@@ -5,8 +5,9 @@ import re
 
 import pytest
 
+import nvrtcpool
 from command import invoke
-from support import HERE
+from support import ARCH, COSTLY, HERE, methods, run_together, tiny
 
 LOG = HERE / "formats/log-v1.jsonl"
 TEXT = LOG.read_text()
@@ -21,6 +22,7 @@ def shown(tmp_path, contents, *arguments):
 
 
 def test_it_answers_the_usual_questions(tmp_path):
+    """The log is an earlier release's, so its reasons have no cures."""
     text = shown(tmp_path, TEXT)
     for answer in (
         r"Jobs 14: 10 ok, 1 error, 1 crash, 1 timeout, 1 cancelled",
@@ -29,13 +31,31 @@ def test_it_answers_the_usual_questions(tmp_path):
         r"Methods 4 checkpoint, 4 plain, 1 minimal",
         r"Slowest\n.*\n[\d.]+ s hang.cu \w{10} sm_90 timeout",
         r"1 crash.cu crash the worker was killed by SIGSEGV",
-        r"1 /project/v.h has changed, appeared or gone If a tool",
-        r"1 h.cu headers: /project/v.h has changed",
+        r"1 /project/v.h has changed, appeared or gone ?\n",
+        r"1 h.cu nothing, but /project/v.h has changed",
         r"1 h.cu flags",
-        r"the flag --use_fast_math differs Only jobs with the same flags",
+        r"the flag --use_fast_math differs: only jobs with the same flags share a checkpoint ?\n",
     ):
         assert re.search(answer, text), answer
     assert len(text.splitlines()) < 42
+
+
+@pytest.mark.parametrize("through_a_server", [False, True])
+def test_each_reason_gets_its_own_cure_and_checkpoints_count_as_saved(
+    through_a_server, log, make_pool, serve, tmp_path
+):
+    make_pool(cache=False, cache_key="other").pack([tiny(9)], pack := tmp_path / "a.pack")
+    (header := tmp_path / "v.h").write_text("")
+    server = through_a_server and serve("-j", 1, "--pack", pack, NVRTCPOOL_LOG="")
+    with nvrtcpool.connect(server.path, arch=ARCH) if server else make_pool(packs=[pack]) as pool:
+        assert methods(run_together(pool, [COSTLY + tiny(n) for n in range(4)])) == ["checkpoint"] * 4
+        for text in ("", "struct V;"):
+            header.write_text(text)
+            pool.compile(f'#include "{header}"\n', name="h.cu", options=["-w"] * (not text))
+    text = shown(tmp_path, log.read_text())
+    assert re.search(r"another cache_key: 'other'.* Give the pool the cache_key", text)
+    assert re.search(r"the flag -w differs Only jobs with the same flags", text)
+    assert re.search(r"Saved [\d.]+ s, [\d.]+ s of it by checkpoints", text)
 
 
 @pytest.mark.parametrize(

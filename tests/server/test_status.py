@@ -3,9 +3,15 @@
 import json
 import os
 import re
+import socket
+import threading
+
+import pytest
+from raw_client import replies
 
 import nvrtcpool
 from command import invoke
+from nvrtcpool._server import frames
 from support import ARCH, COSTLY, HANG, busy_worker, lines_in, run_together, tiny, wait_until
 
 
@@ -69,3 +75,21 @@ def test_doctor_checks_the_server(serve, folder, stand_in, log):
         _, _, (other, paused) = examine(path)
     assert str(stand_in) in other["message"] and f"{os.getpid()} has paused" in paused["message"]
     assert not lines_in(log)
+
+
+@pytest.mark.parametrize("release", [{}, {"release": "0.1.0"}])
+def test_every_client_says_to_restart_a_server_of_another_release(folder, release):
+    def greet():
+        for _ in range(3):
+            with listener.accept()[0] as client:
+                next(replies(client))
+                client.sendall(frames.encode("hello", ({"version": 1, "workers": 2, "library": ""} | release).items()))
+
+    with socket.create_server(str(path := folder / "old"), family=socket.AF_UNIX) as listener:
+        (thread := threading.Thread(target=greet)).start()
+        with pytest.raises(nvrtcpool.WorkerStartError, match="restart it"):
+            nvrtcpool.connect(path)
+        for command in (["status", "--server", path], ["run", "--server", path, "true"]):
+            done = invoke(*command)
+            assert done.returncode and "restart it" in done.stderr
+        thread.join()

@@ -14,7 +14,7 @@ def messages(chance):
     kinds = (
         lambda: wire.Compile(blob(), "caf\udce9.cu", {"a.h": blob()}, ("k<1>",), ("-G",), (), "/", True, False, 5),
         lambda: wire.Result(None, "log", {"cubin": blob()}, {}, 0.5, (("a.h", b"d", (1, 2)),)),
-        lambda: wire.Declined("why", ("A", "B")),
+        lambda: wire.Declined(wire.Reason("code", "why"), ("A", "B")),
         wire.Started,
     )
     return [chance.choice(kinds)() for _ in range(chance.randrange(1, 6))]

@@ -39,8 +39,8 @@ def test_upgrading_the_package_does_not_change_a_running_pools_program(tmp_path)
         f"""
         import nvrtcpool_worker, shutil
         assert nvrtcpool_worker.__path__ == [{str(copy)!r}]
-        shutil.rmtree({str(copy)!r})
         pool = new_pool()
+        shutil.rmtree({str(copy)!r})
         assert pool.link([pool.compile("#include <mma.h>\\n" + tiny(0))]).cubin
         """,
         PYTHONPATH=os.pathsep.join([str(tmp_path), *filter(None, sys.path)]),

@@ -30,7 +30,7 @@ LOG_VARIABLE = "NVRTCPOOL_LOG"
 
 class Features:
     def __init__(self, cache: bool | StrPath, cache_key: str, packs: Sequence[StrPath], accelerate: bool) -> None:
-        """Opens the stores, so that a bad argument is heard of now."""
+        """Loads and opens the stores now, so that no job meets a bad argument or a failing import."""
         if not isinstance(cache_key, str):
             raise ConfigError(f"cache_key must be a string, not {cache_key!r}")
         self._cache_key, self._accelerate = cache_key, accelerate
@@ -60,7 +60,7 @@ class Features:
         stores: list[Store] = [self.packs] if self.packs else []
         if not self.table:
             return [*stores, Store()]
-        from .._cache.attachment import CacheStore
+        from .._cache import CacheStore
 
         return [*stores, CacheStore(self.table)]
 
@@ -81,7 +81,7 @@ class Features:
     def gate(self) -> Callable[[Jobs], Gate]:
         if not self.table:
             return Gate
-        from .._cache.attachment import ClaimGate
+        from .._cache import ClaimGate
 
         return partial(ClaimGate, table=self.table)
 
