@@ -20,7 +20,7 @@ def take(descriptor: int) -> bytes:
 
 
 def ends_with(descriptor: int, end: bytes) -> bool:
-    """Whether these are the last bytes printed so far."""
+    """Whether the output so far ends with these bytes. It takes nothing out of the file."""
     return os.pread(descriptor, len(end), max(os.lseek(descriptor, 0, os.SEEK_CUR) - len(end), 0)) == end
 
 

@@ -20,14 +20,14 @@ def variables_in(environment: Mapping[str, str]) -> Variables:
 
 
 def adopt(variables: Mapping[str, str]) -> None:
-    """Gives this process these values, in place of those that it inherited."""
+    """Sets the variables that NVRTC reads to these values, and unsets those that are not given."""
     for name in _ALL:
         os.environ.pop(name, None)
     os.environ.update(variables)
 
 
 def recorded_path(directory: str, environment: Mapping[str, str]) -> str:
-    """The path by which line tables name this working directory: `PWD`, if that leads to it through a link."""
+    """The working directory as line tables would record it: `PWD` if that leads there, else `directory`."""
     with suppress(OSError, ValueError):
         if (named := environment.get("PWD", "")).startswith("/") and os.path.samefile(named, directory):
             return named
@@ -35,6 +35,6 @@ def recorded_path(directory: str, environment: Mapping[str, str]) -> str:
 
 
 def enter(directory: str) -> None:
-    """Makes it the working directory, which line tables then name by this very path. Raises OSError."""
+    """Changes the working directory, and sets `PWD` so that line tables record this path. Raises OSError."""
     os.chdir(directory)
     os.environ["PWD"] = directory

@@ -24,7 +24,7 @@ _digests: dict[Signature, bytes] = {}
 
 
 def look(path: str) -> tuple[bytes, Signature | None]:
-    """The digest of what is at `path`, and for a file its signature.
+    """Returns the digest of what is at `path`, and for a file also its signature.
 
     A file that is so new that it could change again and keep its times gets only the short signature.
     """
@@ -53,7 +53,7 @@ def look(path: str) -> tuple[bytes, Signature | None]:
 
 
 def look_without_reading(path: str) -> tuple[bytes, Signature | None]:
-    """As `look`, but the digest of any file is `UNREAD`."""
+    """Finds out what kind of thing is at `path`. It is like `look`, but the digest of any file is `UNREAD`."""
     try:
         info = os.stat(path)
     except (OSError, ValueError):
@@ -65,7 +65,7 @@ def look_without_reading(path: str) -> tuple[bytes, Signature | None]:
 
 @lru_cache(maxsize=4096)
 def hidden_inputs_in(path: str, _digest: bytes) -> scanner.HiddenInputs:
-    """Scans a file, once for each of its versions. Raises OSError."""
+    """Scans a file for inputs that the include trace does not show. The scan is cached by digest. Raises OSError."""
     with open(path, "rb") as file:
         return scanner.hidden_inputs(file.read())
 
@@ -75,10 +75,12 @@ def digest_of(data: bytes) -> bytes:
 
 
 def is_contents(digest: bytes) -> bool:
+    """Whether the digest is of a file's contents, and not a marker such as `ABSENT`."""
     return digest not in (ABSENT, FOLDER, UNREADABLE, UNREAD)
 
 
-def vouches(signature: Signature | None) -> bool:
+def is_whole_signature(signature: Signature | None) -> bool:
+    """Whether this is a whole signature, which proves a file unchanged for as long as it stays the same."""
     return signature is not None and signature != which_file(signature)
 
 
@@ -88,16 +90,17 @@ def which_file(signature: Signature) -> Signature:
 
 
 def look_again(path: str, digest: bytes) -> tuple[bytes, Signature | None]:
-    """As `look`, for a path that had this digest. A file is read only if its contents counted."""
+    """Looks at a path that had this digest before. It reads the file only if the digest was of its contents."""
     return look(path) if is_contents(digest) else look_without_reading(path)
 
 
 def unchanged(dependencies: Sequence[Dependency], directory: str) -> bool:
+    """Whether every dependency is still as the compile saw it."""
     return first_change(dependencies, directory) is None
 
 
 def first_change(dependencies: Sequence[Dependency], directory: str) -> str | None:
-    """The first path that is not as it was, or None. Relative paths start from `directory`."""
+    """Finds the first dependency that has changed, or returns None. Relative paths start from `directory`."""
     now = list(dependencies)
     for index, (path, digest, signature) in enumerate(dependencies):
         full = path if path[0] == "/" else f"{directory}/{path}"
@@ -114,7 +117,10 @@ def first_change(dependencies: Sequence[Dependency], directory: str) -> str | No
 
 
 def _first_relinked(before: Sequence[Dependency], now: list[Dependency]) -> str | None:
-    """The first path that was a link to another and is now a copy, or the reverse. `#pragma once` can tell."""
+    """Finds the first path that was a link to another dependency and is now a copy, or the reverse.
+
+    That is a change even though the contents are equal, because `#pragma once` can tell a link from a copy.
+    """
     if now == list(before):
         return None
     numbers = zip(now, file_numbers(before), file_numbers(now), strict=True)
@@ -122,7 +128,7 @@ def _first_relinked(before: Sequence[Dependency], now: list[Dependency]) -> str 
 
 
 def file_numbers(dependencies: Iterable[Dependency]) -> list[int | None]:
-    """A number for each dependency, equal where two paths lead to one file. None where there is no signature."""
+    """Numbers the dependencies so that two paths to one file get one number. Without a signature, a path gets None."""
     numbers: dict[Signature, int] = {}
     return [numbers.setdefault(which_file(known), len(numbers)) if known else None for _, _, known in dependencies]
 
@@ -135,6 +141,7 @@ def _has_signature(path: str, signature: Signature) -> bool:
 
 
 def signature_of(info: os.stat_result) -> Signature:
+    """The figures of `stat` that change whenever the file does."""
     # A program can restore a file's size and mtime, but not its ctime.
     return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
 

@@ -210,6 +210,6 @@ TABLE = NVRTC | PTXAS | LINKER | _read(_UNDOCUMENTED) | {"": Facts("K", adds=Tru
 
 
 def facts_of(name: str, value: str) -> Facts:
-    """An unknown flag that begins with X is for one of NVRTC's inner tools, and so could do anything."""
+    """Looks a flag up. An unknown flag that begins with X is for an inner tool, and so counts as safe for nothing."""
     found = TABLE.get(f"{name}={value}") or TABLE.get(name)
     return found or Facts("CMK" if name.startswith("ptxas:") else "" if name.startswith("X") else "K")

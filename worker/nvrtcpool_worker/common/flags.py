@@ -29,7 +29,7 @@ class Flag(NamedTuple):
 
     @property
     def setting(self) -> str:
-        """What it sets. Of two flags that set the same thing, one has to give way, unless they add up."""
+        """The name of what the flag sets. Of two flags with one setting, only one may stay, unless they add up."""
         return f"macro {self.macro}" if self.macro else self.facts.sets or self.name
 
     @property
@@ -41,6 +41,7 @@ class Flag(NamedTuple):
 
 
 def parse(words: Iterable[str]) -> list[Flag]:
+    """Groups command-line words into flags. A flag that -Xptxas passes on becomes a flag named "ptxas:NAME"."""
     flags: list[Flag] = []
     for word in words:
         if flags and _awaits(flags[-1], word):
@@ -70,7 +71,7 @@ def files_written(flags: Iterable[Flag]) -> list[str]:
 
 
 def with_arch(words: Iterable[str], change: Callable[[str], str]) -> tuple[str, ...]:
-    """The flags keep their order and their spellings."""
+    """Applies `change` to each architecture among the flags, and keeps their order and their spellings."""
     return tuple(
         word.replace(flag.value, change(flag.value)) if flag.name == "gpu-architecture" and flag.value else word
         for flag in parse(words)
@@ -97,7 +98,7 @@ def after_front_end(flags: Sequence[Flag]) -> Iterator[Flag]:
 
 
 def ptxas_word(flag: Flag) -> str:
-    """A flag for ptxas, in one word. One that we do not know keeps its dashes, which ptxas counts."""
+    """Spells a flag for ptxas as one word. An unknown flag keeps its number of dashes, which matters to ptxas."""
     name = flag.name.removeprefix("ptxas:")
     long = flag.name in PTXAS or any(f"--{name}" in word.removeprefix("--ptxas-options") for word in flag.words)
     return f"{'--' if long else '-'}{name}={flag.value}".removesuffix("=")
@@ -110,7 +111,7 @@ def awaits_value(word: str) -> bool:
 
 
 def split_list(text: str) -> list[str]:
-    """The flags in nvcc's `-O3,-v`. Only a dash begins one, because a value may have commas too: `--maxntid=32,4`."""
+    """Splits a list such as `-O3,-v` into flags. It splits only before a dash, since `--maxntid=32,4` is one flag."""
     return re.split(r"[,\s]+(?=-)", text)
 
 
@@ -120,7 +121,7 @@ def read_ptxas(text: str) -> tuple[str, str]:
 
 
 def _split(word: str, long_names: dict[str, str], attached: str) -> tuple[str, str]:
-    """A word's name and value. The one-letter flags in `attached` take their value without an equals sign."""
+    """Splits a word into a long name and a value. The one-letter flags in `attached` need no equals sign."""
     head, _, value = word.partition("=")
     if head in long_names:
         return long_names[head], value
@@ -137,6 +138,7 @@ def _awaits(flag: Flag, word: str) -> bool:
 
 
 def _open_ptxas_flags(flags: list[Flag]) -> list[Flag]:
+    """Replaces each -Xptxas flag with the ptxas flag that it carries."""
     opened: list[Flag] = []
     for flag in flags:
         if flag.name != "ptxas-options":

@@ -24,20 +24,20 @@ _libc = ctypes.PyDLL(None, use_errno=True)
 
 
 def memory_file(name: bytes) -> int:
-    """The descriptor of an empty file in memory, which can be sealed and is closed on exec. Raises OSError."""
+    """Makes an empty file in memory that can be sealed. Returns its descriptor, which exec closes. Raises OSError."""
     return system_call("memfd_create", name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
 
 
 def system_call(name: str, *arguments: int | bytes) -> int:
-    """Raises OSError, also on a processor whose numbers are not listed."""
+    """Makes a system call by its number. Raises OSError if it fails, or if this processor's numbers are not listed."""
     if name not in _SYSTEM_CALLS:
         raise OSError(errno.ENOSYS, "this processor is not supported")
-    words = (each if isinstance(each, bytes) else ctypes.c_long(each) for each in (_SYSTEM_CALLS[name], *arguments))
+    words = (word if isinstance(word, bytes) else ctypes.c_long(word) for word in (_SYSTEM_CALLS[name], *arguments))
     return checked(_libc.syscall(*words))
 
 
 def checked(result: int) -> int:
-    """The result of a function of the C library. Raises OSError if it says that the call failed."""
+    """Passes on the result of a C library call, or raises OSError from `errno` if the result is negative."""
     if result < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return result

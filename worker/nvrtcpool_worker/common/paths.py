@@ -16,7 +16,7 @@ def library_files(library: str, builtins: str = "") -> list[str]:
 
 
 def identity(*paths: str) -> tuple[int, ...]:
-    """Figures that change whenever one of the files does. `nvrtcVersion` cannot tell patch releases apart."""
+    """Identifies this version of the files by their `stat` figures. `nvrtcVersion` cannot tell patch releases apart."""
     return tuple(n for s in map(os.stat, paths) for n in (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))
 
 
@@ -26,8 +26,8 @@ def temporary_folder() -> str:
 
 
 def tidy(path: str) -> str:
-    """Drops "." and doubled slashes. ".." must stay, because it follows symbolic links."""
-    return "/" * path.startswith("/") + "/".join(part for part in path.split("/") if part not in ("", "."))
+    """Normalises a path by dropping "." and doubled slashes. ".." must stay, because it follows symbolic links."""
+    return ("/" if path.startswith("/") else "") + "/".join(part for part in path.split("/") if part not in ("", "."))
 
 
 def in_toolkit(path: str, toolkit_dirs: Sequence[str]) -> bool:

@@ -31,7 +31,7 @@ def files_in(trace: Trace) -> tuple[str, ...]:
 
 
 def readable(log: bytes) -> str:
-    """Text from a log that may quote Latin-1 source among UTF-8, and in which ptxas leaves NULs."""
+    """Decodes a log for people to read. It may quote Latin-1 source among UTF-8, and ptxas leaves NULs in it."""
     return from_c(log[:MAX_PRINTED].replace(b"\0", b"")).translate(_AS_LATIN_1)
 
 
@@ -47,7 +47,7 @@ def reports_no_memory(log: str) -> bool:
 
 
 def missing_header(log: str) -> str | None:
-    """The header whose absence ended the compile."""
+    """The name of the header that was not found, if the log shows that this ended the compile."""
     found = re.findall(
         r'(?m)^\S.*: catastrophic error: (?:cannot|could not) open source file "(.+?)"(?: \(no .*)?$', log
     )
@@ -55,7 +55,7 @@ def missing_header(log: str) -> str | None:
 
 
 def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tuple[Trace, bool, bytes]:
-    """The include trace in `output`, whether it is complete, and the rest of the output."""
+    """Splits a worker's output into the include trace, whether that trace is complete, and all other output."""
     lines = from_c(output).split("\n")
     is_file = cache(lambda path: path in in_memory or os.path.isfile(os.path.join(directory, path)))
     # A line marker that is left open has the end come twice, and indented.

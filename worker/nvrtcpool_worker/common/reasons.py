@@ -156,7 +156,7 @@ class WhyPlain(_Table):
 
 
 def joined(misses: Iterable[Reason]) -> Reason | None:
-    """Sums up the reasons of several stores: all of their texts, and the code that says the most."""
+    """Merges the reasons of several stores into one, with all of their texts and the code that says the most."""
     texts = {miss.text: miss.code for miss in misses}
     code = next((why.code for why in WhyMissed if why.code in texts.values()), None)
     return Reason(code, "; ".join(texts)) if code else None

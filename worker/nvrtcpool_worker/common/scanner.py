@@ -46,6 +46,8 @@ _PLAIN_CONDITION = rb"(?m)^[ \t]*#[ \t]*(?:el)?if\b(?!.*\b(?!(?:defined|__has_in
 
 
 class Directive(NamedTuple):
+    """One preprocessor directive, and where it stands in its text."""
+
     name: bytes
     rest: bytes  # with comments and the contents of literals blanked
     sign: int  # where its # stands
@@ -56,7 +58,7 @@ class Directive(NamedTuple):
 
     @property
     def depth_after(self) -> int:
-        """Of the conditionals around the text that follows it."""
+        """The number of conditionals around the text that follows this directive."""
         return self.depth + (self.name in (b"if", b"ifdef", b"ifndef", b"else") or self.name.startswith(b"elif"))
 
 
@@ -71,19 +73,21 @@ class HiddenInputs(NamedTuple):
 
     @property
     def unknowable(self) -> bool:
-        """Whether no list of paths can stand for them."""
+        """Whether the result depends on something that no list of paths can describe, such as the clock."""
         return self.volatile or self.computed_probe or rewrites_a_probe([self])
 
     def paths(self, beside: Iterable[str], search: Sequence[str]) -> Iterator[str]:
+        """Yields every path at which a `__has_include` of this text may look, from files in the folders `beside`."""
         return (path for probe in self.probes for path in candidates(probe, beside, search))
 
 
 def blanked(text: bytes) -> bytes:
-    """With spaces in place of its comments and of the contents of its literals."""
+    """Returns the text with spaces in place of its comments and of the contents of its literals. Positions stay."""
     return re.sub(_NOISE, _blank, text)
 
 
 def directives(text: bytes) -> Iterator[Directive]:
+    """Yields the text's preprocessor directives in order. A last line without a line break is not read."""
     code, position, depth = blanked(text), 0, 0
     for match in re.finditer(_DIRECTIVE, code):
         name = match["name"]
@@ -95,15 +99,15 @@ def directives(text: bytes) -> Iterator[Directive]:
 
 
 def includes(text: bytes) -> Iterator[tuple[str, slice]]:
-    """The operand of each `#include` that spells one out, and where its name stands in `text`."""
-    for each in directives(text + b"\n"):
-        if each.name == b"include" and (match := re.match(_OPERAND, each.rest)):
-            end = each.start + match.end() - 1
-            yield os.fsdecode(text[each.start : end]), slice(each.start + 1, end)
+    """Yields the operand of each `#include` that spells one out, and where the file's name stands in `text`."""
+    for directive in directives(text + b"\n"):
+        if directive.name == b"include" and (match := re.match(_OPERAND, directive.rest)):
+            end = directive.start + match.end() - 1
+            yield os.fsdecode(text[directive.start : end]), slice(directive.start + 1, end)
 
 
 def included(text: bytes) -> list[str]:
-    """The operands of the real includes, whatever the conditions around them. One in a comment is not among them."""
+    """Lists the operands of the text's includes, whatever the conditionals around them, but not those in comments."""
     return [operand for operand, _ in includes(spliced(text))]
 
 
@@ -113,31 +117,34 @@ def readable_length(text: bytes) -> int:
 
 
 def operands(text: bytes) -> list[str]:
-    """Of every include, `__has_include`, and macro with such a name, in order."""
+    """Lists, in order, the operand of every include, `__has_include`, and macro with "include" in its name."""
     word = rb"(?i)include\w*\s*(?:/\*.*?\*/\s*)?(?:\(\s*)?"
     return _decoded(re.findall(rb"%s(?=(%s))" % (word, _OPERAND), spliced(text)))
 
 
 def operands_in_macros(text: bytes, *, are_values: bool = False) -> list[str]:
-    """What looks like an operand in the text's `#define` lines, or anywhere if the text `are_values` of macros."""
+    """Lists what looks like an operand in `#define` lines. With `are_values`, all of the text is macros' values."""
     lines = [text] if are_values else re.findall(rb"(?m)^[ \t]*#[ \t]*define.*", spliced(text))
-    return _decoded(each for line in lines for each in re.findall(rb'<[\w./+-]+>|"[^"\n]{1,255}"', line))
+    return _decoded(operand for line in lines for operand in re.findall(rb'<[\w./+-]+>|"[^"\n]{1,255}"', line))
 
 
 def plain_operands(text: bytes) -> list[str]:
-    """Only of `#include` itself, with no comment or line break inside. Sweep reports store a digest of these files."""
+    """Lists the operands of the simple `#include` lines, which have no comment inside.
+
+    Sweep reports store a digest of the files that these name.
+    """
     return [operand for _, operand in plain_includes(text)]
 
 
 def plain_includes(text: bytes) -> list[tuple[int, str]]:
-    """Each of `plain_operands`, after the position of its `#`."""
+    """As `plain_operands`, but each operand is paired with the position of its `#`."""
     found = re.finditer(rb'#\s*include\s*(["<][^">\n\0]+)[">]', text)
-    return [(each.start(), os.fsdecode(each[1])) for each in found]
+    return [(match.start(), os.fsdecode(match[1])) for match in found]
 
 
 def quoted_paths(text: bytes) -> list[bytes]:
-    """Each stretch with a slash that follows a quote or an angle bracket, in a directive or not."""
-    return [each for each in re.findall(rb'["<]([^">\n]*)', text) if b"/" in each]
+    """Lists all that may be a path: text with a slash after a quote or an angle bracket, in a directive or not."""
+    return [stretch for stretch in re.findall(rb'["<]([^">\n]*)', text) if b"/" in stretch]
 
 
 def candidates(operand: str, beside: Iterable[str], search: Sequence[str]) -> Iterator[str]:
@@ -157,13 +164,14 @@ def folder_of(name: str) -> str:
 
 
 def computed_includes(text: bytes) -> set[bytes]:
-    """The macros that give the operand of an include. Only spaces and comments can precede a directive."""
+    """Finds the macros that are used as in `#include MACRO`. Only spaces and comments can precede a directive."""
     text = spliced(text)
     ends = [match.end() for match in re.finditer(rb"include(?:_next)?%s+[A-Za-z_]\w*" % _GAP, text)]
     return set(re.findall(rb"(?m)(?:^|\r|\*/)[^\w\n/]*" + _COMPUTED, text[: ends[-1]])) if ends else set()
 
 
 def hidden_inputs(text: bytes) -> HiddenInputs:
+    """Scans a text for its uses of the clock, of `#embed` and of `__has_include`."""
     text, found, exposed = spliced(text), [], b""
     if mentions_probe(text):
         found = re.findall(_PROBE, probing := re.sub(_NO_PROBE, b"", text))
@@ -194,11 +202,12 @@ def has_line_markers(text: bytes) -> bool:
 
 
 def mentions_probe(text: bytes) -> bool:
+    """A quick test for whether the text may use `__has_include`, or a macro that wraps it."""
     return b"has_include" in text or b"HAS_INCLUDE" in text
 
 
 def hidden_inputs_of(request: Compile) -> HiddenInputs:
-    """Of all of a job's C++ that is in no file."""
+    """Scans a job's source, in-memory headers, name expressions and -D flags, as `hidden_inputs` scans a text."""
     macros = (b"#define " + to_c(value.replace("=", " ", 1)) for value in values(parse(request.flags), "define-macro"))
     texts = request.source, *request.headers.values(), *map(to_c, request.name_expressions), *macros
     return hidden_inputs(b"\n".join(texts))
@@ -214,7 +223,10 @@ def rewrites_a_probe(scans: Collection[HiddenInputs]) -> bool:
 
 
 def hides_names(text: bytes) -> bool:
-    """Whether it can reach a name that it does not hold, other than through the headers that suit `--minimal`."""
+    """Whether the text can use a name that it does not spell out, as through token pasting or an include.
+
+    The toolkit's headers that are known to suit `--minimal` do not count.
+    """
     if b"include" in text and re.search(rb"(?:#\s*|\*/\s*|has_)include", re.sub(_SUITS_MINIMAL, b"", text)):
         return True
     return b"##" in text or b"%:" in text or b"??=" in text  # pasting spells any name, and the others a directive
@@ -226,16 +238,17 @@ def words_of(request: Compile, flags: Iterable[Flag]) -> bytes:
 
 
 def text_of(request: Compile) -> bytes:
-    """All of a job's C++ that is in no file."""
+    """Joins all of a job's C++ that is in no file: its source, in-memory headers, name expressions and macro flags."""
     return spliced(b"\n".join([request.source, *request.headers.values(), words_of(request, parse(request.flags))]))
 
 
 def mentions_include(request: Compile) -> bool:
-    """A quick test of the source and the flags, for a caller that may safely miss a continued line."""
+    """A quick test for whether the source or the flags may include a file. It misses a word split across lines."""
     return b"include" in request.source or "-include" in " ".join(request.flags)
 
 
 def may_read_files(request: Compile) -> bool:
+    """Whether the job may read any file. If not, its result depends only on the request."""
     return bool(re.search(rb"include|import|embed\b", text_of(request)) or values(parse(request.flags), "pre-include"))
 
 
@@ -255,11 +268,12 @@ def spliced(text: bytes) -> bytes:
 
 
 def mentions(text: bytes, name: str) -> bool:
+    """Whether `name` stands in `text` as a whole word, even in a comment."""
     return first_mention(text, name) is not None
 
 
 def first_mention(text: bytes, name: str, start: int = 0) -> int | None:
-    """Where `name` first stands in `text` as a whole word, from `start` on, be it in a comment."""
+    """The position of `name` as a whole word in `text`, from `start` on. A mention in a comment counts."""
     word = to_c(name)
     # The look-behind comes after the word so that the search can skip ahead by its first letters.
     found = word in text and re.compile(rb"%s(?<!\w%s)(?!\w)" % ((re.escape(word),) * 2)).search(text, start)
@@ -267,9 +281,11 @@ def first_mention(text: bytes, name: str, start: int = 0) -> int | None:
 
 
 def _decoded(found: Iterable[bytes]) -> list[str]:
+    """Turns matched operands into strings without their closing mark, and drops any that holds a NUL."""
     return [os.fsdecode(operand[:-1]) for operand in found if b"\0" not in operand]
 
 
 def _blank(match: re.Match[bytes]) -> bytes:
+    """The replacement for one match of `_NOISE`, which has the same length."""
     size = len(match[0])
     return match["kept"] or (b'"' + b" " * (size - 2) + b'"' if match["literal"] else b" " * size)

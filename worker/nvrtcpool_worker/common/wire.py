@@ -86,7 +86,7 @@ class Park(NamedTuple):
 
 
 class Prefault(NamedTuple):
-    """To a spare fork: prepare until a job comes. It has no answer."""
+    """Tells a spare fork to copy, until its job comes, the pages that the job will write. It has no answer."""
 
 
 class Hello(NamedTuple):
@@ -184,12 +184,12 @@ class FrameError(Exception):
 
 
 def header_part(name: str) -> str:
-    """The part that stands for an in-memory header. No macro has such a name."""
+    """The name under which an in-memory header is listed among the swept parts. No macro has such a name."""
     return f'"{name}"'
 
 
 def to_c(text: str) -> bytes:
-    """UTF-8. Bytes that were not UTF-8 when `from_c` read them come back unchanged."""
+    """Encodes text as UTF-8 for NVRTC. Bytes that were not UTF-8 when `from_c` read them come back unchanged."""
     return text.encode("utf-8", "surrogateescape")
 
 
@@ -198,7 +198,7 @@ def from_c(data: bytes) -> str:
 
 
 def pack(value: object) -> bytes:
-    """Like msgpack's, but a path that is not UTF-8 survives."""
+    """Serialises a value with msgpack, in such a way that a path that is not UTF-8 survives."""
     packed: bytes = msgpack.packb(value, unicode_errors="surrogateescape")
     return packed
 

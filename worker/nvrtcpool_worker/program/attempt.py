@@ -12,6 +12,8 @@ from .nvrtc import LibraryError, Nvrtc
 
 
 class Attempt(NamedTuple):
+    """The outcome of one call of NVRTC: its result, and the files that it read."""
+
     result: Result
     read: Trace
     complete: bool  # whether `read` is known to be all that was read
@@ -19,6 +21,7 @@ class Attempt(NamedTuple):
 
     @property
     def trace(self) -> Trace | None:
+        """The include trace, or None if it may be incomplete."""
         return self.read if self.complete else None
 
 
@@ -30,7 +33,10 @@ def attempt(
     traced: bool,
     within: Callable[[int], AbstractContextManager[object]] = nullcontext,
 ) -> Attempt:
-    """Compiles the job. `within` gets the address of NVRTC's program, and gives a context for the compile."""
+    """Calls NVRTC once, and collects its outputs and its log. With `traced`, it also lists the files that were read.
+
+    `within` gets the address of NVRTC's program, and gives a context in which the compile runs.
+    """
     flags = [*printed.TRACE_FLAGS] if traced else []
     # NVRTC's own cache ignores some options, and starts the CUDA driver even when the environment disables it.
     if nvrtc.version >= (12, 9):

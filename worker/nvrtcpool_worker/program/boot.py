@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class _Importer:
+    """An import hook that loads modules from their source or bytecode in memory."""
+
     def __init__(self, modules: dict[str, tuple[bytes, bytes]], bytecode_fits: bool) -> None:
         self._modules, self._bytecode_fits = modules, bytecode_fits
         self._packages = {name.rpartition(".")[0] for name in modules}
@@ -35,6 +37,10 @@ class _Importer:
 
 
 def boot(modules: dict[str, tuple[bytes, bytes]], compiled_by: str, msgpack_folder: str) -> None:
+    """Installs the import hook, finds msgpack, and runs the worker's main loop.
+
+    `modules` has each module's source and bytecode. The bytecode is used only if `compiled_by` is this Python.
+    """
     gc.disable()  # imports make no garbage, only work for the collector
     sys.meta_path.insert(0, _Importer(modules, compiled_by == sys.version))
     sys.path.append(msgpack_folder)

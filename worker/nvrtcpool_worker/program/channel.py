@@ -21,6 +21,7 @@ def send_started() -> None:
 
 
 def send_result(result: wire.Result | wire.Declined) -> None:
+    """Sends a job's answer, or a failure in its place if the answer is too large for a frame."""
     try:
         send(result)
     except wire.FrameError as error:
@@ -28,11 +29,12 @@ def send_result(result: wire.Result | wire.Declined) -> None:
 
 
 def has_request(within: float) -> bool:
+    """Waits at most `within` seconds, and returns whether there is something to receive."""
     return bool(_received) or system.is_readable(wire.REQUEST_FD, within)
 
 
 def receive() -> wire.Message | None:
-    """None once the pool has closed its end."""
+    """Waits for the pool's next message. Returns None once the pool has closed its end."""
     while not _received:
         if not (data := os.read(wire.REQUEST_FD, 1 << 16)):
             return None

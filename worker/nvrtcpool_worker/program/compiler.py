@@ -15,12 +15,15 @@ from .nvrtc import Nvrtc
 
 
 class Compiler:
+    """Compiles one worker's jobs, and remembers from job to job whether `--minimal` and the include trace work."""
+
     def __init__(self, nvrtc: Nvrtc) -> None:
         self._nvrtc = nvrtc
         self._minimal = Minimal(nvrtc)
         self._can_trace = True
 
     def compile(self, request: Compile) -> Result:
+        """Compiles a job in its working directory, and lists its dependencies if the request asks for them."""
         try:
             environment.enter(request.directory)
         except OSError:  # deleted since the job was submitted
@@ -43,6 +46,7 @@ class Compiler:
         return result
 
     def _plain(self, request: Compile) -> Attempt:
+        """Compiles without a speed-up. If NVRTC refuses the flags for the include trace, it compiles without them."""
         done = attempt(self._nvrtc, request, traced=self._can_trace)
         if self._can_trace and done.result.status and done.trace is None and _blames_the_trace(done.result.log):
             done = attempt(self._nvrtc, request, traced=False)
@@ -51,4 +55,5 @@ class Compiler:
 
 
 def _blames_the_trace(log: str) -> bool:
+    """Whether the log mentions the flags that ask for the include trace."""
     return "Xcudafe" in log or "trace_includes" in log

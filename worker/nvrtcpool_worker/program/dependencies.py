@@ -24,6 +24,8 @@ _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 
 
 class _Listing(NamedTuple):
+    """The dependencies of one attempt, and the paths at which the user's code looked for a file."""
+
     dependencies: list[Dependency]
     probed: set[str]  # by the user's code
 
@@ -32,7 +34,7 @@ _last_listing: dict[object, _Listing] = {}
 
 
 def start_clock(request: Compile) -> int:
-    """A time such that any file changed from now on has a ctime no earlier.
+    """Returns the time at which a compile begins, such that any file changed from now on has a ctime no earlier.
 
     File times advance in ticks of a few milliseconds. Where the job may read files of the user's, this waits out the
     tick of its submission, or a header written just before would seem to have changed during the compile.
@@ -46,7 +48,10 @@ def start_clock(request: Compile) -> int:
 
 
 def of_attempt(request: Compile, flags: Sequence[Flag], done: Attempt, began: int) -> tuple[Dependency, ...] | None:
-    """A compile that a missing header ended has read all that matters, unless it printed more than its trace."""
+    """Lists the dependencies of a finished attempt, or returns None if they cannot be known.
+
+    A compile that a missing header ended has read all that matters, unless it printed more than its trace.
+    """
     result = done.result
     only_traced = request.verbatim and result.read is not None and "printed" not in result.outputs
     if result.status and only_traced and (missing := printed.missing_header(result.log)):
@@ -57,20 +62,24 @@ def of_attempt(request: Compile, flags: Sequence[Flag], done: Attempt, began: in
 def record(
     request: Compile, flags: Sequence[Flag], trace: Trace | None, began: int, missing: str = ""
 ) -> tuple[Dependency, ...] | None:
-    """None if the dependencies cannot all be known, or if one changed after `began`."""
+    """Lists the dependencies of a compile with this trace, and those of the job's earlier failed attempts.
+
+    Returns None if they cannot all be known, or if one changed after `began`. `missing` is a header that was not found.
+    """
     if request.failed:  # the first attempt began after the tick of its submission
         began = min(began, request.submitted_ns + 1)
     found: dict[str, Dependency] = {}
     for attempt in ((flags, trace, missing), *((parse(words), read, "") for words, read in request.failed)):
         if (listed := _record_attempt(request, *attempt, began)) is None:
             return None
-        found |= {each[0]: each for each in listed}
+        found |= {dependency[0]: dependency for dependency in listed}
     return tuple(found.values())
 
 
 def _record_attempt(
     request: Compile, flags: Sequence[Flag], trace: Trace | None, missing: str, began: int
 ) -> list[Dependency] | None:
+    """As `record`, for a single attempt. It uses the previous job's listing again if that still holds."""
     if trace is None:
         if scanner.may_read_files(request):
             return None
@@ -84,12 +93,12 @@ def _record_attempt(
     places = request.directory, os.path.dirname(request.name), search, request.toolkit_dirs, *request.headers
     listing = _last_listing.get(key := (places, trace, own_scan, markers, missing))
     if not (listing and files.unchanged(listing.dependencies, request.directory)):
-        listing = _list(request, search, trace, own_scan, markers, missing)
+        listing = _make_listing(request, search, trace, own_scan, markers, missing)
     if listing is None:
         return None
     signatures = {path: signature for path, _, signature in listing.dependencies if signature}
     _last_listing.clear()
-    if all(map(files.vouches, signatures.values())):
+    if all(map(files.is_whole_signature, signatures.values())):
         _last_listing[key] = listing
     # Nothing dates an absence, so a file that was deleted after it had been probed shows only in its folder.
     if any(_folder_changed(path, began) for path in listing.probed) or _changed_since([*signatures], began):
@@ -97,7 +106,7 @@ def _record_attempt(
     return listing.dependencies
 
 
-def _list(
+def _make_listing(
     request: Compile,
     search: tuple[str, ...],
     trace: Trace,
@@ -105,6 +114,7 @@ def _list(
     markers: frozenset[str],
     missing: str,
 ) -> _Listing | None:
+    """Looks at every path that the compile read or may have tried. Returns None if those cannot all be known."""
     read = {path for _, path in trace}
     seen = {path: files.look(path) for path in (read | markers) - _only_in_memory(request, search, read)}
     if any(not files.is_contents(digest) and path not in request.headers for path, (digest, _) in seen.items()):
@@ -130,7 +140,9 @@ def _list(
     if missing:
         includers = {"", *map(os.path.dirname, (request.name, *read))}
         operands = [f'"{name}' for name in scanner.file_names(missing)]
-        own_probes |= (absent := {path for each in operands for path in scanner.candidates(each, includers, search)})
+        own_probes |= (
+            absent := {path for operand in operands for path in scanner.candidates(operand, includers, search)}
+        )
         if any(map(os.path.lexists, absent)):  # then it could not be opened for some passing reason
             return None
     probes = {path for name, scan in scans.items() for path in scan.paths({os.path.dirname(name)}, search)}
@@ -143,7 +155,7 @@ def _list(
 
 
 def _only_in_memory(request: Compile, search: tuple[str, ...], read: set[str]) -> set[str]:
-    """The in-memory headers that were read, but for those whose name is also a path that a search could reach."""
+    """The in-memory headers that were read, except any whose name a search on disk could also have reached."""
     if not (in_memory := read & request.headers.keys()):
         return in_memory
     readers = Counter(map(os.path.dirname, (request.name, *read)))
@@ -158,6 +170,7 @@ def _only_in_memory(request: Compile, search: tuple[str, ...], read: set[str]) -
 
 @lru_cache(maxsize=8)
 def _earlier_candidates(main: str, trace: Trace, search: tuple[str, ...]) -> frozenset[str]:
+    """The paths that NVRTC may have tried before it found each file of the trace. A new file there would win."""
     includes = set()
     folders = [os.path.dirname(main)]
     for depth, path in trace:
@@ -174,15 +187,15 @@ def _earlier_candidates(main: str, trace: Trace, search: tuple[str, ...]) -> fro
             prefix = os.path.join(folder, "")
             if path.startswith(prefix) and not (name := path[len(prefix) :]).startswith("/"):
                 names = scanner.file_names(name)
-                candidates.update(os.path.join(earlier, each) for earlier in order[:index] for each in names)
-                candidates.update(prefix + each for each in names[: names.index(name)])
+                candidates.update(os.path.join(earlier, spelling) for earlier in order[:index] for spelling in names)
+                candidates.update(prefix + spelling for spelling in names[: names.index(name)])
     return frozenset(candidates)
 
 
 def _shorten_absent(paths: set[str], stops: set[str]) -> set[str]:
-    """One absent folder stands for all that would lie below it, which spares a hit thousands of look-ups.
+    """Replaces each path in a missing folder with that folder, which spares a hit thousands of look-ups.
 
-    None lies above the `stops`, which may be elsewhere when the result is next wanted.
+    No path is shortened beyond one of the `stops`, which may be elsewhere when the result is next wanted.
     """
     shortest: dict[str, str] = {}
 
@@ -197,21 +210,22 @@ def _shorten_absent(paths: set[str], stops: set[str]) -> set[str]:
 
 
 def _folder_changed(path: str, began: int) -> bool:
+    """Whether a missing path may have been deleted since `began`, judging by its nearest existing folder."""
     if os.access(path, os.F_OK):
         return False
     while not os.access(path or ".", os.F_OK) and path not in ("", "/"):
         path = os.path.dirname(path)
     try:
-        return _since(os.stat(path or ".").st_ctime_ns, began)
+        return _may_be_since(os.stat(path or ".").st_ctime_ns, began)
     except OSError:
         return True
 
 
 def _changed_since(paths: list[str], began: int) -> bool:
-    """Whether a file changed, or another took its place through a new link or a renamed folder."""
+    """Whether a file has changed since `began`, or another took its place through a new link or a renamed folder."""
     steps: set[str] = set()
     try:
-        if any(_since(os.stat(path).st_ctime_ns, began) for path in paths):
+        if any(_may_be_since(os.stat(path).st_ctime_ns, began) for path in paths):
             return True
         while paths:
             path = paths.pop()
@@ -221,16 +235,17 @@ def _changed_since(paths: list[str], began: int) -> bool:
             paths.append(os.path.dirname(path))
             info = os.lstat(path)
             if stat.S_ISLNK(info.st_mode):
-                if _since(info.st_ctime_ns, began):
+                if _may_be_since(info.st_ctime_ns, began):
                     return True
                 paths.append(os.path.join(os.path.dirname(path), os.readlink(path)))
-            elif _since(info.st_ctime_ns, began) and info.st_ctime_ns != info.st_mtime_ns:
+            elif _may_be_since(info.st_ctime_ns, began) and info.st_ctime_ns != info.st_mtime_ns:
                 return True  # a folder that merely gained or lost a file has equal times
     except OSError:
         return True
     return False
 
 
-def _since(stamp: int, began: int) -> bool:
+def _may_be_since(stamp: int, began: int) -> bool:
+    """Whether a file's time stamp may be `began` or later. A stamp in whole seconds may have been rounded down."""
     whole_seconds = stamp % 1_000_000_000 == 0
     return stamp + whole_seconds * files.COARSEST_TICK_NS >= began

@@ -24,6 +24,8 @@ _STATUSES = (
 
 
 class _Linker:
+    """One loaded nvJitLink, which hides how its releases name their functions."""
+
     def __init__(self, path: str) -> None:
         self.identity, self.library = identity(path), ctypes.CDLL(path)
         version = (12, 0)
@@ -37,9 +39,11 @@ class _Linker:
         getattr(self.library, f"{self.prefix}nvJitLinkCreate{self.suffix}")
 
     def call(self, name: str, *arguments: object) -> int:
+        """Calls `nvJitLink<name>`, and returns its status."""
         return int(getattr(self.library, f"{self.prefix}nvJitLink{name}{self.suffix}")(*arguments))
 
     def get(self, name: str, handle: c_void_p) -> bytes:
+        """Fetches a log or an output through `nvJitLinkGet<name>`."""
         return fetch(self.library, f"{self.prefix}nvJitLinkGet{name}", handle, self.suffix)
 
 
@@ -47,12 +51,14 @@ _loaded: dict[str, _Linker] = {}
 
 
 def has_been_replaced(path: str) -> bool:
+    """Whether this process has loaded the library, and its file has changed since."""
     with suppress(OSError):
         return path in _loaded and _loaded[path].identity != identity(path)
     return False
 
 
 def link(request: Link) -> Result:
+    """Links the inputs. If they turn out to need the device runtime, it links again with that archive added."""
     try:
         linker = _loaded[request.library] = _loaded.get(request.library) or _Linker(request.library)
     except (OSError, AttributeError) as error:
@@ -71,6 +77,7 @@ def link(request: Link) -> Result:
 
 
 def _link(linker: _Linker, request: Link) -> Result:
+    """Runs nvJitLink once, and collects its output, its log and its status."""
     began = time.perf_counter()
     handle, log, outputs = c_void_p(), b"", {}
     flags = string_array(map(to_c, (*request.flags, *linker.flags)))

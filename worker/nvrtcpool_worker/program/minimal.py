@@ -26,7 +26,7 @@ _MAX_FAILURES = 2  # in a row, after which jobs are compiled in full until one o
 
 
 class Minimal:
-    """Tries `--minimal` for one worker's jobs. A discarded attempt costs a second compile, so it learns when not to."""
+    """Tries `--minimal` for one worker's jobs, and stops trying where it keeps failing, since that costs a compile."""
 
     def __init__(self, nvrtc: Nvrtc) -> None:
         self._nvrtc = nvrtc
@@ -57,11 +57,12 @@ class Minimal:
 
 
 def _passed_the_front_end(done: Attempt) -> bool:
+    """Whether the C++ compiled. A failure in ptxas counts, since it comes after the front end."""
     return not done.result.status or re.search(r"(?m)^ptxas (?:error|fatal) +:", done.result.log) is not None
 
 
 def suits(request: Compile, flags: Sequence[Flag], nvrtc: Nvrtc) -> bool:
-    """Whether the job cannot tell that `--minimal` is in use, except by failing."""
+    """Whether `--minimal` is safe to try: the job must compile to the same result under it, or else fail."""
     if nvrtc.version < (12, 4):
         return False
     if not all(MINIMAL in flag.facts.safe for flag in flags):
@@ -85,7 +86,7 @@ def _header_mentions(builtins: str | None, macro: str) -> bool:
 
 @cache
 def removed_names(builtins: str | None) -> frozenset[bytes] | None:
-    """The macros and the global names that `--minimal` leaves out. None if they cannot be told."""
+    """Finds the macros and the global names that `--minimal` leaves out. None if the built-in header is not found."""
     if (header := _header(builtins)) is None:
         return None
     code = b"\n".join(_removed_parts(header))
@@ -94,7 +95,7 @@ def removed_names(builtins: str | None) -> frozenset[bytes] | None:
     names += re.findall(rb"(?:struct|union|enum|class|namespace)\s+(?:__device_builtin__\s+)?(\w+)", code)
     for enumerators in re.findall(rb"enum[^{};()]*\{([^}]*)", code):
         names += re.findall(rb",\s*(\w+)", b"," + enumerators)
-    names += (each for line in re.findall(rb"typedef[^;{]*", code) for each in re.findall(rb"\*\s*(\w+)\)", line))
+    names += (name for line in re.findall(rb"typedef[^;{]*", code) for name in re.findall(rb"\*\s*(\w+)\)", line))
     # What is left outside all brackets declares the name before each parameter list, and before each end.
     for innermost in (rb"\{[^{}]*\}", rb"\([^()]*\)"):
         count = 1
@@ -105,6 +106,7 @@ def removed_names(builtins: str | None) -> frozenset[bytes] | None:
 
 
 def _removed_parts(header: bytes) -> list[bytes]:
+    """The text of each conditional in the built-in header that tests the macro of `--minimal`."""
     parts, position, conditionals = [], 0, re.compile(rb"#\s*(if|endif)")
     while (start := header.find(_MINIMAL, position)) >= 0:
         depth, position = 1, len(header)
@@ -118,7 +120,7 @@ def _removed_parts(header: bytes) -> list[bytes]:
 
 @cache
 def _header(builtins: str | None) -> bytes | None:
-    """The header that NVRTC puts before every program. It lies in the builtins library, as one C string."""
+    """Reads the header that NVRTC puts before every program. It lies in the builtins library, as one C string."""
     if builtins is None:
         return None
     try:

@@ -21,7 +21,10 @@ def string_array(strings: Iterable[bytes]) -> "ctypes.Array[c_char_p]":
 
 
 def fetch(library: ctypes.CDLL, getter: str, handle: c_void_p, suffix: str = "") -> bytes:
-    """Asks for a size and then for the bytes. Empty where the library has no such getter, or nothing to give."""
+    """Gets a log or an output through a library's pair of functions, one for the size and one for the bytes.
+
+    It is empty if the library has no such getter, or has nothing to give.
+    """
     size = c_size_t()
     measure = getattr(library, f"{getter}Size{suffix}", None)
     if measure is None or measure(handle, byref(size)) or not size.value:
@@ -33,6 +36,8 @@ def fetch(library: ctypes.CDLL, getter: str, handle: c_void_p, suffix: str = "")
 
 
 class Nvrtc:
+    """One loaded NVRTC, with its builtins library."""
+
     def __init__(self, path: str, builtins: str = "") -> None:
         files = library_files(path, builtins)
         self.path, self.identity = path, identity(*files)
@@ -50,6 +55,7 @@ class Nvrtc:
             ctypes.CDLL(self.builtins)
 
     def call(self, function: str, *arguments: object) -> None:
+        """Calls one of the library's functions. Raises LibraryError unless it succeeds."""
         if status := getattr(self._library, function)(*arguments):
             raise LibraryError(self._library.nvrtcGetErrorString(status).decode())
 
@@ -62,6 +68,7 @@ class Nvrtc:
 
     @contextmanager
     def program(self, request: Compile) -> Iterator["Program"]:
+        """Creates a program with the job's texts and name expressions, and destroys it at the end of the block."""
         handle = c_void_p()
         texts, names = string_array(request.headers.values()), string_array(map(to_c, request.headers))
         self.call("nvrtcCreateProgram", byref(handle), request.source, to_c(request.name), len(names), texts, names)
@@ -74,12 +81,14 @@ class Nvrtc:
 
 
 class Program:
+    """An `nvrtcProgram`: one source to compile, and afterwards its log and its outputs."""
+
     def __init__(self, nvrtc: Nvrtc, library: ctypes.CDLL, handle: c_void_p) -> None:
         self._nvrtc, self._library, self._handle = nvrtc, library, handle
         self.address = handle.value or 0
 
     def compile(self, flags: Iterable[str]) -> str | None:
-        """Returns the name of the failure, or None."""
+        """Compiles the program. Returns NVRTC's name for the failure, or None for success."""
         words = string_array(map(to_c, flags))
         try:
             self._nvrtc.call("nvrtcCompileProgram", self._handle, len(words), words)

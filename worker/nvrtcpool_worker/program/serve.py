@@ -9,13 +9,16 @@ from .nvrtc import LibraryError, Nvrtc
 
 _BURST_GAP_SECONDS = 0.25
 # A worker that keeps more private memory than this after trimming exits, and the pool starts another when it needs one.
-_SWOLLEN = 160 << 20
+_MAX_KEPT_BYTES = 160 << 20
 # Between the jobs of a burst, it is trimmed only above this.
-_SWOLLEN_IN_BURST = 512 << 20
+_MAX_KEPT_BYTES_IN_BURST = 512 << 20
 
 
 def main(allocation_cap: str, library: str, builtins: str, *variables: str) -> None:
-    """The `variables` are names and values in turn."""
+    """Loads NVRTC, says hello, and answers requests until the pool closes the channel or a fresh worker is needed.
+
+    The `variables` are the names and the values of environment variables, in turn.
+    """
     system.prepare(int(allocation_cap))
     environment.adopt(dict(zip(variables[::2], variables[1::2], strict=True)))
     try:
@@ -34,25 +37,29 @@ def main(allocation_cap: str, library: str, builtins: str, *variables: str) -> N
         if nvrtc.counts_calls and _may_have_counted_calls(answer):
             return
         del request, answer
-        if system.holds_more_than(_SWOLLEN_IN_BURST) and _stays_swollen():
+        if system.holds_more_than(_MAX_KEPT_BYTES_IN_BURST) and _is_too_large_after_trim():
             return
 
 
 def _answer(nvrtc: Nvrtc, compiler: Compiler, request: wire.Message) -> wire.Result | wire.Declined:
+    """Carries out one request. If a `Park` succeeds, this does not return."""
     if isinstance(request, wire.Link):
         from .linker import link
 
         return link(request)
     if isinstance(request, wire.Park):
-        from .checkpoint.parking import Checkpoint
+        from .checkpoint.parking import PrefixCompile
 
-        return Checkpoint(nvrtc, request).park()
+        return PrefixCompile(nvrtc, request).park()
     assert isinstance(request, wire.Compile)
     return compiler.compile(request)
 
 
 def _has_stale_linker(request: wire.Message) -> bool:
-    """A process cannot load a library anew after an upgrade in place. The pool gives the job to a fresh worker."""
+    """Whether the request needs an nvJitLink that was upgraded in place after this worker had loaded it.
+
+    A process cannot load a library anew, so the worker exits, and the pool gives the job to a fresh worker.
+    """
     if not isinstance(request, wire.Link):
         return False
     from .linker import has_been_replaced
@@ -61,7 +68,10 @@ def _has_stale_linker(request: wire.Message) -> bool:
 
 
 def _may_have_counted_calls(answer: wire.Result | wire.Declined) -> bool:
-    """Whether NVRTC may have numbered a call. A failure in the assembler leaves no PTX in which to look."""
+    """Whether the job may have advanced an old NVRTC's count of calls, which would show in the next job's PTX.
+
+    A failure in the assembler leaves no PTX in which to look, so it counts.
+    """
     if isinstance(answer, wire.Declined):
         return False
     if answer.status:
@@ -70,14 +80,18 @@ def _may_have_counted_calls(answer: wire.Result | wire.Declined) -> bool:
 
 
 def _next_request() -> wire.Message | None:
-    """None when the pool has closed its end, or when this worker should make way for a fresh one."""
+    """Waits for the next request, and frees memory if none comes soon.
+
+    Returns None when the pool has closed its end, or when this worker holds so much memory that it should exit.
+    """
     if not channel.has_request(_BURST_GAP_SECONDS):
         os.chdir("/")  # do not keep the user's folder busy
-        if _stays_swollen():
+        if _is_too_large_after_trim():
             return None
     return channel.receive()
 
 
-def _stays_swollen() -> bool:
+def _is_too_large_after_trim() -> bool:
+    """Gives freed memory back to the system, and returns whether the worker still holds too much."""
     system.trim()
-    return system.holds_more_than(_SWOLLEN)
+    return system.holds_more_than(_MAX_KEPT_BYTES)

@@ -57,7 +57,7 @@ def is_readable(descriptor: int, within: float) -> bool:
 
 
 def mapped(path: str) -> mmap.mmap:
-    """A large file's contents, of which only the pages that are looked at are read."""
+    """Maps a large file into memory, so that only the pages that are looked at are read."""
     with open(path, "rb") as file:
         return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
@@ -85,5 +85,6 @@ def private_memory() -> int:
 
 
 def _write_setting(name: str, value: str) -> None:
+    """Writes one of this process's settings in /proc, if the system allows it."""
     with suppress(OSError), open(f"/proc/self/{name}", "wb", buffering=0) as file:
         file.write(value.encode())

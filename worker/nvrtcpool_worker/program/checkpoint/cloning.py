@@ -14,8 +14,11 @@ _SIGCHLD, _CLONE_PARENT = 17, 0x8000
 _DESCRIPTORS = struct.Struct("3i")
 
 
-class Scout:
-    """A child that reports a text to its parent. Making one returns in both processes."""
+class ReportingChild:
+    """A forked child that tries something out and reports a text to its parent.
+
+    As with `os.fork`, the constructor returns in both processes, and `is_child` tells them apart.
+    """
 
     def __init__(self) -> None:
         parent, (self._reader, self._writer) = os.getpid(), os.pipe()
@@ -27,12 +30,13 @@ class Scout:
             os.close(self._writer)
 
     def report(self, text: str) -> NoReturn:
+        """In the child: sends the text to the parent, and exits."""
         with open(self._writer, "wb") as pipe:
             pipe.write(to_c(text))
         os._exit(0)
 
     def wait(self) -> str:
-        """Its report, which is empty if it has died."""
+        """In the parent: waits for the child and returns its report, which is empty if the child died without one."""
         with open(self._reader, "rb") as pipe:
             text = from_c(pipe.read())
         os.waitpid(self._pid, 0)
@@ -40,12 +44,17 @@ class Scout:
 
 
 def can_fork() -> bool:
-    """A fork would lose other threads, and share the position in any file that NVRTC holds open."""
+    """Whether this process can be forked safely, which needs a single thread and no extra open file.
+
+    A fork would lose other threads, and share the position in any file that NVRTC holds open.
+    """
     return len(os.listdir("/proc/self/task")) == 1 and len(os.listdir("/proc/self/fd")) == REPLY_FD + 2
 
 
 def fork_on_request() -> None:
-    """Returns only in a fork, which then has the channel and the capture that came with its request.
+    """The main loop of a parked checkpoint: makes a fork each time that the pool asks for one.
+
+    It returns only in a fork, which then has the channel and the capture that came with its request.
 
     A fork is the child of the pool's thread, like any worker. So the pool learns its exit status, it dies with the
     host, and it does not depend on this process.

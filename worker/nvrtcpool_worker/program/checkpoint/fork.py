@@ -32,27 +32,34 @@ class ParsedPrefix(NamedTuple):
     printed: bytes  # the include trace so far
     read: set[str]
     dependencies: tuple[wire.Dependency, ...]
-    names_told: set[str]  # by its headers
+    sensitive_names: set[str]  # the source names that could change what its headers compile to
     line: int = 0  # the number that NVRTC gives the line after the cut, if a probe has asked
     seconds: float = 0.0  # of CPU time, until the cut
 
 
 def resume(parsed: ParsedPrefix, texts: Texts, pages: WrittenPages) -> Callable[[Attempt], NoReturn]:
-    """Waits for a job, and writes its texts. Returns what to call when the compile has ended."""
+    """Runs in a new fork: waits for a job, and writes the job's texts where NVRTC will read them.
+
+    Returns the function that sends the reply and exits once the compile has ended. If the fork has to decline the job,
+    it exits here.
+    """
     channel.send(wire.Forked(os.getpid()))
     while isinstance(job := channel.receive(), wire.Prefault):
         pages.copy(interrupted=lambda: channel.has_request(0))
     if not isinstance(job, Compile):
         os._exit(0)
     channel.send_started()
-    fork = _Fork(parsed, pages, job)
+    fork = _ForkedCompile(parsed, pages, job)
     if declined := fork.begin(texts):
         _end(declined)
     return lambda done: _end(fork.reply(done))
 
 
 def header_text(job: Compile, path: str) -> bytes:
-    """The text of a header that a compile has read. Empty if it is gone, which the list of dependencies notices."""
+    """Reads a header from the job's memory or from disk.
+
+    It is empty if the file is gone, which the dependencies show.
+    """
     if path in job.headers:
         return job.headers[path]
     try:
@@ -62,7 +69,9 @@ def header_text(job: Compile, path: str) -> bytes:
         return b""
 
 
-class _Fork:
+class _ForkedCompile:
+    """The rest of one job's compile in a fork, with the checks before and after it."""
+
     def __init__(self, parsed: ParsedPrefix, pages: WrittenPages, job: Compile) -> None:
         self._parsed, self._pages, self._job = parsed, pages, job
         self._start, self._start_at, self._usage_at_start = time.perf_counter(), time.time(), getrusage(RUSAGE_SELF)
@@ -70,6 +79,7 @@ class _Fork:
         self._is_renamed = job.name != parsed.stub.name
 
     def begin(self, texts: Texts) -> Declined | None:
+        """Checks that the checkpoint suits the job, and writes the job's texts. Returns why not, or None to go on."""
         job, parsed, split = self._job, self._parsed, self._split
         try:
             environment.enter(job.directory)
@@ -80,7 +90,7 @@ class _Fork:
             return CHANGED
         if split.stub._replace(name=parsed.stub.name if split.is_portable else job.name) != parsed.stub:
             return Declined(WhyPlain.OTHER_PREFIX())
-        if self._is_renamed and (declined := renaming.obstacle(parsed.names_told, parsed.stub.name, job.name)):
+        if self._is_renamed and (declined := renaming.obstacle(parsed.sensitive_names, parsed.stub.name, job.name)):
             return declined
         if split.opening and scanner.blanked(scanner.spliced(split.remainder)).lstrip().startswith(b"("):
             return Declined(WhyPlain.PARENTHESIS(), parsed.swept, is_doubt=True)
@@ -95,6 +105,7 @@ class _Fork:
         return None
 
     def reply(self, done: Attempt) -> wire.Result | Declined:
+        """Turns the finished compile into the job's result, or declines if a plain compile might have differed."""
         job, split = self._job, self._split
         if declined := self._reason_to_recompile(done):
             return declined
@@ -108,7 +119,7 @@ class _Fork:
         line = job.source.count(b"\n") - split.remainder.count(b"\n")
         place = f"after line {line}" if line else "after the pre-included headers"
         return result._replace(
-            lowered_names={each: names[slots[each]] for each in job.name_expressions if names},
+            lowered_names={expression: names[slots[expression]] for expression in job.name_expressions if names},
             seconds=time.perf_counter() - self._start,
             dependencies=listed,
             method="checkpoint",
@@ -119,8 +130,9 @@ class _Fork:
         )
 
     def _reason_to_recompile(self, done: Attempt) -> Declined | None:
+        """Searches the log and the headers that were read for a sign that the checkpoint has affected the result."""
         job, parsed, split, log = self._job, self._parsed, self._split, done.result.log
-        if used := traps.sprung(log, parsed.swept):  # the warning would say where the macro was defined
+        if used := traps.trapped_macros(log, parsed.swept):  # the warning would say where the macro was defined
             macro, file = next(iter(used.items()))
             return Declined(WhyPlain.MACRO_REDEFINED(job.name if file == traps.PREFIX_NAME else file, macro), (*used,))
         if traps.PREFIX_NAME in log or to_c(traps.PREFIX_NAME) in done.result.outputs.get("ptx", b""):
@@ -134,11 +146,14 @@ class _Fork:
         if late := next((path for path, text in later.items() if scanner.is_volatile(text)), None):
             return Declined(WhyPlain.VOLATILE(late))  # NVRTC read the clock before the cut
         if self._is_renamed:
-            told, old = parsed.names_told | renaming.names_told(later, job), parsed.stub.name
-            return renaming.obstacle(told, old, job.name) or renaming.folder_obstacle(told, old, job, done.read)
+            sensitive, old = parsed.sensitive_names | renaming.sensitive_names(later, job), parsed.stub.name
+            return renaming.obstacle(sensitive, old, job.name) or renaming.folder_obstacle(
+                sensitive, old, job, done.read
+            )
         return None
 
 
 def _end(reply: wire.Result | Declined) -> NoReturn:
+    """Sends the fork's one reply, and exits."""
     channel.send_result(reply)
     os._exit(0)

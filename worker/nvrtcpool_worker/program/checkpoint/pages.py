@@ -18,6 +18,8 @@ _IS_OWN = bytes(byte & 0x81 == 0x81 for byte in range(256))
 
 
 class WrittenPages:
+    """A record of the pages that a job writes to. A checkpoint makes it before it forks, so all forks share it."""
+
     def __init__(self) -> None:
         with open("/proc/self/maps", "rb") as maps:
             spans = re.findall(rb"(?m)^(\w+)-(\w+) rw-p", maps.read())
@@ -26,6 +28,7 @@ class WrittenPages:
         self._are_copied = False
 
     def note(self) -> None:
+        """Records the pages that this fork has written, unless another fork has recorded its own already."""
         if self._marks[0]:
             return
         marks = []
@@ -36,6 +39,7 @@ class WrittenPages:
             self._marks[:] = b"\1" + b"".join(marks)
 
     def copy(self, interrupted: Callable[[], bool] = lambda: False) -> None:
+        """Has the kernel copy the recorded pages for this fork, in batches, until `interrupted` returns True."""
         if self._are_copied or not self._marks[0]:
             return
         offset, pending = 1, 0

@@ -27,22 +27,27 @@ from .pages import WrittenPages
 from .texts import Texts, UnknownLayout
 
 _MAX_TEXTS = 32  # that a cautious checkpoint reads for each cut before it parses
-_MAX_RETREAT = 100  # cuts, by which a checkpoint moves back to get out of parentheses
+_MAX_CUTS_BACK = 100  # cuts, by which a checkpoint moves back to get out of parentheses
 
 
-class Checkpoint:
+class PrefixCompile:
+    """The compile of a prefix, by which a worker becomes a checkpoint."""
+
     def __init__(self, nvrtc: Nvrtc, request: wire.Park) -> None:
         self._nvrtc, self._request, self._swept = nvrtc, request, request.swept
         self._first, self._macros = request.job, traps.macros_in(request.swept)
         self._cut = traps.cut_for_macros(self._first, request.cut) if self._macros else request.cut
         self._split = traps.split(self._first, self._cut, self._swept)
         self._shape, self._flags = prefix.shape_of(self._first), parse(self._first.flags)
-        self._texts = Texts(self._split.stub, self._split.headers, self._stopped)
+        self._texts = Texts(self._split.stub, self._split.headers, self._on_stop)
         self._failed_trial: Callable[[], Declined | None] = lambda: None
-        self._finish: Callable[[Attempt], Declined] = self._explain_miss
+        self._finish: Callable[[Attempt], Declined] = self._explain_early_end
 
     def park(self) -> Declined:
-        """Returns only if this worker does not become a checkpoint."""
+        """Compiles up to the cut, and then makes forks until the pool ends this process.
+
+        It returns only if this worker does not become a checkpoint, with the reason why.
+        """
         try:
             environment.enter(self._first.directory)
             if declined := self._evident_use():
@@ -57,8 +62,8 @@ class Checkpoint:
         return self._failed_trial() or self._finish(done)
 
     def _evident_use(self) -> Declined | None:
-        """Looks for a swept macro in the texts before each cut, to spare a parse that would end in its trap."""
-        if self._request.cut - self._cut > _MAX_RETREAT:
+        """Declines early if the text before the cut plainly uses a swept macro. That spares a parse that would fail."""
+        if self._request.cut - self._cut > _MAX_CUTS_BACK:
             return Declined(WhyPlain.CUT_IN_CALL(), (*self._macros,), self._request.cut, is_doubt=True)
         is_cautious, earlier = self._request.cautious, [cut for cut in self._shape.includes if cut < self._cut]
         for cut in (*earlier, self._cut) if self._macros else ():
@@ -72,7 +77,10 @@ class Checkpoint:
         return None
 
     def _texts_before(self, cut: int) -> Iterator[tuple[str, bytes]]:
-        """The prefix, the user's header that it includes last, and then the headers that this may include in turn."""
+        """Yields the names and texts in which to look for a swept macro, the likeliest first.
+
+        They are the prefix, the user's header that it includes last, and the headers that this may include in turn.
+        """
         job, search, last = self._first, search_path(self._flags), self._shape.includes.get(cut)
         yield job.name, self._own_text(cut)
         waiting, seen = [(job.name, os.fsdecode(last[:-1]))] if last else [], set()
@@ -82,15 +90,20 @@ class Checkpoint:
             if path and path not in seen:
                 seen.add(path)
                 yield path, (text := fork.header_text(job, path))
-                waiting += ((path, each) for each in scanner.plain_operands(text))
+                waiting += ((path, operand) for operand in scanner.plain_operands(text))
 
     def _own_text(self, cut: int) -> bytes:
-        edits = (each.replaced(b"") for each in self._split.aliases)
+        """The source up to the cut, without the declarations of the swept aliases."""
+        edits = (alias.replaced(b"") for alias in self._split.aliases)
         return next(prefix.pieces(self._first.source, [self._shape.ends[cut]], edits))
 
     # Where NVRTC has stopped.
 
-    def _stopped(self, header: str | None) -> None:
+    def _on_stop(self, header: str | None) -> None:
+        """Decides whether to park, now that NVRTC has stopped at the cut or at a swept `header`.
+
+        It runs in the signal handler. If the forks will need an opening, a probe first checks that one would be exact.
+        """
         seconds = time.process_time() - self._cpu_at_start
         self._header, self._printed = header, capture.take(2)
         self._trace, _, untraced = printed.split_trace(self._printed, self._first.directory, self._first.headers)
@@ -104,20 +117,24 @@ class Checkpoint:
         elif not cloning.can_fork():
             self._give_up(Declined(WhyPlain.THREADS()))
         elif not self._split.opening:
-            self._serve(seconds, self._list_headers())
-        elif (probe := cloning.Scout()).is_child:
+            self._park_and_fork(seconds, self._list_headers())
+        elif (probe := cloning.ReportingChild()).is_child:
             self._finish = lambda done: probe.report(done.result.log)
             self._texts.fill(traps.probe(self._macros))
         else:
             parsed, log = self._list_headers(), probe.wait()
             line = traps.line_of_probe(log, self._swept)
-            self._serve(seconds, self._explain(log, was_reached=True) if line is None else parsed, line or 0)
+            self._park_and_fork(seconds, self._explain(log, was_reached=True) if line is None else parsed, line or 0)
 
     def _list_headers(self) -> fork.ParsedPrefix | Declined:
+        """Records the files that the prefix has read, for the forks to check.
+
+        Declines if they rule out a checkpoint.
+        """
         stub = self._split.stub
         read = set(printed.files_in(self._trace)).difference(self._split.headers)
         texts = {path: fork.header_text(stub, path) for path in read}
-        if aliases := {wire.to_c(each.name) for each in self._split.aliases}:
+        if aliases := {wire.to_c(alias.name) for alias in self._split.aliases}:
             for path, text in (texts | {stub.name: self._own_text(self._cut)}).items():
                 if tested := [name.decode() for name in aliases & traps.tested_names(text)]:
                     return Declined(WhyPlain.TYPE_TESTED(path, tested[0]), tuple(tested))
@@ -127,11 +144,11 @@ class Checkpoint:
             if culprit := next(own, "it" if scanner.rewrites_a_probe(scans.values()) else ""):
                 return Declined(WhyPlain.VOLATILE(culprit))
             return fork.CHANGED
-        told = renaming.names_told(texts) if self._split.is_portable else set()
-        return fork.ParsedPrefix(stub, self._cut, self._header, self._swept, self._printed, read, listed, told)
+        sensitive = renaming.sensitive_names(texts) if self._split.is_portable else set()
+        return fork.ParsedPrefix(stub, self._cut, self._header, self._swept, self._printed, read, listed, sensitive)
 
     def _give_up(self, declined: Declined) -> None:
-        """Lets the compile end at once, so that this worker can answer and serve on."""
+        """Declines from within the compile: ends it with an `#error`, so that this worker can answer and go on."""
         self._finish = lambda _: declined
         try:
             self._texts.fill(b"\n#error\n")
@@ -139,7 +156,11 @@ class Checkpoint:
             channel.send_result(declined)
             os._exit(0)
 
-    def _serve(self, seconds: float, parsed: fork.ParsedPrefix | Declined, line: int = 0) -> None:
+    def _park_and_fork(self, seconds: float, parsed: fork.ParsedPrefix | Declined, line: int = 0) -> None:
+        """Tells the pool that the checkpoint is parked, and forks on request. It gives up if `parsed` is a refusal.
+
+        Once parked, it returns only in a fork, after that fork has written its job's texts.
+        """
         if isinstance(parsed, Declined):
             self._give_up(parsed)
             return
@@ -153,7 +174,8 @@ class Checkpoint:
 
     # In the worker itself.
 
-    def _explain_miss(self, done: Attempt) -> Declined:
+    def _explain_early_end(self, done: Attempt) -> Declined:
+        """Says why the compile ended before it reached the cut."""
         # If NVRTC ran out of memory or reached its back end, there is no telling what it has left behind.
         if done.result.status in (None, wire.OUT_OF_MEMORY) or "ptxas" in done.result.log:
             os._exit(1)
@@ -161,7 +183,8 @@ class Checkpoint:
         return self._explain(done.result.log, was_reached=False)
 
     def _explain(self, log: str, *, was_reached: bool) -> Declined:
-        if not (used := traps.sprung(log, self._swept)):
+        """Reads from the log of a prefix or a probe why it failed, and which parts must stay in the prefix."""
+        if not (used := traps.trapped_macros(log, self._swept)):
             reason = WhyPlain.BAD_PREFIX()
             if log.startswith(traps.PREFIX_NAME):
                 return Declined(reason, (wire.NAME,), self._cut)

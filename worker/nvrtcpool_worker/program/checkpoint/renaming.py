@@ -19,8 +19,8 @@ from ...common.paths import in_toolkit, tidy
 from ...common.reasons import WhyPlain
 from ...common.wire import BEFORE_NAME, NAME, NAME_LENGTH, Compile, Declined, Result, Trace, from_c, to_c
 
-# Each word spares most texts its pattern.
-_TELLS = (
+# Code that may behave differently under any other name. Each pattern is tried only on a text that has its word.
+_REVEALS_THE_NAME = (
     (b"__BASE", rb"__BASE(?:_?|_FILE\w*)\b"),
     (b"BASE_FILE", rb"\b_?BASE_FILE"),
     (BEFORE_NAME, BEFORE_NAME + rb"\d"),
@@ -30,10 +30,10 @@ _ANY_NAME = "/"
 _LINE_TABLES = {"ptx": b"\t.file\t", "cubin": b".nv_debug_ptx_txt"}  # ptxas can make its own, of the PTX
 
 
-def names_told(texts: Mapping[str, bytes], job: Compile | None = None) -> set[str]:
-    """The names, without their folders, under which the code in these files, and in the job, might compile otherwise.
+def sensitive_names(texts: Mapping[str, bytes], job: Compile | None = None) -> set[str]:
+    """Lists the source names, without folders, under which these files or the job might compile differently.
 
-    An include or a `__has_include` finds the source itself by its name. `__BASE_FILE__` tells any name, for which
+    An include or a `__has_include` finds the source itself by its name. `__BASE_FILE__` reveals any name, for which
     `_ANY_NAME` stands. The set also has each quoted operand of a `__has_include` whole, with its opening quote.
     """
     names, quoted = set(texts), set[str]()
@@ -43,34 +43,38 @@ def names_told(texts: Mapping[str, bytes], job: Compile | None = None) -> set[st
         names.update(probe[1:] for probe in scan.probes)
         quoted.update(probe for probe in scan.probes if probe[0] == '"')
         is_unknown = job and scan.unknowable and not in_toolkit(path, job.toolkit_dirs)
-        if is_unknown or any(word in text and re.search(form, text) for word, form in _TELLS):
+        if is_unknown or any(word in text and re.search(form, text) for word, form in _REVEALS_THE_NAME):
             return {_ANY_NAME}
     return quoted.union(map(os.path.basename, names))
 
 
-def obstacle(told: set[str], old: str, new: str) -> Declined | None:
-    if _ANY_NAME in told:
+def obstacle(sensitive: set[str], old: str, new: str) -> Declined | None:
+    """Declines a change from the `old` name to the `new` name, if the code is sensitive to either."""
+    if _ANY_NAME in sensitive:
         return Declined(WhyPlain.NAME_IN_CODE(), (NAME,))
-    if clash := told & {os.path.basename(old), os.path.basename(new)}:
+    if clash := sensitive & {os.path.basename(old), os.path.basename(new)}:
         return Declined(WhyPlain.NAME_INCLUDED(min(clash)))
     return None
 
 
-def folder_obstacle(told: set[str], old: str, job: Compile, trace: Trace) -> Declined | None:
-    """If the two sources lie in different folders, nothing that the job looked for may lie beside either."""
+def folder_obstacle(sensitive: set[str], old: str, job: Compile, trace: Trace) -> Declined | None:
+    """Declines a name in another folder, if a file that the job looked for lies beside either source."""
     if len(set(folders := [scanner.folder_of(old), scanner.folder_of(job.name)])) == 1:
         return None
-    starts = [os.path.join(tidy(each), "") for each in (folders[0], *search_path(parse(job.flags)), *job.toolkit_dirs)]
+    starts = [
+        os.path.join(tidy(folder), "") for folder in (folders[0], *search_path(parse(job.flags)), *job.toolkit_dirs)
+    ]
     included = {tidy(path) for depth, path in trace if not depth and path not in job.headers}
     spellings = {path.removeprefix(start) for path in included for start in starts}
-    for name in spellings.union(each[1:] for each in told if each.startswith('"')):
-        paths = (folder + each for folder in folders for each in scanner.file_names(name))
+    for name in spellings.union(operand[1:] for operand in sensitive if operand.startswith('"')):
+        paths = (folder + file_name for folder in folders for file_name in scanner.file_names(name))
         if not name.startswith("/") and any(map(os.path.lexists, paths)):
             return Declined(WhyPlain.NEIGHBOUR(name))
     return None
 
 
 def renamed(result: Result, old: str, new: str) -> Result | Declined:
+    """Replaces the `old` name with the `new` name in a result, or declines if that would not be exact."""
     if any(mark in result.outputs.get(kind, b"") for kind, mark in _LINE_TABLES.items()):
         return Declined(WhyPlain.NAME_IN_LINE_TABLES(), (NAME,))
     old_token, new_token = _token(old), _token(new)
@@ -94,5 +98,6 @@ def renamed(result: Result, old: str, new: str) -> Result | Declined:
 
 
 def _token(name: str) -> bytes:
+    """The form in which a source's name stands in the symbols with internal linkage."""
     word = re.sub(rb"\W", b"_", to_c(os.path.basename(name)))
     return b"%s%d_%s_" % (BEFORE_NAME, len(word), word)

@@ -27,9 +27,8 @@ from ...common.wire import MAX_FORKED_TEXT, Compile, from_c, to_c
 
 _ROOM = 2 * MAX_FORKED_TEXT
 _CLAIMED_SIZE = _ROOM + 0x5A17  # of a text that is not whole yet. Any rare number above a prefix's size would do
-_REFERENCES = (
-    2  # that a text has at the least: the program's and the front end's. A text that is being read has one more
-)
+# The fewest references that a text has: the program's and the front end's. A text that is being read has one more.
+_REFERENCES = 2
 
 # Offsets in bytes. A std::string begins with its address and its size, and a program begins with its source.
 _SIZE, _HEADER_TREE, _HEADER_COUNT = 8, 80, 104
@@ -43,12 +42,14 @@ _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, c_void_p, c_void_p)
 
 
 class UnknownLayout(OSError):
+    """NVRTC's memory is not laid out as expected, so its texts cannot be changed safely."""
+
     def __str__(self) -> str:
         return "this NVRTC holds its text in a way that is not known"
 
 
 def slots_for(expressions: Iterable[str]) -> dict[str, str]:
-    """The slot of each name expression. NVRTC takes them in the order of their bytes."""
+    """Gives each name expression a slot: a number that stands in for it. NVRTC orders expressions by their bytes."""
     return {expression: f"{number:09}" for number, expression in enumerate(sorted(set(expressions), key=to_c))}
 
 
@@ -70,7 +71,10 @@ class Texts:
 
     @contextmanager
     def guarding(self, program: int) -> Iterator[None]:
-        """Within this block, a compile of the program stops once. Raises OSError if that cannot be arranged."""
+        """Arranges that a compile of the program within this block stops once, where its known text ends.
+
+        `program` is the address of NVRTC's program. Raises OSError if the stop cannot be arranged.
+        """
         source, headers = self._stub.source, self._stub.headers
         tail_size, count = _word(program + _SIZE).value - len(source), _word(program + _HEADER_COUNT).value
         if not 0 < tail_size < 256 or count != len(headers):  # else no pointer may be followed
@@ -124,7 +128,7 @@ class Texts:
 
 @contextmanager
 def _redirected(string: int, known: bytes) -> Iterator[range]:
-    """Points the string at a copy of the known text, which an unreadable room follows."""
+    """Points the `std::string` at a copy of the known text, followed by unreadable memory. Yields the copy's range."""
     edge, fields = -(-len(known) // mmap.PAGESIZE) * mmap.PAGESIZE, _pair(string)
     with mmap.mmap(-1, edge + _ROOM, mmap.MAP_PRIVATE) as memory:
         memory[edge - len(known) : edge] = known

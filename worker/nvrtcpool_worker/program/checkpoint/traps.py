@@ -31,6 +31,8 @@ MARKS = OURS, str(_OUR_NUMBERS)[:6]  # by which a log shows that it quotes or nu
 
 
 class Split(NamedTuple):
+    """A job divided at a cut, into what a checkpoint compiles and what a fork adds."""
+
     stub: Compile
     opening: bytes  # what goes before the remainder: the swept macros, and a #line that undoes their lines
     remainder: bytes
@@ -40,11 +42,14 @@ class Split(NamedTuple):
 
 
 def split(job: Compile, cut: int, swept: Collection[str], line: int = 0) -> Split:
-    """`line` is the number that NVRTC gives the line after the stub, which a `#line` in it can make any number."""
+    """Divides a job at a cut, and puts a trap in the place of each swept macro.
+
+    `line` is the number that NVRTC gives the line after the stub, which a `#line` in the stub can make any number.
+    """
     shape, words = prefix.shape_of(job), []
     end, is_portable = shape.ends[: cut + 1][-1], NAME in swept and cut < shape.portable
-    moved = [each for each in shape.macros if each.name in swept and each.start < end]
-    moved = [each for each in moved if is_portable or not each.is_alias]
+    moved = [macro for macro in shape.macros if macro.name in swept and macro.start < end]
+    moved = [macro for macro in moved if is_portable or not macro.is_alias]
     edits = [macro.replaced(to_c(f" {_trap(macro.name)}")) for macro in moved]
     (text,) = prefix.pieces(job.source, [end], [*edits, *(shape.portable_edits if is_portable else ())])
     for flag in parse(job.flags):
@@ -69,12 +74,12 @@ def split(job: Compile, cut: int, swept: Collection[str], line: int = 0) -> Spli
     headers = [name for name in headers_of(job) if name == NAME_MAP or header_part(name) in swept]
     texts = text, job.name, job.headers | dict.fromkeys(headers, b""), tuple(slots_for(job.name_expressions).values())
     stub = Compile(*texts, tuple(words), job.toolkit_dirs, job.directory, track=True, verbatim=job.verbatim)
-    aliases = tuple(each for each in moved if each.is_alias)
+    aliases = tuple(macro for macro in moved if macro.is_alias)
     return Split(stub, opening, job.source[end:], headers, aliases, is_portable)
 
 
 def cut_for_macros(job: Compile, cut: int) -> int:
-    """The last cut up to this one that can take an opening: outside comments and parentheses."""
+    """Finds the last cut, up to this one, at which macros can be defined: outside comments and parentheses."""
     ends = prefix.shape_of(job).ends[: cut + 1]
     code = re.sub(rb"(?m)^[ \t]*#.*", lambda line: b" " * len(line[0]), scanner.blanked(job.source[: ends[-1]]))
     depths = accumulate(code.count(b"(", *piece) - code.count(b")", *piece) for piece in pairwise(ends))
@@ -82,11 +87,12 @@ def cut_for_macros(job: Compile, cut: int) -> int:
 
 
 def macros_in(swept: Iterable[str]) -> list[str]:
+    """The macros and aliases among the swept parts."""
     return sorted(filter(str.isidentifier, swept))
 
 
 def probe(macros: Iterable[str]) -> bytes:
-    """A remainder that ends the compile at once, but only if its first line is read as a directive.
+    """Makes the probe's remainder, which ends the compile at once, but only if its first line is read as a directive.
 
     It gives a further error for each trap that a header has replaced.
     """
@@ -102,50 +108,58 @@ def line_of_probe(log: str, swept: Collection[str]) -> int | None:
     """The number of the probe's first line, or None if the probe's log shows that an opening would not be exact."""
     end = re.search(rf"(?m)^.*\((\d+)\): catastrophic error.*{OURS}end", log)
     # NVRTC words its last line otherwise if there were ordinary errors too.
-    if end and re.search(r"(?m)^1 catastrophic error detected", log) and not sprung(log, swept):
+    if end and re.search(r"(?m)^1 catastrophic error detected", log) and not trapped_macros(log, swept):
         return int(end[1]) + 2 - probe(macros_in(swept)).count(b"\n")
     return None
 
 
-def sprung(log: str, swept: Collection[str]) -> dict[str, str]:
-    """The swept macros that the log shows to be used or redefined, each with the first file that does, if it says."""
+def trapped_macros(log: str, swept: Collection[str]) -> dict[str, str]:
+    """Finds the swept macros that the log shows to be used or redefined.
+
+    Each maps to the first file that does so, or to "" if the log does not say.
+    """
     uses = re.findall(rf'(?m)^(.+?)\(\d+\): .*(?:"{OURS}uses_|redefinition of macro ")(\w+)|{OURS}lost_(\w+)', log)
     first_files = {used or lost: file for file, used, lost in reversed(uses)}
     return {name: first_files[name] for _, used, lost in uses if (name := used or lost) in swept}
 
 
 def evident_uses(text: bytes, swept: Collection[str], *, in_conditionals: bool = False) -> list[str]:
-    """The swept macros that stand in a header's own code, by default outside every conditional but its guard.
+    """Finds the swept macros that a header plainly uses, without compiling it.
 
-    This only spares a checkpoint the parsing that would end in a trap.
+    By default it looks only outside every conditional but the header's guard. It may miss a use, since it only spares a
+    checkpoint the parsing that would end in a trap.
     """
     if not (mentioned := [name for name in swept if to_c(name) in text]):
         return []
     lines = list(scanner.directives(text + b"\n#\n"))
-    guarded = [each.name for each in lines[:2]] == [b"ifndef", b"define"] and lines[0].rest not in map(to_c, swept)
+    guarded = [directive.name for directive in lines[:2]] == [b"ifndef", b"define"] and lines[0].rest not in map(
+        to_c, swept
+    )
     code, depth = [], 0
     deepest = limit = len(lines) if in_conditionals else guarded
-    for each in lines:
-        code += [each.code] * (depth <= limit)
-        limit = deepest if each.depth <= limit else limit
-        code += [each.rest] * (each.depth <= limit and each.name in (b"if", b"undef"))
-        limit = min(limit, each.depth) if each[:2] == (b"if", b"0") else limit
-        depth = each.depth_after
+    for directive in lines:
+        code += [directive.code] if depth <= limit else []
+        limit = deepest if directive.depth <= limit else limit
+        code += [directive.rest] if directive.depth <= limit and directive.name in (b"if", b"undef") else []
+        limit = min(limit, directive.depth) if directive[:2] == (b"if", b"0") else limit
+        depth = directive.depth_after
     words = set(re.findall(rb"defined[\s(]*\w+|\w+", b"\n".join(code)))
     return [name for name in mentioned if to_c(name) in words]
 
 
 def tested_names(text: bytes) -> set[bytes]:
-    """The names of which the text may ask whether they are macros."""
+    """Finds the names that the text may test with `#ifdef`, `#ifndef` or `defined`."""
     test = rb"(?s)def(?:ined|(?<=ifdef)|(?<=ifndef))\b(?:[\s(]|/\*.*?\*/)*(?=(\w+))"
     return set(re.findall(test, scanner.spliced(text)))
 
 
 def _restored(swept: prefix.Macro) -> bytes:
+    """The lines of an opening that replace a trap with the job's real macro or alias."""
     name, value = to_c(swept.name), swept.value
     definition = prefix.refuse_macros(value) + value if swept.is_alias else b"#define %s %s" % (name, value)
     return b"#undef %s\n%s\n" % (name, definition)
 
 
 def _trap(name: str) -> str:
+    """The value of a swept macro in the stub. Expanding it is an error that names the macro."""
     return f"{OURS}same_{name}({OURS}open_{name})"

@@ -8,7 +8,7 @@ from ...common.reasons import WhyPlain
 from ...common.wire import Compile, Declined
 from ..attempt import attempt
 from ..nvrtc import Nvrtc
-from .cloning import Scout
+from .cloning import ReportingChild
 from .texts import Texts, UnknownLayout, headers_of, slots_for
 
 # Without a kernel that is no template, the symbols would hold the process's id.
@@ -22,28 +22,35 @@ _LOST = Declined(WhyPlain.CHECKPOINT_LOST("its trial gave no result"), transient
 
 
 def begin(nvrtc: Nvrtc) -> Callable[[], Declined | None]:
-    """Starts the trial: two children compile one job, plainly and as a fork. Returns what waits for the verdict."""
-    scouts = _compile_in_a_child(nvrtc, _JOB), _compile_in_a_child(nvrtc, _STUB)
-    return lambda: _LOST if "" in (reports := set(map(Scout.wait, scouts))) else _FAILED if len(reports) > 1 else None
+    """Starts the trial, in which two children compile one job, plainly and as a fork.
+
+    Returns a function that waits for both, and gives None if they agree, or else the reason to decline.
+    """
+    children = _compile_in_a_child(nvrtc, _JOB), _compile_in_a_child(nvrtc, _STUB)
+    return lambda: (
+        _LOST if "" in (reports := set(map(ReportingChild.wait, children))) else _FAILED if len(reports) > 1 else None
+    )
 
 
-def _compile_in_a_child(nvrtc: Nvrtc, job: Compile) -> Scout:
+def _compile_in_a_child(nvrtc: Nvrtc, job: Compile) -> ReportingChild:
+    """Starts a child that compiles the job and reports its outputs. The stub is stopped, forked and completed."""
+
     def stopped(_: str | None) -> None:
-        if not (fork := Scout()).is_child:
+        if not (fork := ReportingChild()).is_child:
             os._exit(len(fork.wait()))  # the fork goes on below, and reports in this child's place
         try:
             texts.fill(_REMAINDER, _JOB)
         except UnknownLayout as error:
-            scout.report(str(error))
+            child.report(str(error))
 
-    if (scout := Scout()).is_child:
+    if (child := ReportingChild()).is_child:
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the worker's capture is in use
             texts = Texts(job, job.headers, stopped)
             done = attempt(nvrtc, job, traced=False, within=texts.guarding if job is _STUB else nullcontext).result
-            scout.report(repr(job if done.status else (done.log, done.outputs, *done.lowered_names.values())))
+            child.report(repr(job if done.status else (done.log, done.outputs, *done.lowered_names.values())))
         except UnknownLayout as error:
-            scout.report(str(error))
+            child.report(str(error))
         finally:
             os._exit(0)
-    return scout
+    return child
