@@ -9,7 +9,7 @@ _NAME = re.compile(r"(?:(sm|compute)_?)?(\d{1,2})\.?(\d)([af]?)", re.ASCII)
 
 
 def normalise(arch: object) -> str:
-    """NVRTC's name for `arch`, or "native". Whether the library has it is for the library to say."""
+    """Spells an architecture as NVRTC does, or as "native". It does not check that the library supports it."""
     text = str(arch).strip().lower()
     if text == NATIVE:
         return text
@@ -22,7 +22,7 @@ def normalise(arch: object) -> str:
 
 
 def number(arch: str) -> int:
-    """90 for "sm_90a"."""
+    """The architecture's number: 90 for "sm_90a"."""
     return int(arch.partition("_")[2].rstrip("af"))
 
 

@@ -19,7 +19,10 @@ _OF_A_BAD_MANIFEST = EOFError, RuntimeError, LookupError, TypeError, ValueError,
 
 
 def zipped(members: Mapping[str, bytes], stored: Container[str] = ()) -> bytes:
-    """The members in `stored` are not compressed. No member has a date, so equal members give an equal file."""
+    """Makes a ZIP archive, in which the members in `stored` are not compressed.
+
+    No member has a date, so equal members give an equal file.
+    """
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in members.items():
@@ -55,6 +58,7 @@ def manifest_of(archive: zipfile.ZipFile, name: str, version: int, to_unpack: It
 
 
 def checked_text(value: object) -> str:
+    """Returns a name or a flag from a manifest. Raises ValueError unless it is a string without a NUL."""
     if not isinstance(value, str) or b"\0" in to_c(value):
         raise ValueError(f"{value!r:.60} stands where a name or a flag should")
     return value

@@ -35,7 +35,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int | None
 
 
 def is_shared() -> bool:
-    """Whether the cache is a team's."""
+    """Whether NVRTCPOOL_CACHE_SHARED says that several users share the cache. Raises ConfigError for a bad value."""
     text = os.environ.get("NVRTCPOOL_CACHE_SHARED") or "0"
     if (shared := TRUTH.get(text.strip().lower())) is None:
         raise ConfigError(f"NVRTCPOOL_CACHE_SHARED is {text!a}: it must be 1, 0 or unset")
@@ -51,7 +51,10 @@ def folder_mode() -> int:
 
 
 def trusted_folder(folder: Path) -> Path:
-    """Makes a folder of the cache if need be. Whoever can write there chooses the code that we run."""
+    """Makes a folder of the cache if need be, and checks it and its parent with `check_trusted`.
+
+    The check matters because whoever can write there chooses the code that we run.
+    """
     for level in (folder.parent, folder):
         level.mkdir(folder_mode() & ~stat.S_IWOTH, parents=True, exist_ok=True)
         check_trusted(level)

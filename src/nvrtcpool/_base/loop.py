@@ -83,7 +83,7 @@ class Loop:
         return self.request(command)
 
     def send(self, command: Callable[[Respond[T]], object], respond: Respond[T]) -> None:
-        """As `request`, but it does not wait."""
+        """Starts the loop and posts the command, without waiting. `respond` gets its response or its exception."""
 
         def run() -> None:
             try:
@@ -133,7 +133,7 @@ class Loop:
         return None
 
     def _finish(self) -> None:
-        """Runs last, however the loop has ended."""
+        """Cleans up, and answers whoever still waits. It runs last, however the loop has ended."""
         raise NotImplementedError
 
     def _failure(self, exception: BaseException) -> Error:
@@ -164,6 +164,7 @@ class Loop:
         self._timers.clear()
 
     def _wait(self, seconds: float | None) -> None:
+        """Sleeps until a command, a descriptor or a timer needs the thread, or for at most that many seconds."""
         if self._timers and (seconds is None or self._timers[0][0] - time.monotonic() < seconds):
             seconds = max(self._timers[0][0] - time.monotonic(), 0)
         if self._poller:

@@ -10,14 +10,14 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?(b?)", re.ASCII | re.IGN
 
 
 def whole_number(value: object, what: str, least: int, most: int | None = None) -> int:
-    """NumPy's integers are taken. `operator.index` would take a boolean too."""
+    """Checks that an argument is an integer within bounds. NumPy's integers are accepted, and booleans are not."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= (most or int(value)):
         raise ConfigError(f"{what} must be a whole number from {least}{f' to {most}' if most else ''}, not {value!r}")
     return int(value)
 
 
 def parse_size(size: object, what: str) -> int:
-    """Bytes from a number, or from text such as "4GiB", "4G" (the same) or "500MB" (decimal)."""
+    """Reads a size in bytes from a number, or from text such as "4GiB", "4G" (the same) or "500MB" (decimal)."""
     count = 0
     if isinstance(size, (int, float)) and not isinstance(size, bool) and math.isfinite(size):
         count = int(size)

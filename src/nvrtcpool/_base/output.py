@@ -55,6 +55,7 @@ class Output:
             self._is_published = True
 
     def _open_draft(self) -> BinaryIO:
+        """Opens the draft beside the file, or as a nameless temporary file if the file cannot be replaced."""
         try:
             old = self._path.lstat()
         except FileNotFoundError:
@@ -69,6 +70,7 @@ class Output:
         return draft
 
     def _copy_draft(self) -> None:
+        """Publishes by copying, where renaming is not possible. A failure leaves the file empty, and dated 1970."""
         with self._file as draft:
             draft.seek(0)
             self._file = self._path.open("wb")
@@ -85,7 +87,7 @@ class Output:
 
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:
-        """An error names the user's file, and never the draft."""
+        """Makes each OSError in the block name the user's file, and never the draft."""
         try:
             yield
         except OSError as error:
@@ -93,6 +95,6 @@ class Output:
 
 
 def write_output(path: str | os.PathLike[str], data: bytes) -> None:
-    """Writes a whole `Output`."""
+    """Writes a file that the user asked for, all at once, through an `Output`."""
     with Output(path) as output:
         output.write(data)

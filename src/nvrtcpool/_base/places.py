@@ -10,6 +10,8 @@ _Path = str | os.PathLike[str]
 
 
 class _Use(NamedTuple):
+    """A path that a command reads or writes, and what the file is to the command."""
+
     path: _Path
     what: str  # such as "a source"
 
@@ -48,7 +50,7 @@ class Places:
 
 
 def _identity(path: _Path) -> object:
-    """What all names of one file have in common, even before it exists. None unless it is a regular file."""
+    """Identifies a file, whichever name leads to it, even before it exists. None if it is there and is not regular."""
     try:
         info = os.stat(path)
     except OSError:
@@ -57,7 +59,10 @@ def _identity(path: _Path) -> object:
 
 
 def _use_of(file: object, uses: dict[object, _Use]) -> _Use | None:
-    """A file that has been replaced since may have left its inode's number to another file."""
+    """Looks up how the command uses a file.
+
+    A recorded use counts only if its path still leads there, since a replaced file's inode may go to another file.
+    """
     use = uses.get(file)
     return use if use and _identity(use.path) == file else None
 

@@ -8,14 +8,14 @@ V = TypeVar("V")
 
 
 def public(definition: V) -> V:
-    """Tracebacks and pickles then name the package, and not a private module that a later release may move."""
+    """Labels a definition as `nvrtcpool`'s, so that tracebacks and pickles name no private module, which may move."""
     definition.__module__ = "nvrtcpool"
     return definition
 
 
 @public
 class FrozenMap(Mapping[K, V]):
-    """`MappingProxyType` can be neither pickled nor hashed."""
+    """An immutable mapping. Unlike `MappingProxyType`, it can be pickled and hashed."""
 
     def __init__(self, items: Mapping[K, V] | Iterable[tuple[K, V]] = ()) -> None:
         self._items: dict[K, V] = dict(items)

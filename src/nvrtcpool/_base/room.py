@@ -26,7 +26,7 @@ def make_room() -> bool:
 
 
 def with_room(call: Callable[[], T]) -> T:
-    """Makes a call that needs descriptors or a thread, if need be after making room. A manager must not wait here."""
+    """Makes a call, and retries after making room if it lacks descriptors or a thread. No manager may wait here."""
     try:
         return call()
     except RuntimeError:  # how Python reports that a thread was refused

@@ -12,11 +12,11 @@ TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": 
 
 
 def decode(data: bytes, what: str) -> str:
-    """Lines end in LF. Bytes that are not UTF-8 become surrogates, which `for_nvrtc` turns back into them."""
+    """Decodes a text file, with LF line ends. Invalid UTF-8 becomes surrogates, which `for_nvrtc` turns back."""
     from json import detect_encoding  # UTF-8, UTF-16 or UTF-32, with or without a mark
 
     try:
-        return _clean(data.decode(detect_encoding(data), "surrogateescape"))
+        return _without_bom_and_cr(data.decode(detect_encoding(data), "surrogateescape"))
     except UnicodeDecodeError as error:
         raise ConfigError(
             f"{what} looks like {error.encoding} but is damaged ({error.reason}): save it again"
@@ -31,7 +31,7 @@ def macro_text(value: object) -> str:
 
 
 def for_nvrtc(text: str | bytes, what: str) -> bytes:
-    clean = decode(text, what) if isinstance(text, bytes) else _clean(text)
+    clean = decode(text, what) if isinstance(text, bytes) else _without_bom_and_cr(text)
     if (position := clean.find("\0")) >= 0:
         line = clean.count("\n", 0, position) + 1
         raise ConfigError(f"{what} has a NUL on line {line}, where NVRTC would silently stop reading: remove it")
@@ -41,7 +41,7 @@ def for_nvrtc(text: str | bytes, what: str) -> bytes:
         raise ConfigError(f"{what} is not valid Unicode: {error.reason} at character {error.start}") from None
 
 
-def _clean(text: str) -> str:
+def _without_bom_and_cr(text: str) -> str:
     text = text.removeprefix("\ufeff")
     if "\r" in text:
         text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
@@ -49,7 +49,7 @@ def _clean(text: str) -> str:
 
 
 def labelled(path: str, data: bytes) -> bytes:
-    """The text, with a first line that has NVRTC call it by `path`."""
+    """Puts a `#line` before the text, so that NVRTC calls it by `path`."""
     if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data  # it fails as it is, and should say why
     return b'#line 1 "%s"\n%s' % (os.fsencode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"'), data)

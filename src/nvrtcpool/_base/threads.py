@@ -34,7 +34,7 @@ def take(items: "queue.SimpleQueue[T]") -> T:
 
 
 def survive(call: Callable[[], object]) -> None:
-    """Makes a call that no job waits for, and logs what it raises, since the thread has other calls to make."""
+    """Makes a call that no job waits for, and logs any exception, so that the thread can go on to its other calls."""
     try:
         call()
     except BaseException:

@@ -33,6 +33,8 @@ _SPILLS = re.compile(r"entry function '(\S+)'|Function properties for (\S+)\n.*?
 @public
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
+    """The resources that one compiled kernel uses."""
+
     symbol: str
     registers: int  # a thread
     shared_bytes: int  # static, as ptxas reports it
@@ -51,6 +53,7 @@ class Kernel:
 
 
 def read_kernels(cubin: bytes, log: str) -> dict[str, Kernel]:
+    """Describes each kernel of a cubin, by its symbol. Spills are known only if ptxas has listed them in the log."""
     spills, entry = {}, ""
     for compiling, function, count in _SPILLS.findall(log):
         entry = compiling or entry
@@ -61,6 +64,7 @@ def read_kernels(cubin: bytes, log: str) -> dict[str, Kernel]:
 
 
 def read_constants(cubin: bytes) -> dict[str, bytes]:
+    """Reads the initial bytes of each `__constant__` variable, by its symbol."""
     with _reading(cubin) as elf:
         data = elf.data(_CONSTANTS)
         return {
@@ -72,6 +76,7 @@ def read_constants(cubin: bytes) -> dict[str, bytes]:
 
 @contextmanager
 def _reading(cubin: bytes) -> Iterator[Elf]:
+    """Parses a cubin, and turns any sign of damage within the block into a ConfigError."""
     try:
         yield Elf(cubin)
     except (ValueError, LookupError, struct.error) as error:
@@ -80,6 +85,7 @@ def _reading(cubin: bytes) -> Iterator[Elf]:
 
 
 def _kernels(elf: Elf, spills: dict[str, int]) -> Iterator[Kernel]:
+    """Yields each entry function of the cubin, with the figures from its attributes and sections."""
     figures: dict[tuple[int, int], int] = {}
     for attribute, value in _attributes(elf.data(".nv.info")):
         if attribute in (_REGCOUNT, _FRAME_SIZE, _MIN_STACK_SIZE):
@@ -95,7 +101,11 @@ def _kernels(elf: Elf, spills: dict[str, int]) -> Iterator[Kernel]:
         if elf.sm >= 90 and not elf.relocatable:
             shared = max(shared - _RESERVED_SHARED, 0)
         stack = figures.get((_MIN_STACK_SIZE, index), _UNKNOWN)
-        bounds = [math.prod(struct.unpack("<3I", own[each])) for each in (_MAX_THREADS, _REQNTID) if each in own]
+        bounds = [
+            math.prod(struct.unpack("<3I", own[attribute]))
+            for attribute in (_MAX_THREADS, _REQNTID)
+            if attribute in own
+        ]
         yield Kernel(
             symbol=symbol.name,
             registers=registers,
@@ -111,17 +121,24 @@ def _kernels(elf: Elf, spills: dict[str, int]) -> Iterator[Kernel]:
 
 
 def _spills(elf: Elf, kernel: str, spills: dict[str, int]) -> int | None:
+    """Adds up the spilled bytes of a kernel and of all the functions that it calls.
+
+    None if the log lacks the kernel.
+    """
     if kernel not in spills:
         return None
     reached = [kernel]
     for name in reached:  # which grows as we go
         callees = (symbol.name for _, _, symbol, _ in elf.relocations(f".text.{name}"))
-        reached += (each for each in dict.fromkeys(callees) if each not in reached and f".text.{each}" in elf.sections)
+        reached += (
+            callee for callee in dict.fromkeys(callees) if callee not in reached and f".text.{callee}" in elf.sections
+        )
     copies = (symbol.name for symbol in elf.symbols if symbol.name.startswith(f"${kernel}$"))
     return sum(spills.get(name, 0) for name in (*reached, *copies))
 
 
 def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yields the number and the value of each attribute in an .nv.info section."""
     position = 0
     while position < len(data):
         form, attribute, size = struct.unpack_from("<BBH", data, position)

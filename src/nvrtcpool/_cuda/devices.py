@@ -36,22 +36,28 @@ _TIMEOUT_SECONDS = 120
 
 
 class Gpu(NamedTuple):
+    """One visible GPU."""
+
     name: str
     arch: str
     sm_count: int
 
 
 class Driver(NamedTuple):
+    """What the CUDA driver reports. Without a driver, `version` is None."""
+
     version: tuple[int, int] | None
     gpus: tuple[Gpu, ...]
     problem: str  # why there are no GPUs, if there are none
 
 
 def driver() -> Driver:
+    """Describes the driver and its GPUs. The answer is cached for each choice and order of visible devices."""
     return _probe(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
 
 
 def gpu(index: int) -> Gpu:
+    """The visible GPU with this index. Raises ConfigError if there is none."""
     found = driver()
     if not found.gpus:
         raise ConfigError(
@@ -65,6 +71,7 @@ def gpu(index: int) -> Gpu:
 
 @cache
 def _probe(_visible: str | None, _order: str | None) -> Driver:
+    """Runs `_PROBE` in a child process. The arguments are only the key under which the answer is cached."""
     import json
     import subprocess
 
@@ -89,4 +96,4 @@ def _probe(_visible: str | None, _order: str | None) -> Driver:
             f"that is not Python, set NVRTCPOOL_PYTHON"
         ) from None
     version = (found["version"] // 1000, found["version"] % 1000 // 10) if found["version"] else None
-    return Driver(version=version, gpus=tuple(Gpu(**each) for each in found["gpus"]), problem=found["problem"])
+    return Driver(version=version, gpus=tuple(Gpu(**fields) for fields in found["gpus"]), problem=found["problem"])

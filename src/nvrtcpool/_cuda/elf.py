@@ -14,6 +14,8 @@ _SYMBOL_TABLE, _NO_BITS = 2, 8
 
 @dataclass(frozen=True, kw_only=True)
 class Section:
+    """One section of an ELF file. If it takes no room in the file, it has a size but no data."""
+
     name: str
     flags: int
     size: int
@@ -22,6 +24,8 @@ class Section:
 
 @dataclass(frozen=True, kw_only=True)
 class Symbol:
+    """One entry of the symbol table. Its `section` is None if no section of this file defines it."""
+
     name: str
     other: int
     section: Section | None
@@ -30,6 +34,8 @@ class Symbol:
 
 
 class Elf:
+    """A cubin's sections and symbols. A section that is missing reads as empty."""
+
     def __init__(self, image: bytes) -> None:
         if not image.startswith(b"\x7fELF\x02\x01"):
             raise ValueError("it is not a 64-bit ELF file")

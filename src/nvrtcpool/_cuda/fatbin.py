@@ -12,12 +12,15 @@ _INSTALL = "nvidia-nvfatbin (CUDA 12: nvidia-nvfatbin-cu12) and a recent cuda-bi
 
 
 class Code(NamedTuple):
+    """One compiled output to put in a fatbin."""
+
     kind: str  # "cubin", "ptx" or "ltoir"
     arch: str
     data: bytes
 
 
 def library() -> Any:
+    """Loads the bindings for nvFatbin. Raises ToolUnavailable if they or the library are missing."""
     try:
         from cuda.bindings import nvfatbin
 
@@ -51,7 +54,7 @@ def fatbin(codes: Iterable[Code], name: str, given: Sequence[flags.Flag]) -> byt
 
 
 def _for_linker(given: Sequence[flags.Flag]) -> Iterator[str]:
-    """What nvcc records beside LTO IR, in its words and its order. A linker makes the machine code by them."""
+    """Yields the flags to record beside LTO IR, in nvcc's words and order. A linker makes the machine code by them."""
     last = {flag.name: flag.value for flag in given}
     if "maxrregcount" in last:
         yield f"-maxreg {last['maxrregcount']}"

@@ -16,6 +16,8 @@ _REGISTER_UNIT = 256  # a warp's registers are allocated in multiples of this
 
 @dataclass(frozen=True)
 class Multiprocessor:
+    """The most that one multiprocessor holds at once, and the suffixes that its architecture's name may have."""
+
     generation: str
     shared_kib: int
     threads: int
@@ -54,6 +56,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 def registers_per_warp(registers: int) -> int:
+    """The registers that are allocated to a warp whose threads each use this many."""
     return round_up(max(registers, 1) * WARP, _REGISTER_UNIT)
 
 

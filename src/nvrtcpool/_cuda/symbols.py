@@ -7,7 +7,7 @@ from .._base.records import FrozenMap, V
 
 
 class ByName(FrozenMap[str, V]):
-    """Its keys are symbols and name expressions. It also finds a plain name, with or without namespaces."""
+    """Kernels or constants by symbol or name expression. It also finds a plain name, with or without namespaces."""
 
     def __init__(self, kind: str, by_symbol: Mapping[str, V], lowered_names: Mapping[str, str]) -> None:
         expressions = {name: symbol for name, symbol in lowered_names.items() if symbol in by_symbol}
@@ -28,6 +28,7 @@ class ByName(FrozenMap[str, V]):
         return dict, (self._items,)
 
     def _described(self, symbol: str) -> str:
+        """A symbol as an error message lists it: by its name in the source, and then the symbol if that differs."""
         expressions = (name for name, lowered in self._expressions.items() if lowered == symbol != name)
         name = next(expressions, plain_name(symbol))
         return name if name == symbol else f"{name} ({symbol})"
@@ -44,18 +45,21 @@ def _named(name: str, symbols: Iterable[str]) -> list[str]:
     outer = "" if name.startswith("::") else "(?:.+::)?"
     names = {symbol: plain_name(symbol) for symbol in symbols}
     for pattern in whole, f"{outer}{whole}|{with_gaps}", outer + with_gaps:
-        if found := [symbol for symbol, each in names.items() if re.fullmatch(pattern, each)]:
+        if found := [symbol for symbol, plain in names.items() if re.fullmatch(pattern, plain)]:
             return found
     return []
 
 
 def first_kernel(ptx: bytes) -> str:
-    """Its symbol, or nothing."""
+    """The symbol of the first kernel in the PTX, or "" if it has none."""
     return found[1].decode() if (found := re.search(rb"\.entry ([\w$]+)", ptx)) else ""
 
 
 def plain_name(symbol: str) -> str:
-    """`ns::axpy` for `_ZN2ns4axpyIfEEvPT_`. Nothing but namespaces precedes a kernel's name, or a variable's."""
+    """Demangles a symbol's name and namespaces, without templates or parameters: `ns::axpy` for `_ZN2ns4axpyIfEEvPT_`.
+
+    That is simple, because nothing but namespaces precedes a kernel's name, or a variable's.
+    """
     if not (start := re.search(r"^(?:__nv_static_\w+?_)?_Z(N?)", symbol)):
         return symbol
     parts: list[str] = []

@@ -44,7 +44,7 @@ class Library(NamedTuple):
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        """What a worker is told of it."""
+        """The command-line arguments that tell a worker to load this library."""
         return self.path, self.builtins, *chain.from_iterable(self.variables)
 
     @property
@@ -73,7 +73,7 @@ class Toolkit(NamedTuple):
         )
 
     def linker(self) -> str:
-        """The nvJitLink that came with this NVRTC, else any. An older nvJitLink cannot read NVRTC's LTO IR."""
+        """Finds nvJitLink, preferably this NVRTC's own, since an older nvJitLink cannot read NVRTC's LTO IR."""
         beside = Path(self.library).parent
         folders = [beside, beside.parent.parent / "nvjitlink/lib", *(folder for folder, _ in _library_folders())]
         for folder in folders:
@@ -85,7 +85,7 @@ class Toolkit(NamedTuple):
         return (*self.include_dirs, STD_HEADERS) if std_headers else self.include_dirs
 
     def device_runtime(self) -> str:
-        """The archive that lets a kernel launch a kernel, or nothing."""
+        """Finds the device runtime's archive, which lets a kernel launch a kernel. Returns "" if there is none."""
         beside = Path(self.library).parent
         homes = (Path(folder).parent / name for folder in self.include_dirs for name in ("lib", "lib64"))
         return next(
@@ -125,6 +125,7 @@ def missing_headers(folders: Iterable[str | Path]) -> list[str]:
 
 
 def find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
+    """Finds libnvrtc, and says how it was found. Raises NvrtcUnavailable."""
     for given, reason in ((nvrtc, "the nvrtc argument"), (os.environ.get("NVRTC_PATH") or None, "NVRTC_PATH")):
         if given is not None:
             if not os.path.isfile(path := absolute(given)):
@@ -143,6 +144,7 @@ def find_library(nvrtc: str | os.PathLike[str] | None) -> tuple[Path, str]:
 
 
 def _library_folders() -> Iterator[tuple[Path, str]]:
+    """Yields the folders to search for NVIDIA's libraries, the preferred first, each with why it is searched."""
     for entry in sys.path:
         if os.path.isabs(entry) and os.path.isdir(wheels := Path(entry, "nvidia")):
             for folder in (*_matching(wheels, "cu[0-9]"), wheels / "cuda_nvrtc", wheels / "nvjitlink"):
@@ -170,8 +172,9 @@ def named_toolkits() -> list[tuple[Path, str]]:
 
 
 def _find_headers(library: Path) -> tuple[tuple[str, ...], str]:
+    """Chooses the folders of CUDA's headers for this NVRTC, and says why."""
     found = (
-        ([each for folder in folders for each in (folder, folder / "cccl") if os.path.isdir(each)], reason)
+        ([path for folder in folders for path in (folder, folder / "cccl") if os.path.isdir(path)], reason)
         for folders, reason in _header_folders(library)
         if os.path.isfile(folders[0] / "cuda_fp16.h")
     )

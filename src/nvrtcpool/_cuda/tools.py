@@ -34,6 +34,7 @@ def disassemble(cubin: bytes) -> str:
 
 
 def run(tool: str, *arguments: str, folder: str | None = None) -> str:
+    """Runs ptxas or nvdisasm, and returns its output. Raises ToolUnavailable if it is missing, fails or hangs."""
     path, said = find_tool(tool), ""
     try:
         done = subprocess.run(
@@ -76,6 +77,7 @@ def _executable(name: str, folders: Iterable[Path]) -> str | None:
 
 
 def _ask_pathfinder(name: str) -> str | None:
+    """Looks for a tool with NVIDIA's `cuda.pathfinder`."""
     from cuda.pathfinder import find_nvidia_binary_utility  # 70 ms, which is why NVRTC itself is found without it
 
     found: str | None = find_nvidia_binary_utility(name)
