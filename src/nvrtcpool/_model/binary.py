@@ -18,7 +18,7 @@ OUTPUTS = ("cubin", "ptx", "ltoir", "optixir", "tileir")
 @public
 @dataclass(frozen=True, kw_only=True)
 class Binary:
-    """Each output is as NVRTC made it (PTX without its final NUL), or None.
+    """The result of a compile or a link. Each output is as NVRTC made it (PTX without its final NUL), or None.
 
     A hit keeps the compile's `seconds`, `method`, `explanation` and `fallback`.
     """
@@ -41,10 +41,10 @@ class Binary:
     _flags: tuple[str, ...] | None = field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return _lasting(vars(self))
+        return _pickled_fields(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_lasting(state))  # the first release pickled the kernels that it had read, too
+        vars(self).update(_pickled_fields(state))  # the first release pickled the kernels that it had read, too
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:
@@ -81,7 +81,7 @@ class Binary:
         raise ConfigError("there is neither a cubin nor PTX to disassemble: link LTO IR first, with Pool.link")
 
     def to_object_code(self) -> Any:
-        """A `cuda.core.ObjectCode`, whose `get_kernel` takes name expressions too."""
+        """Wraps the binary in a `cuda.core.ObjectCode`, whose `get_kernel` takes name expressions too."""
         try:
             from cuda.core import ObjectCode
         except ImportError as error:
@@ -94,6 +94,6 @@ class Binary:
         raise ConfigError("cuda.core takes a cubin, PTX or LTO IR, and this binary has none of them")
 
 
-def _lasting(state: Mapping[str, Any]) -> dict[str, Any]:
-    """What a pickle keeps. The rest is of this machine, or can be read from the cubin again."""
+def _pickled_fields(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Picks the fields that a pickle keeps. The rest is of this machine, or can be read from the cubin again."""
     return {name: value for name, value in state.items() if name == "_flags" or not name.startswith("_")}

@@ -33,7 +33,7 @@ class CompileError(Error):
         return f"{self.args[0]}\n{self.log}".rstrip()
 
     def __setstate__(self, state: dict[str, Any] | None) -> None:
-        """The first release had another name for the reproducer."""
+        """Restores a pickled error, also from the first release, which had another name for the reproducer."""
         for name, value in (state or {}).items():
             setattr(self, "_reproducer" if name == "_evidence" else name, value)
 
@@ -82,10 +82,10 @@ _STATUSES: dict[type, Status] = {CompilerCrash: "crash", CompileTimeout: "timeou
 
 
 def status_of(error: BaseException | None) -> Status:
-    """The word for an outcome in reports and in JSON."""
+    """Names an outcome with the word that reports and JSON use for it."""
     return "ok" if error is None else _STATUSES.get(type(error), "error")
 
 
 def diagnostics(log: str, severity: str = "error|fatal") -> list[str]:
-    """The words of each message in a compile's log, without their file and line."""
+    """Extracts the text of each message of this severity from a compile's log, without its file and line."""
     return re.findall(rf"(?:{severity})(?: #[\w-]+)?\s*: (.+)", log)

@@ -22,7 +22,7 @@ DEFAULT_NAME = "kernel.cu"
 
 
 class ProgramOptions(Protocol):
-    """`cuda.core.ProgramOptions`, which takes half a second to import."""
+    """Stands in for `cuda.core.ProgramOptions` in annotations, since that takes half a second to import."""
 
     def as_bytes(self, backend: Any) -> list[bytes]: ...
 
@@ -93,7 +93,7 @@ class Job:
 
     @classmethod
     def from_file(cls, path: StrPath, **fields: Unpack[JobFields]) -> Job:
-        """Reads a source in any common encoding. Quoted includes are found beside it."""
+        """Makes a job from a source file in any common encoding. Quoted includes are found beside the file."""
         path = _path(path, "path")
         try:
             with open(path, "rb") as file:
@@ -111,7 +111,7 @@ class Job:
 
 
 def as_job(source_or_job: str | bytes | Job, fields: Mapping[str, Any]) -> Job:
-    """The job that a pool's method was given: a source with its fields, or a job with some fields replaced."""
+    """Makes a job of what a pool's method was given: a source with its fields, or a job with fields to replace."""
     if unknown := fields.keys() - _FIELDS:
         raise ConfigError(f"a job has no field {min(unknown)!r}; it has {', '.join(_FIELDS)}")
     if isinstance(source_or_job, Job):
@@ -123,7 +123,7 @@ _FIELDS = ("source", *JobFields.__annotations__)
 
 
 def checked_options(options: Any) -> AnyOptions:
-    """Options of any kind, with a sequence of flags made a tuple. Raises ConfigError."""
+    """Checks options of any kind, and turns a sequence of flags into a tuple. Raises ConfigError."""
     if not isinstance(options, (tuple, list)):
         from .options import Options
 

@@ -50,6 +50,7 @@ def _ofast_level(value: Any) -> object:
 
 
 def _block(value: Any) -> int | tuple[int, ...]:
+    """Checks the size of a block: a number of threads, or the sizes along up to three axes."""
     if not isinstance(value, (tuple, list)):
         return int(_between(1, 1024)(value))
     sizes = tuple(map(_between(1, 1024), value))
@@ -59,6 +60,7 @@ def _block(value: Any) -> int | tuple[int, ...]:
 
 
 def _symbols(value: Any) -> str | tuple[str, ...]:
+    """Checks a kernel's symbol, or a sequence of symbols."""
     names = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if not names or not all(isinstance(name, str) and re.fullmatch(r"[\w$,]+", name) for name in names):
         raise ValueError("a kernel's symbol, or a sequence of them")
@@ -79,11 +81,15 @@ def _log_level(value: Any) -> int:
 
 
 def _field(check: Check, flag: str | None = None) -> Any:
-    """In `flag`, NAME is the field's name with dashes and {} its value. A flag without {} is a switch."""
+    """Declares an option, with the check for its value and the template for its flag.
+
+    In `flag`, NAME is the field's name with dashes and {} its value. A flag without {} is a switch.
+    """
     return dataclasses.field(default=None, metadata={"check": check, "flag": flag})
 
 
 def _ptxas(check: Check | None = None) -> Any:
+    """Declares an option that is passed on to ptxas. Without a `check`, it is a switch."""
     return _field(check or _boolean, f"{TO_PTXAS}--NAME" + ("={}" if check else ""))
 
 
@@ -186,7 +192,7 @@ class Options:
         return f"Options({', '.join(given)})"
 
     def flags(self) -> list[str]:
-        """NVRTC's arguments. An architecture of "native" is left for the pool to fill in."""
+        """Spells the options as NVRTC's flags. An architecture of "native" is left for the pool to fill in."""
         flags = [f"--gpu-architecture={self.arch}"] if self.arch not in (None, NATIVE) else []
         for name in FIELDS:
             value = getattr(self, name)
@@ -221,6 +227,7 @@ def is_boolean(name: str) -> bool:
 
 
 def spell_field(name: str, value: Any) -> list[str]:
+    """The flags that give one field of `Options` this value. Some fields and values need none."""
     template: str | None = FIELDS[name].metadata["flag"]
     if value is None:
         return []

@@ -22,6 +22,7 @@ _REPEATABLE = ("extra", "entry")
 
 
 def read_fields(text: str) -> dict[str, Any]:
+    """Parses the text form into keyword arguments for `Options`. Raises ConfigError."""
     if not isinstance(text, str):
         raise ConfigError(f"the options must be text such as 'capability=sm_90,maxnreg=32', not {text!r}")
     fields: dict[str, Any] = {}
@@ -49,6 +50,7 @@ def read_fields(text: str) -> dict[str, Any]:
 
 
 def _field_name(key: str) -> str:
+    """The field that a key names. Raises ConfigError, with the nearest known key, if there is none."""
     name = key.lstrip("-").replace("-", "_").lower()
     known = [*FIELDS, *_ALIASES, _DEBUG, _DEFAULT_DEVICE]
     if name not in known:
@@ -58,6 +60,7 @@ def _field_name(key: str) -> str:
 
 
 def _value(name: str, key: str, written: str | None) -> object:
+    """Converts a field's value from text. `written` is None for a key without an equals sign."""
     if name in (_DEBUG, _DEFAULT_DEVICE) or is_boolean(name):
         if written is not None and written.lower() not in TRUTH:
             raise ConfigError(f"{key} must be true or false, not {written!r}")

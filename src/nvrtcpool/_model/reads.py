@@ -4,7 +4,7 @@ from .outcomes import Outcome
 
 
 def headers_read(outcome: Outcome) -> tuple[str, ...]:
-    """The user's headers, as far as they are known. For a failure, all that was read before it."""
+    """Lists the user's headers that a job read, as far as they are known. A failed job may have read only some."""
     if outcome.binary:
         return outcome.binary._headers or ()
     return getattr(getattr(outcome.error, "_reproducer", None), "read", None) or ()

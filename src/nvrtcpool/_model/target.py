@@ -46,7 +46,7 @@ _TENSOR_CORES = (
 @public
 @dataclass(frozen=True, kw_only=True)
 class TensorCore:
-    """The shape is (m, n, k), and the types have their names in PTX."""
+    """One matrix multiplication that a warp can run. The shape is (m, n, k), and the types have their names in PTX."""
 
     shape: tuple[int, int, int]
     input_type: str
@@ -56,6 +56,8 @@ class TensorCore:
 @public
 @dataclass(frozen=True, kw_only=True)
 class Occupancy:
+    """How many blocks of a kernel one multiprocessor runs at once, and which resource sets that number."""
+
     blocks_per_sm: int
     fraction: float  # of the multiprocessor's warps
     limited_by: Limit
@@ -64,6 +66,8 @@ class Occupancy:
 @public
 @dataclass(frozen=True, kw_only=True)
 class Target:
+    """The limits and features of one architecture, against which a kernel or a launch can be checked."""
+
     arch: str
     generation: str
     shared_max: int  # static bytes a block
@@ -77,7 +81,10 @@ class Target:
 
     @classmethod
     def of(cls, arch: str | int | Options, sm_count: int | None = None, allow_tf32: bool = True) -> Target:
-        """`Options` give their `arch` and `sm_count`."""
+        """Describes an architecture.
+
+        If `arch` is an `Options`, it gives the architecture and the default `sm_count`.
+        """
         if isinstance(arch, Options):
             sm_count = arch.sm_count if sm_count is None else sm_count
             arch = arch.arch or NATIVE
@@ -116,7 +123,10 @@ class Target:
         return cls.of(gpu.arch, gpu.sm_count)
 
     def occupancy(self, kernel: Kernel, threads: int | Sequence[int], dynamic_shared: int = 0) -> Occupancy:
-        """As CUDA's occupancy calculator has it, for a kernel that has opted in to the shared memory that it needs."""
+        """Computes how many blocks of this size fit on a multiprocessor, as CUDA's occupancy calculator does.
+
+        It assumes that the kernel has opted in to the shared memory that it needs.
+        """
         number = arch_number(self.arch)
         sm = hardware.MULTIPROCESSORS[number]
         threads = math.prod(whole_number(size, "threads", 1) for size in _axes(threads, "threads"))
@@ -146,7 +156,7 @@ class Target:
     def violations(
         self, kernel: Kernel, grid: int | Sequence[int], block: int | Sequence[int], dynamic_shared: int = 0
     ) -> list[str]:
-        """Why a launch would fail; empty if it would not.
+        """Lists the reasons why a launch with these sizes would fail. The list is empty if it would not.
 
         Shared memory above `shared_max` still needs its opt-in, and so does a cluster of over 8 blocks.
         """
@@ -181,10 +191,12 @@ def known_architectures() -> list[str]:
 
 
 def _reserved_shared(number: int) -> int:
+    """The bytes of shared memory that the driver takes for each block on this architecture."""
     return 1024 if number >= 80 else 0
 
 
 def _axes(sizes: Any, what: str) -> tuple[int, ...]:
+    """Checks the size of a grid or a block, and returns it as one to three numbers."""
     axes = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
     if not 1 <= len(axes) <= 3 or not all(isinstance(size, Integral) for size in axes):
         raise ConfigError(f"{what} must be a whole number, or up to three of them, not {sizes!r}")

@@ -41,18 +41,21 @@ def _with_relative_includes(headers: tuple[tuple[str, bytes], ...]) -> dict[str,
 
 
 def with_kept_sources(request: Compile, folder: str) -> Compile:
-    """Writes each text that is not a file below `folder`, named by its contents. NVRTC then records that path."""
+    """Saves the job's in-memory texts as files below `folder`, and labels each so that a debugger finds its file.
+
+    Each file lies in a subfolder that is named by its contents. A source that is already on disk is left as it is.
+    """
     root = absolute(folder)
 
     def keep(name: str, text: bytes) -> bytes:
         path = root / digest_of(pack(text)).hex()[:16] / (os.path.basename(name).strip(".") or "kernel.cu")
-        if not _holds(path, text):
+        if not _file_has_text(path, text):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, text, 0o666)
         return labelled(str(path), text)
 
     try:
-        is_file = _holds(Path(request.directory, request.name), request.source)
+        is_file = _file_has_text(Path(request.directory, request.name), request.source)
         source = request.source if is_file else keep(request.name, request.source)
         return request._replace(
             source=source, headers={name: keep(name, text) for name, text in request.headers.items()}
@@ -63,7 +66,8 @@ def with_kept_sources(request: Compile, folder: str) -> Compile:
         ) from None
 
 
-def _holds(path: Path, text: bytes) -> bool:
+def _file_has_text(path: Path, text: bytes) -> bool:
+    """Whether the file exists and has this text, apart from CRLF line ends."""
     with suppress(OSError):
         return path.is_file() and path.read_bytes().replace(b"\r\n", b"\n") == text
     return False

@@ -29,6 +29,7 @@ _PTX = re.compile(rb"^[ \t]*\.version\s+\d", re.MULTILINE)
 
 
 def checked_inputs(inputs: Iterable[LinkInput]) -> list[LinkInput]:
+    """Lists the inputs of a link. Raises ConfigError unless they are a sequence of at least one input."""
     if (
         isinstance(inputs, (Binary, bytes, str, os.PathLike))
         or not isinstance(inputs, Iterable)
@@ -39,7 +40,8 @@ def checked_inputs(inputs: Iterable[LinkInput]) -> list[LinkInput]:
 
 
 def resolve_link(resolver: Resolver, items: list[LinkInput], arch: object, options: AnyOptions) -> ResolvedJob:
-    parts = tuple(_part(item, index) for index, item in enumerate(items))
+    """Turns the arguments of `link` into a job for a worker. Raises ConfigError or ToolUnavailable."""
+    parts = tuple(_kind_and_bytes(item, index) for index, item in enumerate(items))
     if sum(len(data) for _, data in parts) > MAX_TEXT_BYTES:
         raise ConfigError(f"the inputs of the link are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
 
@@ -65,7 +67,8 @@ def resolve_link(resolver: Resolver, items: list[LinkInput], arch: object, optio
     return resolver.complete(request, target, settings)
 
 
-def _part(item: Any, index: int) -> tuple[str, bytes]:
+def _kind_and_bytes(item: Any, index: int) -> tuple[str, bytes]:
+    """Reads one input of a link, and tells its kind from its contents. Raises ConfigError."""
     if isinstance(item, Binary):
         # A finished cubin cannot be linked again, so its PTX stands in.
         relocatable = item.cubin if item.cubin and item.cubin[16:18] == _RELOCATABLE else None

@@ -32,7 +32,7 @@ Choices = list[tuple[Input, list[Flag]]]  # each input's flags for one setting
 
 
 def linker_flags(merged: list[Flag], options: Given, inputs: Sequence[Input]) -> list[str]:
-    """The words for nvJitLink. `merged` is the link's own `options` with its pool's. Raises ConfigError."""
+    """Chooses the flags for nvJitLink. `merged` is the link's own `options` with its pool's. Raises ConfigError."""
     own = parse_options(options)
     settled = {flag.setting for flag in _spelled_out([*own, *switched_off(options)])} | overrides().keys()
     unfinished = [item for item in inputs if item.kind != "cubin"]
@@ -54,7 +54,7 @@ def _agreed(inputs: list[Input], settled: Container[str]) -> Iterator[Flag]:
     conflicts = []
     for name in (name for name in dict.fromkeys(name for known in settings for name in known) if name not in settled):
         choices = [(item, known.get(name, [])) for item, known in zip(inputs, settings, strict=True)]
-        voters = _those_that_matter(choices) if _disagree(choices) else choices
+        voters = _affected_inputs(choices) if _disagree(choices) else choices
         if _disagree(voters):
             conflicts.append(_describe(name, voters))
         yield from next((flags for _, flags in voters if flags), ())
@@ -65,8 +65,8 @@ def _agreed(inputs: list[Input], settled: Container[str]) -> Iterator[Flag]:
         )
 
 
-def _those_that_matter(choices: Choices) -> Choices:
-    """Of inputs that disagree on a setting, those whose code depends on the link's choice."""
+def _affected_inputs(choices: Choices) -> Choices:
+    """Narrows inputs that disagree on a setting to those whose code depends on the link's choice."""
     facts = [flag.facts for _, flags in choices for flag in flags]
     if all(fact.optional for fact in facts):
         return []
@@ -87,24 +87,28 @@ def _disagree(choices: Choices) -> bool:
 
 
 def _meaning(flags: list[Flag]) -> frozenset[tuple[str, str]]:
-    """Equal for two spellings of one choice, and for a default that is or is not spelled out."""
+    """Reduces flags to a value that is equal for two spellings of one choice, and for a default that is spelled out."""
     return frozenset((flag.name.removeprefix("ptxas:"), flag.value) for flag in flags) - _DEFAULTS
 
 
 def _describe(name: str, choices: Choices) -> str:
+    """Says for an error message which inputs disagree on a setting, and how."""
     firsts = {_meaning(flags): (item.number, " ".join(spell(flags))) for item, flags in reversed(choices)}
     said = (f"input {number} has {words or 'the default'}" for number, words in sorted(firsts.values()))
     return f"for {name.removeprefix('ptxas:')}, {' and '.join(said)}"
 
 
 def _spelled_out(flags: list[Flag]) -> list[Flag]:
-    """With lists for ptxas opened, and with the flags that fast math implies. Any other flag overrules those."""
+    """Splits the lists for ptxas into single flags, and adds the flags that fast math implies.
+
+    The implied flags come first, so any other flag overrules them.
+    """
     implied = _FAST_MATH if any(flag.name == "use_fast_math" for flag in flags) else []
     return [*implied, *(item for flag in flags for item in without_lists(flag))]
 
 
 def _translate(flag: Flag) -> list[str]:
-    """The flag in nvJitLink's words. Empty if it speaks of C++, which a link never sees."""
+    """Spells a flag as nvJitLink takes it. The list is empty for a flag about C++, which a link never sees."""
     if flag.facts.link:
         digits = {"true": "1", "false": "0"} if flag.facts.value == "bool" else {}
         return [flag.facts.link.format(digits.get(flag.value, flag.value))]

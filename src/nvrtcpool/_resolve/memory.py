@@ -35,7 +35,7 @@ class MemoryLimit(NamedTuple):
     def offenders(
         self, usage: Mapping[W, tuple[int, int]], expendable: Sequence[W], counted_twice: Callable[[int], int]
     ) -> Iterator[tuple[W, str]]:
-        """The workers to kill, and why, given each worker's resident and anonymous bytes.
+        """Yields the workers to kill, each with the reason, given every worker's resident and anonymous bytes.
 
         A speed-up must not be what brings a job to the common limit, so the `expendable` go first.
         """

@@ -44,12 +44,12 @@ def read(environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def apply(flags: list[Flag], settings: Mapping[str, Any]) -> list[Flag]:
-    """Replaces the flags that the overrides decide."""
+    """Applies the overrides: removes the job's flags for each overridden setting, and adds the override's own."""
     if not settings:
         return flags
     from .._model.options import spell_field
 
-    flags = [each for flag in flags for each in without_lists(flag)]
+    flags = [single for flag in flags for single in without_lists(flag)]
     debugging = settings.get("optimization") == "debug"
     flags = [flag for flag in flags if flag.facts.sets not in settings and not (debugging and flag.name == "dopt")]
 

@@ -50,7 +50,7 @@ class ResolvedJob:
 
     @property
     def identity(self) -> Hashable:
-        """Equal for jobs that one compile can answer. Every field counts, except the client, the logs and the time."""
+        """A value that is equal for jobs that one compile can answer. The client, logs and time do not count."""
         request = self.request
         if isinstance(request, Compile):
             request = request._replace(submitted_ns=0, headers=tuple(request.headers.items()))  # type: ignore[arg-type]
@@ -180,7 +180,7 @@ def check_words(words: tuple[str, ...]) -> None:
 
 
 def given(options: AnyOptions) -> Given:
-    """Options in a form that can be hashed, so that their merging can be remembered."""
+    """Puts options in a form that can be hashed, so that the result of merging them can be cached."""
     if isinstance(options, tuple):
         return options
     from .._model.options import Options

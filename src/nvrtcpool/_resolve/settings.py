@@ -48,8 +48,8 @@ def merge(
     typed = [options for options in (job, pool) if not isinstance(options, tuple)]
     return settings_of(flags)._replace(
         arch=agreed_arch(arch, job) or pool_arch,
-        ptx_version=next((each.ptx_version for each in typed if each.ptx_version), None),
-        log_level=next((int(each.log_level) for each in typed if each.log_level is not None), 0),
+        ptx_version=next((options.ptx_version for options in typed if options.ptx_version), None),
+        log_level=next((int(options.log_level) for options in typed if options.log_level is not None), 0),
         asks_for_pch=asks_for_pch,
     )
 
@@ -63,7 +63,7 @@ def read_merged(words: Iterable[str], overridden: Mapping[str, Any]) -> tuple[li
 
 
 def overruled(flags: Sequence[Flag], by: Sequence[Flag]) -> list[Flag]:
-    """What is left of `flags` beside others that win."""
+    """Returns `flags` without those whose setting one of the flags in `by` decides."""
     decided = {flag.setting for flag in by if not flag.facts.adds}
     return [flag for flag in flags if flag.setting not in decided]
 
@@ -87,6 +87,7 @@ def _ptxas_level(flag: Flag) -> str | None:
 
 
 def settings_of(flags: Sequence[Flag]) -> Settings:
+    """Works out what these flags mean for the pool: the job's lane, whether it can be cached, and so on."""
     return Settings(
         arch=None,
         flags=spell(flags),
@@ -100,7 +101,7 @@ def settings_of(flags: Sequence[Flag]) -> Settings:
 
 
 def lane(flags: Sequence[Flag], safety: str = WORKER) -> str:
-    """Names the flags that change what a worker makes of later jobs. Jobs share a worker only if these are equal.
+    """Names a job's lane, by its flags that change what a worker makes of later jobs. A worker serves one lane.
 
     A precompiled header serves only the process that made it, so all jobs that name such a header share a lane.
     """
@@ -120,7 +121,7 @@ def agreed_arch(arch: object, options: Given) -> str | None:
         *values(parse_options(options), "gpu-architecture"),
         None if isinstance(options, tuple) else options.arch,
     ]
-    distinct = list(dict.fromkeys(normalise(each) for each in named if each is not None))
+    distinct = list(dict.fromkeys(normalise(name) for name in named if name is not None))
     if len(distinct) > 1:
         raise ConfigError(
             f"the architectures {' and '.join(distinct)} disagree: name one, either as arch or in the options"
@@ -129,7 +130,7 @@ def agreed_arch(arch: object, options: Given) -> str | None:
 
 
 def without_automatic_pch(flags: list[Flag]) -> tuple[list[Flag], bool]:
-    """Takes `--pch` out, since NVRTC's precompiled headers can change a binary's bytes. Says whether it was there."""
+    """Removes `--pch`, since NVRTC's precompiled headers can change a binary's bytes. Also says if it was there."""
     explicit = any(flag.facts.pch == "file" for flag in flags)
     others = [flag for flag in flags if flag.name != "pch" and (explicit or flag.facts.pch != "setting")]
     return others, not explicit and any(flag.name == "pch" for flag in flags)
@@ -144,5 +145,5 @@ def _includes(folders: Iterable[str]) -> list[Flag]:
 
 
 def switched_off(options: Given) -> list[Flag]:
-    """The switches that typed options set to False. They have no flag to say so, yet they overrule the pool's."""
+    """The flags that typed options turn off with False. No flag says "off", yet they must overrule the pool's."""
     return [] if isinstance(options, tuple) else parse(options._switched_off())
