@@ -12,6 +12,8 @@ from .._workers.submission import RUNNING, JobState, Submission
 
 
 class CheckpointStats(NamedTuple):
+    """One checkpoint, as `nvrtcpool status` describes it."""
+
     name: str  # of the job for which it was made
     includes: list[str]
     state: str
@@ -22,6 +24,8 @@ class CheckpointStats(NamedTuple):
 
 
 class Activity(NamedTuple):
+    """A manager's workers, jobs and checkpoints at one moment."""
+
     workers: tuple[WorkerStats, ...]
     running: dict[int | None, tuple[ResolvedJob, Span]]  # by the worker's pid
     waiting: list[tuple[ResolvedJob, JobState]]
@@ -30,7 +34,7 @@ class Activity(NamedTuple):
 
 
 def activity_of(manager: Manager) -> Activity:
-    """Has the manager's thread make the copy, and waits for it."""
+    """Copies what the manager is doing now. The manager's thread makes the copy, and the caller waits for it."""
     return manager.call(lambda: _copy(manager))
 
 

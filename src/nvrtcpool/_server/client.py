@@ -64,6 +64,8 @@ def connect(address: StrPath | None = None, **defaults: "Unpack[JobDefaults]") -
 
 
 class ConnectedPool(PoolWithWorkers):
+    """The pool that `connect` returns. It uses the server's NVRTC, headers and cache."""
+
     def __init__(self, path: str, hello: Message, defaults: dict[str, Any]) -> None:
         if not (library := hello.text("library")):
             raise ConfigError(f"the server on {path} has no NVRTC of its own: start it with NVRTC_PATH")
@@ -79,7 +81,10 @@ class ConnectedPool(PoolWithWorkers):
 
 
 class Remote(Backend):
-    """Its thread owns the connection, which is made when there is something to send. It never waits for the server."""
+    """The backend that sends jobs to a server.
+
+    Its thread owns the connection, which is made when there is something to send. It never waits for a reply.
+    """
 
     name = "client"
     runs_fallbacks = True
@@ -113,18 +118,19 @@ class Remote(Backend):
         else:
             respond(None)
 
-    def _accept(self, job: Submission) -> None:
-        self.jobs.move(job, RUNNING)
-        kind = "link" if isinstance(job.job.request, wire.Link) else "compile"
-        job.at = self._send(kind, messages.submission_fields(job), job)
+    def _accept(self, submission: Submission) -> None:
+        self.jobs.move(submission, RUNNING)
+        kind = "link" if isinstance(submission.job.request, wire.Link) else "compile"
+        submission.at = self._send(kind, messages.submission_fields(submission), submission)
 
-    def _withdraw(self, job: Submission) -> None:
-        if isinstance(number := job.at, int) and number in self._awaited and self._connection:
+    def _withdraw(self, submission: Submission) -> None:
+        if isinstance(number := submission.at, int) and number in self._awaited and self._connection:
             del self._awaited[number]
             self._connection.queue(frames.encode("cancel", [("id", number)]))
-        super()._withdraw(job)
+        super()._withdraw(submission)
 
     def _send(self, kind: str, fields: Iterable[tuple[str, object]], waiter: Submission | Respond[Message]) -> int:
+        """Queues a message, connecting first if need be, and returns its id. The waiter gets the reply or the error."""
         self._awaited[number := next(self._numbers)] = waiter
         try:
             self._connection = self._connection or dial(self._path)
@@ -137,11 +143,12 @@ class Remote(Backend):
     def _step(self) -> None:
         self._exchange(select.POLLOUT)
         if self._connection:
-            wanted = select.POLLIN | select.POLLOUT * bool(self._connection.unsent)
+            wanted = select.POLLIN | (select.POLLOUT if self._connection.unsent else 0)
             self.watch(self._connection.socket.fileno(), wanted, self._exchange)
         self.jobs.deliver()
 
     def _exchange(self, event: int) -> None:
+        """Sends what is queued, and passes each reply that has come to its waiter. Any fault ends the connection."""
         if self._connection is None:
             return
         try:
@@ -166,6 +173,7 @@ class Remote(Backend):
             self._disconnect(error)
 
     def _disconnect(self, error: Error, *, fail_jobs: bool = True) -> None:
+        """Closes the connection, and gives the error to all that await a reply, but to jobs only with `fail_jobs`."""
         if self._connection:
             self.unwatch(self._connection.socket.fileno())
             per_process.close(self._connection.socket.detach())
@@ -173,8 +181,8 @@ class Remote(Backend):
         for waiter in awaited.values():
             if not isinstance(waiter, Submission):
                 waiter(error)
-        for job in list(self.jobs.unfinished) if fail_jobs else ():
-            self.jobs.end(job, error)
+        for submission in list(self.jobs.unfinished) if fail_jobs else ():
+            self.jobs.end(submission, error)
 
     def _finish(self) -> None:
         self._disconnect(self.why_closed(), fail_jobs=False)

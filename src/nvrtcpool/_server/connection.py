@@ -14,7 +14,7 @@ MAX_PATH_BYTES = 107
 
 
 class Connection:
-    """Its methods raise OSError once the other end has gone."""
+    """Sends and receives frames on a Unix socket. Its methods raise OSError once the other end has gone."""
 
     def __init__(self, connected: socket.SocketType, limit: int = MAX_FRAME) -> None:
         connected.setblocking(False)
@@ -42,6 +42,7 @@ class Connection:
                 self._outgoing.appendleft(rest)
 
     def receive(self) -> Iterator[Message]:
+        """Reads from the socket once, and returns the messages that are now complete."""
         try:
             data = self.socket.recv(_CHUNK)
         except BlockingIOError:

@@ -16,7 +16,10 @@ _ANSWER_SECONDS = 30
 
 
 def dial(path: str) -> Connection:
-    """It queues the client's hello, and does not wait for the server's."""
+    """Connects to a server of the same user, and queues the client's hello. It does not wait for the server's.
+
+    Raises WorkerStartError if no such server answers.
+    """
     ours = with_room(_open_socket)
     try:
         with _talking_to(path):
@@ -33,7 +36,7 @@ def dial(path: str) -> Connection:
 
 @contextmanager
 def greeted(path: str) -> Iterator[tuple[Connection, Message]]:
-    """A connection on which calls wait, and the server's hello."""
+    """Connects, and yields the connection with the server's hello. Calls on this connection block, with a time-out."""
     connection = dial(path)
     try:
         connection.socket.settimeout(_ANSWER_SECONDS)
@@ -54,12 +57,13 @@ def check_release(hello: Message, path: str) -> None:
 
 
 def ask(connection: Connection, kind: str, fields: Iterable[tuple[str, object]] = ()) -> Message:
-    """On a connection from `greeted`. Raises OSError or ProtocolError."""
+    """Sends a request on a connection from `greeted`, and waits for the reply. Raises OSError or ProtocolError."""
     connection.queue(frames.encode(kind, [("id", 1), *fields]))
     return _receive(connection, "reply")
 
 
 def _receive(connection: Connection, kind: str) -> Message:
+    """Sends what is queued, and waits for the next message, which must be of this kind."""
     connection.flush()
     while (message := next(connection.receive(), None)) is None:
         pass
@@ -70,6 +74,7 @@ def _receive(connection: Connection, kind: str) -> Message:
 
 @contextmanager
 def _talking_to(path: str) -> Iterator[None]:
+    """Turns any failure to reach the server within the block into a WorkerStartError."""
     try:
         yield
     except TimeoutError:
@@ -84,6 +89,11 @@ def _open_socket() -> "_OwnSocket":
 
 
 class _OwnSocket(_socket.socket):
+    """A socket whose descriptor `per_process` closes, and the garbage collector does not."""
+
     def __del__(self) -> None:
-        """Only a forked child drops an open socket, and there `per_process` has closed its descriptor already."""
+        """Leaves the descriptor alone.
+
+        Only a forked child drops an open socket, and there `per_process` has closed its descriptor already.
+        """
         self.detach()

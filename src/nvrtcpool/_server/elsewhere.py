@@ -14,7 +14,7 @@ _ONLY_MESSAGES = re.compile(r"--(diag_\w+|display_error_number)[=\w,]*")  # what
 
 
 def view_of_files() -> str:
-    """Equal for two processes if each path leads both to one file: it names their mounts and their root folder.
+    """Identifies this process's mounts and root folder. If two processes agree on it, a path leads both to one file.
 
     The stand-in for libnvrtc makes the same text.
     """
@@ -25,7 +25,11 @@ def view_of_files() -> str:
 
 
 def check_same_here(request: wire.Compile, view: str) -> None:
-    """Raises ConfigError, on which a program under `run` compiles for itself. `view` is the client's, if it told."""
+    """Checks that the server would see the same files as the client, and would write none on its behalf.
+
+    Raises ConfigError, on which a program under `run` compiles for itself. `view` is the client's `view_of_files`, if
+    it sent that.
+    """
     if view and (request.verbatim or scanner.may_read_own_files(request)) and view != view_of_files():
         cure = "" if request.verbatim else f". For the headers of {request.name}, use a Pool, or a server beside it"
         raise ConfigError(f"this process has other mounts than the server, and so may see other files{cure}")

@@ -25,7 +25,7 @@ class ProtocolError(Exception):
 
 
 def encode(kind: str, fields: Iterable[tuple[str, object]] = ()) -> bytes:
-    """Values other than bytes are sent as text, and None is left out."""
+    """Makes the frame for a message. Values other than bytes are sent as text, and None is left out."""
     parts: list[bytes] = []
     for name, value in (("type", kind), *fields):
         if value is not None:
@@ -37,6 +37,8 @@ def encode(kind: str, fields: Iterable[tuple[str, object]] = ()) -> bytes:
 
 
 class Message:
+    """The fields of one frame, by name. A getter raises ProtocolError if a field is not as it requires."""
+
     def __init__(self, payload: bytes) -> None:
         self.size = len(payload)
         self._fields: dict[str, list[bytes]] = {}
@@ -60,13 +62,14 @@ class Message:
         return self._fields.get(name, [])
 
     def one(self, name: str, default: bytes | None = None) -> bytes:
+        """The value of a field that must be there exactly once, unless it has a default."""
         found = self.all(name) or ([] if default is None else [default])
         if len(found) != 1:
             raise ProtocolError(f"the field {name} must be there once")
         return found[0]
 
     def texts(self, name: str) -> tuple[str, ...]:
-        return tuple(from_c(each) for each in self.all(name))
+        return tuple(from_c(value) for value in self.all(name))
 
     def text(self, name: str, default: str | None = None) -> str:
         return from_c(self.one(name, None if default is None else os.fsencode(default)))
@@ -81,6 +84,7 @@ class Message:
         return number
 
     def pairs(self, key: str, value: str) -> list[tuple[str, bytes]]:
+        """Pairs each value of the field `key` with the value of the field `value` that has the same position."""
         if len(self.all(key)) != len(self.all(value)):
             raise ProtocolError(f"each {key} must have its {value}")
         return list(zip(self.texts(key), self.all(value), strict=True))

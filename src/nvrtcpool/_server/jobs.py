@@ -58,9 +58,10 @@ def resolve(message: Message, config: PoolConfig, client: int, *, is_recorded: b
 
 
 def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Reply:
-    """To a program that thinks it is calling NVRTC, a death is a failed compile, and the log says the rest.
+    """Adapts a reply for a program under `run`, which thinks that it is calling NVRTC. Other replies are unchanged.
 
-    A failure that may be the server's own is an error, on which the program compiles for itself.
+    A death becomes a failed compile, whose log says the rest. A failure that may be the server's own becomes an error,
+    on which the program compiles for itself.
     """
     if not (isinstance(job.request, wire.Compile) and job.request.verbatim and isinstance(reply, (wire.Result, Death))):
         return reply
@@ -80,7 +81,10 @@ def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> 
 
 
 def _log_files(message: Message, ours: tuple[str, ...], asked_for: str | None) -> tuple[str, ...]:
-    """A program under `run` cannot write a log without waiting for the disk, so we write its log too."""
+    """The logs that get the job's line: the server's own, and any that the client's environment names.
+
+    A program under `run` cannot write a log without waiting for the disk, so we write its log too.
+    """
     if not asked_for:
         return ours
     check_words((path := os.path.join(message.text("directory", "/"), os.path.expanduser(asked_for)),))
@@ -88,7 +92,10 @@ def _log_files(message: Message, ours: tuple[str, ...], asked_for: str | None) -
 
 
 def _toolkit(message: Message, ours: Toolkit) -> Toolkit:
-    """The library is looked at anew for each job, since it may have been upgraded in place."""
+    """The toolkit for a job: the NVRTC that the client names, or else the server's own.
+
+    The library is looked at anew for each job, since it may have been upgraded in place.
+    """
     if not message.text("library", ""):
         if not ours.library:
             raise ConfigError("this server has no NVRTC of its own: start it with NVRTC_PATH")
@@ -103,7 +110,10 @@ def _toolkit(message: Message, ours: Toolkit) -> Toolkit:
 
 @lru_cache(maxsize=16)
 def _with_builtins(library: str, builtins: str, _identity: tuple[int, ...]) -> Toolkit:
-    """The builtins that a worker would choose anyway need no workers and cache entries of their own."""
+    """The toolkit for a library with these builtins. `_identity` only renews the cached answer when a file changes.
+
+    The builtins that a worker would choose anyway are left unnamed, so they need no workers and entries of their own.
+    """
     usual = os.path.join(
         os.path.dirname(os.path.realpath(library)), ".".join(os.path.basename(builtins).split(".")[:4])
     )
@@ -111,6 +121,7 @@ def _with_builtins(library: str, builtins: str, _identity: tuple[int, ...]) -> T
 
 
 def _path(message: Message, field: str) -> str:
+    """Reads a field that holds an absolute path. If the client sent its inode, the server must find the same file."""
     check_words((path := message.text(field),))
     if not os.path.isabs(path):
         raise ConfigError(f"the {field} must be absolute, and {path!r:.200} is not")
@@ -124,6 +135,7 @@ def _path(message: Message, field: str) -> str:
 def _read_flags(
     words: tuple[str, ...], overridden: tuple[tuple[str, object], ...], is_link: bool
 ) -> tuple[tuple[str, ...], str, Settings]:
+    """Applies the client's overrides to its flags. Returns the flags, the architecture and the settings."""
     check_words(words)
     flags, settings = read_merged(words, dict(overridden))
     arch = [DEFAULT_ARCH, *values(flags, "gpu-architecture")][-1]

@@ -14,11 +14,14 @@ from .connection import MAX_PATH_BYTES
 
 @contextmanager
 def listening(path: Path) -> Iterator[socket.socket]:
-    """Replaces a socket that nobody listens on, and nothing else."""
+    """Listens on a socket that only this user can reach, and removes it at the end of the block.
+
+    It replaces an old socket that nobody listens on, but raises ConfigError for anything else at that path.
+    """
     if len(os.fsencode(path)) > MAX_PATH_BYTES:
         raise ConfigError(f"{path} is too long for a socket: choose a path of at most {MAX_PATH_BYTES} bytes")
     with socket.socket(socket.AF_UNIX) as listener:
-        with _alone_in(path.parent):
+        with _locking_folder(path.parent):
             _remove_stale(path)
             os.fchmod(listener.fileno(), 0o600)  # which the file gets at its making
             listener.bind(str(path))
@@ -34,6 +37,7 @@ def listening(path: Path) -> Iterator[socket.socket]:
 
 
 def _remove_stale(path: Path) -> None:
+    """Removes a socket that a dead server has left. Raises ConfigError if anything else is at the path."""
     if not os.path.lexists(path):
         return
     if not stat.S_ISSOCK(path.lstat().st_mode):
@@ -51,8 +55,8 @@ def _remove_stale(path: Path) -> None:
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Of two servers that start together, one must see the other's socket as live."""
+def _locking_folder(folder: Path) -> Iterator[None]:
+    """Locks the socket's folder, so that of two servers that start together, one sees the other's socket as live."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):

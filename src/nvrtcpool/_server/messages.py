@@ -21,6 +21,7 @@ _METHODS: dict[str, wire.Method] = {"plain": "plain", "minimal": "minimal", "che
 
 
 def submission_fields(submission: Submission) -> Fields:
+    """The fields of the `compile` or `link` message that sends this job to a server."""
     request = submission.job.request
     yield from (("timeout", submission.timeout), ("priority", submission.priority))
     yield from fallback_fields(submission.job.fallbacks or ((),))
@@ -33,7 +34,10 @@ def submission_fields(submission: Submission) -> Fields:
         for kind, data in request.inputs:
             yield from (("input_kind", kind), ("input", data))
         return
-    yield from [("flag", "--pch")] * request.pch + [("dependencies", True)] * submission.job.for_pack
+    if request.pch:
+        yield "flag", "--pch"
+    if submission.job.for_pack:
+        yield "dependencies", True
     yield from (("source", request.source), ("name", request.name), ("directory", request.directory))
     yield "view", view_of_files()
     yield from (("name_expression", expression) for expression in request.name_expressions)
@@ -51,6 +55,7 @@ def read_fallbacks(message: Message) -> Fallbacks:
 
 
 def read_request(message: Message, toolkit_dirs: tuple[str, ...], std_headers: bool) -> wire.Compile | wire.Link:
+    """Reads a `compile` or `link` message. `toolkit_dirs` and the default for `std_headers` are the server's."""
     if message.kind == "link":
         inputs = tuple(message.pairs("input_kind", "input"))
         if not all(kind in wire.LINK_INPUTS for kind, _ in inputs):
@@ -59,14 +64,14 @@ def read_request(message: Message, toolkit_dirs: tuple[str, ...], std_headers: b
     verbatim = bool(message.number("verbatim", int, 0))
     std_headers = bool(message.number("std_headers", int, int(std_headers)))
     if verbatim:  # the stand-ins need libcu++, which the program may not have on its path
-        toolkit_dirs *= std_headers
+        toolkit_dirs = toolkit_dirs if std_headers else ()
     return wire.Compile(
         source=message.one("source"),
         name=message.text("name", "kernel.cu"),
         headers=dict(message.pairs("header_name", "header")),
         name_expressions=message.texts("name_expression"),
         flags=message.texts("flag"),
-        toolkit_dirs=(*toolkit_dirs, *[STD_HEADERS] * std_headers),
+        toolkit_dirs=(*toolkit_dirs, STD_HEADERS) if std_headers else toolkit_dirs,
         std_headers=std_headers,
         directory=message.text("directory"),
         accelerate=bool(message.number("accelerate", int, 1)),
@@ -75,10 +80,11 @@ def read_request(message: Message, toolkit_dirs: tuple[str, ...], std_headers: b
 
 
 def reply_fields(reply: Reply) -> Fields:
+    """The fields that tell a client of an error, a death or a result. `read_reply` reads them."""
     if isinstance(reply, Error):
         yield from (("error_kind", type(reply).__name__), ("error", str(reply)))
         return
-    yield from (("seconds", reply.seconds), *(("tried", each) for each in reply.tried))
+    yield from (("seconds", reply.seconds), *(("tried", attempt) for attempt in reply.tried))
     if isinstance(reply, Death):
         yield from (("death", reply.cause.name.lower()), ("detail", reply.detail), ("exit_status", reply.exit_status))
         yield "last_output", reply.printed
@@ -95,6 +101,7 @@ def reply_fields(reply: Reply) -> Fields:
 
 
 def dependency_fields(reply: Reply | None) -> Fields:
+    """The fields that list a result's dependencies, if they are known."""
     if isinstance(reply, wire.Result) and reply.dependencies is not None:
         yield "dependencies", True
         for path, digest, _ in reply.dependencies:
@@ -109,7 +116,7 @@ def read_reply(message: Message) -> Reply:
         status = message.number("exit_status", int) if "exit_status" in message else None
         cause = Cause[message.text("death").upper()]
         return Death(cause, message.text("detail"), status, message.one("last_output"), seconds, message.texts("tried"))
-    dependencies = tuple((*each, None) for each in message.pairs("dependency_path", "dependency"))
+    dependencies = tuple((*pair, None) for pair in message.pairs("dependency_path", "dependency"))
     return wire.Result(
         dependencies=dependencies if "dependencies" in message else None,
         status=message.text("status", "") or None,
@@ -130,6 +137,7 @@ def read_reply(message: Message) -> Reply:
 
 
 def account_fields(account: Account) -> Fields:
+    """The fields that give a client the job's account, for its log."""
     miss = reasons.joined(account.misses) or wire.Reason("", "")
     yield from (("miss", miss.text), ("miss_code", miss.code), ("shared", account.shared))
     for span in account.spans:
@@ -141,11 +149,12 @@ def read_account(message: Message, account: Account) -> None:
     if code := message.text("miss_code", ""):
         account.misses = (wire.Reason(code, message.text("miss")),)
     account.shared = bool(message.number("shared", int, 0))
-    for what, worker, began, ended, pool in (each.split(" ", 4) for each in message.texts("span")):
+    for what, worker, began, ended, pool in (span.split(" ", 4) for span in message.texts("span")):
         account.spans.append(Span(what, pool, int(worker), float(began), float(ended)))
 
 
 def read_error(message: Message) -> Error:
+    """Rebuilds the error that a reply carries. An unknown kind becomes a WorkerStartError."""
     kind: type[Error] = getattr(errors, message.text("error_kind", ""), WorkerStartError)
     return kind(message.text("error"))
 
@@ -165,11 +174,11 @@ def read_hello(message: Message) -> wire.Hello | None:
 
 def stats_fields(stats: Stats) -> Fields:
     yield from ((name, value) for name, value in vars(stats).items() if name != "workers")
-    yield from (("worker", f"{each.pid} {int(each.busy)} {each.rss}") for each in stats.workers)
+    yield from (("worker", f"{worker.pid} {int(worker.busy)} {worker.rss}") for worker in stats.workers)
 
 
 def read_stats(message: Message) -> Stats:
-    rows = (map(int, each.split()) for each in message.all("worker"))
+    rows = (map(int, row.split()) for row in message.all("worker"))
     workers = tuple(WorkerStats(pid=pid, busy=bool(busy), rss=rss) for pid, busy, rss in rows)
     counts = {name: message.number(name, int) for name in vars(Stats()) if name != "workers"}
     return Stats(workers=workers, **counts)

@@ -42,13 +42,15 @@ if TYPE_CHECKING:
     from .._pack.recorder import Recorder
 
 _MAX_UNSENT = 64 << 20  # beyond this a client is behind, until it has read half of that
-_MAX_UNANSWERED = 1 << 30  # bytes of a client's jobs, beyond which it is not heard until some have ended
+_MAX_UNANSWERED = 1 << 30  # bytes of a client's jobs, beyond which it is not read until some have ended
 _WORTH_TRIMMING, _TRIM_SECONDS = 4 << 20, 0.2
 _SPARE_DESCRIPTORS = 48  # that clients must leave for the cache and the threads, besides those for the workers
 _FULL_SECONDS = 0.05  # before accepting again, when there are no descriptors
 
 
 class _Client(Connection):
+    """The server's end of one client's connection, with the client's unanswered jobs and its backlog."""
+
     def __init__(self, connected: socket.socket) -> None:
         super().__init__(connected, frames.MAX_GREETING)
         self.greeted = self.has_paused = False
@@ -64,14 +66,21 @@ class _Client(Connection):
         self._outgoing.clear()
 
     @property
-    def is_heard(self) -> bool:
-        """The jobs of a client that has paused the workers cannot end until its `resume` has been read."""
+    def may_be_read(self) -> bool:
+        """Whether to read more from this client: not while it is behind, or has too many bytes of jobs unanswered.
+
+        The second limit is waived if it has paused the workers, since its jobs cannot end until its `resume` is read.
+        """
         return not self.is_behind and (self.unanswered < _MAX_UNANSWERED or self.has_paused)
 
 
 @dataclass(eq=False)
 class _Request:
-    """The engine answers it on the delivery thread, and the manager's thread answers a `warm`."""
+    """One request of a client, which is also the engine's waiter for its job.
+
+    The engine answers it on the delivery thread, and the manager's thread answers a `warm`. Both pass the answer to the
+    server's thread.
+    """
 
     server: "Server"
     client: _Client
@@ -86,13 +95,14 @@ class _Request:
         self.server.post(partial(self.server.reply, self, jobs.as_nvrtc_would(job, reply, hello), hello, account))
 
     def fail(self, exception: Exception) -> None:
-        self.server.post(partial(self.server.reply, self, _unforeseen(exception)))
+        self.server.post(partial(self.server.reply, self, _as_error(exception)))
 
     def fields_for(self, reply: Reply | None) -> messages.Fields:
         yield from messages.reply_fields(reply) if reply else ()
         yield from messages.dependency_fields(reply) if self.wants_dependencies else ()
 
     def warmed(self, outcome: object = None) -> None:
+        """Answers a `warm`, with the library's hello or with the exception."""
         if isinstance(outcome, Exception):
             self.fail(outcome)
         else:
@@ -101,6 +111,8 @@ class _Request:
 
 
 class Server(Loop):
+    """Accepts clients, hands their jobs to one engine, and sends back the replies."""
+
     name = "server"
 
     def __init__(
@@ -110,7 +122,10 @@ class Server(Loop):
         idle_exit: float | None = None,
         recorder: "Recorder | None" = None,
     ) -> None:
-        """Each client chooses its own speed-ups and log, so a server always has checkpoints and the log at hand."""
+        """Makes the manager and the engine. With `idle_exit`, it stops after that many seconds without a client.
+
+        Each client chooses its own speed-ups and log, so a server always has checkpoints and the log at hand.
+        """
         super().__init__()
         self._manager = new_manager(config, partial(CheckpointRouter, keep_seconds=math.inf))
         observers: list[Observer] = [*filter(None, [recorder]), JobLog(config.features.table)]
@@ -127,18 +142,21 @@ class Server(Loop):
         self._open_poller()
 
     def stop_on(self, number: signal.Signals) -> None:
-        """For a server on the main thread.
+        """Has this signal stop the server, which must run on the main thread.
 
         Python runs a handler only between bytecodes, so a signal that comes just before `poll`, or to another thread,
-        has to ring the bell.
+        has to wake the poller.
         """
         assert self._poller
         self._hears_signals = True
-        signal.set_wakeup_fd(self._poller.bell)
+        signal.set_wakeup_fd(self._poller.wakeup_fd)
         signal.signal(number, lambda *_: self.stop())
 
     def serve(self) -> None:
-        """Runs on the calling thread. Raises PoolClosed if the engine fails, so that a new server can start."""
+        """Serves on the calling thread until it is stopped.
+
+        Raises PoolClosed if the engine fails, so that a new server can start.
+        """
         with self._lock:
             self._thread, self._stopping = threading.current_thread(), self.closed
             self.post(self._listen)
@@ -149,16 +167,18 @@ class Server(Loop):
     def reply(
         self, request: _Request, reply: Reply | None, hello: wire.Hello | None = None, account: Account | None = None
     ) -> None:
+        """Sends the answer to a request, unless the request has been withdrawn. Only the server's thread calls it."""
         if request.wanted:
             self._withdraw(request)
             fields = [*request.fields_for(reply), *messages.hello_fields(hello)]
             fields += messages.account_fields(account) if account and request.wants_account else ()
             request.client.backlog.append(partial(_reply, request, fields))
-            self._attend(request.client)
+            self._serve_client(request.client)
         if isinstance(reply, PoolClosed):  # we have not closed the engine, so one of its threads has failed
             self.stop(reply)
 
     def _step(self) -> float | None:
+        """Stops the server once it has had no client for `idle_exit` seconds."""
         if self._clients or self._idle_exit is None:
             return None
         if (left := self._last_used + self._idle_exit - time.monotonic()) <= 0:
@@ -178,9 +198,10 @@ class Server(Loop):
         self.engine.join()
 
     def _listen(self) -> None:
-        """Clients beyond the most wait in the socket's queue."""
+        """Watches for new clients while there is room for them. Further clients wait in the socket's queue."""
         if not self.closed:
-            self.watch(self._listener.fileno(), select.POLLIN * (len(self._clients) < self._most_clients), self._accept)
+            wanted = select.POLLIN if len(self._clients) < self._most_clients else 0
+            self.watch(self._listener.fileno(), wanted, self._accept)
 
     def _accept(self, _: int) -> None:
         try:
@@ -195,10 +216,13 @@ class Server(Loop):
             return
         self._clients.add(client)
         self._listen()
-        self._attend(client, select.POLLIN)
+        self._serve_client(client, select.POLLIN)
 
-    def _attend(self, client: _Client, event: int = 0) -> None:
-        """Whatever goes wrong with a client ends its connection, and nothing else."""
+    def _serve_client(self, client: _Client, event: int = 0) -> None:
+        """Reads a client's messages, works through its backlog, and sends its replies.
+
+        Whatever goes wrong with a client ends its connection, and nothing else.
+        """
         if client not in self._clients:
             return
         try:
@@ -211,17 +235,20 @@ class Server(Loop):
         except ConnectionError:  # as after each compile under `run`
             self._drop(client)
         except Exception as error:
-            why = error if isinstance(error, (ProtocolError, OSError)) else _unforeseen(error)
+            why = error if isinstance(error, (ProtocolError, OSError)) else _as_error(error)
             with suppress(OSError):
                 client.queue(frames.encode("goodbye", [("error", str(why))]))
                 client.flush()
             self._drop(client)
         else:
-            wanted = select.POLLOUT * bool(client.unsent) | select.POLLIN * client.is_heard
-            self.watch(client.socket.fileno(), wanted, partial(self._attend, client))
+            wanted = (select.POLLOUT if client.unsent else 0) | (select.POLLIN if client.may_be_read else 0)
+            self.watch(client.socket.fileno(), wanted, partial(self._serve_client, client))
 
     def _keeps_up(self, client: _Client) -> bool:
-        """If the client falls behind, its jobs that have not begun go back to its backlog."""
+        """Returns whether the client reads its replies fast enough to be given more.
+
+        When it falls behind, its jobs that have not begun go back to its backlog.
+        """
         client.peak = max(client.peak, client.unsent + client.unanswered)
         most = _MAX_UNSENT // 2 if client.is_behind else _MAX_UNSENT
         if client.unsent > most:
@@ -233,6 +260,7 @@ class Server(Loop):
         return not client.is_behind
 
     def _drop(self, client: _Client) -> None:
+        """Closes a client's connection, cancels its jobs, and ends its pause."""
         self._clients.remove(client)
         self._listen()
         self._last_used = time.monotonic()
@@ -246,6 +274,7 @@ class Server(Loop):
             self.engine.backend.resume(client)
 
     def _withdraw(self, request: _Request) -> None:
+        """Forgets a request, and cancels its job if that is unfinished."""
         request.wanted = False
         if request.client.requests.get(request.id) is request:
             del request.client.requests[request.id]
@@ -263,11 +292,12 @@ class Server(Loop):
         wants = (bool(message.number(name, int, 0)) for name in ("account", "dependencies"))
         request = _Request(self, client, message.one("id"), message.size, *wants)
         try:
-            self._act(request, message)
+            self._handle(request, message)
         except Error as error:
             request.fail(error)
 
     def _greet(self, client: _Client, message: Message) -> None:
+        """Checks a client's hello, and answers with the server's version and defaults."""
         if message.kind != "hello" or message.number("version", int) != frames.VERSION:
             raise ProtocolError(f"the first message must be a hello of version {frames.VERSION}")
         client.greeted, client.decoder.limit = True, frames.MAX_FRAME
@@ -275,11 +305,12 @@ class Server(Loop):
         fields = {"version": frames.VERSION, "workers": self.engine.backend.width, "library": toolkit.library}
         fields |= {"timeout": arguments["timeout"], "std_headers": arguments["std_headers"]}
         fields |= {"log": "".join(self.config.resolver.log_files), "dependencies": True, "release": __version__}
-        folders = (("include_dir", each) for each in toolkit.include_dirs)
+        folders = (("include_dir", folder) for folder in toolkit.include_dirs)
         fallbacks = messages.fallback_fields(arguments["fallbacks"])
         client.queue(frames.encode("hello", [*fields.items(), *fallbacks, *folders]))
 
-    def _act(self, request: _Request, message: Message) -> None:
+    def _handle(self, request: _Request, message: Message) -> None:
+        """Carries out one request of a client that has been greeted."""
         client, backend = request.client, self.engine.backend
         match message.kind:
             case "compile" | "link":
@@ -300,7 +331,8 @@ class Server(Loop):
             case "stats" if message.number("details", int, 0):
                 activity = activity_of(self._manager)
                 others = (
-                    status.Peer(each.peer_pid, len(each.requests), each.has_paused) for each in self._clients - {client}
+                    status.Peer(other.peer_pid, len(other.requests), other.has_paused)
+                    for other in self._clients - {client}
                 )
                 details = status.details(activity, self.engine.in_flight.sharing(), others)
                 _reply(request, [*messages.stats_fields(self.engine.stats()), ("details", details)])
@@ -318,6 +350,7 @@ class Server(Loop):
                 raise ProtocolError(f"there is no message {kind!r:.40}")
 
     def _submit(self, request: _Request, job: ResolvedJob, priority: Any) -> None:
+        """Answers a job from the stores at once, or else submits it to the engine."""
         try:
             if not isinstance(found := self.engine.look_up(job), Miss):
                 self._withdraw(request)
@@ -328,7 +361,8 @@ class Server(Loop):
             request.fail(error)
 
 
-def _unforeseen(exception: BaseException) -> Error:
+def _as_error(exception: BaseException) -> Error:
+    """Wraps an exception that is not one of ours in an `Error`, so that it can be sent to a client."""
     return exception if isinstance(exception, Error) else Error(f"the server failed: {exception!r}")
 
 

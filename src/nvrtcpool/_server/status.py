@@ -34,8 +34,8 @@ class Peer(NamedTuple):
 
 
 def details(activity: Activity, sharing: Iterable[ResolvedJob], peers: Iterable[Peer]) -> str:
-    """The server's part: all that a plain `stats` lacks, as JSON."""
-    now, memory = time.time(), {each.pid: each.rss for each in activity.workers}
+    """Describes the server's workers, jobs, checkpoints and clients as JSON. This runs in the server."""
+    now, memory = time.time(), {worker.pid: worker.rss for worker in activity.workers}
 
     def describe(job: ResolvedJob) -> dict[str, Any]:
         return {"name": job.name, "arch": job.arch, "client": job.client, "age": round(now - job.submitted, 3)}
@@ -45,20 +45,23 @@ def details(activity: Activity, sharing: Iterable[ResolvedJob], peers: Iterable[
         for pid, (job, span) in activity.running.items()
     }
     waiting = [(job, _WAITS_FOR[state]) for job, state in activity.waiting] + [(job, "an equal job") for job in sharing]
-    waiting.sort(key=lambda each: each[0].submitted)
+    waiting.sort(key=lambda pair: pair[0].submitted)
     return json.dumps(
         {
             "paused": activity.paused,
-            "workers": [dataclasses.asdict(each) | {"job": running.get(each.pid)} for each in activity.workers],
+            "workers": [dataclasses.asdict(worker) | {"job": running.get(worker.pid)} for worker in activity.workers],
             "waiting": [describe(job) | {"waits_for": reason} for job, reason in waiting],
-            "checkpoints": [each._asdict() | {"rss": memory.get(each.pid or 0, 0)} for each in activity.checkpoints],
+            "checkpoints": [
+                checkpoint._asdict() | {"rss": memory.get(checkpoint.pid or 0, 0)}
+                for checkpoint in activity.checkpoints
+            ],
             "clients": _clients(list(peers)),
         }
     )
 
 
 def status_of_server(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The client's part: asks the server, and returns all that `status` shows."""
+    """Asks a server for its state, and returns all that `status` shows. This runs in the client."""
     with greeted(path := os.path.abspath(path)) as (connection, hello):
         try:
             reply = ask(connection, "stats", [("details", 1)])
@@ -71,6 +74,7 @@ def status_of_server(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _clients(peers: list[Peer]) -> list[dict[str, Any]]:
+    """Sums up the connections by process."""
     jobs: Counter[int] = Counter()
     for peer in peers:
         jobs[peer.pid] += peer.jobs
@@ -79,6 +83,7 @@ def _clients(peers: list[Peer]) -> list[dict[str, Any]]:
 
 
 def _program(pid: int) -> str | None:
+    """The name of the program with this process id, if it can be found."""
     import psutil  # which would delay the start of every server
 
     with suppress(psutil.Error, OSError):

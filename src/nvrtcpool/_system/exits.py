@@ -10,7 +10,7 @@ def signal_of(status: int | None) -> Signals | None:
 
 
 def is_own_doing(status: int | None) -> bool:
-    """Whether the process exited or crashed by itself, so that it would do so again."""
+    """Whether the process exited or crashed by itself, and was not killed from outside."""
     return status is not None and (status >= 0 or -status in _SIGNALS_OF_A_BUG)
 
 
@@ -20,7 +20,7 @@ def was_terminated(status: int | None) -> bool:
 
 
 def describe_exit(status: int | None) -> str:
-    """Words for how a process ended, to follow its name."""
+    """Says how a process ended, in words that follow its name, such as "exited with code 1"."""
     if status is None:
         return "died (its exit status was lost, because the host ignores SIGCHLD or reaps its own children)"
     if status >= 0:

@@ -30,7 +30,7 @@ def anyone_can_write(info: os.stat_result) -> bool:
 
 
 def another_user_can_write(info: os.stat_result) -> bool:
-    """Whether the file's owner or group includes another user than us and root."""
+    """Whether a user other than us and root can write the file, as its owner or through its group."""
     return info.st_uid not in (os.geteuid(), 0) or bool(info.st_mode & stat.S_IWGRP and not _is_own_group(info.st_gid))
 
 
@@ -42,6 +42,7 @@ def copy_permissions(old: os.stat_result, descriptor: int) -> None:
 
 
 def always_append(descriptor: int) -> None:
+    """Makes every later write to the descriptor go to the end of its file."""
     fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_APPEND)
 
 
@@ -51,7 +52,10 @@ def path_of_descriptor(descriptor: int) -> str:
 
 
 def _is_own_group(gid: int) -> bool:
-    """Many systems give each user a group of the same name, and a umask that lets it write."""
+    """Whether the group is this user's private group.
+
+    Many systems give each user a group of the same name, and a umask that lets it write.
+    """
     with suppress(KeyError):
         group = grp.getgrgid(gid)
         return group.gr_name == pwd.getpwuid(os.geteuid()).pw_name and set(group.gr_mem) <= {group.gr_name}

@@ -31,11 +31,11 @@ class ForkedProcess(Process):
                 socket.detach()
 
     def is_suspended(self) -> bool:
-        """A fork that has not begun is held up if its checkpoint is."""
+        """Whether a signal has stopped the fork or, before the fork has told its id, its checkpoint."""
         return super().is_suspended() if self.pid else self._checkpoint.is_suspended()
 
     def has_spoken(self, *, block: bool) -> bool:
-        """Whether its first reply, or the end of its replies, can be read."""
+        """Whether its first reply, or the end of its replies, can be read. With `block`, it waits until then."""
         waiter = unpatched(select, "poll")()
         waiter.register(self.replies, select.POLLIN)
         return bool(waiter.poll(None if block else 0))
@@ -49,7 +49,7 @@ def reserve_descriptors(process: Process) -> None:
 
 
 def bytes_shared(process: Process) -> int:
-    """How much of its private memory counts for other processes too, since they map the same pages.
+    """Measures how much of the process's private memory is also counted for others that map the same pages.
 
     It takes milliseconds. psutil does not give this figure.
     """

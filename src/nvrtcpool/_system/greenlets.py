@@ -11,7 +11,7 @@ def threads_are_greenlets() -> bool:
 
 
 def unpatched(module: ModuleType, name: str) -> Any:
-    """The form of a standard function or class that suits our threads.
+    """Returns a standard function or class without gevent's patch, unless our threads are greenlets too.
 
     gevent can patch the standard library and leave threads as they are. Its patches then serve only greenlets: on
     another thread they hang, or open descriptors that are never closed.

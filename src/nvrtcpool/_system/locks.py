@@ -57,7 +57,7 @@ class RangeLocks:
         self._descriptor: int | None = None
 
     def lock(self, start: int, length: int) -> bool:
-        """Takes or lengthens a lock. False if another holder has it."""
+        """Takes or lengthens a lock. Returns False if another holder has it."""
         try:
             self._control(linux.F_OFD_SETLK, fcntl.F_WRLCK, start, length)
         except OSError as error:

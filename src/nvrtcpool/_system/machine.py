@@ -26,7 +26,7 @@ def process_cpus() -> set[int]:
 
 
 def unpin(task: int = 0) -> None:
-    """Gives a new thread or child the CPUs of the whole process, in place of those of the thread that started it."""
+    """Lets a new thread or child run on all of the process's CPUs, and not only on those of its starter."""
     with suppress(OSError):  # a sandbox may forbid it
         os.sched_setaffinity(task, process_cpus())
 

@@ -24,7 +24,7 @@ _LOWEST = 8
 
 
 def own(descriptor: int) -> int:
-    """Has a forked child close this new descriptor. Returns it, perhaps renumbered. The caller holds `lock`."""
+    """Registers a new descriptor for a forked child to close, and returns it, perhaps renumbered. Hold `lock`."""
     if descriptor < _LOWEST:
         low = descriptor
         try:

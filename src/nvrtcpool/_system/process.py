@@ -26,7 +26,7 @@ _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 DESCRIPTORS = 4  # that the pool holds for a process
 
 
-class Program(NamedTuple):
+class WorkerProgram(NamedTuple):
     """What a worker's Python runs."""
 
     launcher: str  # a line of Python, which gets the path of the image as its first argument
@@ -35,6 +35,8 @@ class Program(NamedTuple):
 
 
 class Process:
+    """A child process, and the pool's ends of its channels."""
+
     def __init__(self) -> None:
         self.pid: int | None = None  # None until it is known
         self.exit_status: int | None = None
@@ -42,7 +44,7 @@ class Process:
         self._statm: int | None = None
 
     @classmethod
-    def spawn(cls, python: str, program: Program, arguments: Sequence[str]) -> "Process":
+    def spawn(cls, python: str, program: WorkerProgram, arguments: Sequence[str]) -> "Process":
         """Starts a worker, and does not wait for it. Raises OSError."""
         self = cls()
         with self._channels() as (requests, replies), ExitStack() as stack:
@@ -129,7 +131,7 @@ class Process:
         self.resources.close()
 
     def read_figures(self, name: str) -> bytes:
-        """The start of one of its files in /proc, or nothing."""
+        """Reads the start of one of the process's files in /proc. It is empty if the file cannot be read."""
         try:
             with open(f"/proc/{self.pid}/{name}", "rb", buffering=0) as file:
                 return file.read(4096)
@@ -137,7 +139,7 @@ class Process:
             return b""
 
     def _state(self) -> bytes:
-        """The kernel's letter, which follows the process's name. Each busy worker's is read four times a second."""
+        """The kernel's letter for the process's state. It must be cheap: each busy worker is asked 4 times a second."""
         return self.read_figures("stat").rpartition(b") ")[2][:1]
 
     def _signal(self, number: signal.Signals, *, group: bool = False) -> None:
@@ -147,7 +149,7 @@ class Process:
 
     @contextmanager
     def _channels(self) -> Iterator[tuple[int, int]]:
-        """Yields the worker's ends, for the block to hand over. Ours stay open only if it succeeds."""
+        """Opens the channels and the capture, and yields the worker's ends. Ours stay open if the block succeeds."""
         with per_process.lock, ExitStack() as theirs, ExitStack() as ours:
             their_requests, self.requests = per_process.pipe(_socket_pair)  # only a socket can carry descriptors
             theirs.callback(per_process.close, their_requests)
@@ -167,7 +169,7 @@ class Process:
 
 
 def _in_memory(image: bytes) -> int | None:
-    """A descriptor that holds the image, or None if this system cannot offer it to a worker by a path."""
+    """Puts the image in a file in memory, and returns its descriptor. None if a worker could not open it by a path."""
     with suppress(OSError), per_process.lock:
         descriptor = per_process.own(linux.memory_file(b"nvrtcpool-worker"))
         with suppress(OSError):
@@ -183,7 +185,7 @@ def _socket_pair() -> tuple[int, int]:
 
 
 def _open_capture() -> int:
-    """Makes a file of fixed size, so that a flood of output fails harmlessly. Only written parts use memory."""
+    """Makes the file for a worker's output. Its size is fixed against a flood, and only written parts use memory."""
     try:
         descriptor = per_process.own(linux.memory_file(b"nvrtcpool-output"))
     except OSError:

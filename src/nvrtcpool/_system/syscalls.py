@@ -19,14 +19,14 @@ CHUNK = 1 << 18
 
 
 class Reader:
-    """Reads into a buffer of its own, so each thread needs its own reader."""
+    """Reads descriptors without blocking. It has one buffer, so each thread needs its own reader."""
 
     def __init__(self, size: int = CHUNK) -> None:
         self._buffer = ctypes.create_string_buffer(size)
         self._view = memoryview(self._buffer)
 
     def read(self, descriptor: int) -> bytes | None:
-        """Returns what has come: None if there is nothing yet, and no bytes at the end."""
+        """Reads what has arrived. Returns None if there is nothing yet, and no bytes at the end of the stream."""
         count = _checked(_libc.read(descriptor, self._buffer, len(self._view)))
         return None if count is None else self._view[:count].tobytes()
 

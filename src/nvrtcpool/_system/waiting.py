@@ -16,9 +16,9 @@ class Poller:
 
     def __init__(self) -> None:
         self._handlers: dict[int, Callable[[int], object]] = {}
-        self._bell_out, self.bell = per_process.pipe()  # a byte that is written to the bell ends the wait
-        os.set_blocking(self._bell_out, False)
-        os.set_blocking(self.bell, False)
+        self._wakeup_reader, self.wakeup_fd = per_process.pipe()  # a byte that is written to `wakeup_fd` ends the wait
+        os.set_blocking(self._wakeup_reader, False)
+        os.set_blocking(self.wakeup_fd, False)
 
     def begin(self) -> None:
         """Prepares the calling thread to wait. It is done here because gevent's poll serves only its own thread."""
@@ -26,8 +26,8 @@ class Poller:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
         # Unlike select, poll takes any descriptor. Unlike epoll, it is not shared with a forked child.
         self._poll = unpatched(select, "poll")()
-        reader, bell_out = syscalls.Reader(4096), self._bell_out
-        self.watch(bell_out, READABLE, lambda _: reader.read(bell_out))
+        reader, wakeup_reader = syscalls.Reader(4096), self._wakeup_reader
+        self.watch(wakeup_reader, READABLE, lambda _: reader.read(wakeup_reader))
 
     def watch(self, descriptor: int, events: int, handler: Callable[[int], object]) -> None:
         self._handlers[descriptor] = handler
@@ -44,9 +44,9 @@ class Poller:
                 handler(event)
 
     def wake(self) -> None:
-        syscalls.write(self.bell, b"!")
+        syscalls.write(self.wakeup_fd, b"!")
 
     def close(self) -> None:
         self._handlers.clear()
-        per_process.close(self._bell_out)
-        per_process.close(self.bell)
+        per_process.close(self._wakeup_reader)
+        per_process.close(self.wakeup_fd)

@@ -43,7 +43,7 @@ class Backend(Loop):
         self.request(partial(self._pause, token))
 
     def resume(self, token: object | None) -> None:
-        """Ends the pause of this token. With None, it ends every pause for good."""
+        """Ends the pause that has this token. With None, it ends all pauses, and later pauses have no effect."""
         self.post(partial(self._resume, token))
 
     def stats(self) -> Stats:
@@ -68,6 +68,7 @@ class Backend(Loop):
         self._accept(submission)
 
     def _accept(self, submission: Submission) -> None:
+        """Takes in a new submission. By default it is queued."""
         self.jobs.move(submission, QUEUED)
 
     def _withdraw(self, submission: Submission) -> None:

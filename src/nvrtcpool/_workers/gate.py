@@ -19,10 +19,10 @@ class Gate:
         return True
 
     def release(self, submission: Submission) -> None:
-        """Hears that the engine is done with a submission: its result is stored, or is no longer wanted."""
+        """Frees what the gate holds for a submission, once its result is stored or is no longer wanted."""
 
     def tend(self) -> None:
-        """Is called at each check of the limits, for as long as any job runs."""
+        """Does the gate's periodic work. It is called at each check of the limits, for as long as any job runs."""
 
     def check_deferred(self) -> None:
         """Queues or ends the deferred jobs that need wait no longer."""

@@ -11,11 +11,11 @@ import msgpack
 
 import nvrtcpool_worker
 
-from .._system.process import Program
+from .._system.process import WorkerProgram
 
 
 def _read_modules() -> dict[str, tuple[bytes, bytes]]:
-    """Each module's source, and its bytecode, which spares a worker of the same Python the compiling."""
+    """Reads each worker module's source and bytecode. The bytecode saves time if the worker is the same Python."""
     modules = {}
     package = Path(nvrtcpool_worker.__file__).parent
     for path in sorted(package.rglob("*.py")):
@@ -41,9 +41,9 @@ def _image() -> bytes:
     return marshal.dumps((boot, modules, sys.version, str(Path(msgpack.__file__).parent.parent)), _MARSHAL_VERSION)
 
 
-def worker_program(cache: Path | None) -> Program:
+def worker_program(cache: Path | None) -> WorkerProgram:
     """What a worker runs. If the image has to be a file, it goes into the cache's folder."""
-    return Program(_LAUNCHER, _image(), partial(_write_image, cache))
+    return WorkerProgram(_LAUNCHER, _image(), partial(_write_image, cache))
 
 
 def _write_image(cache: Path | None) -> Path:

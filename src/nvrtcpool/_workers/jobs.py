@@ -16,6 +16,7 @@ class Jobs:
         self._replies: deque[tuple[Submission, Reply | Stored]] = deque()
 
     def move(self, submission: Submission, state: JobState, at: object = None) -> None:
+        """Changes a submission's state, updates the queue, and tells the watchers. `at` is what now has the job."""
         before, left = submission.state, submission.at
         assert state in TRANSITIONS[before], f"a job cannot go from {before.name} to {state.name}"
         submission.state, submission.at = state, at

@@ -80,7 +80,7 @@ class Manager(Backend):
     # On the manager's thread.
 
     def _step(self) -> float | None:
-        """Does what is due. A job waits through three steps, so a part with nothing to do is skipped quickly."""
+        """Checks limits, reaps, hands out work and delivers. A job waits through three steps, so each must be quick."""
         workers = self.workers
         if self._check_due is not None and not workers.paused and (now := workers.now()) >= self._check_due:
             self._last_check = now
@@ -156,6 +156,7 @@ class Manager(Backend):
         self._warming[respond] = count
 
     def _warm_up(self) -> None:
+        """Starts the workers that `warm` has asked for, and responds to each caller whose workers are ready."""
         while self._warming and len(self._ordinary_workers()) < max(self._warming.values()):
             if isinstance(worker := self._spawner.worker_for(Opening(), self.library), Error):
                 self._spawner.on_failed_spawn(worker, self.library)

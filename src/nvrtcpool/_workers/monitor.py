@@ -65,6 +65,7 @@ class Monitor:
             self._spawner.on_death(dying.worker, dying.fault)
 
     def _on_result(self, worker: Worker, submission: Submission, result: wire.Result) -> None:
+        """Ends a job with its result, adds why it had no checkpoint, and frees the worker."""
         assert worker.hello is not None
         if worker.hello.identity != submission.lane.library.identity:  # without its dependencies, nothing stores it
             result = result._replace(dependencies=None, is_of_new_library=True)
@@ -87,7 +88,7 @@ class Monitor:
 
 
 def _deserves_another_try(submission: Submission, dying: DyingWorker) -> bool:
-    """Whether a job had no part in its worker's death, and has not lost too many workers. It counts this loss."""
+    """Decides whether to queue a job again after its worker died, and counts the loss against the job's tries."""
     if dying.state is WorkerState.WORKING and not dying.fault.blameless:
         return False
     # A worker that has served jobs may exit just as we send another. That is not counted: the replacement is fresh, so

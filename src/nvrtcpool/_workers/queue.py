@@ -46,7 +46,7 @@ class JobQueue:
             self._last_turns.clear()
 
     def take(self, submission: Submission) -> None:
-        """Withdraws the job, and ends its client's turn."""
+        """Removes a job that is about to start, and sends its client to the back of the clients' turns."""
         self._last_turns[submission.job.client] = next(self._numbers)
         self.withdraw(submission)
 

@@ -59,6 +59,7 @@ class Router:
         return self._scheduler.next_step()
 
     def _route(self, submission: Submission, opening: Opening) -> None:
+        """Places a job at the opening that the scheduler has offered. If no worker can start, it is queued again."""
         if isinstance(worker := self._spawner.worker_for(opening, submission.lane.library), Error):
             self._jobs.move(submission, QUEUED)
             self._spawner.on_failed_spawn(worker, submission.lane.library)
@@ -75,11 +76,13 @@ class Router:
             submission.account.spans.append(self._request(worker, submission.job.request, "compile"))
 
     def _request(self, worker: Worker, request: wire.Request, what: str) -> Span:
+        """Sends a request to a worker, and returns the span that records the worker's time on it."""
         worker.span = span = Span(what, self._parts.pool_name, self._scheduler.busy[worker], time.time())
         self._workers.request(worker, request)
         return span
 
     def _on_move(self, submission: Submission, left: object) -> None:
+        """Keeps each worker's `work` up to date as submissions come to it and leave it."""
         if isinstance(left, Worker):
             left.work = None
         if isinstance(submission.at, Worker):
@@ -88,20 +91,20 @@ class Router:
     # What the manager tells and asks a router that has workers of its own.
 
     def on_message(self, worker: Worker, work: object, message: wire.Message) -> None:
-        """Hears each message after the monitor has. `work` is what the worker had when it spoke."""
+        """Reacts to a worker's message, after the monitor has. `work` is what the worker had when it sent that."""
 
     def on_lost_worker(self, worker: Worker, fault: Fault) -> None:
-        """Hears that a worker has died, or has been killed for a fault."""
+        """Reacts to a worker that has died, or has been killed for a fault."""
 
     def tend(self, *, may_start_work: bool) -> None:
-        """Is called at each check of the limits."""
+        """Does the router's periodic work. It is called at each check of the limits."""
 
     def end_step(self) -> float | None:
-        """Is called before the manager sleeps. Returns when `tend` is due even if no job runs, in the pool's time."""
+        """Runs before the manager sleeps. Returns the pool's time at which `tend` is due even if no job runs."""
         return None
 
     def bytes_counted_twice(self, needed: int) -> int:
-        """By how much the workers' sizes overstate their sum. The count may stop once it has reached `needed`."""
+        """The shared memory that a sum of the workers' sizes counts more than once. It may stop at `needed`."""
         return 0
 
     def close(self) -> None:

@@ -87,7 +87,7 @@ class Scheduler:
         return submission, opening
 
     def opening(self, lane: Lane) -> Opening | None:
-        """Where work of this lane can start now, by the rules 4 to 6."""
+        """Finds where work of this lane can start now, by the rules 4 to 6. Returns None if it has to wait."""
         if not self.free:
             return None
         if worker := self._idle_in(lane):
@@ -100,6 +100,7 @@ class Scheduler:
         return Opening(retire=self.idle[0]) if self.idle else None
 
     def _idle_in(self, lane: Lane) -> Worker | None:
+        """The most recently used idle worker of this lane, or else one that has had no job yet."""
         for wanted in (lane, (lane.library, None)):
             for worker in reversed(self.idle):
                 if worker.lane == wanted:

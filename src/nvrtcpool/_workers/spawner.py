@@ -19,7 +19,7 @@ _BACKOFF_SECONDS = 5.0
 _MAX_KILLED_AGAIN = 3  # starts that may be killed in a row, beyond one for each worker
 
 # The libraries that any pool has started a worker for. No room is made for another library, since it may be broken.
-_sound_libraries: set[Library] = set()
+_working_libraries: set[Library] = set()
 
 
 class Spawner:
@@ -36,7 +36,7 @@ class Spawner:
         return not self._scheduler.can_spawn or bool(self._scheduler.failing)
 
     def worker_for(self, opening: Opening, library: Library) -> Worker | Error:
-        """The opening's worker, or a new one. The caller tidies up after an error, and calls `on_failed_spawn`."""
+        """Gets the opening's worker, or starts one. On an error, the caller tidies up and calls `on_failed_spawn`."""
         if opening.retire:
             self.kill(opening.retire)
         if opening.worker:
@@ -61,7 +61,7 @@ class Spawner:
         self._scheduler.failing = {library: until for library, until in self._scheduler.failing.items() if now < until}
 
     def resume_if_no_workers(self) -> None:
-        """Allows starts again for each library that has no worker to make do with."""
+        """Allows starts again for each failing library that has no worker left to run its jobs."""
         for library in list(self._scheduler.failing):
             workers = *self._scheduler.workers, *(dying.worker for dying in self._workers.dying)
             if not any(worker.lane.library == library for worker in workers):
@@ -70,10 +70,10 @@ class Spawner:
     def on_hello(self, worker: Worker) -> None:
         del self._starting[worker]
         self._killed_starts = 0
-        _sound_libraries.add(worker.lane.library)
+        _working_libraries.add(worker.lane.library)
 
     def on_death(self, worker: Worker, fault: Fault) -> None:
-        """Judges a worker that died before its hello. A kill from outside counts only if it keeps happening."""
+        """Retries or gives up if a worker died before its hello. A kill from outside counts only if it recurs."""
         if (room_was_held := self._starting.pop(worker, None)) is None or fault is RETIRED:
             return
         self._killed_starts += 1
@@ -81,14 +81,14 @@ class Spawner:
         by_chance = fault.blameless or (not fault.detail and was_terminated(status))
         if by_chance and self._killed_starts <= self._scheduler.width + _MAX_KILLED_AGAIN:
             return
-        if worker.lane.library in _sound_libraries and (room.make_room() or room_was_held):
+        if worker.lane.library in _working_libraries and (room.make_room() or room_was_held):
             self._try_later()
         else:
             how = f"was killed because {fault.detail}" if fault.detail else describe_exit(status)
             self._give_up(self._workers.start_error(worker, how), worker.lane.library)
 
     def on_failed_spawn(self, error: Error, library: Library) -> None:
-        """Judges a start for which the system gave us no process."""
+        """Retries or gives up after the system refused us a process. It retries if resources may soon be freed."""
         if room.make_room() or self._room_was_held or self._workers.dying:
             self._try_later()
         else:

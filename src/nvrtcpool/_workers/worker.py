@@ -68,6 +68,8 @@ class Lost(Exception):
 
 
 class Worker:
+    """The pool's side of one worker: its process, its state, and the work that it has."""
+
     def __init__(self, process: Process, library: Library, now: float) -> None:
         self.process = process
         self.state, self.transitions = WorkerState.STARTING, TRANSITIONS
@@ -86,7 +88,7 @@ class Worker:
 
     @property
     def is_lent(self) -> bool:
-        """Whether the router uses it in a way of its own, with other messages."""
+        """Whether the router uses this worker for work of its own kind, such as a checkpoint or a fork."""
         return self.transitions is not TRANSITIONS
 
     @property
@@ -141,7 +143,7 @@ class Worker:
         return message
 
     def overdue(self, now: float) -> Fault | None:
-        """The fault, if it has passed its job's time-out or has fallen silent."""
+        """Checks the deadlines. Returns a fault if the worker has passed its job's time-out or has fallen silent."""
         if self._decoder.mid_frame:
             if now - self._heard > _STALL_SECONDS:
                 return Fault(detail="its reply was cut short")
@@ -154,7 +156,7 @@ class Worker:
         return None
 
     def stuck(self, now: float) -> Fault | None:
-        """The fault, if someone else has kept it suspended."""
+        """Checks whether another process keeps this worker suspended, and returns a fault if so."""
         if self.needs_watching and now - self._looked > _LOOK_SECONDS:
             self._looked = now
             self._stopped_since = (self._stopped_since or now) if self.process.is_suspended() else None
@@ -163,10 +165,11 @@ class Worker:
         return None
 
     def reap(self, reader: syscalls.Reader, *, block: bool = False) -> bool:
-        """Returns whether a killed worker is gone."""
+        """Collects a killed worker's exit status, and returns whether the worker is gone."""
         return self.process.reap(block=block)
 
     def _accept(self, message: wire.Message, now: float) -> None:
+        """Moves to the state that a message leads to. Raises FrameError if the message came out of turn."""
         if not isinstance(message, wire.FromWorker) or (self.state, type(message)) not in self.transitions:
             raise wire.FrameError(f"{type(message).__name__} came out of turn")
         before, self.state = self.state, self.transitions[self.state, type(message)]

@@ -40,7 +40,7 @@ class DyingWorker:
 
 class WorkerSet:
     def __init__(self, loop: Loop, hear: Callable[[Worker], None], limit: MemoryLimit, cache: Path | None) -> None:
-        """`hear` is called with each worker that has something to say."""
+        """`hear` is called with each worker whose replies can be read."""
         self.loop, self._hear, self._limit, self._cache = loop, hear, limit, cache
         self._python = ""
         self.paused = False
@@ -84,7 +84,7 @@ class WorkerSet:
         self._watch_output(worker)
 
     def late(self) -> Iterator[tuple[Worker, Fault]]:
-        """Yields the workers that have taken too long. Each is heard first, in case this thread was the late one."""
+        """Yields the workers that have taken too long. Their replies are read first, in case this thread was late."""
         now = self.now()
         for worker in list(self.live):
             if worker in self.live and worker.overdue(now):
