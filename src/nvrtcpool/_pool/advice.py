@@ -53,7 +53,7 @@ _MISSING = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 
 
 def misconfiguration(request: Compile, arch: str, result: Result, hello: Hello) -> str | None:
-    """What is wrong, if the failure is not the source's fault."""
+    """Explains a failure that comes from the set-up, such as an NVRTC that is too old. None for any other failure."""
     log, release = result.log, "NVRTC {}.{}".format(*hello.version)
     if "invalid value for --gpu-architecture" in log:
         has = ", ".join(f"sm_{number}" for number in hello.architectures)
@@ -81,7 +81,7 @@ def misconfiguration(request: Compile, arch: str, result: Result, hello: Hello) 
 
 
 def refuses_a_flag(result: Result) -> bool:
-    """NVRTC hands some flags to its inner tools unread, and gives their refusal the status of a compile error."""
+    """Whether a flag was refused. An inner tool's refusal has the status of a compile error, so the log counts too."""
     return result.status in _REFUSALS or re.search(_INNER_REFUSAL, result.log) is not None
 
 
@@ -104,8 +104,8 @@ def flag_hint(log: str, *, is_link: bool) -> str:
 
 
 def hint(request: Compile, log: str) -> str:
-    """A sentence to add to an ordinary compile error, or nothing."""
-    if request.std_headers and (lack := _beyond_the_stand_ins(request, log)):
+    """Suggests a cure for an ordinary compile error, as a sentence to append. It is empty if none is known."""
+    if request.std_headers and (lack := _stand_in_hint(request, log)):
         return lack
     if missing := _MISSING.search(log):
         header = missing[1]
@@ -130,7 +130,8 @@ def hint(request: Compile, log: str) -> str:
     return ""
 
 
-def _beyond_the_stand_ins(request: Compile, log: str) -> str | None:
+def _stand_in_hint(request: Compile, log: str) -> str | None:
+    """The hint for an error that comes from something that our stand-ins for the standard headers lack."""
     twin = re.search(rf'{re.escape(STD_HEADERS)}/\S+: .* open source file "(cuda/std/\w+)"', log)
     if twin and not missing_headers(request.toolkit_dirs):
         return (
@@ -155,7 +156,7 @@ def _release_of_headers(request: Compile) -> str:
 
 
 def ptx_too_new(isa: int, newest: int) -> str:
-    fitting = [release for each, release in _RELEASE_OF_ISA.items() if each <= newest]
+    fitting = [release for version, release in _RELEASE_OF_ISA.items() if version <= newest]
     release = f"13.{newest - 90}" if 90 <= newest < 100 else fitting[-1] if fitting else "older than 11.8"
     return (
         f"this NVRTC writes PTX ISA {isa / 10}, newer than ptx_version={newest}, and cannot choose another: "

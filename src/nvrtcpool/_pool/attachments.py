@@ -53,7 +53,7 @@ class Store:
 
 class Observer(Protocol):
     def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
-        """Is called once for each job, on any thread, before the job's caller has the answer."""
+        """Takes note of a job's end. It is called once for each job, on any thread, before the caller is answered."""
 
     def close(self) -> None:
         """Waits for the observer's work in the background."""

@@ -70,7 +70,7 @@ class BasePool:
     async def acompile(
         self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: "Unpack[JobFields]"
     ) -> Binary:
-        """As `compile`. Cancelling the task cancels the job."""
+        """Compiles one job without blocking the event loop. Cancelling the task cancels the job."""
         import asyncio
 
         loop, done = asyncio.get_running_loop(), asyncio.Event()
@@ -154,13 +154,13 @@ class BasePool:
         raise TypeError("a pool cannot be pickled or copied: make one in each process, from its `arguments`")
 
     def _fingerprints(self) -> "Fingerprints":
-        """What tells a sweep whether an old failure still stands."""
+        """Makes the fingerprints by which a sweep tells whether a recorded failure still applies."""
         from .._headers.fingerprints import Fingerprints
 
         return Fingerprints(self._config)
 
     def _headers_named(self, job: Job, *, guess: bool = False) -> list[str]:
-        """The job's headers, before it is compiled. With `guess`, also the files that a macro may name."""
+        """Finds the job's headers without compiling it. With `guess`, also the files that a macro may name."""
         from .._headers.search import Search, find_headers  # which few programs need
 
         request = self._resolver.resolve(job).request
@@ -178,6 +178,7 @@ class BasePool:
     def _map(
         self, jobs: Iterator[Any], engine: Engine, ordered: bool, prefetch: int | None, priority: int, epoch: int
     ) -> Generator[Outcome, None, None]:
+        """The generator behind `map`. It keeps a window of submitted jobs full, and yields their outcomes."""
         window: dict[Future[Binary], Job] = {}  # in the order of submission
         finished: queue.SimpleQueue[Future[Binary]] = new_queue()
 
@@ -212,7 +213,7 @@ class BasePool:
                 future.cancel()
 
     def _wait_for(self, job: Job | None, resolved: ResolvedJob) -> Binary:
-        """Runs one job to its end. A hit needs no future."""
+        """Runs one job, and returns its binary or raises its error. A hit is answered without a future."""
         engine = self._engine()
         if not isinstance(found := engine.look_up(resolved), Miss):
             if isinstance(hit := _hit(job, resolved, found), Error):

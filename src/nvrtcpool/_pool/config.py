@@ -17,7 +17,7 @@ FallbackOptions: TypeAlias = Sequence[AnyOptions] | Literal["auto"]
 
 
 class PoolConfig:
-    """Holds a `resolver` for the arguments that describe jobs, and the `features` that the others switch on."""
+    """A pool's checked arguments: a `resolver` for those that describe jobs, and the `features` for the others."""
 
     def __init__(
         self,

@@ -60,7 +60,7 @@ class Engine(Loop):
     # Called from any thread.
 
     def look_up(self, job: ResolvedJob) -> Found:
-        """Asks the stores in turn. Unless they all miss, the job has ended."""
+        """Asks the stores in turn for the job's result. Anything but a `Miss` ends the job."""
         if not isinstance(found := self._ask_stores(job, quietly=False), Miss):
             self._end(job, found, Account((WhyMissed.REFUSED(),) if isinstance(found, Error) else ()))
         return found
@@ -80,7 +80,7 @@ class Engine(Loop):
             self._end(job, self.error, account)
 
     def check_can_wait(self) -> None:
-        """Raises if the calling thread would wait for a job for ever."""
+        """Raises RuntimeError if the calling thread has paused the pool, and so would wait for a job for ever."""
         if self.pausing_threads and threading.get_ident() in self.pausing_threads and self.accepts_jobs:
             raise RuntimeError("this thread holds the pool paused, so it would wait for a worker for ever")
 
@@ -111,6 +111,7 @@ class Engine(Loop):
         return miss
 
     def _end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
+        """Tells the observers that a job has ended, and counts it if it was a hit."""
         if isinstance(ending, wire.Result) and ending.cached:
             self._count(ending)
         for observer in self._observers:
@@ -127,9 +128,9 @@ class Engine(Loop):
     # On the delivery thread.
 
     def _deliver(self, compile: SharedCompile, reply: Reply | Stored) -> None:
-        """Acts on what the backend has made of one attempt."""
+        """Handles the backend's reply to one attempt: submits another attempt, or concludes the compile."""
         try:
-            step = self._read_stored(compile) if isinstance(reply, Stored) else self._judge(compile, reply)
+            step = self._read_stored(compile) if isinstance(reply, Stored) else self._reply_or_fallback(compile, reply)
             if isinstance(step, ResolvedJob):
                 self.in_flight.submit(compile, step)
                 return
@@ -143,8 +144,8 @@ class Engine(Loop):
         else:
             self._conclude(compile, step)
 
-    def _judge(self, compile: SharedCompile, reply: Reply) -> Reply | ResolvedJob:
-        """Returns the job's final reply, or else the next fallback to submit."""
+    def _reply_or_fallback(self, compile: SharedCompile, reply: Reply) -> Reply | ResolvedJob:
+        """Counts an attempt's reply. Returns the job's final reply, or else the next fallback to submit."""
         if not (isinstance(reply, wire.Result) and reply.cached):
             self._count(reply)
         step = compile.attempts.after(reply) if compile.attempts else reply
@@ -172,7 +173,7 @@ class Engine(Loop):
         self._answer_all(compile, self.in_flight.finish(compile), ending)
 
     def _answer_all(self, compile: SharedCompile, waiters: dict[Waiter, WaitingJob], ending: Reply | Exception) -> None:
-        """Answers a compile's waiters. One that came late begins again if the reply may not be true for it."""
+        """Answers a compile's waiters. A waiter that joined late starts over if a header may have changed."""
         holds_for_late = False if compile.is_answered else None
         for index, (waiter, waiting) in enumerate(waiters.items()):
             account = compile.account  # only the first job has the work on its account
@@ -201,6 +202,7 @@ class Engine(Loop):
         self.in_flight.withdraw(waiter)
 
     def _begin_again(self, waiter: Waiter, waiting: WaitingJob, spans: list[Span]) -> None:
+        """Looks a late waiter's job up again, and submits it anew on a miss, unless it has been cancelled."""
         if not isinstance(found := self._ask_stores(waiting.job, quietly=True), Miss):
             self._answer(waiter, waiting.job, found, Account(spans=spans))
             return

@@ -52,7 +52,10 @@ class Attempts:
         self._tried: list[str] = []  # what became of each fallback so far
 
     def after(self, reply: Reply) -> Reply | ResolvedJob:
-        """The job's final reply, or else the next job to submit."""
+        """Takes the current attempt's reply, and returns the next attempt to submit, or else the job's final reply.
+
+        If no fallback helps, the final reply is the first failure, with a note of what became of each fallback.
+        """
         fallbacks = self._original.fallbacks
         if isinstance(reply, Error) or not fallbacks or not (self._first_failure or _cause(reply)):
             return reply
@@ -69,16 +72,17 @@ class Attempts:
         return self._first_failure._replace(tried=tuple(self._tried))
 
     def _note(self, fate: str) -> None:
+        """Records what became of the next fallback in turn."""
         self._tried.append(f"{' '.join(self._original.fallbacks[len(self._tried)])} {fate}")
 
 
 def with_fallback(job: ResolvedJob, words: tuple[str, ...]) -> ResolvedJob | str:
-    """The job with these flags added, or the reason why they cannot be."""
+    """Adds a fallback's flags to the job. Returns the new job, or the reason why the flags cannot be added."""
     assert isinstance(job.request, Compile)
     own = parse(job.request.flags)
-    existing = [each for flag in own for each in without_lists(flag)]
+    existing = [single for flag in own for single in without_lists(flag)]
     present = {flag[:2] for flag in existing}
-    added = [each for flag in parse(words) for each in without_lists(flag) if each[:2] not in present]
+    added = [single for flag in parse(words) for single in without_lists(flag) if single[:2] not in present]
     if not added:
         return "adds nothing"
     if clash := next((old for old in existing for new in added if contradicts(old, new)), None):
@@ -92,11 +96,12 @@ def with_fallback(job: ResolvedJob, words: tuple[str, ...]) -> ResolvedJob | str
 
 
 def _cause(reply: Result | Death) -> Cause | None:
+    """How NVRTC died, counting a failed allocation as a death. None for a success or an ordinary compile error."""
     return reply.cause if isinstance(reply, Death) else Cause.MEMORY if reply.status == OUT_OF_MEMORY else None
 
 
 def _after_failure(fallback: ResolvedJob, attempt: ResolvedJob, failure: Result | Death) -> ResolvedJob:
-    """The fallback, with a note of the failed attempt on which its result will depend."""
+    """Notes the failed attempt in the fallback's request, since the fallback's result depends on that attempt too."""
     new, old = fallback.request, attempt.request
     assert isinstance(new, Compile) and isinstance(old, Compile)
     track = new.track and old.track and _would_recur(attempt, failure)
@@ -116,6 +121,7 @@ def _would_recur(job: ResolvedJob, failure: Result | Death) -> bool:
 
 
 def _files_read(request: Compile, failure: Result | Death) -> Trace | None:
+    """Recovers the include trace from what a dead worker printed. None if the trace cannot be trusted."""
     if not isinstance(failure, Death) or not failure.printed.startswith(printed.BUILTIN_HEADER.encode()):
         return None
     trace, complete, other_output = printed.split_trace(failure.printed, request.directory, request.headers)

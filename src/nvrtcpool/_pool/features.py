@@ -41,14 +41,14 @@ class Features:
 
     @property
     def keys(self) -> "Keys":
-        """What makes the keys of this pool's jobs."""
+        """The `Keys` that compute the keys of this pool's jobs, made on first use if the cache is off."""
         from .._cache import Keys
 
         self._keys = self._keys or Keys(self._cache_key, None)
         return self._keys
 
     def prepare(self, nvrtc: Library) -> None:
-        """Takes the library's digests, which would otherwise delay the first job."""
+        """Computes the library's digests now, since they would otherwise delay the first job."""
         if self.table or self.packs:
             self.keys.digests(nvrtc)
         if self.log_files:

@@ -103,7 +103,7 @@ class JobFuture(Future[Binary]):
             action()
 
     def watch(self, notify: Callback) -> None:
-        """Like `add_done_callback`, for our own quick functions, which may run on the delivery thread."""
+        """Adds one of our own quick callbacks. Unlike a user's callback, it may run on the delivery thread."""
         super().add_done_callback(notify)
 
     def add_done_callback(self, fn: Callback) -> None:
@@ -124,18 +124,18 @@ class JobFuture(Future[Binary]):
         return cancelled
 
     def result(self, timeout: float | None = None) -> Binary:
-        self._wait_unless_limited(timeout)
+        self._wait_interruptibly(timeout)
         try:
             return super().result(timeout)
         finally:
             del self  # the error's traceback would otherwise hold this future in a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._wait_unless_limited(timeout)
+        self._wait_interruptibly(timeout)
         return super().exception(timeout)
 
     def _unless_locked(self, action: Callable[[], object]) -> bool:
-        """Runs the action, unless it would block. Ctrl-C in `done` or `wait` can leave a lock held for ever."""
+        """Runs the action unless it would block, and says if it ran. Ctrl-C in `done` or `wait` can leak a lock."""
         if not self._condition.acquire(blocking=False):
             return False
         try:
@@ -146,6 +146,7 @@ class JobFuture(Future[Binary]):
             self._condition.release()
 
     def _announce_cancel(self) -> None:
+        """Stops the cancelled job, and wakes whoever waits for this future. Only the first call does anything."""
         try:
             self._cancel_unannounced.pop()
         except IndexError:
@@ -153,8 +154,8 @@ class JobFuture(Future[Binary]):
         self._engine.withdraw(self)
         self.set_running_or_notify_cancel()  # without this, `wait` and `as_completed` would sleep on
 
-    def _wait_unless_limited(self, timeout: float | None) -> None:
-        """Waits for the outcome in short turns, so that Ctrl-C is always heard."""
+    def _wait_interruptibly(self, timeout: float | None) -> None:
+        """Waits for the outcome in short turns, so that Ctrl-C always works. With a timeout, it returns at once."""
         if timeout is None and self._engine.pausing_threads and not self.done():
             self._engine.check_can_wait()
         while timeout is None:

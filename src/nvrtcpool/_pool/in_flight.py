@@ -134,7 +134,7 @@ class InFlight:
             return waiting
 
     def take_waiters(self, compile: SharedCompile) -> dict[Waiter, WaitingJob]:
-        """Takes the waiters, to be answered before the result is stored. Until then, any job with that key joins."""
+        """Takes the waiters, to answer them before the result is stored. Until then, any job with its key can join."""
         with self.lock:
             if compile.claim and self._joinable.get(compile.identity) is compile:
                 del self._joinable[compile.identity]
@@ -174,11 +174,13 @@ class InFlight:
             take(withdrawn)
 
     def _take(self, compile: SharedCompile) -> dict[Waiter, WaitingJob]:
+        """Removes all waiters from a compile, and marks them as being answered."""
         waiting = {waiter: compile.leave(waiter) for waiter in list(compile.waiting)}
         self.waiters.update(dict.fromkeys(waiting))
         return waiting
 
     def _close(self, compile: SharedCompile, *, is_running: bool) -> None:
+        """Lets no more jobs join the compile, and withdraws its submission if that runs or has a claim."""
         if self._joinable.get(compile.identity) is compile:
             del self._joinable[compile.identity]
         submission, compile.submission = compile.submission, None

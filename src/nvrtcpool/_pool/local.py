@@ -64,7 +64,7 @@ class PoolWithWorkers(BasePool):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """No worker uses the CPU inside this block, and time-outs stand still. Blocks may overlap, on any threads."""
+        """Suspends the workers and their time-outs for the length of the block. Blocks may overlap, on any threads."""
         engine, process, thread, token = self._engine(), os.getpid(), threading.get_ident(), object()
         engine.pausing_threads.append(thread)
         try:
@@ -139,7 +139,7 @@ class Pool(PoolWithWorkers):
 
 
 def new_manager(config: PoolConfig, make_router: Callable[[Parts], Router]) -> Manager:
-    """The backend of a `Pool` or of a server. It starts no thread or process until it has a job."""
+    """Makes the backend of a `Pool` or of a server. It starts no thread or process until it has a job."""
     if config.workers:
         _warn_if_confined(config.workers)
     resolver, features = config.resolver, config.features
@@ -148,7 +148,7 @@ def new_manager(config: PoolConfig, make_router: Callable[[Parts], Router]) -> M
 
 
 def _warn_if_confined(workers: int) -> None:
-    """Says once that the process's affinity makes workers share CPUs, although the machine has more."""
+    """Warns, once, if the process's affinity makes workers share CPUs although the machine has more."""
     cpus, of_machine = len(process_cpus()), os.cpu_count() or 0
     if cpus < min(workers, of_machine) and _has_warned_of_affinity.acquire(blocking=False):
         log.warning(

@@ -24,6 +24,7 @@ from .reproducer import Reproducer
 
 
 def to_result(job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Binary | Error:
+    """Builds the `Binary` or the error for a reply. A `CompileError` also gets its job, and what `save` needs."""
     outcome: Binary | Error
     read, read_all = (reply.read, reply.read_all) if isinstance(reply, wire.Result) else (None, False)
     if isinstance(reply, Error):
@@ -53,6 +54,7 @@ def fallback_warning(job: ResolvedJob, fallback: tuple[str, ...]) -> str:
 
 
 def wants_log(job: ResolvedJob, outcome: object) -> bool:
+    """Whether `write_log` has anything to do: the job has a log level, or a fallback has just compiled it."""
     return bool(job.settings.log_level) or _is_new_fallback(outcome)
 
 
@@ -81,12 +83,12 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
         explanation=result.explanation,
         fallback=result.fallback,
         _headers=own_headers,
-        _flags=_lasting_flags(job.settings.flags, result.fallback or ()),
+        _flags=_back_end_flags(job.settings.flags, result.fallback or ()),
     )
 
 
 @lru_cache(maxsize=1024)
-def _lasting_flags(words: tuple[str, ...], fallback: tuple[str, ...]) -> tuple[str, ...]:
+def _back_end_flags(words: tuple[str, ...], fallback: tuple[str, ...]) -> tuple[str, ...]:
     return spell(after_front_end(parse((*words, *fallback))))
 
 
@@ -96,6 +98,7 @@ def _ptx_version(ptx: bytes) -> int:
 
 
 def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) -> Error:
+    """Chooses the error, and its wording, for a result whose status is a failure."""
     request, kind = job.request, CompileError
     if result.status == wire.NO_BUILTINS:
         return NvrtcUnavailable(
@@ -108,7 +111,7 @@ def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) ->
         return ToolUnavailable(f"cannot load {request.library} ({result.log}): install {PACKAGES['nvJitLink']}")
     if result.status == wire.OUT_OF_MEMORY:
         kind = CompileOutOfMemory
-        message = f"{_actor(job)} ran out of memory {_doing(job)}: shrink the kernel, or raise memory_limit"
+        message = f"{_library_name(job)} ran out of memory {_activity(job)}: shrink the kernel, or raise memory_limit"
     elif (
         isinstance(request, wire.Compile)
         and hello
@@ -117,7 +120,7 @@ def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) ->
         return ConfigError(wrong)
     elif advice.refuses_a_flag(result):
         kind, hint = FlagRefused, advice.flag_hint(result.log, is_link=isinstance(request, wire.Link))
-        message = f"{_actor(job)} refused a flag while {_doing(job)} ({result.status}){hint}"
+        message = f"{_library_name(job)} refused a flag while {_activity(job)} ({result.status}){hint}"
     elif isinstance(request, wire.Compile):
         message = f"{request.name} did not compile for {job.arch} ({result.status}){advice.hint(request, result.log)}"
     else:
@@ -129,7 +132,7 @@ def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) ->
 
 def _death(job: ResolvedJob, death: Death, output: str, hello: wire.Hello | None) -> CompileError:
     fate = "was stopped" if death.detail else describe_exit(death.exit_status)
-    message = f"{_actor(job)} {fate} while {_doing(job)}"
+    message = f"{_library_name(job)} {fate} while {_activity(job)}"
     if death.detail:
         message += f": {death.detail}"
     if hello and death.cause is Cause.CRASH:
@@ -147,17 +150,19 @@ def _death(job: ResolvedJob, death: Death, output: str, hello: wire.Hello | None
     return error
 
 
-def _actor(job: ResolvedJob) -> str:
+def _library_name(job: ResolvedJob) -> str:
     return "NVRTC" if isinstance(job.request, wire.Compile) else "nvJitLink"
 
 
-def _doing(job: ResolvedJob) -> str:
+def _activity(job: ResolvedJob) -> str:
     return (
         f"compiling {job.name} for {job.arch}" if isinstance(job.request, wire.Compile) else f"linking for {job.arch}"
     )
 
 
 def write_log(job: ResolvedJob, outcome: Binary | Error) -> None:
+    """Logs a job's source, flags and outcome at the job's log level, and warns if a fallback was needed."""
+
     def write(level: int, text: str) -> None:
         if level >= job.settings.log_level > 0:
             log.log(level, "%s: %s", job.name, text)
