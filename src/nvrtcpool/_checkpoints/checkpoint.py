@@ -16,6 +16,8 @@ TYPICAL_BYTES = 384 << 20  # for a checkpoint that is still being made
 
 
 class CheckpointState(Enum):
+    """The stages of a checkpoint's life."""
+
     PLANNED = auto()  # it has no worker, or its worker is still starting
     PARSING = auto()
     PARKED = auto()  # it can be forked
@@ -68,7 +70,7 @@ class Checkpoint:
 
     @property
     def size(self) -> int:
-        """The memory that it counts for. A spare fork adds half."""
+        """The bytes that it counts for in the pool's budget for checkpoints. A spare fork adds half."""
         return (self.parked.size if self.parked else TYPICAL_BYTES) * (3 if self.spare else 2) // 2
 
     def fits(self, outline: Outline, *, any_length: bool = True) -> bool:
@@ -87,13 +89,16 @@ class Fork(Worker):
     process: ForkedProcess
 
     def __init__(self, origin: Checkpoint, now: float) -> None:
-        """Raises OSError."""
+        """Asks the checkpoint for a fork, and does not wait for it. Raises OSError."""
         assert origin.worker is not None
         super().__init__(ForkedProcess(origin.worker.process), origin.lane.library, now)
         self.origin, self.hello, self.transitions = origin, origin.worker.hello, _FORKING
 
     def reap(self, reader: syscalls.Reader, *, block: bool = False) -> bool:
-        """A fork that had not yet told its id could not be killed. That is done here, once it has."""
+        """Collects a killed fork's exit status, and returns whether the fork is gone.
+
+        A fork that had not yet told its id could not be killed. That is done here, once it has.
+        """
         if self.process.pid is None:
             if not self.process.has_spoken(block=block):
                 return False

@@ -20,6 +20,8 @@ _LOOK_SECONDS = 2  # between looks at the machine's memory
 
 
 class CheckpointSet:
+    """A pool's live checkpoints and their spare forks. Every checkpoint is added and dropped here."""
+
     def __init__(self, policy: CheckpointPolicy, parts: Parts, keep_seconds: float) -> None:
         self._policy, self._jobs, self._workers, self._spawner = policy, parts.jobs, parts.workers, parts.spawner
         self.all = policy.all
@@ -39,11 +41,11 @@ class CheckpointSet:
         self, submission: Submission, outline: Outline, free: int, reserved: Iterable[Submission], load: int
     ) -> Route:
         """Decides where a job goes, given that `load` compiles will be running, this job's included."""
-        return self._follow(self._policy.route(submission, outline, free, reserved, has_spare_core=load < self.cores))
+        return self._apply(self._policy.route(submission, outline, free, reserved, has_spare_core=load < self.cores))
 
     def plan_beside(self, submission: Submission, outline: Outline) -> Checkpoint | None:
-        """A checkpoint to make while the job runs, if one is worth it."""
-        return self._follow(self._policy.plan_beside(submission, outline, self._idle(), memory_is_short)).make
+        """Adds and returns a checkpoint to be made while the job runs, if the policy finds one worth making."""
+        return self._apply(self._policy.plan_beside(submission, outline, self._idle(), memory_is_short)).make
 
     def drop_guess_for_waiting_job(self) -> bool:
         """Frees a core for the next queued job, by dropping a checkpoint that is being made for no job. True if so."""
@@ -56,7 +58,10 @@ class CheckpointSet:
         return False
 
     def fork(self, checkpoint: Checkpoint) -> Fork | None:
-        """A fork for a job. If the checkpoint cannot be forked, it is dropped."""
+        """Gets a fork for a job: the spare, or a new fork.
+
+        If none can be had, it drops the checkpoint and gives None.
+        """
         try:
             fork, checkpoint.spare = checkpoint.spare or self._new_fork(checkpoint), None
         except OSError as error:
@@ -104,6 +109,7 @@ class CheckpointSet:
                 self._spawner.kill(worker)
 
     def on_parked(self, checkpoint: Checkpoint, parked: wire.Parked) -> None:
+        """Queues the jobs that waited for a checkpoint, now that it is ready. It is dropped if it proves too large."""
         checkpoint.move(PARKED)
         checkpoint.parked, checkpoint.last_used = parked, self._workers.now()
         if self._policy.has_room(0):
@@ -116,9 +122,10 @@ class CheckpointSet:
         return fork
 
     def _idle(self) -> list[Checkpoint]:
+        """The checkpoints that have not been used for `IDLE_SECONDS`."""
         return [checkpoint for checkpoint in self.all if self._workers.now() >= checkpoint.last_used + IDLE_SECONDS]
 
-    def _follow(self, route: Route) -> Route:
+    def _apply(self, route: Route) -> Route:
         """Drops and adds the checkpoints that the policy has named."""
         for checkpoint in route.drop:
             self.drop(checkpoint)

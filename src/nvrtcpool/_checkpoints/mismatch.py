@@ -12,7 +12,7 @@ from .outline import Outline, flag_against_names, flag_against_sweeps
 
 
 def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Outline) -> Iterator[Reason]:
-    """Each difference that is the user's to mend, with its cure. The first is the one to tell."""
+    """Yields each difference between the two jobs that the user could remove, with its cure. Report the first."""
     cut, shape = max(outline.includes), prefix.shape_of(job)
     if job.directory != other.directory:
         yield WhyPlain.OTHER_DIRECTORY(other.name)
@@ -22,7 +22,7 @@ def mismatches(job: Compile, outline: Outline, other: Compile, other_outline: Ou
     )
     if scanner.has_line_markers(job.source) and (job.name, job.flags) != (other.name, other.flags):
         yield WhyPlain.OTHER_WITH_MARKERS(other.name)
-    for flag in (each for each in (*flags, *other_flags) if (each in flags) != (each in other_flags)):
+    for flag in (flag for flag in (*flags, *other_flags) if (flag in flags) != (flag in other_flags)):
         if flag.name == "include-path":
             yield WhyPlain.OTHER_FOLDER(other.name, flag.value)
         elif flag.macro and (against := flag_against_sweeps(flags)):

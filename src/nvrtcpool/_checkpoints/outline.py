@@ -34,6 +34,11 @@ class Part(NamedTuple):
 
 
 class Outline(NamedTuple):
+    """A summary of a job, by which it can be compared with another job at any cut without reading their texts.
+
+    A *prelude* is a long stretch of the source's own code that other jobs may begin with too.
+    """
+
     family: int  # equal for jobs that could share their first cut that is worth trying
     prefixes: Sequence[int]  # for each cut, a hash of what comes before it, without the parts' values
     wordings: Sequence[int]  # for each cut at which the name can be swept, a hash of it, the comments and the aliases
@@ -48,6 +53,7 @@ class Outline(NamedTuple):
     asks_for_pch: bool
 
     def sweepable(self, cut: int) -> set[str]:
+        """The parts in which this job may differ from the other jobs of a checkpoint at this cut."""
         names = {name for name, part in self.parts.items() if cut in part.cuts}
         return names | {wire.NAME} if cut < len(self.wordings) else names
 
@@ -60,6 +66,7 @@ class Outline(NamedTuple):
         return names | {wire.NAME} if self.wordings[cut : cut + 1] != other.wordings[cut : cut + 1] else names
 
     def shares(self, other: "Outline", cut: int) -> bool:
+        """Whether the two jobs differ before the cut only in parts that can be swept."""
         return self.differences(other, cut) <= self.sweepable(cut)
 
     def end_of_prelude(self, other: "Outline") -> int | None:
@@ -68,7 +75,7 @@ class Outline(NamedTuple):
         return self.prelude_cuts[count - 1] if count else None
 
     def key(self, cut: int) -> int:
-        """What a pool remembers a checkpoint at this cut by. The cuts in one prelude count as one."""
+        """The key under which failures at this cut are remembered. All cuts in one prelude have one key."""
         return self.prefixes[self.prelude_cuts[0] if cut in self.prelude_cuts else cut]
 
 
@@ -81,7 +88,7 @@ def outline_of(job: wire.Compile, library: Library) -> Outline | wire.Reason:
     if len(job.source) > wire.MAX_FORKED_TEXT:
         return WhyPlain.TOO_LONG()
     flags = parse((*job.flags, *dict(library.variables).get("NVRTC_APPEND_FLAGS", "").split()))
-    if flag := next((each for each in flags if not {CACHE, SWEEP}.intersection(each.facts.safe)), None):
+    if flag := next((flag for flag in flags if not {CACHE, SWEEP}.intersection(flag.facts.safe)), None):
         return WhyPlain.FLAG(" ".join(flag.words))  # it may open a file, which forks would share
     if scanner.is_volatile(b"\n".join((job.source, scanner.words_of(job, flags)))):
         return WhyPlain.VOLATILE("it")
@@ -89,16 +96,20 @@ def outline_of(job: wire.Compile, library: Library) -> Outline | wire.Reason:
 
 
 def flag_against_sweeps(flags: Sequence[Flag]) -> Flag | None:
-    """A flag under which no macro, no comment and no name may differ before the cut."""
+    """Finds a flag under which no macro, no comment and no name may differ before the cut."""
     return next((flag for flag in flags if SWEEP not in flag.facts.safe), None)
 
 
 def flag_against_names(flags: Sequence[Flag]) -> Flag | None:
-    """A flag under which no fork is renamed: it makes line tables, or errors of the warnings that such a fork lacks."""
+    """Finds a flag under which the jobs of a checkpoint must have one name.
+
+    Such a flag forbids all sweeping, or makes line tables, or makes errors of the warnings that a renamed fork lacks.
+    """
     return next((flag for flag in flags if flag.facts.lines or flag.facts.errors), flag_against_sweeps(flags))
 
 
 def _outline(job: wire.Compile, flags: Sequence[Flag], library: Library) -> Outline | wire.Reason:
+    """Finds the job's cuts and parts, and hashes its prefixes. Returns a reason if no cut is worth trying."""
     shape, named = prefix.shape_of(job), scanner.plain_includes(job.source)
     head, prelude_cuts = _prelude(job.source, shape)
     has_own_headers = 0 in shape.includes or files.includes_own_file(job, flags, [operand for _, operand in named])
@@ -161,11 +172,13 @@ def _macros(job: wire.Compile, flags: Sequence[Flag], shape: prefix.Shape, head:
 
 
 def _hashes(job: wire.Compile, shape: prefix.Shape, start: int, can_sweep: bool) -> tuple[Sequence[int], Sequence[int]]:
-    """An outline's `prefixes` and `wordings`, without the values of these macros. `start` counts for every cut."""
-    pieces = prefix.pieces(job.source, shape.ends, [each.replaced(b"") for each in shape.macros if not each.is_alias])
+    """Computes an outline's `prefixes` and `wordings`, without the macros' values. `start` goes into every hash."""
+    pieces = prefix.pieces(
+        job.source, shape.ends, [macro.replaced(b"") for macro in shape.macros if not macro.is_alias]
+    )
     prefixes = _chained(pieces, hash((start, job.name)))
     count = shape.portable if can_sweep and re.fullmatch(_FITS_A_LINE_DIRECTIVE, job.name) else 0
-    edits = *(each.replaced(b"") for each in shape.macros), *shape.portable_edits
+    edits = *(macro.replaced(b"") for macro in shape.macros), *shape.portable_edits
     return _chained(prefix.pieces(job.source, shape.ends[:count], edits), start) + prefixes[count:], prefixes[:count]
 
 

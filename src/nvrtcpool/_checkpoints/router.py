@@ -30,6 +30,8 @@ _END_OF_TRACE = wire.to_c(f"{printed.NAME_MAP}\n")
 
 
 class CheckpointRouter(Router):
+    """A router that sends jobs to forks of checkpoints where that saves time, and otherwise to ordinary workers."""
+
     def __init__(self, parts: Parts, keep_seconds: float = POOL_KEEPS_SECONDS) -> None:
         """An unused checkpoint is kept for `keep_seconds`, while memory allows."""
         super().__init__(parts)
@@ -40,6 +42,7 @@ class CheckpointRouter(Router):
         self._shared, self._shared_until = 0, 0.0
 
     def prepare(self, submission: Submission) -> None:
+        """Outlines the job, or notes why no checkpoint can serve it. This runs on the caller's thread."""
         if isinstance(request := submission.job.request, wire.Compile):
             if isinstance(found := outline_of(request, submission.lane.library), Outline):
                 submission.note = found
@@ -56,6 +59,7 @@ class CheckpointRouter(Router):
         self.checkpoints.prepare_spare(len(self._scheduler.busy))
 
     def _give_first_request(self, worker: Worker) -> None:
+        """Sends a worker that has just become ready its job, or its prefix, or for a spare fork a `Prefault`."""
         if isinstance(worker.work, Submission):
             self._assign(worker, worker.work)
         elif isinstance(worker.work, Checkpoint):
@@ -64,7 +68,7 @@ class CheckpointRouter(Router):
             self._workers.request(worker, wire.Prefault())
 
     def _next_step(self) -> tuple[Submission, Opening] | None:
-        """A waiting job takes the core of a checkpoint that is being made for no job."""
+        """Takes the next job that can start. If no core is free, it may drop an unfinished guess to free one."""
         while not (step := self._scheduler.next_step(self._clients_at_their_limit())):
             if self._scheduler.free or not self._jobs.queue or not self.checkpoints.drop_guess_for_waiting_job():
                 break
@@ -79,6 +83,7 @@ class CheckpointRouter(Router):
         return [client for client, count in held.items() if count >= most]
 
     def _route(self, submission: Submission, opening: Opening) -> None:
+        """Sends a job to a fork, holds it for a checkpoint that is being made, or gives it to an ordinary worker."""
         if not isinstance(outline := submission.note, Outline):
             super()._route(submission, opening)
             return
@@ -114,7 +119,7 @@ class CheckpointRouter(Router):
                 self._begin_parsing(worker, checkpoint)
 
     def _begin_parsing(self, worker: Worker, checkpoint: Checkpoint) -> None:
-        """The worker's time goes on the account of the job that caused the checkpoint."""
+        """Asks the worker to become the checkpoint. Its time goes on the account of the job that caused that."""
         checkpoint.move(PARSING)
         if worker not in self._with_reserve:
             self._with_reserve.add(worker)
@@ -146,6 +151,7 @@ class CheckpointRouter(Router):
     # What becomes of the work.
 
     def on_message(self, worker: Worker, work: object, message: wire.Message) -> None:
+        """Acts on a new fork, a job's result, a parked checkpoint, or a refusal by a fork or a checkpoint."""
         match message, work:
             case (wire.Forked(), _) | (wire.Hello(), Checkpoint()):
                 self._ready.append(worker)
@@ -171,6 +177,7 @@ class CheckpointRouter(Router):
                 self.checkpoints.on_parked(checkpoint, parked)
 
     def on_lost_worker(self, worker: Worker, fault: Fault) -> None:
+        """Drops a checkpoint whose worker was lost or whose fork never came. A lost fork's job gets no other fork."""
         self._shared_until = 0.0
         if isinstance(worker, Fork):
             if worker.origin.spare is worker:
@@ -185,6 +192,7 @@ class CheckpointRouter(Router):
             self.checkpoints.drop(worker.work, wire.Declined(reason, transient=transient))
 
     def _on_move(self, submission: Submission, left: object) -> None:
+        """Tracks which jobs wait and which a checkpoint holds, and drops a checkpoint whose jobs were all cancelled."""
         super()._on_move(submission, left)
         (self._policy.enter if submission.state in (QUEUED, HELD, RESERVED) else self._policy.leave)(submission)
         if isinstance(submission.at, Checkpoint):
@@ -195,6 +203,7 @@ class CheckpointRouter(Router):
                 self.checkpoints.drop(left)
 
     def _make_plain(self, submission: Submission, why: wire.Reason) -> None:
+        """Marks a job so that it is compiled without a checkpoint from now on."""
         self._policy.leave(submission)
         submission.note, submission.why_plain = None, why
 
@@ -206,7 +215,10 @@ class CheckpointRouter(Router):
             self._make_beside_slow_jobs()
 
     def end_step(self) -> float | None:
-        """Other pools can ask us to make room, until our last checkpoint's descriptors are free."""
+        """Offers our checkpoints to any pool that runs short of room, and returns when the next of them may expire.
+
+        The offer stands until our last checkpoint's descriptors are free.
+        """
         if self.checkpoints.all:
             room.holders.get().add(self._give_way)
             return self.checkpoints.next_expiry
@@ -215,7 +227,10 @@ class CheckpointRouter(Router):
         return None
 
     def bytes_counted_twice(self, needed: int) -> int:
-        """A recent count serves while it is enough."""
+        """Measures the memory that checkpoints and forks share.
+
+        That is slow, so a recent figure is used again as long as it is at least `needed`.
+        """
         if self._shared < needed or self._workers.now() >= self._shared_until:
             self._shared = sum(bytes_shared(worker.process) for worker in self._workers.live if _shares_pages(worker))
             self._shared_until = self._workers.now() + _SHARING_SECONDS
@@ -225,6 +240,7 @@ class CheckpointRouter(Router):
         room.holders.get().discard(self._give_way)
 
     def _give_way(self) -> None:
+        """Has the manager's thread drop all checkpoints. Any thread may call this."""
         self._workers.loop.post(self.checkpoints.give_way)
 
 
