@@ -25,6 +25,8 @@ _GRACE_SECONDS = 1.0  # for a logging handler at the end, which may be waiting f
 
 
 class CacheStore(Store):
+    """The cache as one of an engine's stores. A miss of a cacheable job comes with a claim, for keeping its result."""
+
     def __init__(self, table: Table) -> None:
         self.table = table
         self._for_logger = Helpers("log", 1)
@@ -62,7 +64,7 @@ class CacheStore(Store):
 
 
 class _Claim(EntryClaim):
-    """A claim as the engine uses it."""
+    """A job's claim on its entry, with the methods by which the engine reads and writes that entry."""
 
     def __init__(self, store: CacheStore, absence: Absence, timeout: float) -> None:
         super().__init__(absence, timeout)
@@ -98,6 +100,10 @@ class ClaimGate(Gate):
         jobs.watchers.append(self._on_move)
 
     def admits(self, submission: Submission) -> bool:
+        """Tries to take the job's claim.
+
+        If another process holds it or has stored the result, the job does not start.
+        """
         if not isinstance(claim := submission.claim, EntryClaim):
             return True
         verdict = self.claims.take(claim, time.monotonic())
@@ -136,6 +142,7 @@ class ClaimGate(Gate):
         self.claims.close()
 
     def _on_move(self, submission: Submission, left: object) -> None:
+        """Updates the claims when a job changes state, so that a job that has to wait again does not keep its lock."""
         self.deferred.pop(submission, None)
         if submission.state is QUEUED and submission.claim in self.claims.held:
             self.kept_free.discard(submission.claim)
@@ -145,6 +152,7 @@ class ClaimGate(Gate):
 
 
 def _open_locks(table: Table) -> int:
+    """Opens the empty file in which all processes that share the cache lock their claims."""
     path = trusted_folder(table.folder.entries) / "locks"
     with per_process.lock:
         return per_process.own(os.open(path, os.O_RDWR | os.O_CREAT, file_mode()))

@@ -28,6 +28,8 @@ _RANGE_BITS = 20
 
 
 class Verdict(Enum):
+    """What a job with a claim should do next: compile, wait for another process, or read the new entry."""
+
     GO = auto()
     WAIT = auto()
     STORED = auto()  # the cache has a new entry for the job
@@ -49,10 +51,13 @@ class EntryClaim:
 
     @property
     def start(self) -> int:
+        """The offset of this claim's range in the file of locks."""
         return (int(self.absence.key[:10], 16) + self.range_index) << _RANGE_BITS
 
 
 class Claims:
+    """Takes, renews and releases one pool's claims, by the rules above."""
+
     def __init__(self, table: Table, locks: RangeLocks) -> None:
         self._table, self._locks = table, locks
         self.held: set[EntryClaim] = set()
@@ -69,7 +74,7 @@ class Claims:
         return Verdict.STORED if self._table.is_stale(claim.absence) else Verdict.GO
 
     def check(self, claim: EntryClaim, now: float) -> Verdict:
-        """Looks at the holder for which a claim was told to wait. GO means that the claim may be tried again."""
+        """Checks on the process that a waiting claim waits for. GO means that the claim may be tried again."""
         beats, waited = self._locks.length(claim.start), now - claim.waiting_since
         if beats != claim.beats:
             claim.beats, claim.last_beat = beats, now

@@ -22,6 +22,8 @@ REVISION = 1
 
 
 class Entry(NamedTuple):
+    """A stored result, with the files and the paths on which it depends. Its fields are stored by position."""
+
     key: str
     earlier: tuple[str, ...]  # the variants of the other entries that the cache has under this key
     pins: Pins
@@ -37,7 +39,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, key: str, job: ResolvedJob, result: wire.Result, text_of: TextOf | None = None) -> "Entry":
-        """`text_of` gives the user's headers, if they do not lie at their paths."""
+        """Makes the entry for a job's result. `text_of` gives the user's headers, if they do not lie at their paths."""
         assert is_worth_keeping(job, result) and result.dependencies is not None
         key = failure_key(key) if result.status else fallback_key(key, job) if result.fallback else key
         folders = folders_of(job)
@@ -47,8 +49,8 @@ class Entry(NamedTuple):
 
     @property
     def variant(self) -> str:
-        """Tells the entries of one key apart."""
-        contents = [[each[:2] for each in group] for group in self.dependencies]
+        """A digest of the entry's pins and dependencies, which tells the entries of one key apart."""
+        contents = [[dependency[:2] for dependency in group] for group in self.dependencies]
         same_files = files.file_numbers(chain.from_iterable(self.dependencies))
         return files.digest_of(wire.pack((self.pins, contents, same_files)))[:8].hex()
 
@@ -68,6 +70,7 @@ Suspicion = Callable[[Entry, ResolvedJob], str | None]
 
 
 def keys_to_try(key: str, job: ResolvedJob) -> tuple[str, ...]:
+    """The keys under which a job's result may lie: its own, and where they apply a fallback's and a failure's."""
     keys = (key, fallback_key(key, job)) if job.fallbacks else (key,)
     return (*keys, failure_key(key)) if _is_verbatim(job) else keys
 
@@ -75,7 +78,11 @@ def keys_to_try(key: str, job: ResolvedJob) -> tuple[str, ...]:
 def first_to_serve(
     entries: Iterable[Entry], key: str, job: ResolvedJob, suspicion: Suspicion, outdated: WhyMissed
 ) -> wire.Result | wire.Reason | None:
-    """The result of the first entry that serves the job, or else what is wrong with the first entry."""
+    """Returns the result of the first entry that serves the job, or else what is wrong with the first entry.
+
+    Without entries it returns None. An entry of an earlier revision must also pass `suspicion`, whose answer is worded
+    as `outdated`.
+    """
     reason = None
     for entry in entries:
         objection = _objection(entry, job)
@@ -113,8 +120,11 @@ def flag_that_records_paths(job: ResolvedJob) -> str:
 
 
 def _first_flag(job: ResolvedJob, test: Callable[[Facts], bool]) -> str:
-    """A flag that lacks its value may have taken the flag that we look for."""
-    return next((" ".join(each.words) for each in parse(job.settings.flags) if test(each.facts)), "(unknown)")
+    """Spells the job's first flag that passes the test, for a message.
+
+    There may be none, since a flag that lacks its value may have taken the flag that we look for.
+    """
+    return next((" ".join(flag.words) for flag in parse(job.settings.flags) if test(flag.facts)), "(unknown)")
 
 
 def _is_verbatim(job: ResolvedJob) -> bool:
@@ -122,6 +132,7 @@ def _is_verbatim(job: ResolvedJob) -> bool:
 
 
 def _result(entry: Entry, key: str, job: ResolvedJob) -> wire.Result:
+    """Turns an entry into the result of a hit."""
     read = tuple(path for path, _, _ in entry.own_headers(job))
     dependencies = tuple(entry.files_from(job)) if job.for_pack else None
     status = FAILED if entry.key != key and entry.key == failure_key(key) else None

@@ -37,11 +37,15 @@ _warned: set[Path] = set()
 
 
 class Usage(NamedTuple):
+    """A number of entries, and their size in bytes."""
+
     entries: int
     size: int
 
 
 class CacheFolder:
+    """The cache's files on disk. It knows each entry only as a name and a payload."""
+
     def __init__(self, path: Path, limit: int) -> None:
         is_shared()  # a bad value is best heard of now
         self.path, self.limit = path, limit
@@ -78,6 +82,7 @@ class CacheFolder:
             return 0
 
     def write(self, name: str, payload: bytes | memoryview) -> None:
+        """Writes an entry atomically, unless it is larger than the limit. A fault is kept for `report_trouble`."""
         data = _header(payload) + payload
         if len(data) > self.limit or not (self._trusted or self._open()):
             return
@@ -123,7 +128,10 @@ class CacheFolder:
         return Usage(entries=len(sizes), size=sum(sizes))
 
     def prune(self, limit: int) -> Usage:
-        """Removes what killed writers left, and the least recently used entries beyond `limit`, which it returns."""
+        """Removes the least recently used entries until the rest fit in `limit`, and returns what it removed.
+
+        It also removes the temporary files that killed writers left, and corrects the tally.
+        """
         entries, tally_before = [], self._tally()
         for path, info, temporary in self._entries():
             if not temporary:
@@ -143,6 +151,7 @@ class CacheFolder:
         return Usage(entries=len(removed), size=sum(removed))
 
     def clear(self) -> Usage:
+        """Removes all entries, stored programs and digests of libraries. Returns the entries that it removed."""
         for path, _, _ in (
             *_files(self.path / PROGRAMS, _PROGRAM_NAME),
             *_files(self.path / DIGESTS, _DIGEST_NAME),
@@ -164,6 +173,7 @@ class CacheFolder:
             self._prune_to = self.limit
 
     def _tally(self) -> int:
+        """The running estimate of the cache's size, in units."""
         with suppress(FileNotFoundError):
             return os.path.getsize(f"{self._root}/{_TALLY}")
         return 0
@@ -174,6 +184,7 @@ class CacheFolder:
                 yield from _files(folder / f"{prefix:02x}", _ENTRY_NAME)
 
     def _open(self) -> bool:
+        """Makes the folder of entries if need be, and returns whether it can be trusted."""
         try:
             trusted_folder(self.entries)
         except OSError as error:
@@ -183,6 +194,7 @@ class CacheFolder:
         return self._trusted
 
     def _warn(self, error: OSError) -> None:
+        """Keeps a fault for `report_trouble`, if it is this process's first with this folder."""
         if self.path not in _warned:
             _warned.add(self.path)
             self._unreported = error
@@ -197,7 +209,7 @@ def _units(size: int) -> int:
 
 
 def _files(folder: Path, ours: re.Pattern[str]) -> Iterator[tuple[str, os.stat_result, bool]]:
-    """The path of each file that we wrote, its status, and whether it is a temporary one. Links are not followed."""
+    """Yields each file that we wrote in a folder: its path, its status, and whether it is temporary. It skips links."""
     if os.path.islink(folder):
         return
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as listing:

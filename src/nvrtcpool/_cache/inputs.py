@@ -13,6 +13,8 @@ from .roots import folders_of
 
 
 class Inputs(NamedTuple):
+    """The parts of a compile request that can change its result."""
+
     source: bytes
     headers: list[tuple[str, bytes]]
     name: str
@@ -32,17 +34,17 @@ class Inputs(NamedTuple):
         return cls(*texts, request.flags, folders_of(job).layout, directory, request.pch, request.verbatim)
 
     def for_key(self) -> tuple[bytes, bytes]:
-        """What a key is the digest of, beside the library."""
+        """The bytes that go into the job's key, beside the digests of the library."""
         kind = "compile with --pch" if self.pch else "compile"
         words = self.layout, self.name.rpartition("/")[1:], self.name_expressions
         return wire.pack((kind, words, self.headers, self.directory, self.verbatim)), self.source
 
     def for_log(self) -> dict[str, object]:
-        """The same, in parts that a user would recognise."""
+        """What goes into the job's key, divided into parts that a user would recognise in the log."""
         names = self.name.rpartition("/")[2], self.name_expressions
         parts = {"source": self.source, "headers": self.headers, "flags": (self.layout, self.pch, self.verbatim)}
         return {**parts, "names": names, **({"directory": self.directory} if self.directory else {})}
 
     def for_fingerprint(self) -> tuple[object, ...]:
-        """What a failure depends on. A fingerprint is for one place and one pool, so it has the paths as they are."""
+        """What goes into a sweep's fingerprint. That is for one place and one pool, so it has the paths as they are."""
         return self.source, self.name, self.headers, self.name_expressions, self.flags

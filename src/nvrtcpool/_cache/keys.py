@@ -22,6 +22,8 @@ Digests = tuple[bytes, ...]  # of an NVRTC's files, and of any variables that ch
 
 
 class Keys:
+    """Computes the keys of jobs, and remembers the digests of each NVRTC."""
+
     def __init__(self, name: str, cache: Path | None) -> None:
         """`name` is the pool's `cache_key`. The libraries' digests are remembered in the folder `cache`."""
         self.name, self.cache = name, cache
@@ -43,7 +45,7 @@ class Keys:
         return self._digests[nvrtc]
 
     def of(self, job: ResolvedJob, nvrtc: Digests = (), name: str | None = None) -> str:
-        """The job's key, by default for its own NVRTC and our name."""
+        """Computes the job's key. `nvrtc` and `name` replace the digests of its own NVRTC, and our `cache_key`."""
         import hashlib
 
         request, nvrtc = job.request, nvrtc or self.digests(job.toolkit.nvrtc)
@@ -56,6 +58,7 @@ class Keys:
         return digest.hexdigest()
 
     def _linker(self, library: str) -> list[bytes] | None:
+        """The digest of an nvJitLink, or None if it cannot be read."""
         try:
             return digests_of([library], self.cache)
         except OSError:  # then the link will fail, and say why
@@ -87,4 +90,5 @@ def fallback_key(key: str, job: ResolvedJob) -> str:
 
 
 def _derived_key(key: str, *facts: object) -> str:
+    """Makes a further key of the same length from a job's key and these facts."""
     return key[:24] + files.digest_of(wire.pack((key, *facts))).hex()

@@ -22,7 +22,7 @@ _known: dict[tuple[int, ...], bytes] = {}
 
 
 def digests_of(paths: Iterable[str], cache: Path | None = None) -> list[bytes]:
-    """Raises OSError if a file cannot be read."""
+    """The digests of these files' contents, sorted and without repeats. Raises OSError if a file cannot be read."""
     return sorted({_digest(path, cache) for path in paths})
 
 
@@ -32,18 +32,19 @@ def digest_of_settings(library: Library) -> list[bytes]:
 
 
 def short_digest(value: object) -> str:
-    """Enough for a person to tell two values apart."""
+    """A digest of ten hex digits, which is enough for a person to tell two values apart."""
     return files.digest_of(pack(value))[:5].hex()
 
 
 def _digest(path: str, cache: Path | None) -> bytes:
+    """The digest of one file. It is noted on disk, in `cache` or else in a temporary folder, for later processes."""
     info = os.stat(path)
     if not stat.S_ISREG(info.st_mode) or info.st_size > _MAX_LIBRARY_BYTES:  # a server's clients would wait for it
         raise OSError(f"{path} is no file, or is too large for a library")
     signature = files.signature_of(info)
     name = "-".join(map(str, signature))
     # A cache that is baked into an image cannot be written, and its notes are of another copy of the library.
-    folders = [each / DIGESTS for each in (cache, own_temporary_folder()) if each]
+    folders = [folder / DIGESTS for folder in (cache, own_temporary_folder()) if folder]
     for folder in folders:
         with suppress(OSError):
             if (folder / name).exists() and len(digest := (trusted_folder(folder) / name).read_bytes()) == _SIZE:

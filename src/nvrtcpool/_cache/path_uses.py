@@ -41,7 +41,7 @@ _HARMLESS = rb"""(?x) \bstd::c(?:out|err)\b
 
 
 class Headers(NamedTuple):
-    """What the user's header files say, all together."""
+    """How the user's header files, all together, use the paths at which they lie."""
 
     names: frozenset[bytes]  # the words, and the macros made of them, that give a path
     roots: frozenset[str]  # the roots below which code uses such a name
@@ -49,19 +49,22 @@ class Headers(NamedTuple):
     printers: frozenset[bytes]  # the names that are trusted to print a path; none if the headers redefine one
     include_words: frozenset[bytes]  # their computed includes are relative while these words keep their meanings
 
-    def learn_more_with(self, text: bytes, macros: Iterable[bytes]) -> bool:
-        """Whether a job's own text, with these macros from its flags, could give it any path."""
+    def can_expose_paths(self, text: bytes, macros: Iterable[bytes]) -> bool:
+        """Whether a job's own text, with these macros from its flags, could let its code compute with a file's path."""
         defined = {*macros, *(name for name, _ in re.findall(_DEFINITION, text))}
         if computed_includes(text) or defined & (self.include_words | self.printers):
             return True
-        if self.printers and not _leaves_alone(self.printers, text):
+        if self.printers and not _only_calls(self.printers, text):
             return True
         return _mentions(_without_printed_paths(text) if self.printers else text, self.names)
 
 
 @lru_cache(maxsize=32)
 def read_headers(headers: tuple[tuple[str, str, bytes], ...], text_of: TextOf | None) -> Headers | None:
-    """Each is a root, a path below it and a digest. None if they could learn any path."""
+    """Scans the user's headers for uses of their paths. Each is given as a root, a path below it and a digest.
+
+    Returns None if their code could learn any path, or if a header cannot be read or has changed.
+    """
     texts = []
     for root, path, digest in headers:
         try:
@@ -90,7 +93,10 @@ def read_headers(headers: tuple[tuple[str, str, bytes], ...], text_of: TextOf | 
 
 
 def _include_words(used: set[bytes], macros: list[tuple[bytes, bytes]]) -> frozenset[bytes] | None:
-    """None unless each macro in `used` gives a relative path, as `#define STD(name) <cuda/std/name>` does."""
+    """Lists the words on whose meaning the computed includes rest. `used` are the macros that those includes name.
+
+    Returns None unless each of them gives a relative path, as `#define STD(name) <cuda/std/name>` does.
+    """
     defined, first_words = {name for name, _ in macros}, set()
     for body in (body for name, body in macros if name in used):
         match = re.fullmatch(rb'(\([\w\s,]*\))?\s*[<"]([a-z]\w*)[\w./]*[>"]\s*', body)
@@ -101,15 +107,22 @@ def _include_words(used: set[bytes], macros: list[tuple[bytes, bytes]]) -> froze
 
 
 def _printers(texts: list[bytes]) -> frozenset[bytes]:
+    """The names, such as `printf`, that can be trusted only to print a path.
+
+    There are none if a text may redefine one of them, or if no text mentions `__FILE__`.
+    """
     if not any(_OWN_PATH in text for text in texts):
         return frozenset()
     aliases = (name for text in texts for name in re.findall(rb"define[ \t]+f?printf[ \t]+(\w+)", text))
     printers = _PRINTERS.union(aliases)
-    return printers if all(_leaves_alone(printers, text) for text in texts) else frozenset()
+    return printers if all(_only_calls(printers, text) for text in texts) else frozenset()
 
 
-def _leaves_alone(printers: frozenset[bytes], text: bytes) -> bool:
-    """Whether the text only calls the printers. A printer of its own could measure the path that it is given."""
+def _only_calls(printers: frozenset[bytes], text: bytes) -> bool:
+    """Whether the text only calls the printers, and defines none.
+
+    Its own printer could measure the path it is given.
+    """
     if b"va_arg" in text or re.search(rb"define[ \t]+std\b", text):
         return False
     if not _mentions(text.replace(b"std::c", b""), names := printers - {b"std"}):
@@ -119,6 +132,7 @@ def _leaves_alone(printers: frozenset[bytes], text: bytes) -> bool:
 
 
 def _without_printed_paths(text: bytes) -> bytes:
+    """Removes each `__FILE__` that is only printed, so that the mentions that are left may compute with the path."""
     if _OWN_PATH not in text or readable_length(text) < len(text):
         return text
     for match in reversed(list(re.finditer(_PRINTED, blanked(text)))):
@@ -127,6 +141,7 @@ def _without_printed_paths(text: bytes) -> bytes:
 
 
 def _with_macros(names: set[bytes], macros: list[tuple[bytes, bytes]]) -> set[bytes]:
+    """Adds to `names` every macro that expands to one of them, directly or through other macros."""
     new = names
     while new := {name for name, body in macros if name not in names and _mentions(body, new)}:
         names = names | new

@@ -23,12 +23,15 @@ Grouped = tuple[tuple[wire.Dependency, ...], ...]  # for each root, and last for
 
 
 class Folders(NamedTuple):
+    """A job's folders, divided into the roots, which may differ from place to place, and the layout, which may not."""
+
     roots: tuple[str, ...]  # no root lies within another, but a toolkit root may lie within a user's
     toolkit_roots: int  # how many, at the front
     layout: bytes  # the folders and the flags, without the roots
 
 
 def folders_of(job: ResolvedJob) -> Folders:
+    """Finds a job's roots and their layout. A link has none."""
     if isinstance(job.request, wire.Link):
         return Folders((), 0, b"")
     return _folders(job.request.name.rpartition("/")[0], job.request.flags, job.request.toolkit_dirs)
@@ -49,12 +52,13 @@ def _folders(source_folder: str, words: tuple[str, ...], toolkit_dirs: tuple[str
 
 
 def with_made_up_roots(toolkit_dirs: tuple[str, ...]) -> tuple[str, ...]:
-    """Folders that give the same key, and tell nothing of this machine."""
-    located = ((each, _locate(each, _outermost(toolkit_dirs))) for each in toolkit_dirs)
-    return tuple("/toolkit-{}{}".format(*found) if found else each for each, found in located)
+    """Replaces the toolkit's roots with invented paths, which give the same key and tell nothing of this machine."""
+    located = ((folder, _locate(folder, _outermost(toolkit_dirs))) for folder in toolkit_dirs)
+    return tuple("/toolkit-{}{}".format(*found) if found else folder for folder, found in located)
 
 
 def grouped(dependencies: Iterable[wire.Dependency], folders: Folders) -> Grouped:
+    """Sorts dependencies by the root below which they lie, and makes their paths relative to that root."""
     groups: list[list[wire.Dependency]] = [[] for _ in range(len(folders.roots) + 1)]
     toolkit = folders.roots[: folders.toolkit_roots]
     for path, digest, signature in dependencies:
@@ -67,6 +71,7 @@ def grouped(dependencies: Iterable[wire.Dependency], folders: Folders) -> Groupe
 
 
 def pins(job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Result, text_of: TextOf | None) -> Pins:
+    """For each root, its path if the result may depend on that path, or None if the entry can serve elsewhere."""
     known = _roots_known_to(job, folders, groups, result, text_of)
     others = [root for root in folders.roots if root not in known]
     shown = paths_in(result, others) if others else []
@@ -74,16 +79,19 @@ def pins(job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Resul
 
 
 def hidden_from_code(job: ResolvedJob, result: wire.Result) -> Callable[[str], bool]:
-    """Whether a file lies below a root whose path the code cannot compute with. The outputs may still hold the path."""
+    """Makes a test for whether a file lies below a root whose path the code cannot compute with.
+
+    The outputs may still hold the path.
+    """
     folders = folders_of(job)
     known = _roots_known_to(job, folders, grouped(result.dependencies or (), folders), result, None)
     return lambda path: (found := _locate(path, folders.roots)) is not None and folders.roots[found[0]] not in known
 
 
 def paths_in(result: wire.Result, paths: Iterable[str]) -> list[str]:
-    """The paths that the result spells out."""
+    """Picks the paths that stand in the result's outputs, log or lowered names."""
     made = b"\n".join([*result.outputs.values(), to_c(result.log), *map(to_c, result.lowered_names.values())])
-    return [path for path in paths if any(form in made for form in _forms(path))]
+    return [path for path in paths if any(form in made for form in _spellings(path))]
 
 
 def _roots_known_to(
@@ -103,34 +111,43 @@ def _roots_known_to(
     paths = tuple(map(to_c, (*folders.roots, *inner)))
     own = zip((*of_user, request.directory), groups[folders.toolkit_roots :], strict=True)
     headers = read_headers(
-        tuple((root, *each[:2]) for root, group in own for each in group if files.is_contents(each[1])), text_of
+        tuple(
+            (root, *dependency[:2]) for root, group in own for dependency in group if files.is_contents(dependency[1])
+        ),
+        text_of,
     )
 
     flags = parse((*request.flags, *(result.fallback or ())))
     words = [*request.name_expressions, *(flag.value for flag in flags if flag.name != "include-path")]
     given = spliced(b"\n".join([request.source, *request.headers.values(), *map(to_c, words)]))
-    if headers is None or headers.learn_more_with(given, (to_c(flag.macro) for flag in flags if flag.macro)):
+    if headers is None or headers.can_expose_paths(given, (to_c(flag.macro) for flag in flags if flag.macro)):
         return folders.roots
     spelled_out = any(path in given or path in headers.paths for path in paths)
     return folders.roots if spelled_out else headers.roots
 
 
-def _forms(root: str) -> tuple[bytes, ...]:
-    """As text, as a log has it, and as PTX lists the bytes of a string."""
+def _spellings(root: str) -> tuple[bytes, ...]:
+    """The ways in which a result can spell a path: as text, as a log has it, and as PTX lists the bytes of a string."""
     path = to_c(root)
     return path, to_c(path.decode("latin-1")), ", ".join(map(str, path)).encode()
 
 
 def _outermost(folders: Iterable[str]) -> tuple[str, ...]:
-    """A folder that is spelled with "." or "//" is no root: it stays in the key as it is."""
+    """Picks the absolute folders that lie within no other, to serve as roots.
+
+    A folder that is spelled with "." or "//" is no root: it stays in the key as it is.
+    """
     plain = dict.fromkeys(
-        each.rstrip("/") for each in folders if each.startswith("/") and tidy(each) == each.rstrip("/")
+        folder.rstrip("/") for folder in folders if folder.startswith("/") and tidy(folder) == folder.rstrip("/")
     )
-    return tuple(each for each in plain if not any(each.startswith(f"{other}/") for other in plain))
+    return tuple(folder for folder in plain if not any(folder.startswith(f"{other}/") for other in plain))
 
 
 def _locate(path: str, roots: tuple[str, ...]) -> tuple[int, str] | None:
-    """The root's index, and the rest of the path with every slash: NVRTC copies a path as it is spelled."""
+    """Finds the root below which a path lies, and returns its index and the rest of the path.
+
+    The rest keeps every slash, because NVRTC copies a path as it is spelled.
+    """
     for index, root in enumerate(roots):
         if path == root or path.startswith(f"{root}/"):
             return index, path[len(root) :]

@@ -17,7 +17,7 @@ from .roots import folders_of
 
 
 def fault_in(entry: Entry, job: ResolvedJob) -> str | None:
-    """A fault that the entry shows."""
+    """Names a fault of an earlier release that the entry shows, or returns None. Packs use this test."""
     if isinstance(request := job.request, wire.Link):
         return "kept links that had failed"
     if job.for_pack:
@@ -34,7 +34,7 @@ def fault_in(entry: Entry, job: ResolvedJob) -> str | None:
 
 
 def doubt_about(entry: Entry, job: ResolvedJob) -> str | None:
-    """A fault that the entry shows, or may have."""
+    """Names a fault of an earlier release that the entry shows or may have, or returns None. The cache uses this."""
     if fault := fault_in(entry, job):
         return fault
     if job.settings.records_paths or _shows_a_variable(entry):
@@ -68,6 +68,7 @@ def _wants_lto(job: ResolvedJob) -> bool:
 
 
 def _may_lack_a_probe(entry: Entry, job: ResolvedJob, request: wire.Compile) -> bool:
+    """Whether the entry may fail to list a path, because a macro changed the operand of a `__has_include`."""
     own = entry.own_headers(job)
     try:
         scans = [files.hidden_inputs_in(os.path.join(job.directory, path), digest) for path, digest, _ in own]
@@ -81,7 +82,7 @@ def _may_lack_a_probe(entry: Entry, job: ResolvedJob, request: wire.Compile) -> 
 
 
 def _shows_a_variable(entry: Entry) -> bool:
-    """Whether it was made with another NVVM, or another writer of ELF files, than NVRTC chooses by itself."""
+    """Whether an environment variable had NVRTC use another NVVM, or another writer of ELF files, for this entry."""
     head = rb"release (\d+)\.(\d+),.*\n// Based on NVVM (\d+)[^$]*?\.target sm_(\d+)"
     if not (found := re.search(head, entry.outputs.get("ptx", b"")[:1000])):
         return False

@@ -35,10 +35,13 @@ class Absence(NamedTuple):
 
 
 class Table:
+    """Reads and writes the entries that have one `cache_key`, in a cache's folder."""
+
     def __init__(self, folder: CacheFolder, name: str) -> None:
         self.folder, self.keys = folder, Keys(name, folder.path)
 
     def get(self, key: str, job: ResolvedJob) -> wire.Result | Absence:
+        """Returns the stored result that serves the job, or else an `Absence` that says why none does."""
         keys = keys_to_try(key, job)
         if isinstance(found := self._find(keys, job), wire.Reason):
             inodes = {name: self.folder.inode(name) for name in keys}
@@ -48,15 +51,18 @@ class Table:
         return found
 
     def is_stale(self, absence: Absence) -> bool:
-        """Whether an entry that could serve the job has been written since."""
+        """Whether an entry that could serve the job has been written since the look-up that missed."""
         return any(self.folder.inode(key) not in (0, inode) for key, inode in absence.inodes.items())
 
     def put(self, key: str, job: ResolvedJob, result: wire.Result) -> None:
+        """Stores a result as its key's newest entry. An entry for other headers or paths is kept as an earlier one."""
         entry = Entry.of(key, job, result)
         if (result.dependencies or any(entry.pins)) and (newest := self._read(entry.key, entry.key)):
             if newest.variant != entry.variant:
                 self.folder.write(f"{entry.key}-{newest.variant}", wire.pack(newest))
-            earlier = [each for each in dict.fromkeys((newest.variant, *newest.earlier)) if each != entry.variant]
+            earlier = [
+                variant for variant in dict.fromkeys((newest.variant, *newest.earlier)) if variant != entry.variant
+            ]
             entry = entry._replace(earlier=tuple(earlier[:_MAX_EARLIER]))
         self.folder.write(entry.key, wire.pack(entry))
 
@@ -67,11 +73,13 @@ class Table:
         )
 
     def _entries(self, key: str) -> Iterator[Entry]:
+        """Yields the entries of one key, the newest first."""
         if newest := self._read(key, key):
             yield newest
             yield from filter(None, (self._read(f"{key}-{variant}", key) for variant in newest.earlier))
 
     def _read(self, name: str, key: str) -> Entry | None:
+        """Reads the entry with this file name. Returns None if it is missing or damaged, or has another key."""
         if (payload := self.folder.read(name)) is None:
             return None
         try:
