@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from nvrtcpool._joblog.reader import Line
-from nvrtcpool._joblog.summary import Summary
+from nvrtcpool._joblog.summary import LogSummary
 from nvrtcpool_worker.common.reasons import WhyMissed, WhyPlain, joined
 
 NO_ENTRY = WhyMissed.NO_ENTRY()
@@ -19,7 +19,7 @@ def line(key=(), miss=NO_ENTRY, plain=(None, None), **fields):
 
 
 def summed(lines):
-    summary = Summary()
+    summary = LogSummary()
     for each in lines:
         summary.add(each)
     return summary
@@ -118,7 +118,7 @@ def test_a_packs_reason_outranks_the_caches():
 
 
 def test_memory_stays_level_however_many_things_differ():
-    summary, sizes = Summary(), []
+    summary, sizes = LogSummary(), []
     tracemalloc.start()
     for n in range(60_000):
         text = {"miss": WhyMissed.FILE_CHANGED(f"{n}.h"), "plain": (None, f"{n}.h uses the macro N")}

@@ -9,8 +9,8 @@ from typing import TextIO, cast
 
 from .._base.output import Output
 from .._base.places import Places
-from .._joblog.reader import Line, Reader
-from .._joblog.summary import Reasons, Summary, label
+from .._joblog.reader import Line, LogReader
+from .._joblog.summary import LogSummary, Reasons, label
 from .._joblog.trace import tracing
 from .parser import Parser
 from .terminal import duration, say, show_section, tally
@@ -28,7 +28,7 @@ def log(parser: Parser, words: Sequence[str]) -> int:
     places = Places()
     places.reads("the log", file)
     places.writes("the trace", trace)
-    reader, summary = Reader(file), Summary()
+    reader, summary = LogReader(file), LogSummary()
     gc.disable()  # the lines make no cycles, and looking for some takes a seventh of the time
     try:
         for line in _traced(iter(reader), trace) if trace else reader:
@@ -55,7 +55,7 @@ def _traced(lines: Iterator[Line], path: Path) -> Iterator[Line]:
             yield line
 
 
-def _show_totals(summary: Summary) -> None:
+def _show_totals(summary: LogSummary) -> None:
     """Prints the log's period, its counts of jobs and hits, and the time spent and saved."""
     jobs = summary.statuses.total()
     first, last = (
@@ -76,7 +76,7 @@ def _show_totals(summary: Summary) -> None:
         say(f"Methods   {tally(Counter(dict(summary.methods.most_common())))}{fallbacks}")
 
 
-def _show_tables(summary: Summary) -> None:
+def _show_tables(summary: LogSummary) -> None:
     """Prints the slowest jobs, the failures, and the reasons for misses and for plain compiles."""
     rows = [_slow_job(seconds, line) for seconds, line in summary.slowest]
     show_section("Slowest", ["time", "kernel", "source", "arch", "status", "method"], rows)

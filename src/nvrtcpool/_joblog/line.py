@@ -32,11 +32,12 @@ _FIRST_ERROR = re.compile(r"^([^\s:][^:\n]*\(\d+\)): (?:catastrophic )?error", r
 
 
 def line_of(job: ResolvedJob, ending: Ending, account: Account, table: Table | None) -> bytes:
+    """Makes the line of JSON for a job that has ended, with its line break."""
     now, (status, detail) = time.time(), _status(ending)
     result = ending if isinstance(ending, wire.Result) else None
     cached = bool(result and result.cached)
-    spans = [_within(each, job.submitted, now) for each in list(account.spans)]
-    own = None if cached else next((each for each in reversed(spans) if each.what == "compile"), None)
+    spans = [_within(span, job.submitted, now) for span in list(account.spans)]
+    own = None if cached else next((span for span in reversed(spans) if span.what == "compile"), None)
     seconds = ending.seconds if isinstance(ending, (wire.Result, Death)) else 0.0
     if own:  # if no fallback helped, the reply is that of the first attempt
         seconds = min(seconds, _length(own)) if status == "ok" else _length(own)
@@ -66,7 +67,7 @@ def line_of(job: ResolvedJob, ending: Ending, account: Account, table: Table | N
         "kernel": _first_kernel(job, result),
         "detail": detail and detail[:_MAX_TEXT],
         "shared": account.shared and not cached,
-        "other_work": [_other_work(each) for each in spans if each is not own],
+        "other_work": [_other_work(span) for span in spans if span is not own],
     }
     fields |= {name: value for name, value in if_any.items() if value}
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
@@ -86,6 +87,7 @@ def _nvrtc_digest(library: Library, cache: Path | None) -> str | None:
 
 
 def _library(job: ResolvedJob, table: Table | None) -> str | None:
+    """A short digest of the job's NVRTC, or for a link of its nvJitLink. None if the library cannot be read."""
     if isinstance(job.request, wire.Compile):
         return nvrtc_digest(job.toolkit.nvrtc, table)
     with suppress(OSError):
@@ -94,7 +96,7 @@ def _library(job: ResolvedJob, table: Table | None) -> str | None:
 
 
 def _status(ending: Ending) -> tuple[str, str | None]:
-    """The status, and for a failure, a few words about it."""
+    """The job's status in the log, and for a failure a few words about it."""
     if ending is None:
         return "cancelled", None
     if isinstance(ending, Death):
@@ -108,7 +110,10 @@ def _status(ending: Ending) -> tuple[str, str | None]:
 
 
 def _first_kernel(job: ResolvedJob, result: wire.Result | None) -> str | None:
-    """A name for a job under `run`, where the user cannot name the jobs and many programs give all of them one name."""
+    """Names a job under `run` by its first kernel. Returns None for any other job.
+
+    Under `run` the user cannot name the jobs, and many programs give all of them one name.
+    """
     if not (result and isinstance(job.request, wire.Compile) and job.request.verbatim):
         return None
     return first_kernel(result.outputs.get("ptx", b""))[:_MAX_TEXT]
@@ -125,5 +130,6 @@ def _length(span: Span) -> float:
 
 
 def _other_work(span: Span) -> dict[str, object]:
+    """The fields for a span other than the job's last compile: a checkpoint, or an earlier attempt."""
     times = {"time": round(span.began, 6), "seconds": round(_length(span), 6)}
     return {"what": span.what, **times, "pool": span.pool, "worker": span.worker}

@@ -36,6 +36,8 @@ class Commonest(Generic[T]):
 
 
 class ReasonCount(NamedTuple):
+    """How many jobs had one reason, with an example of its wording and its cure."""
+
     jobs: int
     example: str  # the commonest wording
     has_others: bool
@@ -81,6 +83,7 @@ class Changes:
         self._older: dict[int, _Earlier] = {}
 
     def add(self, kernel: str, line: Line) -> None:
+        """Remembers a job, and if it missed, counts what had changed since the earlier job that is most like it."""
         key, recent, older = tuple(map(line.key.get, _KEY_PARTS)), self._recent, self._older
         by_key, by_source, by_kernel = filings = hash((kernel, key)), hash((kernel, key[0])), hash(kernel)
         if not line.cached and (by_kernel in recent or by_kernel in older):
@@ -93,7 +96,9 @@ class Changes:
             self._older, self._recent = recent, {}
 
 
-class Summary:
+class LogSummary:
+    """The running totals of a job log: outcomes, time spent and saved, reasons, and the slowest jobs."""
+
     def __init__(self) -> None:
         self.first, self.last = math.inf, 0.0
         self.statuses: Counter[str] = Counter()
@@ -118,7 +123,7 @@ class Summary:
     def add(self, line: Line) -> None:
         if line.time < self.first:
             self.first = line.time
-        if (end := line.time + line.waited + line.seconds * (line.worker is not None)) > self.last:
+        if (end := line.time + line.waited + (0 if line.worker is None else line.seconds)) > self.last:
             self.last = end
         self.statuses[line.status] += 1
         if line.key and not line.shared:
@@ -133,6 +138,7 @@ class Summary:
             self._add_compile(line)
 
     def _add_compile(self, line: Line) -> None:
+        """Adds the times and reasons of a job that was neither a hit nor shared another job's compile."""
         seconds = line.seconds
         for work in other_work(line) if line.other_work else ():
             if work.what == "checkpoint":
@@ -156,7 +162,7 @@ class Summary:
 
 
 def label(line: Line) -> str:
-    """A job's kernel, or its name without the folder, which may be a temporary one."""
+    """The name to show for a job: its kernel, or else its name without the folder, which may be a temporary one."""
     return line.kernel or line.name.rpartition("/")[2]
 
 

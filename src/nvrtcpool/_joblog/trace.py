@@ -13,7 +13,9 @@ _FACTS = "name", "arch", "pid", "status", "detail", "miss", "method", "explanati
 _NO_WORKER = "without a worker"
 
 
-class Trace:
+class Timeline:
+    """Writes the events of a timeline to a file, one job at a time."""
+
     def __init__(self, file: TextIO) -> None:
         self._file, self._separator = file, ""
         self._pools: dict[str, int] = {}
@@ -21,6 +23,7 @@ class Trace:
         self._ids = count(1)  # as in a real system, no two processes or threads have one id
 
     def add(self, line: Line) -> None:
+        """Draws a job: a slice for each span on a worker, and a mark if it had no compile of its own."""
         name, began = label(line), line.time + line.waited
         facts = {field: value for field in _FACTS if (value := getattr(line, field))}
         for work in other_work(line):
@@ -39,6 +42,7 @@ class Trace:
         self._write(ph="X", ts=round(began * 1e6), dur=int(seconds * 1e6), **track, **fields)
 
     def _track(self, pool: str, worker: int, name: str) -> dict[str, int]:
+        """The ids of a worker's track. On first use, it also writes the events that name the pool and the worker."""
         if pool not in self._pools:
             self._pools[pool] = next(self._ids)
             self._write(ph="M", name="process_name", pid=self._pools[pool], args={"name": pool})
@@ -56,7 +60,8 @@ class Trace:
 
 
 @contextmanager
-def tracing(file: TextIO) -> Iterator[Trace]:
+def tracing(file: TextIO) -> Iterator[Timeline]:
+    """Yields a timeline that writes to the file, and puts the JSON that opens and closes it around the block."""
     file.write('{"displayTimeUnit": "ms", "traceEvents": [\n')
-    yield Trace(file)
+    yield Timeline(file)
     file.write("\n]}\n")

@@ -43,6 +43,8 @@ _CUT_LINE = rb'(\{["time:]*[\d.]*[,"pid]*)?'  # all that a kill or a full disk l
 
 
 class _LogFile:
+    """One log's unwritten lines, and the helper thread that appends them. It warns once if lines are lost."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._unwritten: deque[bytes] = deque()
@@ -51,6 +53,10 @@ class _LogFile:
         self._inputs: list[str] | None = None  # of the first job, since an empty source or header passes for a log
 
     def append(self, line: bytes, inputs: Iterable[str]) -> None:
+        """Queues a line, or drops it if too many are waiting.
+
+        `inputs` are the job's files, which must not be the log.
+        """
         if self._inputs is None:
             self._inputs = list(inputs)
         if len(self._unwritten) < _MAX_UNWRITTEN:
@@ -60,6 +66,7 @@ class _LogFile:
             self._has_overflowed = True
 
     def flush(self, deadline: float) -> None:
+        """Waits until the deadline for the lines to be written. If that fails, it waits no more until a write ends."""
         if not self._is_stuck:
             self._thread.join(deadline - time.monotonic())
             if self._unwritten and time.monotonic() >= deadline:
@@ -67,13 +74,14 @@ class _LogFile:
                 self._warn("it is too slow")
 
     def _write(self) -> None:
+        """Appends all waiting lines under the file's lock. If that fails, it warns and drops them."""
         if not (count := len(self._unwritten)):
             return
         try:
             with open(self._path, "ab") as file, locked(file.fileno(), _LOCK_SECONDS):
                 _check_is_log(self._path, file.fileno(), self._inputs or ())
                 count = len(lines := self._unwritten.copy())
-                file.write(b"\n" * _ends_mid_line(self._path) + b"".join(lines))
+                file.write((b"\n" if _ends_mid_line(self._path) else b"") + b"".join(lines))
                 file.flush()
         except OSError as error:
             self._warn(error.strerror)
@@ -95,7 +103,7 @@ _files = per_process.PerProcess(weakref.WeakValueDictionary)
 
 
 def configured_log() -> str | None:
-    """The full path in the environment, if there is one. Processes that name the same file get the same text."""
+    """The full path of the log that the environment names, if any. Processes that name one file get the same text."""
     if not (given := os.environ.get(VARIABLE)):
         return None
     return str(path) if _is_nameless(path := absolute(given)) else os.path.realpath(path)
@@ -155,12 +163,14 @@ def flush() -> None:
 
 @lru_cache(maxsize=64)  # which keeps a file that has warned from warning again
 def _file_at(path: str, _epoch: int) -> _LogFile:
+    """This process's writer for a log. `_epoch` keeps a forked child from getting its parent's writer."""
     _flush_at_exit()
     return _files.get().setdefault(path, _LogFile(path))
 
 
 @cache
 def _flush_at_exit() -> None:
+    """Arranges, once, that the waiting lines are written when the process exits."""
     atexit.register(flush)
     with suppress(RuntimeError):  # the exit has begun
         threading._register_atexit(flush)  # type: ignore[attr-defined]  # multiprocessing's children skip atexit
@@ -174,7 +184,10 @@ def _inputs_of(job: ResolvedJob, ending: object) -> Iterator[str]:
 
 
 def _check_is_log(path: str | os.PathLike[str], descriptor: int, inputs: Iterable[str] = ()) -> None:
-    """Raises OSError if lines would spoil the file. They may go wherever the command's own output goes."""
+    """Raises OSError if the file is something other than a job log, which appended lines would spoil.
+
+    Lines may always go wherever the command's own output goes.
+    """
     if not stat.S_ISREG((info := os.fstat(descriptor)).st_mode) or any(_streams_into(descriptor)):
         return
     if os.path.realpath(path) == os.environ.get(IN_OUTPUT):
