@@ -34,6 +34,8 @@ _JOBS_A_WORKER = 2  # so that a node has its next job while a result travels
 
 @dataclass(eq=False)
 class _Member:
+    """The actor on one node, as the cluster sees it: the jobs that it has, and the files that it has been sent."""
+
     node_id: str
     name: str
     actor: Any
@@ -46,10 +48,13 @@ class _Member:
 
     @property
     def load(self) -> float:
+        """Its unfinished jobs for each of its workers."""
         return len(self.calls) / self.width
 
 
 class Cluster(Backend):
+    """The backend of a `RayPool`. It keeps an actor on each node, and sends each job to the least loaded actor."""
+
     name = "ray"
     watches_descriptors = False
 
@@ -98,19 +103,25 @@ class Cluster(Backend):
                 ray.kill(member.actor)
 
     def _when_done(self, call: Any, handle: Callable[[Future[Any]], None]) -> None:
+        """Has this backend's thread call `handle` once the Ray call has ended."""
         call.future().add_done_callback(lambda done: self.post(partial(handle, done)))
 
     # Nodes.
 
     def _refresh_nodes(self) -> None:
+        """Starts actors on new nodes, and removes those of nodes that have gone.
+
+        An actor that has waited too long for its CPUs is replaced with one that asks for half as many. The queued jobs
+        fail if every node is refused, or if none has been ready for a long time.
+        """
         now = time.monotonic()
         self._next_refresh = now + _REFRESH_SECONDS
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1}
         for member in list(self._members.values()):
             if member.node_id not in nodes:
-                self._dismiss(member)
+                self._remove_actor(member)
             elif not member.ready and member.width > 1 and now - member.since > _RESERVE_SECONDS:
-                self._dismiss(member)
+                self._remove_actor(member)
                 self._start_actor(nodes[member.node_id], member.width // 2)
         for node_id in nodes.keys() - self._members.keys() - self._refused.keys():
             cpus = int(nodes[node_id]["Resources"]["CPU"])
@@ -124,8 +135,8 @@ class Cluster(Backend):
         elif now - self._last_served > _NO_NODE_SECONDS:
             error = WorkerStartError(f"no Ray node has had a free CPU for {_NO_NODE_SECONDS:g} s: add one")
         if error:
-            for job in self.jobs.queue:
-                self.jobs.end(job, error)
+            for submission in self.jobs.queue:
+                self.jobs.end(submission, error)
 
     def _start_actor(self, node: dict[str, Any], width: int) -> None:
         here = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -136,10 +147,11 @@ class Cluster(Backend):
         self._when_done(opening, partial(self._admit, member))
 
     def _admit(self, member: _Member, done: Future[Introduction | Error]) -> None:
+        """Puts a new actor in service, if it has started and has the same NVRTC and headers as we have."""
         if self._members.get(member.node_id) is not member:
             return
         if failure := done.exception():
-            self._lose(member, failure)
+            self._on_actor_failure(member, failure)
         elif isinstance(answer := done.result(), Error):
             self._refuse(member, str(answer))
         elif answer.fingerprint != fingerprint(self._toolkit):
@@ -147,94 +159,100 @@ class Cluster(Backend):
             self._refuse(member, f"its {theirs} or its headers differ from {self._toolkit.library}")
         else:
             member.ready, self.hellos[self._toolkit.library] = True, answer.hello
-            self.width = sum(each.width for each in self._ready())
+            self.width = sum(member.width for member in self._ready())
 
     def _refuse(self, member: _Member, reason: str) -> None:
+        """Stops using a node for good, and logs why."""
         self._refused[member.node_id] = f"node {member.name} is refused: {reason}"
         log.warning("%s", self._refused[member.node_id])
         self._next_refresh = 0.0
         with suppress(ray.exceptions.RayError):
             ray.get(member.actor.close.remote(), timeout=_ANSWER_SECONDS)
-        self._dismiss(member)
+        self._remove_actor(member)
 
-    def _lose(self, member: _Member, failure: BaseException) -> None:
+    def _on_actor_failure(self, member: _Member, failure: BaseException) -> None:
+        """Removes an actor that has failed. Its node gets another, unless its actors have failed too often."""
         self._node_losses[member.node_id] += 1
         if self._node_losses[member.node_id] >= _MAX_LOSSES:
             self._refuse(member, f"its actor keeps failing (is nvrtcpool installed there?): {failure}")
         else:
-            self._dismiss(member)
+            self._remove_actor(member)
 
-    def _dismiss(self, member: _Member) -> None:
+    def _remove_actor(self, member: _Member) -> None:
+        """Kills an actor, and queues its jobs again. A job that has lost too many nodes fails."""
         del self._members[member.node_id]
         ray.kill(member.actor)
         calls, member.calls = member.calls, {}
-        for job in calls:
-            job.false_starts += 1
-            if job.false_starts < _MAX_LOSSES:
-                self.jobs.move(job, QUEUED)
+        for submission in calls:
+            submission.false_starts += 1
+            if submission.false_starts < _MAX_LOSSES:
+                self.jobs.move(submission, QUEUED)
             else:
-                message = f"{_MAX_LOSSES} nodes were lost under {job.job.name}, the last {member.name}"
-                self.jobs.end(job, WorkerStartError(message))
+                message = f"{_MAX_LOSSES} nodes were lost under {submission.job.name}, the last {member.name}"
+                self.jobs.end(submission, WorkerStartError(message))
 
     # Jobs.
 
-    def _withdraw(self, job: Submission) -> None:
-        member = job.at
-        super()._withdraw(job)
+    def _withdraw(self, submission: Submission) -> None:
+        member = submission.at
+        super()._withdraw(submission)
         if isinstance(member, _Member):
             with suppress(Exception):  # Ray itself may have been shut down
-                ray.cancel(member.calls.pop(job))
+                ray.cancel(member.calls.pop(submission))
 
     def _dispatch(self) -> None:
+        """Sends queued jobs to the least loaded actors, until every actor is full or the queue is empty."""
         while ready := sorted(self._ready(), key=lambda member: member.load):
             if not self.jobs.queue:
                 if ready[0].load >= 1 or ready[-1].load <= 1:
                     return
                 # A job that waits on a full node, perhaps behind a hang, moves to a core that has run out of work.
-                job, call = ready[-1].calls.popitem()
+                submission, call = ready[-1].calls.popitem()
                 ray.cancel(call)
-                self.jobs.move(job, QUEUED)
+                self.jobs.move(submission, QUEUED)
             if ready[0].load >= _JOBS_A_WORKER:
                 return
             self._send(ready[0], self.jobs.queue.heads()[0])
 
-    def _send(self, member: _Member, job: Submission) -> None:
-        request = job.job.request
+    def _send(self, member: _Member, submission: Submission) -> None:
+        """Sends a job to an actor, after any of the job's files that the actor lacks."""
+        request = submission.job.request
         assert isinstance(request, wire.Compile)
-        self.jobs.move(job, RUNNING, member)
+        self.jobs.move(submission, RUNNING, member)
         try:
             shipment = self._shipper.shipment(request)
         except (OSError, ConfigError) as error:
-            self.jobs.end(job, files_unavailable(f"cannot collect the headers of {request.name}: {error}"))
+            self.jobs.end(submission, files_unavailable(f"cannot collect the headers of {request.name}: {error}"))
             return
         if shipment.key not in member.trees:
             new = {digest: text for digest, text in shipment.contents.items() if digest not in member.contents}
             previous = next(reversed(member.trees.values()), None)
             member.trees[shipment.key] = member.actor.install.remote(shipment.key, shipment.inventory, new, previous)
             member.contents |= new.keys()
-        light = dataclasses.replace(job.job, request=request._replace(headers={}, failed=()))
-        call = member.calls[job] = member.actor.compile.remote(
-            light, shipment.key, job.priority, member.trees[shipment.key]
+        without_headers = dataclasses.replace(submission.job, request=request._replace(headers={}, failed=()))
+        call = member.calls[submission] = member.actor.compile.remote(
+            without_headers, shipment.key, submission.priority, member.trees[shipment.key]
         )
-        self._when_done(call, partial(self._on_reply, member, job, call, shipment))
+        self._when_done(call, partial(self._on_reply, member, submission, call, shipment))
 
     def _on_reply(
-        self, member: _Member, job: Submission, call: Any, shipment: Shipment, done: Future[NodeReply]
+        self, member: _Member, submission: Submission, call: Any, shipment: Shipment, done: Future[NodeReply]
     ) -> None:
-        if member.calls.get(job) is not call:  # cancelled, or already sent elsewhere
+        """Ends a job with its node's reply, or queues it again if the node lacked a file, failed or is refused."""
+        if member.calls.get(submission) is not call:  # cancelled, or already sent elsewhere
             return
         reply, spans, wanted = (failure, (), None) if (failure := done.exception()) else done.result()
         if isinstance(reply, BaseException):
-            self._lose(member, reply)
+            self._on_actor_failure(member, reply)
             return
-        job.account.spans += spans
+        submission.account.spans += spans
         if isinstance(reply, wire.Result):
-            reply, difference = as_found_here(reply, job.job)
+            reply, difference = as_found_here(reply, submission.job)
             if difference:
                 self._refuse(member, f"its toolkit's copy of {difference} differs")  # which queues its jobs again
                 return
-        del member.calls[job]
+        del member.calls[submission]
         if wanted and self._shipper.add_file(shipment, wanted):
-            self.jobs.move(job, QUEUED)
+            self.jobs.move(submission, QUEUED)
         else:
-            self.jobs.end(job, reply)
+            self.jobs.end(submission, reply)

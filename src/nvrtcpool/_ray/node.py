@@ -38,6 +38,8 @@ Run = Callable[[wire.Compile], Awaitable[Reply]]
 
 
 class Introduction(NamedTuple):
+    """What a new actor tells of its toolkit, so that the cluster can compare it with the submitter's."""
+
     library: str
     fingerprint: object
     hello: wire.Hello
@@ -45,7 +47,7 @@ class Introduction(NamedTuple):
 
 @lru_cache(maxsize=4)
 def fingerprint(toolkit: Toolkit) -> object:
-    """Equal on two machines if they have the same library, the same release of headers, and the same CCCL.
+    """Identifies a toolkit: equal on two machines if they have the same library, release of headers, and CCCL.
 
     Other libraries may keep their headers in the same folders, and a node need not have those. So the rest is compared
     job by job, as far as it is read.
@@ -63,19 +65,22 @@ def fingerprint(toolkit: Toolkit) -> object:
 
 
 class NodeReply(NamedTuple):
-    """Its paths are the submitter's."""
+    """A node's answer to one job. Its paths are the submitter's."""
 
     reply: Reply  # a result lists its dependencies only if it is known to be what a local pool gives among those files
     spans: tuple[Span, ...] = ()
     wanted: str | None = None  # the file whose placeholder ended the compile
 
 
-class _Wanted(Exception):
+class _PlaceholderRead(Exception):
     """A compile has read the placeholder at this absolute path."""
 
 
 class Node:
+    """The Ray actor that compiles on one node, with local workers, among copies of the submitter's files."""
+
     async def open(self, workers: int, library: str, memory_limit: int | str | None) -> Introduction | Error:
+        """Finds this node's NVRTC, preferably at `library`, and starts a worker. An error is returned, not raised."""
         self._folder = tempfile.TemporaryDirectory(prefix="nvrtcpool-")
         self._inventories: dict[str, Inventory] = {}
         self._trees: dict[str, Tree] = {}
@@ -91,11 +96,18 @@ class Node:
         return Introduction(self._toolkit.library, fingerprint(self._toolkit), *self._manager.hellos.values())
 
     async def install(self, key: str, inventory: Inventory, new_contents: dict[bytes, bytes], _after: None) -> None:
-        """Ray runs a call after the calls whose results it is passed, which is all that `_after` is for."""
+        """Receives a job's tree, with the texts that this node does not have yet.
+
+        Ray runs a call after the calls whose results it is passed, which is all that `_after` is for.
+        """
         self._contents |= new_contents
         self._inventories[key], self._trees[key] = inventory, inventory.tree(self._contents)
 
     async def compile(self, job: ResolvedJob, key: str, priority: int, _after: None) -> NodeReply:
+        """Compiles a job among the files of the tree `key`: exactly if that is possible, and else approximately.
+
+        A job for a pack fails if it cannot be compiled exactly.
+        """
         assert isinstance(job.request, wire.Compile)
         inventory, account = self._inventories[key], Account()
         folders = self._toolkit.folders(job.request.std_headers) if job.request.toolkit_dirs else ()  # as under `run`
@@ -107,46 +119,47 @@ class Node:
             reply = await self._run(dataclasses.replace(job, request=request, toolkit=toolkit), priority, account)
             if isinstance(reply, wire.Result) and (path := placeholder_read_by(reply)):
                 root = request.directory.removesuffix(os.path.normpath(inventory.directory))
-                raise _Wanted(os.path.normpath(os.path.join(request.directory, path)).removeprefix(root))
+                raise _PlaceholderRead(os.path.normpath(os.path.join(request.directory, path)).removeprefix(root))
             return self._for_submitter(reply, request, job.name)
 
         try:
             try:
-                reply = await self._exactly(dataclasses.replace(job, request=request), key, run)
+                reply = await self._compile_exactly(dataclasses.replace(job, request=request), key, run)
             except LeftOut as reason:
                 if job.for_pack:
                     return NodeReply(files_unavailable(f"it cannot be packed on {socket.gethostname()}: {reason}"))
-                reply = await self._nearly(request, key, run)
-        except _Wanted as wanted:
+                reply = await self._compile_approximately(request, key, run)
+        except _PlaceholderRead as wanted:
             return NodeReply(files_unavailable(f"{wanted} cannot be sent to a node"), tuple(account.spans), str(wanted))
         except OSError as error:  # the job's own doing, such as a path that is too long, and no reason to lose a node
             message = f"cannot copy the files of {job.name} to {socket.gethostname()}: {error}"
             return NodeReply(files_unavailable(message))
         if isinstance(reply, wire.Result):
-            reply = _with_toolkit(reply, dict(zip(folders, job.request.toolkit_dirs, strict=True)))
+            reply = _with_submitters_toolkit(reply, dict(zip(folders, job.request.toolkit_dirs, strict=True)))
         return NodeReply(reply, tuple(account.spans))
 
-    async def _exactly(self, job: ResolvedJob, key: str, run: Run) -> Reply:
-        """Among the user's own files, or among copies that are found to make no difference. Raises LeftOut."""
+    async def _compile_exactly(self, job: ResolvedJob, key: str, run: Run) -> Reply:
+        """Compiles among the user's own files, or among copies that prove to make no difference. Raises LeftOut."""
         in_place = (job.for_pack or job.settings.records_paths) and self._has_own_files(key)
         if not in_place:
             check_can_be_copied(job, "this node cannot see them")
-        trial = None if in_place else ExactCompile(self._copy(key, exact=True), job)
+        exact_compile = None if in_place else ExactCompile(self._copy(key, exact=True), job)
         while True:
-            request = trial.job.request if trial else job.request
+            request = exact_compile.job.request if exact_compile else job.request
             assert isinstance(request, wire.Compile)
             reply = await run(request._replace(track=True, submitted_ns=time.time_ns()))
-            if not (trial and isinstance(reply, wire.Result)):
+            if not (exact_compile and isinstance(reply, wire.Result)):
                 return reply
             if reply.dependencies is None and not reply.status:
                 raise LeftOut("its result depends on the clock, or on files that cannot all be known")
-            if result := trial.after(reply):
-                return result if is_worth_keeping(job, result) else _unlisted(result)
+            if result := exact_compile.after(reply):
+                return result if is_worth_keeping(job, result) else _without_file_lists(result)
 
-    async def _nearly(self, request: wire.Compile, key: str, run: Run) -> Reply:
-        """Among copies whose paths may show in the result.
+    async def _compile_approximately(self, request: wire.Compile, key: str, run: Run) -> Reply:
+        """Compiles among copies whose paths may show in the result, which therefore lists no dependencies.
 
-        Only the first compile has all the warnings, and only the second has the source's true `__FILE__`.
+        A success takes two compiles: only the first has all the warnings, and only the second has the source's true
+        `__FILE__`.
         """
         moved = self._copy(key, exact=False).relocate(request)
         reply = first = await run(moved)
@@ -154,10 +167,10 @@ class Node:
             reply = await run(with_label(moved, request))
             if isinstance(reply, wire.Result) and not reply.status:
                 reply = reply._replace(log=first.log.replace(moved.name, request.name))
-        return _unlisted(reply) if isinstance(reply, wire.Result) else reply
+        return _without_file_lists(reply) if isinstance(reply, wire.Result) else reply
 
     def _for_submitter(self, reply: Reply, request: wire.Compile, name: str) -> Reply:
-        """Our paths and our speed mean nothing to the submitter."""
+        """Takes out of a failure what only makes sense on this node: the copy's name, the trace and the CPU time."""
         if isinstance(reply, Death):
             output = printed.split_trace(reply.printed, request.directory, request.headers)[2]
             return reply._replace(printed=output.replace(wire.to_c(request.name), wire.to_c(name)), cpu_seconds=0.0)
@@ -177,6 +190,7 @@ class Node:
         self._folder.cleanup()
 
     async def _run(self, job: ResolvedJob, priority: int, account: Account) -> Reply:
+        """Submits one attempt to this node's manager, and awaits its reply. Cancelling stops the compile."""
         replies: asyncio.Queue[Reply | Stored] = asyncio.Queue()
         loop = asyncio.get_running_loop()
         submission = Submission(job, priority, lambda reply: loop.call_soon_threadsafe(replies.put_nowait, reply))
@@ -196,6 +210,7 @@ class Node:
         return os.access(directory, os.X_OK) and self._trees[key].difference(directory) is None
 
     def _copy(self, key: str, *, exact: bool) -> Copy:
+        """The tree's exact or approximate copy on this node's disk, which is made on first use."""
         if (key, exact) not in self._copies:
             directory = self._inventories[key].directory
             self._copies[key, exact] = Copy(self._trees[key], directory, exact=exact, parent=self._folder.name)
@@ -205,16 +220,19 @@ class Node:
         return {name: self._contents[digest] for name, digest in digests.items()}
 
 
-def _unlisted(result: wire.Result) -> wire.Result:
-    """Without the lists of files, which have this node's paths."""
+def _without_file_lists(result: wire.Result) -> wire.Result:
+    """Removes a result's lists of files, which have this node's paths."""
     return result._replace(read=None, dependencies=None)
 
 
-def _with_toolkit(result: wire.Result, folders: dict[str, str]) -> wire.Result:
-    """`folders` leads from each of our toolkit's folders to the submitter's."""
+def _with_submitters_toolkit(result: wire.Result, folders: dict[str, str]) -> wire.Result:
+    """Rewrites the toolkit's paths in a result's lists of files, from this node's folders to the submitter's.
+
+    `folders` maps ours to theirs. If the result itself spells out one of our folders, the lists are removed.
+    """
     moves = {f"{ours}/": f"{theirs}/" for ours, theirs in folders.items() if ours != theirs}
     if result.dependencies is None or paths_in(result, moves):
-        return _unlisted(result)
+        return _without_file_lists(result)
 
     def moved(path: str) -> str:
         return next((theirs + path[len(ours) :] for ours, theirs in moves.items() if path.startswith(ours)), path)
@@ -227,4 +245,5 @@ def _with_toolkit(result: wire.Result, folders: dict[str, str]) -> wire.Result:
 
 
 def files_unavailable(message: str) -> wire.Result:
+    """The failed result for a job whose files could not be brought to a node."""
     return wire.Result(wire.FILES_UNAVAILABLE, message, {}, {}, 0.0)
