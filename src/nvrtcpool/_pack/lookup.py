@@ -45,6 +45,7 @@ class Packs(Store):
         return Miss(tuple(found))
 
     def _find_in_any(self, job: ResolvedJob) -> wire.Result | list[wire.Reason]:
+        """Returns the result from the first pack that serves the job, or else the reasons why none does."""
         if isinstance(job.request, wire.Link):
             return [WhyMissed.PACK_LINK()]
         if not job.settings.cacheable:
@@ -59,11 +60,16 @@ class Packs(Store):
         return reasons
 
     def _find(self, pack: Pack, job: ResolvedJob) -> wire.Result | wire.Reason:
+        """Looks the job up in one pack. Without an NVRTC of our own, it tries each NVRTC that built the pack."""
         if job.toolkit.library:
             digests = self._keys.digests(job.toolkit.nvrtc)
-            jobs = [(job, digests)] * any(each.digests == digests for each in pack.compilers)
+            jobs = [(job, digests)] if any(compiler.digests == digests for compiler in pack.compilers) else []
         else:
-            jobs = [(variant, each.digests) for each in pack.compilers for variant in _as_given(each, job)]
+            jobs = [
+                (variant, compiler.digests)
+                for compiler in pack.compilers
+                for variant in _as_builder_resolved(compiler, job)
+            ]
         objection = None
         for candidate, digests in jobs:
             keys = keys_to_try(self._keys.of(candidate, digests), candidate)
@@ -75,6 +81,7 @@ class Packs(Store):
         return objection or self._why_no_entry(pack, job, has_its_nvrtc=bool(jobs))
 
     def _why_no_entry(self, pack: Pack, job: ResolvedJob, *, has_its_nvrtc: bool) -> wire.Reason:
+        """Explains why a pack has no entry for the job, by the broadest difference between the two."""
         if not pack.compilers:
             return WhyMissed.PACK_EMPTY()
         if not has_its_nvrtc:
@@ -91,13 +98,17 @@ class Packs(Store):
 
 
 def checked_path(path: object) -> str:
+    """Makes a pack's path absolute. Raises ConfigError if it is no path."""
     if not isinstance(path, (str, os.PathLike)) or "\0" in (text := os.fsdecode(path)) or not text:
         raise ConfigError(f"{path!r} is not the path of a pack (for a zipped package, use importlib.resources.as_file)")
     return str(absolute(text))
 
 
-def _as_given(compiler: PackedNvrtc, job: ResolvedJob) -> Iterator[ResolvedJob]:
-    """The job as the pack's builder would have resolved it: with its toolkit, here or at this folder's real path."""
+def _as_builder_resolved(compiler: PackedNvrtc, job: ResolvedJob) -> Iterator[ResolvedJob]:
+    """Yields the job as the pack's builder would have resolved it, with the builder's toolkit.
+
+    If the outputs record the working directory, it also yields the job at that directory's real path.
+    """
     assert isinstance(job.request, wire.Compile)
     folders = job.toolkit._replace(include_dirs=compiler.include_dirs).folders(job.request.std_headers)
     real = os.path.realpath(job.directory) if job.settings.records_paths else job.directory

@@ -26,7 +26,7 @@ from .._workers.account import Account
 from .contents import Contents
 from .format import Pack
 
-_REST = 20  # times as long as a write took, before the next write
+_SLEEP_FACTOR = 20  # times as long as a write took, before the next write
 _TICK_SECONDS = 0.01  # of the clock that stamps files
 
 # Waits until no job that passes the test is in flight, and keeps new jobs waiting.
@@ -34,7 +34,7 @@ WhileNone = Callable[[Callable[[ResolvedJob], bool]], AbstractContextManager[Non
 
 
 class Recorder:
-    """An observer of a server's engine. The server sets `while_none`."""
+    """Adds each result of a server to a pack. It is an observer of the engine, and the server sets `while_none`."""
 
     while_none: WhileNone
 
@@ -65,7 +65,7 @@ class Recorder:
         with self._adding:
             try:
                 if self._contents.add(job, ending):
-                    self._thread.run(self._write_meanwhile)
+                    self._thread.run(self._write_in_background)
             except Exception as exception:  # the program must get its binary all the same
                 self.left_out[str(exception) if isinstance(exception, LeftOut) else repr(exception)] += 1
 
@@ -79,7 +79,8 @@ class Recorder:
                 self._merge_and_write(len(self._contents.items), self._contents.encode())
             return len(self._contents.items)
 
-    def _write_meanwhile(self) -> None:
+    def _write_in_background(self) -> None:
+        """Writes the jobs so far, on the helper thread, and then sleeps so that writing takes little of the CPU."""
         if (count := len(self._contents.items)) <= self._written:
             return
         began = time.thread_time()
@@ -89,10 +90,13 @@ class Recorder:
                 if count > self._written:
                     self._merge_and_write(count, data)
                     time.sleep(_TICK_SECONDS)
-        time.sleep(_REST * (time.thread_time() - began + _TICK_SECONDS))
+        time.sleep(_SLEEP_FACTOR * (time.thread_time() - began + _TICK_SECONDS))
 
     def _merge_and_write(self, count: int, data: bytes) -> None:
-        """`data` is the pack with the first `count` jobs. It is what gets written unless there is more to merge."""
+        """Writes the pack, after taking over any jobs that another recorder has written there.
+
+        `data` is the pack with the first `count` jobs. It is what gets written unless there is more to merge.
+        """
         with self._locked() as found:
             if found.st_size and files.signature_of(found) != self._earlier_pack and not self._is_as_we_wrote_it():
                 self._contents.adopt(Pack(self.path))
@@ -122,10 +126,13 @@ class Recorder:
             raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
 
     def _may_probe_our_folder(self, job: ResolvedJob) -> bool:
-        """A write changes the pack's folder. The result of a compile that probed it meanwhile could not be kept."""
+        """Whether the job may look for a header in the pack's folder.
+
+        A write changes that folder, so the result of such a compile could not be kept if a write came during it.
+        """
         if isinstance(request := job.request, wire.Link) or not scanner.may_read_files(request):
             return False
         folders = os.path.dirname(request.name), *search_path(parse(request.flags))
-        paths = (os.path.realpath(os.path.join(request.directory, each)) for each in folders)
+        paths = (os.path.realpath(os.path.join(request.directory, folder)) for folder in folders)
         ours = os.path.dirname(self.path)
-        return any(os.path.commonpath([each, ours]) == (each if os.path.isdir(each) else ours) for each in paths)
+        return any(os.path.commonpath([path, ours]) == (path if os.path.isdir(path) else ours) for path in paths)

@@ -28,42 +28,45 @@ _CRASH = 'extern "C" __global__ void k(int *o) { asm volatile("st.param.u32 [%0]
 _HANG = "template<int N> struct S { S<N-1> a, b; }; template<> struct S<0> {}; __global__ void k() { S<50> s; }"
 _COSTLY_LINE = "struct S{0} {{ int a; __device__ int times(int b) const {{ return a * b + {0}; }} }};\n"
 
-_VARIABLES: dict[type, str] = {
-    NvrtcUnavailable: "NVRTC_PATH",
-    WorkerStartError: "NVRTCPOOL_PYTHON",
-}  # that can cause each
+# The environment variable that can cause each error.
+_VARIABLES: dict[type, str] = {NvrtcUnavailable: "NVRTC_PATH", WorkerStartError: "NVRTCPOOL_PYTHON"}
 _HEADER_WHEELS_12 = "nvidia-cuda-runtime-cu12", "nvidia-cuda-cccl-cu12", "nvidia-cuda-nvcc-cu12"
 
 
 class Examination:
+    """The checks of `nvrtcpool doctor`. They collect `facts` by topic, and `problems`, each with its fix."""
+
     def __init__(self) -> None:
         self.facts: dict[str, dict[str, Any]] = {}
         self.problems: list[dict[str, str]] = []
         self._version: tuple[int, int] | None = None
 
     def run(self, nvrtc: os.PathLike[str] | None) -> None:
-        self._settings()
+        """Runs every check. If NVRTC cannot be used, that is a problem, and the checks that need it are skipped."""
+        self._check_settings()
         try:
             toolkit = find_toolkit(nvrtc)
             self.facts["nvrtc"] = {"path": toolkit.library, "found_through": toolkit.library_reason}
             with Pool(1, cache=False, timeout=60, nvrtc=toolkit.library) as pool:
                 self._version = pool.nvrtc.version
                 self.facts["nvrtc"] |= {"version": _dotted(self._version), "architectures": pool.nvrtc.architectures}
-                self._headers(toolkit)
-                self._tools(toolkit)
-                self._trials(pool, with_headers=bool(toolkit.include_dirs))
-                self._checkpoints(pool)
+                self._check_headers(toolkit)
+                self._check_tools(toolkit)
+                self._try_compile_and_crash(pool, with_headers=bool(toolkit.include_dirs))
+                self._try_checkpoint(pool)
         except Error as error:
             blamed = _VARIABLES.get(type(error), "")
-            self._problem("error", str(error), f"unset {blamed}" if os.environ.get(blamed) else INSTALL_NVRTC)
-        self._server()
-        self._driver()
+            self._add_problem("error", str(error), f"unset {blamed}" if os.environ.get(blamed) else INSTALL_NVRTC)
+        self._check_server()
+        self._check_driver()
 
-    def _problem(self, severity: str, message: str, fix: str) -> None:
+    def _add_problem(self, severity: str, message: str, fix: str) -> None:
+        """Records a problem, unless one with the same message is recorded already."""
         if all(message != problem["message"] for problem in self.problems):
             self.problems.append({"severity": severity, "message": message, "fix": fix})
 
-    def _settings(self) -> None:
+    def _check_settings(self) -> None:
+        """Notes the defaults for workers, and checks the environment variables of the overrides and the cache."""
         self.facts["workers"] = {
             "default": usable_cpus(),
             "python": worker_python(),
@@ -75,18 +78,19 @@ class Examination:
         if all(accepted):
             self.facts["overrides"] = given
         if self._accepts("NVRTCPOOL_CACHE_SHARED", is_shared) and self._accepts("NVRTCPOOL_CACHE_DIR", cache_folder):
-            self._accepts("NVRTCPOOL_CACHE_SIZE", self._cache)
+            self._accepts("NVRTCPOOL_CACHE_SIZE", self._check_cache)
 
     def _accepts(self, variable: str, read: Callable[[], object]) -> bool:
         """Reads an environment variable as a pool would, and reports it if its value is refused."""
         try:
             read()
         except ConfigError as error:
-            self._problem("error", str(error), f"unset {variable}")
+            self._add_problem("error", str(error), f"unset {variable}")
             return False
         return True
 
-    def _cache(self) -> None:
+    def _check_cache(self) -> None:
+        """Notes the cache's folder and size, and checks that the folder is trusted and can be written."""
         try:
             store = open_folder()
             self.facts["cache"] = {"folder": str(store.path), "limit": format_size(store.limit)}
@@ -98,11 +102,12 @@ class Examination:
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
                 raise PermissionError(f"{nearest} cannot be written")
         except OSError as error:
-            self._problem(
+            self._add_problem(
                 "warning", f"the cache cannot keep results: {error}", "export NVRTCPOOL_CACHE_DIR=$(mktemp -d)"
             )
 
-    def _headers(self, toolkit: Toolkit) -> None:
+    def _check_headers(self, toolkit: Toolkit) -> None:
+        """Checks that CUDA's headers are complete, and are of the same release as NVRTC."""
         version = header_version(toolkit.include_dirs[0]) if toolkit.include_dirs else None
         self.facts["headers"] = {
             "folders": toolkit.include_dirs,
@@ -116,12 +121,13 @@ class Examination:
         fix = "pip install " + " ".join(f"'{wheel}=={major}.{minor}.*'" for wheel in wheels)
         if missing := missing_headers(toolkit.include_dirs):
             message = f"the CUDA headers lack {' and '.join(missing)}" if version else "no CUDA headers were found"
-            self._problem("warning", message, fix)
+            self._add_problem("warning", message, fix)
         if version and version != self._version:
             message = f"the headers are from CUDA {_dotted(version)}, but NVRTC is {major}.{minor}"
-            self._problem("warning", message, fix)
+            self._add_problem("warning", message, fix)
 
-    def _tools(self, toolkit: Toolkit) -> None:
+    def _check_tools(self, toolkit: Toolkit) -> None:
+        """Looks for ptxas, nvdisasm and nvJitLink."""
         found = self.facts["tools"] = dict.fromkeys(WHEELS)
         for name, (wheel, wheel_12) in WHEELS.items():
             try:
@@ -132,12 +138,13 @@ class Examination:
                     found[name] = f"{tools.find_tool(name)} ({release[1] if release else 'unknown release'})"
             except Error as error:
                 cuda_12 = self._version and self._version[0] == 12
-                self._problem("warning", str(error), f"pip install {wheel_12 if cuda_12 else wheel}")
+                self._add_problem("warning", str(error), f"pip install {wheel_12 if cuda_12 else wheel}")
 
-    def _trials(self, pool: Pool, *, with_headers: bool) -> None:
+    def _try_compile_and_crash(self, pool: Pool, *, with_headers: bool) -> None:
+        """Compiles a kernel, crashes a worker, and checks that the pool reports the crash and compiles on."""
         arch = "sm_80"
         trials = self.facts["trials"] = {}
-        binary = pool.compile("#include <cuda_fp16.h>\n" * with_headers + _KERNEL, arch=arch)
+        binary = pool.compile("#include <cuda_fp16.h>\n" + _KERNEL if with_headers else _KERNEL, arch=arch)
         trials["compile"] = f"ok: {len(binary.cubin or b''):,} bytes for {arch} in {binary.seconds * 1000:.0f} ms"
         error = pool.submit(_CRASH, arch="sm_90").exception()
         if not isinstance(error, CompilerCrash):  # this release survives it, so the signal has to come from us
@@ -154,7 +161,8 @@ class Examination:
             f"ok: {error.signal.name if error.signal else 'a crash'} cost one job, and the next compiled"
         )
 
-    def _checkpoints(self, pool: Pool) -> None:
+    def _try_checkpoint(self, pool: Pool) -> None:
+        """Submits two jobs with one costly header, and checks that a checkpoint serves the first."""
         header = "".join(_COSTLY_LINE.format(number) for number in range(6000))
         with pool.paused():
             fields: dict[str, Any] = {"arch": "sm_80", "headers": {"costly.h": header}}
@@ -163,20 +171,21 @@ class Examination:
         works = first.method == "checkpoint"
         self.facts["trials"]["checkpoints"] = f"{'ok' if works else 'not available'}: {first.explanation}"
         if not works:
-            self._problem(
+            self._add_problem(
                 "warning",
                 f"sweeps will parse their headers for every job, because {first.explanation}",
                 "see that /proc is mounted, and that this is a release of NVRTC that nvrtcpool supports",
             )
 
-    def _server(self) -> None:
+    def _check_server(self) -> None:
+        """Checks that the server in NVRTCPOOL_SERVER, if any, answers, has our NVRTC, and is not paused."""
         if not (path := os.environ.get("NVRTCPOOL_SERVER")):
             return
         try:
             state = status_of_server(path)
         except Error as error:
             self.facts["server"] = {"socket": path}
-            self._problem(
+            self._add_problem(
                 "error", str(error), f"nvrtcpool serve --socket {shlex.quote(path)}, or unset NVRTCPOOL_SERVER"
             )
             return
@@ -185,16 +194,17 @@ class Examination:
         theirs, ours = state["nvrtc"], self.facts.get("nvrtc", {}).get("path")
         if ours and os.path.realpath(theirs or "") != os.path.realpath(ours):
             message = f"the server's NVRTC, which `connect` and `compile --server` use, is {theirs}, and not {ours}"
-            self._problem("warning", message, f"start the server again with --nvrtc {shlex.quote(ours)}")
-        if pausing := [each["pid"] for each in state["clients"] if each["paused"]]:
+            self._add_problem("warning", message, f"start the server again with --nvrtc {shlex.quote(ours)}")
+        if pausing := [client["pid"] for client in state["clients"] if client["paused"]]:
             message = f"the process {pausing[0]} has paused the server, so no job starts"
-            self._problem("warning", message, "let that process leave its `paused()` block, or end it")
+            self._add_problem("warning", message, "let that process leave its `paused()` block, or end it")
 
-    def _driver(self) -> None:
+    def _check_driver(self) -> None:
+        """Notes the driver and its GPUs, and checks that this NVRTC can make code that they will load."""
         try:
             driver = devices.driver()
         except Error as error:
-            self._problem("warning", str(error), "export NVRTCPOOL_PYTHON=$(command -v python3)")
+            self._add_problem("warning", str(error), "export NVRTCPOOL_PYTHON=$(command -v python3)")
             return
         self.facts["driver"] = {
             "cuda_version": _dotted(driver.version),
@@ -207,12 +217,12 @@ class Examination:
             unusable = "PTX, so load cubins" if major == self._version[0] else "PTX and its cubins"
             message = f"NVRTC is newer than the driver, which is for CUDA {major}.{minor} and refuses its {unusable}"
             wheel = "nvidia-cuda-nvrtc-cu12" if major == 12 else "cuda-toolkit[nvrtc,cudart,cccl,crt]"
-            self._problem("warning", message, f"pip install '{wheel}=={major}.{minor}.*'")
+            self._add_problem("warning", message, f"pip install '{wheel}=={major}.{minor}.*'")
         known = self.facts.get("nvrtc", {}).get("architectures")
         for gpu in driver.gpus:
             if known and gpu.arch not in known:
                 extra = "cu12" if int(gpu.arch[3:]) < 75 else "cu13"
-                self._problem(
+                self._add_problem(
                     "warning",
                     f"this NVRTC cannot compile for {gpu.name} ({gpu.arch})",
                     f"pip install -U 'nvrtcpool[{extra}]'",
