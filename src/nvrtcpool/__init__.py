@@ -16,6 +16,7 @@ from ._model.job import Job
 from ._model.outcomes import Outcome
 from ._pool.base import BasePool
 from ._pool.local import Pool, compile
+from ._system import per_process
 
 if TYPE_CHECKING:
     from ._cuda.cubin import Kernel
@@ -66,7 +67,8 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module(_LAZY[name], __name__), name)
+        with per_process.importing:
+            return getattr(import_module(_LAZY[name], __name__), name)
 
     def __dir__() -> list[str]:
         return __all__

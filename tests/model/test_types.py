@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import typing
 from importlib import metadata
 
 import pytest
@@ -29,3 +30,8 @@ def test_the_typed_keywords_are_the_real_ones():
     assert [field.name for field in dataclasses.fields(Job)] == ["source", *JobFields.__annotations__]
     parameters = inspect.signature(nvrtcpool.Pool).parameters
     assert all(parameters[name].annotation == kind for name, kind in JobDefaults.__annotations__.items())
+
+
+def test_the_annotations_can_be_evaluated():
+    methods = (getattr(nvrtcpool.Pool, name) for name in ("__init__", "compile", "submit", "acompile", "map", "link"))
+    assert all(map(typing.get_type_hints, (*methods, nvrtcpool.compile, nvrtcpool.connect, Job.from_file)))

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ARCH, tiny
+from support import ARCH, run_host, tiny
 
 FEATURES = {"_cache", "_checkpoints", "_cli", "_headers", "_joblog", "_pack", "_ray", "_run", "_server", "_triage"}
 
@@ -35,3 +35,29 @@ def test_a_plain_compile_loads_no_feature_and_at_most_6500_lines():
 @pytest.mark.parametrize(("arguments", "feature"), [("cache=False", "_checkpoints"), ("accelerate=False", "_cache")])
 def test_a_feature_brings_no_other(arguments, feature):
     assert features_in(lines_loaded(arguments)) == {feature}
+
+
+@pytest.mark.parametrize("module", ["_cache.entries", "_checkpoints.policy", "_resolve.headers"])
+def test_a_fork_while_another_thread_imports_a_feature_leaves_the_child_able_to_compile(module):
+    run_host(f"""
+        from support import PATIENCE
+        midway = threading.Event()
+
+        class Slow:
+            def find_spec(name, *_):
+                if name == "nvrtcpool.{module}" and not midway.is_set():
+                    midway.set()
+                    time.sleep(0.1)
+
+        def compile():
+            with new_pool() as pool:
+                return pool.compile(tiny(0), headers={{"a.h": "", "b.h": ""}})
+
+        sys.meta_path.insert(0, Slow)
+        threading.Thread(target=compile).start()
+        assert midway.wait(PATIENCE)
+        if not (child := os.fork()):
+            signal.alarm(PATIENCE)
+            os._exit(not compile().cubin)
+        assert os.waitpid(child, 0)[1] == 0
+    """)

@@ -152,14 +152,26 @@ def test_a_replay_names_the_flags_that_it_leaves_out(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["bundle.zip", "mine"] and (tmp_path / "mine").read_text() == "mine"
 
 
-def test_a_linked_header_is_one_file_in_a_replay_too(pool, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("opening", "reads"),
+    [
+        ("#pragma once", 1),
+        ('_Pragma("once")', 1),
+        ("/* */ #pragma once", 1),
+        ("/*\n#pragma once\n*/", 2),
+        ("#ifdef NEVER\n#pragma once\n#endif", 2),
+    ],
+)
+def test_a_linked_header_is_read_as_often_in_a_replay(pool, tmp_path, monkeypatch, opening, reads):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "a.h").write_text("#pragma once\nstruct Once {};\n")
-    (tmp_path / "b.h").symlink_to("a.h")
-    source = '#include "a.h"\n#include "b.h"\nstatic_assert(false, "the only error");'
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "near.h").write_text(f"#warning near {folder}\n")
+    (tmp_path / "a/h.h").write_text(f'{opening}\n#include "near.h"\n#warning here\n+1\n')
+    (tmp_path / "b/h.h").symlink_to("../a/h.h")
+    source = 'constexpr int n = 0\n#include "b/h.h"\n#include "a/h.h"\n; template <int> struct S; S<n> s;'
     error = pool.submit(source, include_dirs=["."]).exception()
     error.save("error.zip")
-    done = invoke("replay", "error.zip")
-    assert "the only error" in done.stderr and "Once" not in error.log + done.stderr
+    assert f"S<{reads}>" in error.log and error.log in invoke("replay", "error.zip").stderr
     invoke("replay", "error.zip", "--unpack", "unpacked")
-    assert len({path.stat().st_ino for path in (tmp_path / "unpacked").rglob("[ab].h")}) == 1
+    assert len({path.stat().st_ino for path in (tmp_path / "unpacked").rglob("h.h")}) == 1

@@ -1,8 +1,11 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
 from command import invoke
+from direct import locate
 from nvrtcpool._cuda import devices
 from nvrtcpool._triage.doctor import Examination
 from support import cli
@@ -21,6 +24,13 @@ def test_doctor_gives_the_fix_for_a_bad_variable(variable):
     run = cli if variable == "NVRTCPOOL_SANITIZE" else invoke  # a process reads the overrides once
     done = run("doctor", "--json", **{variable: "/no/such"})
     assert done.returncode == 2 and variable in json.loads(done.stdout)["problems"][0]["fix"]
+
+
+def test_doctor_blames_neither_a_good_variable_nor_the_installation():
+    done = invoke("doctor", "--json", "--nvrtc", "/no/such", NVRTC_PATH=locate()[0])
+    assert "--nvrtc" in json.loads(done.stdout)["problems"][0]["fix"]
+    command = ["sh", "-c", 'ulimit -f 10; exec "$@"', "sh", sys.executable, "-m", "nvrtcpool", "doctor", "--json"]
+    assert "ulimit" in json.loads(subprocess.run(command, capture_output=True).stdout)["problems"][0]["fix"]
 
 
 def test_doctor_warns_of_mismatches(monkeypatch):

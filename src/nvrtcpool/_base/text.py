@@ -1,6 +1,5 @@
 """Text as editors save it. NVRTC reads no UTF-16, and takes a byte-order mark for a syntax error."""
 
-import codecs
 import os
 
 from nvrtcpool_worker.common.wire import to_c
@@ -46,10 +45,3 @@ def _without_bom_and_cr(text: str) -> str:
     if "\r" in text:
         text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
     return text
-
-
-def labelled(path: str, data: bytes) -> bytes:
-    """Puts a `#line` before the text, so that NVRTC calls it by `path`."""
-    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data  # it fails as it is, and should say why
-    return b'#line 1 "%s"\n%s' % (os.fsencode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"'), data)

@@ -8,6 +8,7 @@ from nvrtcpool_worker.common.paths import identity, library_files
 from .._base.errors import NvrtcUnavailable
 from .._cuda.toolkit import Library
 from .._resolve.resolver import ResolvedJob
+from .._system import per_process
 from .._system.machine import inherited_limits
 from .inputs import Inputs
 from .libraries import digest_of_settings, digests_of
@@ -32,7 +33,8 @@ class Keys:
     def digests(self, nvrtc: Library) -> Digests:
         """Identifies an NVRTC by its contents. Raises NvrtcUnavailable."""
         if nvrtc not in self._digests:
-            import hashlib  # noqa: F401  it loads OpenSSL, which should not delay the first job
+            with per_process.importing:
+                import hashlib  # noqa: F401  it loads OpenSSL, which should not delay the first job
 
             try:
                 paths = library_files(nvrtc.path, nvrtc.builtins)

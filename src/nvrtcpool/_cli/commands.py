@@ -16,7 +16,7 @@ from .parser import Parser, did_you_mean
 from .terminal import BROKEN
 
 
-class Command(NamedTuple):
+class Subcommand(NamedTuple):
     """A subcommand, with as much of its help as can be listed without importing it."""
 
     module: str
@@ -28,57 +28,59 @@ class Group(NamedTuple):
     """A command that only leads to subcommands."""
 
     summary: str
-    commands: Mapping[str, "Command | Group"]
+    commands: Mapping[str, "Subcommand | Group"]
 
 
 NVRTCPOOL = Group(
     "Compile CUDA C++ with NVRTC in a pool of worker processes.",
     {
-        "compile": Command(
+        "compile": Subcommand(
             "compile", "Compile each FILE to DIR/STEM.cubin.", "A file that fails does not stop the others."
         ),
-        "sweep": Command(
+        "sweep": Subcommand(
             "sweep",
             "Compile FILE across a space.",
             "Parameters are macros, and fill {NAME} in --name-expression and --options.",
         ),
-        "run": Command(
+        "run": Subcommand(
             "run", "Run COMMAND with every NVRTC compile in it going through one pool, and exit as it does."
         ),
-        "pack": Command(
+        "pack": Subcommand(
             "pack",
             "Compile the jobs of packs, and sources, into one pack.",
             "It needs neither a GPU nor the recorded program.",
         ),
-        "serve": Command("serve", "Keep one pool for all your processes: see `run --server` and `nvrtcpool.connect`."),
-        "status": Command(
+        "serve": Subcommand(
+            "serve", "Keep one pool for all your processes: see `run --server` and `nvrtcpool.connect`."
+        ),
+        "status": Subcommand(
             "status",
             "Show what a server is doing.",
             "That is its jobs, its queue, its checkpoints, its clients and its counts.",
         ),
-        "log": Command(
+        "log": Subcommand(
             "log", "Sum up a log of jobs.", "It shows what was compiled, what that cost, and why the cache missed."
         ),
-        "replay": Command(
+        "replay": Subcommand(
             "bundles",
             "Compile a saved failure again, perhaps with another NVRTC or other options.",
             "Exits with 1 if it still fails.",
         ),
-        "shrink": Command(
+        "shrink": Subcommand(
             "bundles",
             "Reduce a saved failure to a small source that fails in the same way.",
             "Ctrl-C keeps the best so far.",
         ),
-        "doctor": Command(
+        "doctor": Subcommand(
             "doctor", "Show what was found and why, try a compile and a crash, and say how to fix what is wrong."
         ),
-        "targets": Command("targets", "Print each architecture's limits."),
+        "targets": Subcommand("targets", "Print each architecture's limits."),
         "cache": Group(
             "Look at the cache, or shrink it.",
             {
-                "info": Command("cache", "Show where the cache is, and how full."),
-                "prune": Command("cache", "Remove the least recently used entries until the cache fits its size."),
-                "clear": Command("cache", "Remove every entry.", "Files that nvrtcpool did not write stay."),
+                "info": Subcommand("cache", "Show where the cache is, and how full."),
+                "prune": Subcommand("cache", "Remove the least recently used entries until the cache fits its size."),
+                "clear": Subcommand("cache", "Remove every entry.", "Files that nvrtcpool did not write stay."),
             },
         ),
     },

@@ -19,7 +19,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -30,13 +30,14 @@ from nvrtcpool_worker.common.paths import in_toolkit
 from nvrtcpool_worker.common.scanner import quoted_paths
 from nvrtcpool_worker.common.wire import Compile
 
-from .._base.text import labelled
+from .._base.labels import c_string, labelled
 from .errors import LeftOut, reads_another_file
 from .mirror import Mirror
-from .tree import Tree
+from .tree import PLACEHOLDER, Tree
 
 _PLAIN_PATH = re.compile(r"/[\w./+@=,~ -]*", re.ASCII)
-_PRAGMA_ONCE = re.compile(rb"(?m)^[ \t]*#[ \t]*pragma[ \t]+once\b")
+_LINK_SUFFIX = ".nvrtcpool-link"
+_STUB = b'#undef NVRTCPOOL_PATH\n#define NVRTCPOOL_PATH %s\n#include "%s"\n'
 
 
 class Copy:
@@ -114,29 +115,35 @@ class Copy:
     def _write(self, firsts: dict[str, str], more_folders: Iterable[str]) -> None:
         for folder in ("", *self.tree.folders, *more_folders, *map(os.path.dirname, firsts)):
             self.mirror.make_folder(folder)
-        guards = {} if self._exact else self._guards_of_links()
         for path in dict.fromkeys(firsts.values()):
             text = self.tree.files[path]
             data = labelled(path, text) if path in self._labelled else text
-            if path in guards:
-                data = b"#ifndef %s\n#define %s\n%s\n#endif\n" % (guards[path], guards[path], data)
             self.mirror.path_of(path).write_bytes(data)
             self._written_digests[path] = files.digest_of(data)
         for place, first in self._file_at.items():  # `#pragma once` can tell one file from two equal files
             if place != self.mirror.path_of(first):
                 place.symlink_to(self.mirror.path_of(first))
+        if not self._exact:
+            self._share_linked_files()
 
-    def _guards_of_links(self) -> dict[str, bytes]:
-        """The name of an include guard, for each path to a linked header that has `#pragma once`.
+    def _share_linked_files(self) -> None:
+        """Makes the paths of a linked header lead to one file, which `#pragma once` can tell, yet with a label each.
 
-        An approximate copy writes a link as a second file, to give it its own label. The pragma would then let both
-        files be read, so they share a guard.
+        The one file takes its label from a macro. Each path holds a stub, which defines that macro and then includes
+        the file through a link in the stub's own folder, so that the header finds its neighbours there.
         """
-        guards: dict[str, bytes] = {}
+        texts, groups = self.tree.files, defaultdict[str, dict[Path, str]](dict)
         for path, first in self.tree.same.items():
-            if self.mirror.path_of(path) != self.mirror.path_of(first) and _PRAGMA_ONCE.search(self.tree.files[path]):
-                guards.setdefault(first, b"NVRTCPOOL_ONCE_%d" % len(guards))
-        return {path: guards[first] for path in self.tree.files if (first := self.tree.same.get(path, path)) in guards}
+            if texts[path] == texts[first] != PLACEHOLDER:
+                groups[first] |= {self.mirror.path_of(name): name for name in (first, path)}
+        for first, paths in groups.items():
+            links = [place.with_name(f"{place.name}{_LINK_SUFFIX}") for place in paths]
+            if len(links) > 1 and not links[0].exists():
+                links[0].write_bytes(b"#line 1 NVRTCPOOL_PATH\n" + texts[first])
+                for link in links[1:]:
+                    link.symlink_to(links[0])
+                for (place, path), link in zip(paths.items(), links, strict=True):
+                    place.write_bytes(_STUB % (c_string(path), os.fsencode(link)))
 
     def _redirections_in(self, texts: Iterable[bytes]) -> dict[str, bytes]:
         """A redirection for each of the tree's files that these texts name by an absolute path."""

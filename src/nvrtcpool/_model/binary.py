@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._base.errors import ConfigError, ToolUnavailable
 from .._base.records import FrozenMap, V, public
+from .._system import per_process
 
 if TYPE_CHECKING:
     from .._cuda.cubin import Kernel
@@ -49,20 +51,20 @@ class Binary:
     @property
     def kernels(self) -> Mapping[str, Kernel]:
         """Each kernel's resources, by symbol, name expression or plain name, read from the cubin. Empty without one."""
-        from .._cuda.cubin import read_kernels
-
+        with per_process.importing:
+            from .._cuda.cubin import read_kernels
         return self._by_name("kernel", lambda cubin: read_kernels(cubin, self.log))
 
     @property
     def constants(self) -> Mapping[str, bytes]:
         """The initial bytes of each `__constant__` variable, by the same kinds of name as `kernels`."""
-        from .._cuda.cubin import read_constants
-
+        with per_process.importing:
+            from .._cuda.cubin import read_constants
         return self._by_name("constant", read_constants)
 
     def _by_name(self, kind: str, read: Callable[[bytes], Mapping[str, V]]) -> Mapping[str, V]:
-        from .._cuda.symbols import ByName
-
+        with per_process.importing:
+            from .._cuda.symbols import ByName
         # Not cached_property, whose lock (before Python 3.12) a fork could leave held.
         found: Mapping[str, V] | None = vars(self).get(f"_{kind}s")
         if found is None:
@@ -72,8 +74,8 @@ class Binary:
 
     def disassemble(self) -> str:
         """The machine code as SASS. PTX alone is assembled first, with the flags that the job had for ptxas."""
-        from .._cuda.tools import assemble, disassemble
-
+        with per_process.importing:
+            from .._cuda.tools import assemble, disassemble
         if self.cubin is not None:
             return disassemble(self.cubin)
         if self.ptx is not None:
@@ -92,6 +94,9 @@ class Binary:
             if (code := getattr(self, kind)) is not None:
                 return getattr(ObjectCode, f"from_{kind}")(code, symbol_mapping=names)
         raise ConfigError("cuda.core takes a cubin, PTX or LTO IR, and this binary has none of them")
+
+
+LinkInput = Binary | bytes | str | os.PathLike[str]
 
 
 def _pickled_fields(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict, Union
+from typing import Any, Protocol, TypeAlias, TypedDict, runtime_checkable
 
 from .._base.errors import ConfigError
 from .._base.records import FrozenMap, public
 from .._base.text import MAX_TEXT_BYTES, decode
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from .options import Options
+if sys.version_info >= (3, 11):
+    from typing import Unpack as Unpack
+else:
+    from typing_extensions import Unpack as Unpack
 
 DEFAULT_NAME = "kernel.cu"
+
+
+@runtime_checkable
+class TypedOptions(Protocol):
+    """Our own `Options`, which a program without them need not import."""
+
+    def _switched_off(self) -> list[str]: ...
 
 
 class ProgramOptions(Protocol):
@@ -27,7 +35,7 @@ class ProgramOptions(Protocol):
     def as_bytes(self, backend: Any) -> list[bytes]: ...
 
 
-AnyOptions: TypeAlias = Union[Sequence[str], "Options", ProgramOptions]
+AnyOptions: TypeAlias = Sequence[str] | TypedOptions | ProgramOptions
 StrPath: TypeAlias = str | os.PathLike[str]
 
 _NOTHING: FrozenMap[str, Any] = FrozenMap()
@@ -124,12 +132,9 @@ _FIELDS = ("source", *JobFields.__annotations__)
 
 def checked_options(options: Any) -> AnyOptions:
     """Checks options of any kind, and turns a sequence of flags into a tuple. Raises ConfigError."""
-    if not isinstance(options, (tuple, list)):
-        from .options import Options
-
-        if isinstance(options, Options) or hasattr(options, "as_bytes"):
-            typed: AnyOptions = options
-            return typed
+    if not isinstance(options, (tuple, list)) and (hasattr(options, "as_bytes") or isinstance(options, TypedOptions)):
+        typed: AnyOptions = options
+        return typed
     if isinstance(options, str):
         raise ConfigError(
             f"options must be a sequence of flags, not one string, because NVRTC would take it for one flag: write "

@@ -16,6 +16,7 @@ from .._base.arch import NATIVE, normalise
 from .._base.errors import ConfigError
 from .._base.numbers import whole_number
 from .._base.records import public
+from .options_text import read_fields
 
 # Turns a value, or its text, into what the field holds. Raises ValueError, saying what it would take.
 Check = Callable[[Any], Any]
@@ -209,9 +210,7 @@ class Options:
     @classmethod
     def parse(cls, text: str, arch: str | int | None = None) -> Options:
         """Reads the form "capability=sm_90,maxnreg=32,warn-on-spills". It, or `arch`, must name the architecture."""
-        from .options_text import read_fields
-
-        fields = read_fields(text)
+        fields = read_fields(text, {name: is_boolean(name) for name in FIELDS})
         if arch is not None and normalise(fields.setdefault("arch", arch)) != normalise(arch):
             raise ConfigError(f"the options name the architecture {fields['arch']}, but {arch} was given beside them")
         if "arch" not in fields:

@@ -1,12 +1,11 @@
 """The text form of `Options`: comma-separated keys, each with a value or standing for true."""
 
-import difflib
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._base.errors import ConfigError
 from .._base.text import TRUTH
-from .options import FIELDS, is_boolean
 
 _ALIASES = {
     "capability": "arch",
@@ -21,7 +20,7 @@ _DEFAULT_DEVICE = "default_device"  # nor is this: it goes into `extra`
 _REPEATABLE = ("extra", "entry")
 
 
-def read_fields(text: str) -> dict[str, Any]:
+def read_fields(text: str, is_boolean: Mapping[str, bool]) -> dict[str, Any]:
     """Parses the text form into keyword arguments for `Options`. Raises ConfigError."""
     if not isinstance(text, str):
         raise ConfigError(f"the options must be text such as 'capability=sm_90,maxnreg=32', not {text!r}")
@@ -29,8 +28,8 @@ def read_fields(text: str) -> dict[str, Any]:
     # A comma before a digit lies within a value, as in maxntid=32,4,1.
     for item in filter(None, map(str.strip, re.split(r",(?!\s*\d)", text))):
         key, equals, written = map(str.strip, item.partition("="))
-        name = _field_name(key)
-        value = _value(name, key, written if equals else None)
+        name = _field_name(key, is_boolean)
+        value = _value(name, key, written if equals else None, is_boolean.get(name, True))
         if name in _REPEATABLE:
             fields[name] = (*fields.get(name, ()), value)
         elif fields.setdefault(name, value) != value:
@@ -49,19 +48,21 @@ def read_fields(text: str) -> dict[str, Any]:
     return fields
 
 
-def _field_name(key: str) -> str:
+def _field_name(key: str, fields: Iterable[str]) -> str:
     """The field that a key names. Raises ConfigError, with the nearest known key, if there is none."""
     name = key.lstrip("-").replace("-", "_").lower()
-    known = [*FIELDS, *_ALIASES, _DEBUG, _DEFAULT_DEVICE]
+    known = [*fields, *_ALIASES, _DEBUG, _DEFAULT_DEVICE]
     if name not in known:
+        import difflib  # which only a mistake needs
+
         (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
         raise ConfigError(f"there is no option {key!r}: did you mean {nearest.replace('_', '-')!r}?")
     return _ALIASES.get(name, name)
 
 
-def _value(name: str, key: str, written: str | None) -> object:
+def _value(name: str, key: str, written: str | None, is_boolean: bool) -> object:
     """Converts a field's value from text. `written` is None for a key without an equals sign."""
-    if name in (_DEBUG, _DEFAULT_DEVICE) or is_boolean(name):
+    if is_boolean:
         if written is not None and written.lower() not in TRUTH:
             raise ConfigError(f"{key} must be true or false, not {written!r}")
         return written is None or TRUTH[written.lower()]

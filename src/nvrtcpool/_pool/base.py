@@ -19,7 +19,7 @@ from .._base.records import public
 from .._base.threads import new_queue, take
 from .._model.binary import Binary
 from .._model.errors import CompileError
-from .._model.job import Job, JobFields, StrPath, as_job
+from .._model.job import Job, JobFields, StrPath, Unpack, as_job
 from .._model.outcomes import Outcome, Stats
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
@@ -31,8 +31,6 @@ from .futures import JobFuture
 from .results import to_result, write_log
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
     from .._headers.fingerprints import Fingerprints
 
 P = TypeVar("P", bound="BasePool")
@@ -54,21 +52,19 @@ class BasePool:
         # There is nothing to do at exit: workers die with the process, and the pool's threads are daemons.
         weakref.finalize(self, _abandon, self._engines).atexit = False
 
-    def compile(self, source_or_job: str | bytes | Job, **fields: "Unpack[JobFields]") -> Binary:
+    def compile(self, source_or_job: str | bytes | Job, **fields: Unpack[JobFields]) -> Binary:
         """Compiles one job, or raises. An exception that interrupts the wait stops the compile."""
         job = as_job(source_or_job, fields)
         return self._wait_for(job, self._resolver.resolve(job))
 
-    def submit(
-        self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: "Unpack[JobFields]"
-    ) -> JobFuture:
+    def submit(self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: Unpack[JobFields]) -> JobFuture:
         """Queues one job; higher priorities start first. The future has `.job`, and `cancel()` stops a running one."""
         future = JobFuture(as_job(source_or_job, fields), self._engine())
         self._launch(future, _checked_priority(priority))
         return future
 
     async def acompile(
-        self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: "Unpack[JobFields]"
+        self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: Unpack[JobFields]
     ) -> Binary:
         """Compiles one job without blocking the event loop. Cancelling the task cancels the job."""
         import asyncio
@@ -111,8 +107,8 @@ class BasePool:
 
         Returns the outcomes of the jobs that failed, which the pack lacks.
         """
-        from .._pack.building import pack
-
+        with per_process.importing:
+            from .._pack.building import pack
         return pack(self._config, self._engine(), jobs, path, archs)
 
     @property
@@ -155,14 +151,14 @@ class BasePool:
 
     def _fingerprints(self) -> "Fingerprints":
         """Makes the fingerprints by which a sweep tells whether a recorded failure still applies."""
-        from .._headers.fingerprints import Fingerprints
-
+        with per_process.importing:
+            from .._headers.fingerprints import Fingerprints
         return Fingerprints(self._config)
 
     def _headers_named(self, job: Job, *, guess: bool = False) -> list[str]:
         """Finds the job's headers without compiling it. With `guess`, also the files that a macro may name."""
-        from .._headers.search import Search, find_headers  # which few programs need
-
+        with per_process.importing:
+            from .._headers.search import Search, find_headers  # which few programs need
         request = self._resolver.resolve(job).request
         assert isinstance(request, Compile)
         found = find_headers(search := Search.of(request), guess=guess)

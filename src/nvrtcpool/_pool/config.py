@@ -10,6 +10,7 @@ from .._cuda.toolkit import INSTALL_NVRTC, find_toolkit
 from .._model.job import AnyOptions, Job, StrPath
 from .._resolve.memory import MemoryLimit
 from .._resolve.resolver import Fallbacks, Resolver
+from .._system import per_process
 from .._system.machine import usable_cpus
 from .features import Features
 
@@ -80,6 +81,6 @@ def no_nvrtc(what_fails: str) -> NvrtcUnavailable:
 def _checked(fallbacks: FallbackOptions) -> Fallbacks:
     if fallbacks == ():
         return ()
-    from .fallbacks import checked_fallbacks
-
+    with per_process.importing:
+        from .fallbacks import checked_fallbacks
     return checked_fallbacks(fallbacks)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from .._base.errors import ConfigError
 from .._cuda.toolkit import Library
 from .._model.job import StrPath
+from .._system import per_process
 from .._workers.gate import Gate
 from .._workers.jobs import Jobs
 from .._workers.router import Parts, Router
@@ -42,8 +43,8 @@ class Features:
     @property
     def keys(self) -> "Keys":
         """The `Keys` that compute the keys of this pool's jobs, made on first use if the cache is off."""
-        from .._cache import Keys
-
+        with per_process.importing:
+            from .._cache import Keys
         self._keys = self._keys or Keys(self._cache_key, None)
         return self._keys
 
@@ -52,8 +53,8 @@ class Features:
         if self.table or self.packs:
             self.keys.digests(nvrtc)
         if self.log_files:
-            from .._joblog.line import nvrtc_digest
-
+            with per_process.importing:
+                from .._joblog.line import nvrtc_digest
             nvrtc_digest(nvrtc, self.table)
 
     def stores(self) -> list[Store]:
@@ -74,8 +75,8 @@ class Features:
     def router(self) -> Callable[[Parts], Router]:
         if not self._accelerate:
             return Router
-        from .._checkpoints.router import CheckpointRouter
-
+        with per_process.importing:
+            from .._checkpoints.router import CheckpointRouter
         return CheckpointRouter
 
     def gate(self) -> Callable[[Jobs], Gate]:
@@ -87,19 +88,19 @@ class Features:
 
 
 def _open_cache(cache: bool | StrPath, cache_key: str) -> "Table":
-    from .._cache import Table, open_folder
-
+    with per_process.importing:
+        from .._cache import Table, open_folder
     return Table(open_folder(cache), cache_key)
 
 
 def _open_packs(paths: Sequence[StrPath], keys: "Keys") -> "Packs | None":
-    from .._pack.lookup import Packs
-
+    with per_process.importing:
+        from .._pack.lookup import Packs
     packs = Packs(paths, keys)
     return packs if packs.paths else None
 
 
 def _log_files() -> tuple[str, ...]:
-    from .._joblog.writer import configured_log
-
+    with per_process.importing:
+        from .._joblog.writer import configured_log
     return tuple(filter(None, [configured_log()]))

@@ -6,24 +6,19 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
 from nvrtcpool_worker.common.wire import Hello
 
 from .._base.records import FrozenMap, public
 from .._base.threads import log
-from .._model.binary import Binary
-from .._model.job import AnyOptions, Job, JobFields, StrPath
+from .._model.binary import Binary, LinkInput
+from .._model.job import AnyOptions, Job, JobFields, StrPath, Unpack
+from .._system import per_process
 from .._system.machine import process_cpus
 from .._workers.manager import Manager
 from .._workers.router import Parts, Router
 from .base import BasePool
 from .config import FallbackOptions, PoolConfig
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from .._resolve.link import LinkInput
 
 _has_warned_of_affinity = threading.Lock()  # the first thread to take it warns, and keeps it
 
@@ -53,10 +48,10 @@ class NvrtcInfo:
 class PoolWithWorkers(BasePool):
     """A pool whose workers are on this machine, in this process's care or in a server's."""
 
-    def link(self, inputs: Iterable["LinkInput"], *, arch: str | int | None = None, options: AnyOptions = ()) -> Binary:
+    def link(self, inputs: Iterable[LinkInput], *, arch: str | int | None = None, options: AnyOptions = ()) -> Binary:
         """Links PTX, cubins, LTO IR, fatbins, objects and archives into one cubin. One PTX input is just assembled."""
-        from .._resolve.link import checked_inputs, resolve_link
-
+        with per_process.importing:
+            from .._resolve.link import checked_inputs, resolve_link
         items = checked_inputs(inputs)
         linked = self._wait_for(None, resolve_link(self._resolver, items, arch, options))
         names = (name for item in items if isinstance(item, Binary) for name in item.lowered_names.items())
@@ -167,6 +162,6 @@ def default_pool() -> Pool:
 
 
 @public
-def compile(source_or_job: str | bytes | Job, **fields: "Unpack[JobFields]") -> Binary:
+def compile(source_or_job: str | bytes | Job, **fields: Unpack[JobFields]) -> Binary:
     """Compiles one job in a process-wide pool that is made on first use."""
     return default_pool().compile(source_or_job, **fields)

@@ -8,6 +8,7 @@ from nvrtcpool_worker.common.wire import Compile, Link
 from .._base.records import public
 from .._model.errors import CompileError
 from .._model.job import StrPath
+from .._system import per_process
 
 # The fields of a request that outlive a release, and so are pickled.
 _KEPT = (
@@ -26,8 +27,8 @@ class Reproducer:
     read_all: bool = True  # whether it reached the end of the source
 
     def save(self, path: StrPath, error: CompileError) -> None:
-        from .._triage.bundle import save  # it brings zipfile and json, which few programs need
-
+        with per_process.importing:
+            from .._triage.bundle import save  # it brings zipfile and json, which few programs need
         save(path, error, self)
 
     def __getstate__(self) -> dict[str, Any]:

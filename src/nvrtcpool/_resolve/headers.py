@@ -11,8 +11,8 @@ from nvrtcpool_worker.common.wire import Compile, pack
 
 from .._base.errors import ConfigError
 from .._base.files import write_atomically
+from .._base.labels import labelled
 from .._base.paths import absolute
-from .._base.text import labelled
 
 
 def with_relative_includes(headers: dict[str, bytes]) -> dict[str, bytes]:

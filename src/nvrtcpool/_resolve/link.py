@@ -13,13 +13,11 @@ from nvrtcpool_worker.common.wire import Link
 from .._base.arch import real
 from .._base.errors import ConfigError
 from .._base.text import MAX_TEXT_BYTES
-from .._model.binary import Binary
+from .._model.binary import Binary, LinkInput
 from .._model.job import AnyOptions, checked_options
 from .link_flags import Input, linker_flags
 from .resolver import ResolvedJob, Resolver, check_words, given, or_native
 from .settings import agreed_arch, lane
-
-LinkInput = Binary | bytes | str | os.PathLike[str]
 
 _ELF, _RELOCATABLE = b"\x7fELF", struct.pack("<H", 1)
 _FOR_A_GPU = struct.pack("<H", 190)

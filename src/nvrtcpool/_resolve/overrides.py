@@ -10,6 +10,7 @@ from nvrtcpool_worker.common.flags import Flag, parse, read_ptxas, split_list
 
 from .._base.errors import ConfigError
 from .._base.text import TRUTH
+from .._system import per_process
 
 # In the order in which `Options` spells them, so that a typed option and an equal override give the same flags.
 _VALUES: dict[str, Mapping[str, Any]] = {
@@ -47,8 +48,8 @@ def apply(flags: list[Flag], settings: Mapping[str, Any]) -> list[Flag]:
     """Applies the overrides: removes the job's flags for each overridden setting, and adds the override's own."""
     if not settings:
         return flags
-    from .._model.options import spell_field
-
+    with per_process.importing:
+        from .._model.options import spell_field
     flags = [single for flag in flags for single in without_lists(flag)]
     debugging = settings.get("optimization") == "debug"
     flags = [flag for flag in flags if flag.facts.sets not in settings and not (debugging and flag.name == "dopt")]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from nvrtcpool_worker.common.environment import recorded_path
 from nvrtcpool_worker.common.wire import Compile, Link
@@ -17,6 +17,7 @@ from .._base.errors import ConfigError
 from .._base.text import MAX_TEXT_BYTES, for_nvrtc, macro_text
 from .._cuda.toolkit import Toolkit
 from .._model.job import DEFAULT_NAME, AnyOptions, Job
+from .._system import per_process
 from .memory import MemoryLimit
 from .settings import Given, Settings, agreed_arch, merge
 
@@ -107,8 +108,8 @@ class Resolver:
         name, std_headers = _name(job), bool(self._std_headers if job.std_headers is None else job.std_headers)
         check_words((name, *flags, *job.name_expressions, *headers))
         if len(headers) > 1:
-            from .headers import with_relative_includes
-
+            with per_process.importing:
+                from .headers import with_relative_includes
             headers = with_relative_includes(headers)
         texts = for_nvrtc(job.source, name), name, headers, tuple(job.name_expressions)
         folders = self.toolkit.folders(std_headers), _working_directory()
@@ -142,8 +143,8 @@ class Resolver:
                 pch=settings.asks_for_pch and request.accelerate,
             )
             if settings.has_lines and (folder := environment.get(KEEP_SOURCES)):
-                from .headers import with_kept_sources
-
+                with per_process.importing:
+                    from .headers import with_kept_sources
                 request = with_kept_sources(request, folder)
         seconds = self.timeout if timeout is None else float(timeout)
         return ResolvedJob(
@@ -155,8 +156,8 @@ def or_native(arch: str | None) -> str:
     """The architecture, or that of the first GPU if none is named."""
     if arch and arch != NATIVE:
         return arch
-    from .._cuda import devices
-
+    with per_process.importing:
+        from .._cuda import devices
     return devices.gpu(0).arch
 
 
@@ -181,14 +182,10 @@ def check_words(words: tuple[str, ...]) -> None:
 
 def given(options: AnyOptions) -> Given:
     """Puts options in a form that can be hashed, so that the result of merging them can be cached."""
-    if isinstance(options, tuple):
-        return options
-    from .._model.options import Options
-
-    if isinstance(options, Options):
-        return options
+    if not hasattr(options, "as_bytes"):
+        return cast(Given, options)
     try:
-        return tuple(map(os.fsdecode, options.as_bytes("nvrtc")))  # type: ignore[union-attr]
+        return tuple(map(os.fsdecode, options.as_bytes("nvrtc")))
     except Exception as error:
         raise ConfigError(f"these ProgramOptions do not suit NVRTC: {error}") from error
 

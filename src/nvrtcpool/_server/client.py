@@ -6,14 +6,14 @@ import select
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._base.errors import ConfigError, Error, WorkerStartError
 from .._base.loop import Respond
-from .._model.job import AnyOptions, StrPath
+from .._model.job import AnyOptions, StrPath, Unpack
 from .._model.outcomes import Stats
 from .._pool.config import FallbackOptions, PoolConfig
 from .._pool.local import PoolWithWorkers
@@ -24,9 +24,6 @@ from . import frames, messages
 from .connection import Connection
 from .dial import check_release, dial, greeted
 from .frames import Message, ProtocolError
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class JobDefaults(TypedDict, total=False):
@@ -45,7 +42,7 @@ class JobDefaults(TypedDict, total=False):
 _DEFAULTS = tuple(JobDefaults.__annotations__)
 
 
-def connect(address: StrPath | None = None, **defaults: "Unpack[JobDefaults]") -> "ConnectedPool":
+def connect(address: StrPath | None = None, **defaults: Unpack[JobDefaults]) -> "ConnectedPool":
     """A pool whose jobs run in a server (`nvrtcpool serve`). Closing it leaves the server running.
 
     Args:

@@ -33,8 +33,7 @@ from .._resolve.resolver import ResolvedJob
 from .._system.process import DESCRIPTORS
 from .._workers.account import Account
 from .._workers.submission import Reply
-from . import frames, jobs, messages, status
-from .activity import activity_of
+from . import frames, jobs, messages
 from .connection import Connection
 from .frames import Message, ProtocolError
 
@@ -329,12 +328,13 @@ class Server(Loop):
                 (backend.pause if client.has_paused else backend.resume)(client)
                 _reply(request, ())
             case "stats" if message.number("details", int, 0):
-                activity = activity_of(self._manager)
+                from . import status  # which would delay the start of every `run`
+
                 others = (
                     status.Peer(other.peer_pid, len(other.requests), other.has_paused)
                     for other in self._clients - {client}
                 )
-                details = status.details(activity, self.engine.in_flight.sharing(), others)
+                details = status.details(self._manager, self.engine.in_flight.sharing(), others)
                 _reply(request, [*messages.stats_fields(self.engine.stats()), ("details", details)])
             case "stats":
                 _reply(request, messages.stats_fields(self.engine.stats()))

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from .._base.errors import WorkerStartError
 from .._resolve.resolver import ResolvedJob
+from .._workers.manager import Manager
 from .._workers.submission import DEFERRED, HELD, QUEUED, RESERVED
 from . import messages
-from .activity import Activity
+from .activity import activity_of
 from .dial import ask, greeted
 from .frames import ProtocolError
 
@@ -33,8 +34,9 @@ class Peer(NamedTuple):
     has_paused: bool
 
 
-def details(activity: Activity, sharing: Iterable[ResolvedJob], peers: Iterable[Peer]) -> str:
+def details(manager: Manager, sharing: Iterable[ResolvedJob], peers: Iterable[Peer]) -> str:
     """Describes the server's workers, jobs, checkpoints and clients as JSON. This runs in the server."""
+    activity = activity_of(manager)
     now, memory = time.time(), {worker.pid: worker.rss for worker in activity.workers}
 
     def describe(job: ResolvedJob) -> dict[str, Any]:

@@ -18,6 +18,8 @@ epoch = 0  # goes up in the child at each fork
 # Held across a fork, and from the opening of a descriptor until it is in `_owned`.
 lock = threading.RLock()
 _owned: set[int] = set()
+# Held across a fork, and during each late import. A child that needed a half-imported module would wait for ever.
+importing = threading.RLock()
 
 # Above the standard streams, which the host may have closed, and above the numbers that a worker's descriptors get.
 _LOWEST = 8
@@ -80,12 +82,13 @@ def after_fork(call: Callable[[], None]) -> None:
 
 
 def _in_child() -> None:
-    global epoch, lock
+    global epoch, lock, importing
     epoch += 1
-    lock = threading.RLock()
+    lock, importing = threading.RLock(), threading.RLock()
     while _owned:
         with suppress(OSError):
             os.close(_owned.pop())
 
 
 os.register_at_fork(before=lambda: lock.acquire(), after_in_parent=lambda: lock.release(), after_in_child=_in_child)
+os.register_at_fork(before=lambda: importing.acquire(), after_in_parent=lambda: importing.release())

@@ -118,8 +118,8 @@ class Process:
     def cpu_seconds(self) -> float:
         """The CPU time that it has used, or 0 if that cannot be told."""
         with suppress(OSError, ImportError):  # as when we are out of descriptors
-            import psutil  # which only a time-out needs
-
+            with per_process.importing:
+                import psutil  # which only a time-out needs
             with suppress(psutil.Error):
                 return sum(psutil.Process(self.pid).cpu_times()[:2])
         return 0.0

@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -55,8 +56,7 @@ class Examination:
                 self._try_compile_and_crash(pool, with_headers=bool(toolkit.include_dirs))
                 self._try_checkpoint(pool)
         except Error as error:
-            blamed = _VARIABLES.get(type(error), "")
-            self._add_problem("error", str(error), f"unset {blamed}" if os.environ.get(blamed) else INSTALL_NVRTC)
+            self._add_problem("error", str(error), _fix_for(error, has_option=nvrtc is not None))
         self._check_server()
         self._check_driver()
 
@@ -151,8 +151,9 @@ class Examination:
             future = pool.submit(_HANG, arch=arch, timeout=10)
             while not future.done():
                 for worker in pool.stats().workers:
-                    if worker.busy and psutil.Process(worker.pid).cpu_times().user > 0.3:
-                        os.kill(worker.pid, signal.SIGSEGV)
+                    with suppress(psutil.NoSuchProcess):  # our last signal has worked
+                        if worker.busy and (process := psutil.Process(worker.pid)).cpu_times().user > 0.3:
+                            process.send_signal(signal.SIGSEGV)
             error = future.exception()
         if not isinstance(error, CompilerCrash):
             raise CompileError(f"a crash was not reported as one: {error}")
@@ -227,6 +228,16 @@ class Examination:
                     f"this NVRTC cannot compile for {gpu.name} ({gpu.arch})",
                     f"pip install -U 'nvrtcpool[{extra}]'",
                 )
+
+
+def _fix_for(error: Error, *, has_option: bool) -> str:
+    """What to do about an error of the trial pool. `has_option` says that --nvrtc has named the library."""
+    if isinstance(error, WorkerStartError):
+        is_named = os.environ.get("NVRTCPOOL_PYTHON")
+        return "unset NVRTCPOOL_PYTHON" if is_named else "raise this shell's limits, which `ulimit -a` shows"
+    if has_option:
+        return "give --nvrtc another library, or leave it out"
+    return "unset NVRTC_PATH" if os.environ.get("NVRTC_PATH") else INSTALL_NVRTC
 
 
 def _dotted(version: tuple[int, int] | None) -> str | None:

@@ -77,6 +77,7 @@ class WhyPlain(_Table):
 
     # The job itself.
     ACCELERATE_OFF = "accelerate is off", "Leave out accelerate=False"
+    LINK = "it is a link", _NO_GAIN
     NO_INCLUDES = "it includes nothing", _NO_GAIN
     SMALL_INCLUDES = "its includes are too small for a checkpoint, and --minimal does not suit it", _NO_GAIN
     TOO_LONG = "its source is too long for a checkpoint", _NO_GAIN

@@ -8,6 +8,7 @@ from ctypes import byref, c_size_t, c_uint, c_void_p
 
 from ..common import capture, files, printed
 from ..common.paths import identity
+from ..common.reasons import WhyPlain
 from ..common.wire import LINK_INPUTS, LINKER_UNAVAILABLE, OUT_OF_MEMORY, Link, Result, to_c
 from .nvrtc import fetch, string_array
 
@@ -103,4 +104,5 @@ def _link(linker: _Linker, request: Link) -> Result:
     status = f"NVJITLINK_ERROR_{_STATUSES[code] if code < len(_STATUSES) else code}" if code else None
     if status and printed.reports_no_memory(text):
         status = OUT_OF_MEMORY
-    return Result(status, text, outputs, {}, time.perf_counter() - began, (), explanation="it is a link")
+    seconds, why = time.perf_counter() - began, WhyPlain.LINK()
+    return Result(status, text, outputs, {}, seconds, (), explanation=why.text, plain_code=why.code)

@@ -37,7 +37,8 @@ def _compile_in_a_child(nvrtc: Nvrtc, job: Compile) -> ReportingChild:
 
     def stopped(_: str | None) -> None:
         if not (fork := ReportingChild()).is_child:
-            os._exit(len(fork.wait()))  # the fork goes on below, and reports in this child's place
+            fork.wait()  # it goes on below, and reports in this child's place
+            os._exit(0)
         try:
             texts.fill(_REMAINDER, _JOB)
         except UnknownLayout as error:
