@@ -26,6 +26,7 @@ from .._base.text import MAX_TEXT_BYTES
 from .._cache import Entry
 from .._cache.keys import Digests
 from .._headers.tree import Tree
+from .._system.files import READ_WITHOUT_WAITING, read_at
 from .jobs import PackedJob
 
 _FORMAT = 2  # format 1 differs only in what its entries and its trees may hold
@@ -92,7 +93,7 @@ class Pack:
     def __init__(self, path: str) -> None:
         self.path = path
         with self.reading():
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self._descriptor = os.open(path, READ_WITHOUT_WAITING)
             weakref.finalize(self, os.close, self._descriptor).atexit = False
             with open(self._descriptor, "rb", closefd=False) as file, zipfile.ZipFile(file) as members:
                 to_unpack = [info for info in members.infolist() if info.filename != _ENTRIES or info.compress_type]
@@ -145,9 +146,9 @@ class Pack:
         if info.compress_type != zipfile.ZIP_STORED:  # someone has unpacked the pack, and zipped it again
             data = members.read(info)
             return lambda offset, length: data[offset : offset + length]
-        header = os.pread(descriptor, _LOCAL_HEADER.size, info.header_offset)
+        header = read_at(descriptor, _LOCAL_HEADER.size, info.header_offset)
         start = info.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(header))
-        return lambda offset, length: os.pread(descriptor, min(length, info.file_size), start + offset)
+        return lambda offset, length: read_at(descriptor, min(length, info.file_size), start + offset)
 
     def _entry(self, offset: int, length: int) -> Entry:
         try:

@@ -1,6 +1,5 @@
 """The server's socket, and its place in the file system."""
 
-import fcntl
 import os
 import socket
 import stat
@@ -9,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .._base.errors import ConfigError
+from .._system.locks import locked
 from .connection import MAX_PATH_BYTES
 
 
@@ -59,8 +59,7 @@ def _locking_folder(folder: Path) -> Iterator[None]:
     """Locks the socket's folder, so that of two servers that start together, one sees the other's socket as live."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        with locked(descriptor):
+            yield
     finally:
         os.close(descriptor)
