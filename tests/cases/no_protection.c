@@ -5,5 +5,7 @@
 #include <unistd.h>
 
 int mprotect(void *address, size_t size, int access) {
-  return access ? syscall(SYS_mprotect, address, size, access) : 0;
+  if (access) return syscall(SYS_mprotect, address, size, access);
+  *(unsigned char *)address = 0xff; /* NVRTC ends a text at this byte. It would else read megabytes of zeros. */
+  return 0;
 }
