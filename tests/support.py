@@ -1,6 +1,5 @@
 import json
 import os
-import pickle
 import re
 import subprocess
 import sys
@@ -8,8 +7,6 @@ import textwrap
 import time
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from direct import locate
 from workloads import CRASH, HANG, tiny
@@ -22,18 +19,6 @@ ARCH = "sm_90"
 PATIENCE = 60  # only a test that is failing waits this long
 COSTLY = f'#include "{HERE}/cases/costly.h"\n'
 
-_REFERENCE = """
-import os, pickle, sys
-from direct import Direct
-toolkit, jobs = pickle.load(sys.stdin.buffer)
-library = Direct(*toolkit)
-for job in jobs:
-    if os.fork() == 0:
-        os.write(1, pickle.dumps(library.compile(**job)))
-        os._exit(0)
-    if os.wait()[1]:
-        os.write(1, pickle.dumps(None))
-"""
 _remembered = {}
 
 
@@ -49,20 +34,10 @@ def direct_all(jobs):
     place, call = (locate(), os.getcwd()), object()
     keys = [(place, repr(job), call if re.search("#|%:|include|pch", repr(job)) else None) for job in jobs]
     if new := {key: job for key, job in zip(keys, jobs, strict=True) if key not in _remembered}:
-        _remembered.update(zip(new, _compile_directly(list(new.values())), strict=True))
+        from reference import compile_each  # most programs that import this file have no use for it
+
+        _remembered.update(zip(new, compile_each(list(new.values()), environment()), strict=True))
     return [_remembered[key] for key in keys]
-
-
-def _compile_directly(jobs):
-    with subprocess.Popen(
-        ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", sys.executable, "-c", _REFERENCE],
-        env=environment(),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    ) as process:
-        process.stdin.write(pickle.dumps((locate(), jobs)))
-        process.stdin.close()
-        return [pickle.load(process.stdout) for _ in jobs]
 
 
 def direct(source, flags=(), **fields):
@@ -127,6 +102,8 @@ def wait_until(condition, patience=PATIENCE):
 
 
 def cpu_seconds(pid):
+    import psutil  # it would slow the start of every program that a test runs
+
     return sum(psutil.Process(pid).cpu_times()[:2])
 
 
@@ -148,6 +125,8 @@ def use_up_descriptors():
 
 def is_gone(pid):
     """An orphan stays a zombie where nothing reaps, as in some containers."""
+    import psutil
+
     try:
         process = psutil.Process(pid)
         return process.status() == psutil.STATUS_ZOMBIE and process.ppid() != os.getpid()
