@@ -2,9 +2,14 @@
 
 import re
 
-from support import direct_all, outputs, run_together
+from nvrtcpool._system.machine import usable_cpus
+from support import COSTLY, direct_all, outputs, run_together
 
 STORE = 'extern "C" __global__ void k(int *o) { *o = %s; }\n'
+# The first jobs of a pool with one worker share a checkpoint however little it saves, if they are queued together and a
+# core is spare. So this serves up to four such jobs. `COSTLY` is needed for later jobs, for those after a fork that
+# declines, and for jobs that differ in an in-memory header that their source does not include itself.
+CHEAP = COSTLY.replace("costly.h", "cheap.h") if usable_cpus() > 1 else COSTLY
 
 
 def check(pool, jobs, compared=list, run=run_together, log=str):

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from differential import STORE, check, one_by_one, without_unused_names
+from differential import CHEAP, STORE, check, one_by_one, without_unused_names
 from families import FILLER
 
 import workloads
@@ -109,7 +109,7 @@ USES = {
 
 @pytest.mark.parametrize("how", choose(USES, release=["by pasting", "redefined"]))
 def test_a_macro_that_a_header_touches_stays_in_the_prefix(make_pool, how):
-    source, headers = '#include "a.h"\n' + STORE % "X * 100 + SWEPT + OTHER", {"a.h": COSTLY + USES[how]}
+    source, headers = '#include "a.h"\n' + STORE % "X * 100 + SWEPT + OTHER", {"a.h": CHEAP + USES[how]}
     values = (1, 1), (1, 2), (22, 1)
     jobs = [Job(source, headers=headers, options=["-w"], defines={"SWEPT": a, "OTHER": b}) for a, b in values]
     outcomes = check(make_pool(), jobs)
@@ -122,14 +122,14 @@ def test_a_macro_that_a_header_touches_stays_in_the_prefix(make_pool, how):
 
 @pytest.mark.release
 def test_no_pragma_can_silence_a_trap(make_pool):
-    header = f"{COSTLY}#pragma nv_diag_suppress {str(list(range(1, 100)))[1:-1]}\n{USES['as text']}"
+    header = f"{CHEAP}#pragma nv_diag_suppress {str(list(range(1, 100)))[1:-1]}\n{USES['as text']}"
     jobs = sweep('#include "a.h"\n' + STORE % "X", (1, 22), headers={"a.h": header})
     assert methods(check(make_pool(), jobs)) == ["plain"] * 2
 
 
 def test_comments_dead_code_and_tests_for_a_definition_are_no_use(make_pool):
     header = (
-        f"{COSTLY}// SWEPT\n#if 0\nSWEPT\n#endif\n#ifndef SWEPT\n#define SWEPT 9\n#endif\n#if defined(SWEPT)\n#endif"
+        f"{CHEAP}// SWEPT\n#if 0\nSWEPT\n#endif\n#ifndef SWEPT\n#define SWEPT 9\n#endif\n#if defined(SWEPT)\n#endif"
     )
     jobs = sweep('#include "a.h"\n' + STORE % "SWEPT", headers={"a.h": header})
     assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 3
@@ -143,7 +143,7 @@ def test_a_guess_finds_a_macros_use_by_its_trap(make_pool, how):
 
 
 def test_no_crowd_waits_for_the_parse_of_a_header_that_mentions_its_macro(make_pool):
-    headers = {"a.h": '#include "b.h"', "b.h": f"{COSTLY}#ifdef __CUDACC__\nenum {{ X = SWEPT }};\n#endif"}
+    headers = {"a.h": '#include "b.h"', "b.h": f"{CHEAP}#ifdef __CUDACC__\nenum {{ X = SWEPT }};\n#endif"}
     outcomes = check(make_pool(), sweep('#include "a.h"\n' + STORE % "X", headers=headers))
     assert {each.explanation.partition(":")[0] for each in outcomes} == {"b.h may use the macro SWEPT"}
 
@@ -158,7 +158,7 @@ def test_a_macro_that_breaks_a_header_still_does(make_pool):
 def test_the_cut_moves_before_a_header_that_uses_the_macro(make_pool, tmp_path, hidden):
     kernel = STORE % "SWEPT + __LINE__; assert(o[1])"
     (tmp_path / "kernel.cuh").write_text(f"#if 1\n{kernel}#endif" if hidden else kernel)
-    (tmp_path / "k.cu").write_text(f'{COSTLY}#include "kernel.cuh"\n')
+    (tmp_path / "k.cu").write_text(f'{CHEAP}#include "kernel.cuh"\n')
     jobs = [Job.from_file(tmp_path / "k.cu", options=["-lineinfo"], defines={"SWEPT": n}) for n in range(3)]
     assert [each.explanation for each in check(make_pool(), jobs)] == ["forked after line 1"] * 3
 
@@ -202,7 +202,7 @@ def test_a_remainder_is_read_as_the_rest_of_the_main_file(make_pool, tmp_path, m
     (tmp_path / "beside.h").write_text("#define BESIDE 3")
     text, fields = TELLING[what]
     fields = fields | {"headers": {"a.h": "", **fields.get("headers", {})}}
-    fields["headers"]["a.h"] = COSTLY + fields["headers"]["a.h"]
+    fields["headers"]["a.h"] = CHEAP + fields["headers"]["a.h"]
     with make_pool() as pool:
         check(pool, [Job(f'#include "a.h"\nstruct S{n};\n{text}', **fields) for n in range(2)])
     assert forks_in(tmp_path / "log") == [True] * 2
@@ -260,11 +260,11 @@ def test_a_fork_finds_the_header_that_nvrtc_finds(make_pool, tmp_path, options):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "cfg.h").write_text(f"#define V {value} + sizeof __FILE__\n")
     fields = {"name": f"{tmp_path}/src//k.cu", "options": options, "include_dirs": [tmp_path / "inc"]}
-    jobs = [Job(f'{COSTLY}struct S{n};\n#\finclude "cfg.h"\n{STORE % "V"}', **fields) for n in range(2)]
+    jobs = [Job(f'{CHEAP}struct S{n};\n#\finclude "cfg.h"\n{STORE % "V"}', **fields) for n in range(2)]
     assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
 
 
-LAMBDA = f"""{COSTLY}template <class F> __device__ __noinline__ int apply(F f) {{ assert(f(1)); return f(3); }}
+LAMBDA = f"""{CHEAP}template <class F> __device__ __noinline__ int apply(F f) {{ assert(f(1)); return f(3); }}
 template <int N> __global__ void t(int *o) {{ enum Kind {{ FIRST = N }} kind = Kind(*o); *o = kind; }}
 {STORE % "apply([=](int x) { return x * o[1] + SWEPT; }); enum Mode { A, B } m = Mode(o[2]); o[3] = m"}"""
 
@@ -278,7 +278,7 @@ def test_lambdas_and_local_enumerators_keep_their_names(make_pool, flags):
 
 
 def test_only_a_renamed_fork_lacks_the_warning_of_an_unused_name_at_file_scope(make_pool):
-    source = f'{COSTLY}#pragma GCC diagnostic error "-Wunused-variable"\nstatic __device__ int idle;\n{STORE % 1}'
+    source = f'{CHEAP}#pragma GCC diagnostic error "-Wunused-variable"\nstatic __device__ int idle;\n{STORE % 1}'
     jobs = [Job(source, name=name) for name in ("k1.cu", "k2.cu")]
     binaries = check(make_pool(), jobs, log=without_unused_names)
     assert [(each.method, '"idle"' in each.log) for each in binaries] == [("checkpoint", True), ("checkpoint", False)]
@@ -289,13 +289,13 @@ def test_only_a_renamed_fork_lacks_the_warning_of_an_unused_name_at_file_scope(m
     [("namespace n {", "}"), ("template <int N> struct S {", "};"), ("__device__ void f() {", "}")],
 )
 def test_a_cut_inside_braces(make_pool, opening, closing):
-    source = f'{COSTLY}{opening}\n#include "a.h"\nenum {{ B = A + SWEPT }};\n{closing}\n{STORE % "SWEPT"}'
+    source = f'{CHEAP}{opening}\n#include "a.h"\nenum {{ B = A + SWEPT }};\n{closing}\n{STORE % "SWEPT"}'
     outcomes = check(make_pool(), sweep(source, (1, 2), headers={"a.h": "enum { A = 1 };"}))
     assert [each.explanation for each in outcomes] == ["forked after line 3"] * 2
 
 
 @pytest.mark.parametrize("flags", ["", "-G"])
 def test_pre_included_headers_are_a_prefix(make_pool, flags):
-    fields = {"options": ["--pre-include=a.h", *flags.split()], "headers": {"a.h": COSTLY}}
+    fields = {"options": ["--pre-include=a.h", *flags.split()], "headers": {"a.h": CHEAP}}
     binaries = check(make_pool(), [Job(STORE % f"{n} + __LINE__", **fields) for n in (1, 2)])
     assert [each.explanation for each in binaries] == ["forked after the pre-included headers"] * 2

@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from differential import STORE, check, one_by_one
+from differential import CHEAP, STORE, check, one_by_one
 from families import FILLER
 
 from marks import choose
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.release_full
 
 # Its symbols hold the source's name, as CUB's do.
 LIBRARY = f"""#pragma once
-{COSTLY}namespace {{ __device__ int hidden; template <int N> __global__ void inner(int *o) {{ *o = N; }} }}
+{CHEAP}namespace {{ __device__ int hidden; template <int N> __global__ void inner(int *o) {{ *o = N; }} }}
 static __device__ __noinline__ int helper(int x) {{ assert(x); return x + hidden++; }}
 template <class F> __device__ __noinline__ int apply(F f) {{ return f(3); }}
 """
@@ -25,6 +25,11 @@ KERNEL = STORE % "helper(%s) + __LINE__; int unused; assert(o[1]); o[2] = apply(
 
 def job(source, headers=None, **fields):
     return Job(source, headers={"library.h": LIBRARY, **(headers or {})}, **fields)
+
+
+def costly(jobs):
+    """The same jobs, with a library that is worth a checkpoint."""
+    return [replace(each, headers={**each.headers, "library.h": LIBRARY.replace(CHEAP, COSTLY)}) for each in jobs]
 
 
 def generated_file(n, folder, **fields):
@@ -80,7 +85,7 @@ def test_any_name_of_the_same_length_gets_its_own_symbols_and_log(make_pool, opt
         job(INCLUDE + KERNEL % ("nonsense" if name == "k06.cu" else n), name=name, options=options)
         for n, name in enumerate(names)
     ]
-    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 9 + ["error"]
+    assert methods(check(make_pool(), costly(jobs))) == ["checkpoint"] * 9 + ["error"]
     named = [job(INCLUDE + KERNEL % 1, name=name, name_expressions=["inner<1>", "&hidden"]) for name in names[:2]]
     assert methods(check(make_pool(), named)) == ["checkpoint"] * 2
 
@@ -99,14 +104,14 @@ def test_jobs_with_line_tables_share_a_checkpoint_only_under_one_name(make_pool)
 
 def test_the_assemblers_own_line_tables_are_not_renamed_either(make_pool):
     jobs = [job(INCLUDE + KERNEL % n, name=f"k{n}.cu", options=["-Xptxas=-lineinfo", "-rdc=true"]) for n in range(3)]
-    assert methods(check(make_pool(), jobs)) == ["checkpoint", "plain", "plain"]
+    assert methods(check(make_pool(), costly(jobs))) == ["checkpoint", "plain", "plain"]
 
 
 def test_names_of_other_lengths_share_a_checkpoint_unless_the_symbols_hold_them(make_pool, needs):
     needs(12, 9)  # the built-in header of 12.1 leaves such symbols in every program
 
     def jobs(source):
-        return [job(source, name=f"{'k' * n}.cu") for n in range(1, 5)]
+        return costly(job(source, name=f"{'k' * n}.cu") for n in range(1, 5))
 
     assert methods(check(make_pool(), jobs(COSTLY + STORE % 1), run=one_by_one))[1:] == ["checkpoint"] * 3
     outcomes = check(make_pool(), jobs(INCLUDE + KERNEL % 1), run=one_by_one)
@@ -169,7 +174,7 @@ def test_an_alias_moves_behind_the_includes_only_if_they_cannot_tell(make_pool, 
     sources = (
         f'typedef {each} X;\n{before}#include "a.h"\n{STORE % "N * 10 + sizeof(X)"}' for each in ("bool", "float")
     )
-    outcomes = check(make_pool(), [Job(each, headers={"a.h": COSTLY + header}) for each in sources])
+    outcomes = check(make_pool(), [Job(each, headers={"a.h": CHEAP + header}) for each in sources])
     assert (methods(outcomes) == ["checkpoint"] * 2) == (how in ("none", "in a macro", "an alias that is dead"))
 
 
@@ -200,7 +205,7 @@ def test_a_renamed_fork_finds_nothing_beside_another_source(make_pool, tmp_path,
     if how != "a probe":
         (tmp_path / "common/config.h").write_text("#define TILE 2\n")
     fields = {
-        "headers": {"a.h": f'{COSTLY}#define HAS __has_include("config.h")'},
+        "headers": {"a.h": f'{CHEAP}#define HAS __has_include("config.h")'},
         "include_dirs": [tmp_path / "common"],
     }
     sources = (f'#include "a.h"\nstruct S{n};\n{BESIDE[how]}{STORE % "TILE"}' for n in range(2))
@@ -214,7 +219,7 @@ def test_a_folder_is_known_by_its_spelling_and_a_header_by_either_of_its_names(m
         (tmp_path / folder).mkdir()
     (tmp_path / "common/z").write_text("enum { V = 1 };")
     (tmp_path / beside).write_text("enum { V = sizeof __FILE__ };")
-    source = f'{COSTLY}struct S%d;\n#define Z "z"\n#include Z\n{STORE % "V"}'
+    source = f'{CHEAP}struct S%d;\n#define Z "z"\n#include Z\n{STORE % "V"}'
     names, folders = ("a/k.cu", other), [tmp_path / "common"]
     jobs = [Job(source % n, name=f"{tmp_path}/{name}", include_dirs=folders) for n, name in enumerate(names)]
     assert methods(check(make_pool(), jobs))[1] == "plain"
@@ -250,7 +255,8 @@ CONFIGS = {
 def test_a_header_in_memory_means_the_same_in_a_fork(make_pool, how):
     library, config = CONFIGS[how]
     source = '#include "a.h"\n#include "config.h"\n#include <config.h>\n' + STORE % "X * 100 + Y"
-    headers = ({"a.h": f"#pragma once\n{COSTLY}{library}", "config.h": config % n} for n in range(3))
+    library = COSTLY + library if library else CHEAP  # a cut within a header has to pay
+    headers = ({"a.h": f"#pragma once\n{library}", "config.h": config % n} for n in range(3))
     outcomes = check(make_pool(), [Job(source, headers=each) for each in headers])
     assert set(methods(outcomes)) <= {"checkpoint", "error"} or how == "included by another header too"
 
@@ -280,7 +286,7 @@ def test_name_expressions_may_be_long_and_a_job_may_list_them_in_a_header_itself
     assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
     lists = ({"__nv_name_map": f"#pragma nv_mangled_name inner<{n}>\n"} for n in range(2))
     jobs = [job(INCLUDE + STORE % 1, each, name_expressions=["inner<7>"]) for each in lists]
-    assert methods(check(make_pool(), jobs)) == ["checkpoint"] * 2
+    assert methods(check(make_pool(), costly(jobs))) == ["checkpoint"] * 2
 
 
 def test_a_jobs_own_list_of_name_expressions_may_include_a_header(make_pool, tmp_path):
@@ -351,4 +357,4 @@ def test_random_mixtures_of_the_shapes(make_pool, seed):
         name = chance.choice((f"k{n}.cu", f"sub/k{n}.cu", "k0.cu", f"longer{n}.cu"))
         fields = {"name": name, "options": options, "defines": {"A": chance.randrange(2), "B": n // 4}}
         jobs.append(job(source, {"config.h": f"#define CONFIG {chance.randrange(3)}"}, **fields))
-    assert "checkpoint" in methods(check(make_pool(2), jobs, run=chance.choice((one_by_one, run_together))))
+    assert "checkpoint" in methods(check(make_pool(2), costly(jobs), run=chance.choice((one_by_one, run_together))))

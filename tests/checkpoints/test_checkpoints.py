@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from differential import CHEAP
 
 from command import invoke
 from marks import choose
@@ -262,7 +263,7 @@ def test_they_leave_descriptors_to_the_host_and_to_the_workers():
         resource.setrlimit(resource.RLIMIT_NOFILE, (36, 36))
         with new_pool() as pool:
             for prefix in range(9):
-                jobs = [f"struct S{{prefix}};\\n" + {COSTLY!r} + tiny(n) for n in range(2)]
+                jobs = [f"struct S{{prefix}};\\n" + {CHEAP!r} + tiny(n) for n in range(2)]
                 assert methods(run_together(pool, jobs)) == ["checkpoint"] * 2
                 assert len(os.listdir("/proc/self/fd")) < 26
     """)
