@@ -79,6 +79,7 @@ def test_no_value_of_any_field_harms_the_server_or_goes_unanswered(serve, folder
     with nvrtcpool.connect(server.path, arch=ARCH) as pool:
         running = pool.submit(HANG)
         worker = busy_worker(pool)
+        os.setpriority(os.PRIO_PROCESS, worker, 19)  # it only has to live on, and would take a core from other tests
         for index, (message, name) in enumerate(places):
             send(message, name, [f"{message[name]}\0"])
             for value in odd if number else odd[index % 3 :: 3]:
