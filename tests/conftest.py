@@ -1,8 +1,10 @@
+import gc
 import os
 import shutil
 import signal
 import subprocess
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,10 @@ def pytest_addoption(parser):
     parser.addoption("--seed", default="0", help="for the random tests")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the modules and the tests stay to the end, so no collection needs to look at them
+
+
 @pytest.fixture(params=["a sample", pytest.param("all", marks=pytest.mark.full)])
 def thinned(request):
     """Thins out an exhaustive sweep to every nth item, and the last. `make test-full` also runs the whole of it."""
@@ -56,9 +62,11 @@ def unused_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def cache_dir(tmp_path_factory, unused_cache, monkeypatch):
-    folder = shutil.copytree(unused_cache, tmp_path_factory.mktemp("cache"), dirs_exist_ok=True)
-    monkeypatch.setenv("NVRTCPOOL_CACHE_DIR", str(folder))
-    return folder
+    """Removed after each test. On a slow disk, pytest takes a minute at its exit to remove those of a whole run."""
+    folder = Path(tempfile.mkdtemp(prefix="cache-", dir=tmp_path_factory.getbasetemp()))
+    monkeypatch.setenv("NVRTCPOOL_CACHE_DIR", str(shutil.copytree(unused_cache, folder, dirs_exist_ok=True)))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture
@@ -83,9 +91,13 @@ def make_pool():
 
 
 @pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    """For tests that only compile. Its cache lasts for the module."""
-    with nvrtcpool.Pool(2, arch=ARCH, cache=tmp_path_factory.mktemp("cache")) as shared:
+def pool(tmp_path_factory, request):
+    """For tests that only compile. Its cache lasts for the module.
+
+    A module with large headers sets `WORKERS = 1`, since an idle worker parses a job's headers again for a checkpoint.
+    """
+    workers = getattr(request.module, "WORKERS", 2)
+    with nvrtcpool.Pool(workers, arch=ARCH, cache=tmp_path_factory.mktemp("cache")) as shared:
         yield shared
 
 

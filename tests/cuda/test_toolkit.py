@@ -9,6 +9,8 @@ from nvrtcpool import NvrtcUnavailable
 from nvrtcpool._cuda.toolkit import find_toolkit
 from support import tiny
 
+WORKERS = 1  # of `pool`
+
 
 @pytest.mark.parametrize(
     "header",

@@ -11,6 +11,8 @@ from nvrtcpool._cuda.hardware import MULTIPROCESSORS
 from nvrtcpool.sweep import Space, sweep
 from support import HERE
 
+WORKERS = 1  # of `pool`
+
 
 def kernel(registers=32, shared_bytes=0, barriers=0, max_threads=1024):
     rest = {"symbol": "k", "stack_bytes": 0, "constant_bytes": 0, "code_digest": "", "spill_bytes": None}

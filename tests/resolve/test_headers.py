@@ -11,6 +11,7 @@ from nvrtcpool import CompileError, ConfigError, Job
 from nvrtcpool._cuda.toolkit import STD_HEADERS
 from support import COSTLY, CRASH, methods, run_together, tiny
 
+WORKERS = 1  # of `pool`
 KERNEL = 'extern "C" __global__ void k(float *o) { %s }'
 USES = """
   uint32_t a = UINT8_MAX; std::int64_t b = INT_MAX; std::size_t c = offsetof(float2, y); assert(o != NULL);

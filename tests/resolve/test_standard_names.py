@@ -11,6 +11,7 @@ from support import run_host
 
 pytestmark = pytest.mark.release
 
+WORKERS = 1  # of `pool`
 OPTIONS = ["-std=c++20", "--diag-suppress=177,550"]  # most expressions leave some of the variables unused
 HEADERS = list(dict.fromkeys(use.header for use in USES))
 OF_C = [header for header in HEADERS if re.fullmatch("c(std...|limits|float|math|string|assert)", header)]
