@@ -2,6 +2,7 @@
 
 import re
 
+from nvrtcpool import CompilerCrash
 from nvrtcpool._system.machine import usable_cpus
 from support import COSTLY, direct_all, outputs, run_together
 
@@ -17,6 +18,9 @@ def check(pool, jobs, compared=list, run=run_together, log=str):
     outcomes = run(pool, jobs)
     references = direct_all(list(map(_call, compared(jobs))))
     for job, outcome, expected in zip(compared(jobs), compared(outcomes), references, strict=True):
+        if expected is None:  # NVRTC 12.1 crashes on a few of the random families
+            assert isinstance(outcome, CompilerCrash), repr(job.source)
+            continue
         assert log(_untimed(outcome.log)) == log(_untimed(expected.log)), repr(job.source)
         assert isinstance(outcome, Exception) == bool(expected.status), repr(job.source)
         if not expected.status:
