@@ -54,6 +54,11 @@ class Entry(NamedTuple):
         same_files = files.file_numbers(chain.from_iterable(self.dependencies))
         return files.digest_of(wire.pack((self.pins, contents, same_files)))[:8].hex()
 
+    @property
+    def has_files(self) -> bool:
+        """Whether it depends on any path. Most generated kernels do not, and their hits skip that work."""
+        return any(self.dependencies)
+
     def files_from(self, job: ResolvedJob, first_root: int = 0) -> list[wire.Dependency]:
         """The dependencies below the job's roots from that index on, by the paths that they have for the job."""
         starts = (*(f"{root}/" for root in folders_of(job).roots), "")
@@ -133,7 +138,7 @@ def _is_verbatim(job: ResolvedJob) -> bool:
 
 def _result(entry: Entry, key: str, job: ResolvedJob) -> wire.Result:
     """Turns an entry into the result of a hit."""
-    read = tuple(path for path, _, _ in entry.own_headers(job))
+    read = tuple(path for path, _, _ in entry.own_headers(job)) if entry.has_files else ()
     dependencies = tuple(entry.files_from(job)) if job.for_pack else None
     status = FAILED if entry.key != key and entry.key == failure_key(key) else None
     made = entry.log, entry.outputs, entry.lowered_names, entry.seconds, dependencies, entry.method, entry.explanation
@@ -149,5 +154,5 @@ def _objection(entry: Entry, job: ResolvedJob) -> wire.Reason | None:
     for pin, root in zip(entry.pins[given:], folders.roots[given:], strict=True):
         if pin not in (None, root):
             return WhyMissed.MOVED(pin, root)
-    path = files.first_change(entry.files_from(job, given), job.directory)
+    path = files.first_change(entry.files_from(job, given), job.directory) if entry.has_files else None
     return WhyMissed.FILE_CHANGED(path) if path else None

@@ -40,6 +40,8 @@ GRACE_SECONDS = 1.0  # that closing waits for the user's code, which may itself 
 
 _COUNTERS = "compiled", "cache_hits", "crashes", "timeouts"
 _DEATH_COUNTERS = {Cause.CRASH: "crashes", Cause.TIMEOUT: "timeouts"}
+_NOT_ASKED = Miss()
+_HIT, _REFUSED = Account(), Account((WhyMissed.REFUSED(),))  # of the jobs that end at a store
 _CALLBACK_THREADS = 16
 _STORE_DELAY_SECONDS = 0.005  # for an early answer to get out, before storing competes for the interpreter's lock
 
@@ -62,7 +64,7 @@ class Engine(Loop):
     def look_up(self, job: ResolvedJob) -> Found:
         """Asks the stores in turn for the job's result. Anything but a `Miss` ends the job."""
         if not isinstance(found := self._ask_stores(job, quietly=False), Miss):
-            self._end(job, found, Account((WhyMissed.REFUSED(),) if isinstance(found, Error) else ()))
+            self._end(job, found, _REFUSED if isinstance(found, Error) else _HIT)
         return found
 
     def submit(self, waiter: Waiter, job: ResolvedJob, priority: int, miss: Miss) -> None:
@@ -103,7 +105,7 @@ class Engine(Loop):
         self.for_callbacks.join(GRACE_SECONDS)
 
     def _ask_stores(self, job: ResolvedJob, *, quietly: bool) -> Found:
-        miss = Miss()
+        miss = _NOT_ASKED
         for store in self._stores:
             if not isinstance(found := store.look_up(job, quietly=quietly), Miss):
                 return found

@@ -131,24 +131,23 @@ class Resolver:
 
         The keywords, which include the other `fields` of a `ResolvedJob`, are the pool's own unless they are given.
         """
-        usual: dict[str, Any] = {"memory_limit": self.limit, "log_files": self.log_files}
         if isinstance(request, Compile):
-            usual["fallbacks"] = self.fallbacks
+            fields.setdefault("fallbacks", self.fallbacks)
             request = request._replace(
-                directory=recorded_path(request.directory, environment)
-                if settings.records_paths
-                else request.directory,
                 track=(self.track or fields.get("for_pack", False)) and settings.cacheable,
                 submitted_ns=time.time_ns(),
                 pch=settings.asks_for_pch and request.accelerate,
             )
+            if settings.records_paths:
+                request = request._replace(directory=recorded_path(request.directory, environment))
             if settings.has_lines and (folder := environment.get(KEEP_SOURCES)):
                 with per_process.importing:
                     from .headers import with_kept_sources
                 request = with_kept_sources(request, folder)
-        seconds = self.timeout if timeout is None else float(timeout)
+        fields.setdefault("log_files", self.log_files)
+        seconds, toolkit = self.timeout if timeout is None else float(timeout), toolkit or self.toolkit
         return ResolvedJob(
-            request, arch, seconds, settings, (toolkit or self.toolkit).under(environment), **usual | fields
+            request, arch, seconds, settings, toolkit.under(environment), memory_limit=self.limit, **fields
         )
 
 
