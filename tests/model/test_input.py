@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from nvrtcpool import CompileError, ConfigError, Job
+from nvrtcpool import CompileError, ConfigError, Job, Options
 from nvrtcpool._cuda import devices
 from support import direct, outputs, tiny
 
@@ -94,6 +94,7 @@ def test_a_log_that_is_not_utf_8_stays_readable(pool, tmp_path):
         ({"source": "\ud800"}, "not valid Unicode"),
         ({"options": ["-DA=\ud800"]}, "not valid Unicode"),
         ({"source": Path("k.cu")}, "Job.from_file"),
+        ({"options": Options}, "must be a sequence"),
         ({"options": "-G -w"}, r"not one string.*\['-G', '-w'\]"),
         ({"name_expressions": "k<1>"}, "must be a sequence"),
         ({"defines": ["A=1"]}, "must be a mapping"),

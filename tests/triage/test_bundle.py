@@ -172,6 +172,19 @@ def test_a_linked_header_is_read_as_often_in_a_replay(pool, tmp_path, monkeypatc
     source = 'constexpr int n = 0\n#include "b/h.h"\n#include "a/h.h"\n; template <int> struct S; S<n> s;'
     error = pool.submit(source, include_dirs=["."]).exception()
     error.save("error.zip")
-    assert f"S<{reads}>" in error.log and error.log in invoke("replay", "error.zip").stderr
+    replayed = invoke("replay", "error.zip").stderr
+    assert f"S<{reads}>" in error.log and error.log.replace("b/h.h", "a/h.h") in replayed  # its first path
     invoke("replay", "error.zip", "--unpack", "unpacked")
     assert len({path.stat().st_ino for path in (tmp_path / "unpacked").rglob("h.h")}) == 1
+
+
+def test_a_linked_header_can_include_the_next_of_its_name_in_a_replay(pool, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in "abc":
+        (tmp_path / folder).mkdir()
+    (tmp_path / "a/h.h").write_text("#pragma once\n#include_next <h.h>\nenum { LEVEL = __INCLUDE_LEVEL__ };\n")
+    (tmp_path / "c/h.h").write_text("enum { V = 20 };\n")
+    (tmp_path / "b/g.h").symlink_to("../a/h.h")
+    source = "#include <h.h>\n#include <g.h>\ntemplate <int> struct S; S<V + LEVEL> s;"
+    (error := pool.submit(source, include_dirs=list("acb")).exception()).save("error.zip")
+    assert "S<21>" in error.log and error.log in invoke("replay", "error.zip").stderr

@@ -8,8 +8,4 @@ def labelled(path: str, data: bytes) -> bytes:
     """Puts a `#line` before the text, so that NVRTC calls it by `path`."""
     if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data  # it fails as it is, and should say why
-    return b"#line 1 %s\n%s" % (c_string(path), data)
-
-
-def c_string(path: str) -> bytes:
-    return b'"%s"' % os.fsencode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"')
+    return b'#line 1 "%s"\n%s' % (os.fsencode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"'), data)

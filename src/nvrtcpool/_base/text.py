@@ -4,6 +4,7 @@ import os
 
 from nvrtcpool_worker.common.wire import to_c
 
+from .._system import per_process
 from .errors import ConfigError
 
 MAX_TEXT_BYTES = 256 << 20  # of a job's source and headers together
@@ -12,8 +13,8 @@ TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": 
 
 def decode(data: bytes, what: str) -> str:
     """Decodes a text file, with LF line ends. Invalid UTF-8 becomes surrogates, which `for_nvrtc` turns back."""
-    from json import detect_encoding  # UTF-8, UTF-16 or UTF-32, with or without a mark
-
+    with per_process.importing:
+        from json import detect_encoding  # UTF-8, UTF-16 or UTF-32, with or without a mark
     try:
         return _without_bom_and_cr(data.decode(detect_encoding(data), "surrogateescape"))
     except UnicodeDecodeError as error:

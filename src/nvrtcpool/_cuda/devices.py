@@ -72,9 +72,9 @@ def gpu(index: int) -> Gpu:
 @cache
 def _probe(_visible: str | None, _order: str | None) -> Driver:
     """Runs `_PROBE` in a child process. The arguments are only the key under which the answer is cached."""
-    import json
-    import subprocess
-
+    with per_process.importing:
+        import json
+        import subprocess
     command = [worker_python(), "-I", "-S", "-c", _PROBE]
     try:
         with per_process.lock:  # a child forked now would hold the pipe open, and we would wait for it

@@ -11,7 +11,7 @@ A copy is exact or approximate.
   the label is sure to be right. Packs are rebuilt among exact copies, and a Ray node tries an exact copy first.
 - An *approximate* copy is for a job that must be compiled even if its paths show in the result: a bundle's job, or a
   job on a Ray node that fails the check. The request's paths become absolute, so any working directory will do. Every
-  path is a file with a label.
+  file has a label. Links stay links here too, so a file with several paths is labelled with the first of them.
 """
 
 import os
@@ -19,7 +19,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -30,14 +30,12 @@ from nvrtcpool_worker.common.paths import in_toolkit
 from nvrtcpool_worker.common.scanner import quoted_paths
 from nvrtcpool_worker.common.wire import Compile
 
-from .._base.labels import c_string, labelled
+from .._base.labels import labelled
 from .errors import LeftOut, reads_another_file
 from .mirror import Mirror
-from .tree import PLACEHOLDER, Tree
+from .tree import Tree
 
 _PLAIN_PATH = re.compile(r"/[\w./+@=,~ -]*", re.ASCII)
-_LINK_SUFFIX = ".nvrtcpool-link"
-_STUB = b'#undef NVRTCPOOL_PATH\n#define NVRTCPOOL_PATH %s\n#include "%s"\n'
 
 
 class Copy:
@@ -55,7 +53,7 @@ class Copy:
         self.tree, self.mirror, self._exact = tree, Mirror(root, directory), exact
 
         # A file with several paths goes by the first of them.
-        firsts = {path: tree.same.get(path, path) if exact else path for path in tree.files}
+        firsts = {path: tree.same.get(path, path) for path in tree.files}
         self._file_at: dict[Path, str] = {}
         for path, first in firsts.items():
             if self._file_at.setdefault(self.mirror.path_of(path), first) != first and exact:
@@ -121,29 +119,8 @@ class Copy:
             self.mirror.path_of(path).write_bytes(data)
             self._written_digests[path] = files.digest_of(data)
         for place, first in self._file_at.items():  # `#pragma once` can tell one file from two equal files
-            if place != self.mirror.path_of(first):
+            if not place.exists():
                 place.symlink_to(self.mirror.path_of(first))
-        if not self._exact:
-            self._share_linked_files()
-
-    def _share_linked_files(self) -> None:
-        """Makes the paths of a linked header lead to one file, which `#pragma once` can tell, yet with a label each.
-
-        The one file takes its label from a macro. Each path holds a stub, which defines that macro and then includes
-        the file through a link in the stub's own folder, so that the header finds its neighbours there.
-        """
-        texts, groups = self.tree.files, defaultdict[str, dict[Path, str]](dict)
-        for path, first in self.tree.same.items():
-            if texts[path] == texts[first] != PLACEHOLDER:
-                groups[first] |= {self.mirror.path_of(name): name for name in (first, path)}
-        for first, paths in groups.items():
-            links = [place.with_name(f"{place.name}{_LINK_SUFFIX}") for place in paths]
-            if len(links) > 1 and not links[0].exists():
-                links[0].write_bytes(b"#line 1 NVRTCPOOL_PATH\n" + texts[first])
-                for link in links[1:]:
-                    link.symlink_to(links[0])
-                for (place, path), link in zip(paths.items(), links, strict=True):
-                    place.write_bytes(_STUB % (c_string(path), os.fsencode(link)))
 
     def _redirections_in(self, texts: Iterable[bytes]) -> dict[str, bytes]:
         """A redirection for each of the tree's files that these texts name by an absolute path."""

@@ -140,8 +140,8 @@ class JobLog:
         if not job.log_files:
             return
         try:
-            from .line import line_of  # a server has this observer even if none of its clients wants a log
-
+            with per_process.importing:
+                from .line import line_of  # a server has this observer even if none of its clients wants a log
             line = line_of(job, ending, account, self._table)
         except Exception:
             log.exception("nvrtcpool cannot make the log's line for %s", job.name)

@@ -132,7 +132,9 @@ _FIELDS = ("source", *JobFields.__annotations__)
 
 def checked_options(options: Any) -> AnyOptions:
     """Checks options of any kind, and turns a sequence of flags into a tuple. Raises ConfigError."""
-    if not isinstance(options, (tuple, list)) and (hasattr(options, "as_bytes") or isinstance(options, TypedOptions)):
+    if not isinstance(options, (tuple, list, type)) and (
+        hasattr(options, "as_bytes") or isinstance(options, TypedOptions)
+    ):
         typed: AnyOptions = options
         return typed
     if isinstance(options, str):

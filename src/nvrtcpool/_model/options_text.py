@@ -6,6 +6,7 @@ from typing import Any
 
 from .._base.errors import ConfigError
 from .._base.text import TRUTH
+from .._system import per_process
 
 _ALIASES = {
     "capability": "arch",
@@ -53,8 +54,8 @@ def _field_name(key: str, fields: Iterable[str]) -> str:
     name = key.lstrip("-").replace("-", "_").lower()
     known = [*fields, *_ALIASES, _DEBUG, _DEFAULT_DEVICE]
     if name not in known:
-        import difflib  # which only a mistake needs
-
+        with per_process.importing:
+            import difflib  # which only a mistake needs
         (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
         raise ConfigError(f"there is no option {key!r}: did you mean {nearest.replace('_', '-')!r}?")
     return _ALIASES.get(name, name)

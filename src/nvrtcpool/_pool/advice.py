@@ -9,6 +9,7 @@ from nvrtcpool_worker.common.flags import parse, search_path
 from nvrtcpool_worker.common.wire import Compile, Hello, Result
 
 from .._cuda.toolkit import STD_HEADERS, header_version, missing_headers
+from .._system import per_process
 
 # The newest release that writes each PTX ISA. From 9.0 on, release 13.N writes 9.N.
 _RELEASE_OF_ISA = {
@@ -87,8 +88,8 @@ def refuses_a_flag(result: Result) -> bool:
 
 @lru_cache(maxsize=64)
 def flag_hint(log: str, *, is_link: bool) -> str:
-    from difflib import get_close_matches
-
+    with per_process.importing:
+        from difflib import get_close_matches
     if not (unknown := re.search(r"unrecognized option:? +(.*?)(?: found)?$", log, re.MULTILINE)):
         return ""
     word = unknown[1]

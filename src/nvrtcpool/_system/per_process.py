@@ -5,6 +5,7 @@ descriptors, and never looks at the locks: all state is reached through `PerProc
 """
 
 import fcntl
+import logging  # noqa: F401  its hook must be registered before ours, so that a fork takes its lock last
 import os
 import threading
 from collections.abc import Callable
@@ -18,7 +19,7 @@ epoch = 0  # goes up in the child at each fork
 # Held across a fork, and from the opening of a descriptor until it is in `_owned`.
 lock = threading.RLock()
 _owned: set[int] = set()
-# Held across a fork, and during each late import. A child that needed a half-imported module would wait for ever.
+# Held across a fork, and during a pool's late imports. A child would wait for ever for a half-imported module.
 importing = threading.RLock()
 
 # Above the standard streams, which the host may have closed, and above the numbers that a worker's descriptors get.

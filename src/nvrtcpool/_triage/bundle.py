@@ -76,7 +76,8 @@ def save(path: str | os.PathLike[str], error: CompileError, reproducer: Reproduc
             "headers": {name: add(f"headers/{n}", text) for n, (name, text) in enumerate(request.headers.items())},
             "files": {name: add(f"files/{n}", text) for n, (name, text) in enumerate(sorted(files.items()))},
         }
-        if same := same_files(identities_on_disk(files, request.directory)):
+        identities = identities_on_disk(files, request.directory)  # a file that was only looked for is saved empty
+        if same := same_files({name: (identity, bool(files[name])) for name, identity in identities.items()}):
             manifest["same"] = same
     write_output(path, zipped({_MANIFEST: json.dumps(manifest, indent=2).encode(), **members}))
 

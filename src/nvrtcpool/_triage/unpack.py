@@ -44,7 +44,7 @@ class Unpacked:
             self._disk.write(path, data)
         for path, first in bundle.same.items():  # `#pragma once` can tell one file from two equal files
             place, target = self._disk.path_of(path), self._disk.path_of(first)
-            if place != target and bundle.files[path] == bundle.files[first]:
+            if place != target:
                 place.unlink()
                 place.hardlink_to(target)
         source = Mirror(folder, "/").write(DEFAULT_NAME, request.source) if flat else None
