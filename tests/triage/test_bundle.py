@@ -188,3 +188,14 @@ def test_a_linked_header_can_include_the_next_of_its_name_in_a_replay(pool, tmp_
     source = "#include <h.h>\n#include <g.h>\ntemplate <int> struct S; S<V + LEVEL> s;"
     (error := pool.submit(source, include_dirs=list("acb")).exception()).save("error.zip")
     assert "S<21>" in error.log and error.log in invoke("replay", "error.zip").stderr
+
+
+def test_a_replay_refuses_two_files_that_would_lie_in_one_place(pool, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("other/inner")
+    (tmp_path / "other/h.h").write_text("struct A;")
+    (tmp_path / "h.h").write_text("struct B;")
+    pool.submit('#include "link/../h.h"\n#include "h.h"\nnonsense', include_dirs=["."]).exception().save("error.zip")
+    done = invoke("replay", "error.zip")
+    assert done.returncode == 2 and "follows a link" in done.stderr

@@ -123,3 +123,11 @@ def test_compile_saves_a_crash_and_replay_cures_it_with_options():
     assert invoke("replay", "k.failure.zip", "--options", "extra=-DCURED", "-o", "k.o").returncode == 0
     assert Path("k.o").read_bytes() == Path("k.cubin").read_bytes()
     assert Path("k.cubin").read_bytes() == direct(source, ["-DCURED"]).cubin
+
+
+def test_a_job_with_a_linked_header_shrinks_to_one_file(pool):
+    Path("a.h").write_text("#pragma once\nstruct Once {};\n")
+    Path("b.h").symlink_to("a.h")
+    pool.submit('#include "a.h"\n#include "b.h"\nint x = nope;', include_dirs=["."]).exception().save("error.zip")
+    assert invoke("shrink", "error.zip", "--out", "out").returncode == 0
+    assert "include" not in Path("out/kernel.cu").read_text() and not list(Path("out").rglob("*.h"))

@@ -33,7 +33,7 @@ from nvrtcpool_worker.common.wire import Compile
 from .._base.labels import labelled
 from .errors import LeftOut, reads_another_file
 from .mirror import Mirror
-from .tree import Tree
+from .tree import PLACEHOLDER, Tree
 
 _PLAIN_PATH = re.compile(r"/[\w./+@=,~ -]*", re.ASCII)
 
@@ -46,14 +46,14 @@ class Copy:
     ) -> None:
         """Writes the tree of a job whose working directory is `directory`, into a new folder in `parent`.
 
-        Raises OSError. An exact copy raises LeftOut if two different files would lie in one place.
+        Raises OSError. If two different files would lie in one place, an exact copy raises LeftOut instead.
         """
         root = tempfile.mkdtemp(prefix="nvrtcpool-", dir=parent)
         self._delete = weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
         self.tree, self.mirror, self._exact = tree, Mirror(root, directory), exact
 
         # A file with several paths goes by the first of them.
-        firsts = {path: tree.same.get(path, path) for path in tree.files}
+        firsts = {path: tree.same.get(path, path) for path in tree.files} if exact else self._approximate_firsts()
         self._file_at: dict[Path, str] = {}
         for path, first in firsts.items():
             if self._file_at.setdefault(self.mirror.path_of(path), first) != first and exact:
@@ -110,8 +110,18 @@ class Copy:
             raise reads_another_file(original)
         return self.tree.digests[first]
 
+    def _approximate_firsts(self) -> dict[str, str]:
+        """The first path of each path's file. Of the paths that lead to one place in the copy, only the last counts."""
+        by_place = {self.mirror.path_of(path): path for path in self.tree.files}
+        for path, text in self.tree.files.items():
+            other = by_place[self.mirror.path_of(path)]
+            if len({text, self.tree.files[other]} - {PLACEHOLDER, b""}) > 1:
+                raise OSError(f'{path} and {other} are two files only since ".." follows a link: spell them without it')
+        firsts: dict[str, str] = {}
+        return {path: firsts.setdefault(self.tree.same.get(path, path), path) for path in sorted(by_place.values())}
+
     def _write(self, firsts: dict[str, str], more_folders: Iterable[str]) -> None:
-        for folder in ("", *self.tree.folders, *more_folders, *map(os.path.dirname, firsts)):
+        for folder in ("", *self.tree.folders, *more_folders, *map(os.path.dirname, self.tree.files)):
             self.mirror.make_folder(folder)
         for path in dict.fromkeys(firsts.values()):
             text = self.tree.files[path]
@@ -119,7 +129,7 @@ class Copy:
             self.mirror.path_of(path).write_bytes(data)
             self._written_digests[path] = files.digest_of(data)
         for place, first in self._file_at.items():  # `#pragma once` can tell one file from two equal files
-            if not place.exists():
+            if place != self.mirror.path_of(first):
                 place.symlink_to(self.mirror.path_of(first))
 
     def _redirections_in(self, texts: Iterable[bytes]) -> dict[str, bytes]:

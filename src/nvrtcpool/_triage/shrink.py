@@ -81,9 +81,9 @@ class Shrinker:
     def result(self) -> Bundle:
         """The smallest job so far, as a bundle."""
         assert self.error is not None
-        files = self._bundle.files if self._best.has_files else {}
+        files, same = (self._bundle.files, self._bundle.same) if self._best.has_files else ({}, {})
         said = {"message": self.error.args[0], "log": self.error.log, "note": ""}
-        return dataclasses.replace(self._bundle, request=self._best.request, files=files, **said)
+        return dataclasses.replace(self._bundle, request=self._best.request, files=files, same=same, **said)
 
     def reproduce(self) -> None:
         """Compiles the job as it was saved, to learn how it fails. Raises ConfigError unless it fails as it did."""
