@@ -18,6 +18,7 @@ log = logging.getLogger("nvrtcpool")
 # A signal that comes just before a wait begins, or to another thread, does not end the wait. So a caller's thread wakes
 # this often, to let Python run the handler.
 SIGNAL_SECONDS = 0.25
+GRACE_SECONDS = 1.0  # that closing waits for the user's code, which may itself be waiting for the thread that closes
 
 
 def new_queue() -> "queue.SimpleQueue[Any]":

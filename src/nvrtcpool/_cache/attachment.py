@@ -9,7 +9,7 @@ from functools import partial
 from nvrtcpool_worker.common import files, scanner, wire
 
 from .._base.files import file_mode, trusted_folder
-from .._base.threads import Helpers, log
+from .._base.threads import GRACE_SECONDS, Helpers, log
 from .._pool.attachments import Found, Miss, Store
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
@@ -20,8 +20,6 @@ from .._workers.submission import DEFERRED, HELD, QUEUED, Reply, Stored, Submiss
 from .claims import Claims, EntryClaim, Verdict
 from .entries import is_worth_keeping, why_uncacheable
 from .table import Absence, Table
-
-_GRACE_SECONDS = 1.0  # for a logging handler at the end, which may be waiting for the thread that closes
 
 
 class CacheStore(Store):
@@ -60,7 +58,7 @@ class CacheStore(Store):
 
     def close(self) -> None:
         self._pruning.join()
-        self._for_logger.join(_GRACE_SECONDS)
+        self._for_logger.join(GRACE_SECONDS)
 
 
 class _Claim(EntryClaim):

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 
-from .._joblog import writer
+from .._pool.features import LOG_VARIABLE
 from .._triage.doctor import Examination
 from . import shared
 from .parser import Parser
@@ -16,7 +16,7 @@ def doctor(parser: Parser, words: Sequence[str]) -> int:
     parser.switch("--json", "Print the findings as JSON.")
     shared.add_options(parser, "nvrtc")
     given = parser.read(words)
-    os.environ.pop(writer.VARIABLE, None)  # its deliberate crash is none of the user's jobs
+    os.environ.pop(LOG_VARIABLE, None)  # its deliberate crash is none of the user's jobs
     exam = Examination()
     exam.run(given.nvrtc)
     if given.json:

@@ -13,6 +13,7 @@ from .._base.places import Places
 from .._joblog import writer
 from .._pool.base import BasePool
 from .._pool.config import PoolConfig
+from .._pool.features import LOG_VARIABLE
 from .macros import one_macro
 from .parser import Parser, number
 from .terminal import complain
@@ -105,7 +106,7 @@ def places_of(given: Namespace) -> Places:
     if given.log:
         places.writes("the log", given.log)
     else:  # as an input it is kept from other outputs, yet a variable that names a source stops no command
-        places.reads("the log", os.environ.get(writer.VARIABLE))
+        places.reads("the log", os.environ.get(LOG_VARIABLE))
     return places
 
 
@@ -116,14 +117,14 @@ def configure_log(given: Namespace) -> None:
     is set for a whole shell must not stop every command in that shell.
     """
     try:
-        if path := given.log or os.environ.get(writer.VARIABLE):
+        if path := given.log or os.environ.get(LOG_VARIABLE):
             writer.configure_log(path)
     except OSError as error:
         message = f"cannot write the log {path}: {error.strerror}"
         if given.log:
             raise ConfigError(message) from None
         complain(message)
-        del os.environ[writer.VARIABLE]
+        del os.environ[LOG_VARIABLE]
 
 
 def server_config(given: Namespace) -> PoolConfig:

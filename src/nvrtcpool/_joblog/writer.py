@@ -30,7 +30,6 @@ from .._system.greenlets import unpatched
 from .._system.locks import locked
 from .._workers.account import Account
 
-VARIABLE = LOG_VARIABLE
 IN_OUTPUT = "NVRTCPOOL_LOG_IN_OUTPUT"  # tells a command's children of a log that also holds the command's other output
 
 _MAX_UNWRITTEN = 50_000  # lines
@@ -104,7 +103,7 @@ _files = per_process.PerProcess(weakref.WeakValueDictionary)
 
 def configured_log() -> str | None:
     """The full path of the log that the environment names, if any. Processes that name one file get the same text."""
-    if not (given := os.environ.get(VARIABLE)):
+    if not (given := os.environ.get(LOG_VARIABLE)):
         return None
     return str(path) if _is_nameless(path := absolute(given)) else os.path.realpath(path)
 
@@ -121,7 +120,7 @@ def configure_log(given: str | os.PathLike[str]) -> None:
         os.close(descriptor)
         raise
     is_nameless, real = _is_nameless(path), os.path.realpath(path)
-    os.environ[VARIABLE] = path_of_descriptor(descriptor) if is_nameless else real
+    os.environ[LOG_VARIABLE] = path_of_descriptor(descriptor) if is_nameless else real
     if stat.S_ISREG(os.fstat(descriptor).st_mode):
         for stream in _streams_into(descriptor):  # which would otherwise overwrite our lines
             always_append(stream)

@@ -16,7 +16,7 @@ from nvrtcpool_worker.common.wire import Compile, Result
 from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
 from .._base.numbers import whole_number
 from .._base.records import public
-from .._base.threads import new_queue, take
+from .._base.threads import GRACE_SECONDS, new_queue, take
 from .._model.binary import Binary
 from .._model.errors import CompileError
 from .._model.job import Job, JobFields, StrPath, Unpack, as_job
@@ -26,7 +26,7 @@ from .._system import per_process
 from .._workers.backend import Backend
 from .attachments import Miss
 from .config import PoolConfig
-from .engine import GRACE_SECONDS, Engine
+from .engine import Engine
 from .futures import JobFuture
 from .results import to_result, write_log
 

@@ -27,7 +27,7 @@ from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._base.errors import CLOSED, Error, PoolClosed
 from .._base.loop import Loop
-from .._base.threads import Helpers, survive
+from .._base.threads import GRACE_SECONDS, Helpers, survive
 from .._model.outcomes import Stats
 from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account, Span
@@ -35,8 +35,6 @@ from .._workers.backend import Backend
 from .._workers.submission import Cause, Death, Reply, Stored
 from .attachments import Ending, Found, Miss, Observer, Store
 from .in_flight import InFlight, SharedCompile, Waiter, WaitingJob
-
-GRACE_SECONDS = 1.0  # that closing waits for the user's code, which may itself be waiting for the thread that closes
 
 _COUNTERS = "compiled", "cache_hits", "crashes", "timeouts"
 _DEATH_COUNTERS = {Cause.CRASH: "crashes", Cause.TIMEOUT: "timeouts"}

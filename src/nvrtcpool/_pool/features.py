@@ -1,4 +1,4 @@
-"""The features that a pool has switched on. The core meets them only here, and one that is off is not imported.
+"""The features that a pool has switched on. They attach to the core here, and one that is off is not imported.
 
 | feature     | attaches as                                              |
 | ----------- | -------------------------------------------------------- |

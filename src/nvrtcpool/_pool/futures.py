@@ -15,14 +15,14 @@ from contextlib import suppress
 from functools import partial
 
 from .._base.errors import Error, PoolClosed
-from .._base.threads import SIGNAL_SECONDS, log
+from .._base.threads import GRACE_SECONDS, SIGNAL_SECONDS, log
 from .._model.binary import Binary
 from .._model.job import Job
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
 from .._workers.account import Account
 from .._workers.submission import Reply
-from .engine import GRACE_SECONDS, Engine
+from .engine import Engine
 from .results import to_result, wants_log, write_log
 
 _LOG_SECONDS = 0.05  # that a result waits for its log to be written

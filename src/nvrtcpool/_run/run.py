@@ -18,6 +18,7 @@ from .._cuda.toolkit import libraries_at_hand
 from .._joblog import writer
 from .._model.outcomes import Stats
 from .._pool.config import PoolConfig
+from .._pool.features import LOG_VARIABLE
 from .._resolve.overrides import overrides
 from .._server.connection import MAX_PATH_BYTES
 from .._server.listener import listening
@@ -119,7 +120,7 @@ def _start(words: Sequence[str], server: Path, unloaded: Path | None) -> Command
     if library not in re.split("[ :]", preloaded):
         preloaded = f"{preloaded}:{library}" if preloaded else library
     variables = {"LD_PRELOAD": preloaded, "NVRTCPOOL_SERVER": server, "NVRTCPOOL_UNLOADED": unloaded}
-    variables |= {writer.VARIABLE: writer.configured_log(), writer.IN_OUTPUT: os.environ.get(writer.IN_OUTPUT)}
+    variables |= {LOG_VARIABLE: writer.configured_log(), writer.IN_OUTPUT: os.environ.get(writer.IN_OUTPUT)}
     return Command(words, {name: str(value) for name, value in variables.items() if value})
 
 
