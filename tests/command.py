@@ -1,15 +1,17 @@
-"""The `nvrtcpool` command in this process, which saves half a second of imports each time."""
+"""The `nvrtcpool` command in this process, which saves half a second of imports each time, and NVIDIA's cuobjdump."""
 
 import io
 import logging
 import os
 import signal
 import sys
-from subprocess import CompletedProcess
+from subprocess import CompletedProcess, check_output
 
 import pytest
 
+from nvrtcpool import ToolUnavailable
 from nvrtcpool._cli import main
+from nvrtcpool._cuda.tools import find_tool
 
 
 def invoke(*arguments, **variables):
@@ -29,3 +31,10 @@ def invoke(*arguments, **variables):
             signal.signal(signal.SIGTERM, on_sigterm)
     assert "Traceback" not in errors.getvalue(), errors.getvalue()
     return CompletedProcess(arguments, ending.value.code, out.getvalue(), errors.getvalue())
+
+
+def cuobjdump(*arguments):
+    try:
+        return check_output([find_tool("cuobjdump"), *arguments], text=True)
+    except (KeyError, ToolUnavailable):
+        pytest.skip("needs cuobjdump")

@@ -6,9 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from command import invoke
-from nvrtcpool import ToolUnavailable
-from nvrtcpool._cuda.tools import find_tool
+from command import cuobjdump, invoke
 from support import CRASH, direct
 
 SOURCE = (
@@ -21,13 +19,6 @@ def _sources(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("k.cu").write_text(SOURCE)
     Path("old.h").touch()
-
-
-def cuobjdump(*arguments):
-    try:
-        return subprocess.check_output([find_tool("cuobjdump"), *arguments], text=True)
-    except (KeyError, ToolUnavailable):
-        pytest.skip("needs cuobjdump")
 
 
 def test_a_fatbin_holds_nvrtcs_bytes_for_each_architecture():

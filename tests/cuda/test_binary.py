@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import workloads
+from command import cuobjdump
 from marks import choose
 from nvrtcpool import (
     Binary,
@@ -81,6 +82,17 @@ def test_the_other_resources(pool, arch, options):
     assert bounded.shared_bytes == (0 if "-rdc=true" in options else 400)  # a template's is placed by the linker
     assert (bare.max_threads, bare.shared_bytes, bare.barriers, bare.spill_bytes) == (1024, 0, 0, None)
     assert pool.compile(RESOURCES, arch="compute_80").kernels == {}
+
+
+@pytest.mark.parametrize(
+    "flags", choose(["-arch=sm_75", "-arch=sm_90", "-arch=sm_120", "-rdc=true", "-G"], release=["-arch=sm_90"])
+)
+def test_code_bytes_are_the_instructions_that_cuobjdump_lists(pool, tmp_path, flags):
+    binary = pool.compile(RESOURCES, options=[flags], name_expressions=["bounded<100>"])
+    (tmp_path / "k.cubin").write_bytes(binary.cubin)
+    listings = dict(re.findall(r"(?s)Function : (\S+)(.*?)\.{10}", cuobjdump("-sass", tmp_path / "k.cubin")))
+    for kernel in binary.kernels.values():
+        assert kernel.code_bytes == 16 * len(re.findall(r"(?m)^ +/\*[0-9a-f]{4,}\*/", listings[kernel.symbol])) > 0
 
 
 @pytest.mark.parametrize("options", [[], ["-rdc=true"]])

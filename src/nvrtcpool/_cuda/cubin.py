@@ -45,6 +45,7 @@ class Kernel:
     code_digest: str  # equal for equal machine code, constants and launch attributes, whatever the kernels' names
     spill_bytes: int | None  # spill stores, with the functions that it calls; known only from the log of `verbose`
     cluster_dims: tuple[int, int, int] | None = None  # as `__cluster_dims__` fixes them
+    code_bytes: int = 0  # of its machine code. Only a kernel that an earlier release pickled has 0
 
     @property
     def name(self) -> str:
@@ -114,6 +115,7 @@ def _kernels(elf: Elf, spills: dict[str, int]) -> Iterator[Kernel]:
             constant_bytes=elf.size(_CONSTANTS),
             max_threads=min([threads_that_fit(elf.sm, registers), *bounds]),
             barriers=own[_NUM_BARRIERS][0] if _NUM_BARRIERS in own else symbol.section.flags >> 20 & 0x1F,
+            code_bytes=symbol.section.size,
             code_digest=_digest(elf, symbol.name, registers, shared),
             spill_bytes=_spills(elf, symbol.name, spills),
             cluster_dims=struct.unpack("<3I", own[_CTA_PER_CLUSTER]) if _CTA_PER_CLUSTER in own else None,
