@@ -12,6 +12,7 @@ from statistics import mean, median
 import workloads
 from direct import locate
 from harness import ARCH, new_pool, timed
+from nvrtcpool import CompileError
 from nvrtcpool._cache import CacheFolder
 
 
@@ -51,6 +52,24 @@ def hits(figures, corpus):
         compile_seconds, _ = timed(pool.compile, **job)
         hit = median(timed(pool.compile, **job)[0] for _ in range(40))
         figures.add("a hit for CUB, as a share of the compile", 100 * hit / compile_seconds, "%", f"{hit * 1e3:.1f} ms")
+
+        for what, good in (("CUB", job), ("a tiny kernel", {"source_or_job": workloads.tiny(0)})):
+            bad = good | {"source_or_job": f"{good['source_or_job']}\n__global__ void bad() {{ nonsense; }}"}
+            pool.compile(**good)
+            first, _ = timed(_failure, pool, bad)
+            runs = [(timed(_failure, pool, bad), timed(pool.compile, **good)) for _ in range(200)]
+            assert all(error.cached and binary.cached for (_, error), (_, binary) in runs)
+            failure, success = (median(run[index][0] for run in runs) * 1e3 for index in (0, 1))
+            detail = f"{failure:.2f} ms against {success:.2f} ms; the first failure took {first * 1e3:.0f} ms"
+            figures.add(f"the time of an error's hit over a success's, for {what}", failure / success, "times", detail)
+
+
+def _failure(pool, job):
+    try:
+        pool.compile(**job)
+    except CompileError as error:
+        return error
+    raise AssertionError("it compiled")
 
 
 def command(figures, corpus):

@@ -55,6 +55,28 @@ class PoolContract:
             assert error.log == direct(job.source, name="bad.cu").log
             assert error.job == job and error.job.tag == 7
 
+    @pytest.mark.parametrize(
+        ("statement", "stage", "column"),
+        [("\t*o = nope;", "frontend", 7), ('asm volatile("nope;");', "assembler", None)],
+    )
+    def test_an_error_says_where_and_is_remembered_until_its_header_is_mended(
+        self, make_pool, tmp_path, statement, stage, column
+    ):
+        (header := tmp_path / "my (1) file.h").write_text(f"__device__ void f(int *o) {{\n{statement}\n}}\n")
+        source = f'#include "{header.name}"\n__global__ void k(int *o) {{\n  int unused; f(o);\n}}'
+        job, pool = Job(source, name=str(tmp_path / "k.cu")), make_pool()
+        first, hit = (pool.submit(job).exception() for _ in range(2))
+        assert (first.cached, hit.cached, pool.stats().compiled, pool.stats().cache_hits) == (False, True, 1, 1)
+        for error in (first, hit, pickle.loads(pickle.dumps(hit))):
+            assert (type(error), str(error), error.status) == (CompileError, str(first), "NVRTC_ERROR_COMPILATION")
+            assert error.log == direct(source, name=job.name).log and error.job == job
+            assert {(each.severity, each.stage, each.file, each.line, each.column) for each in error.diagnostics} == {
+                ("error", stage, str(header), 2, column),
+                ("warning", "frontend", job.name, 3, 7),
+            }
+        header.write_text("__device__ void f(int *o) {}")
+        assert [(each.code, each.file, each.line) for each in pool.compile(job).diagnostics] == [(177, job.name, 3)]
+
     def test_a_crash_costs_one_job(self, make_pool, needs):
         needs(12, 4)
         pool = make_pool(2)

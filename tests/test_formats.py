@@ -43,6 +43,7 @@ def test_pickled_errors(stored, tmp_path):
     names = [type(error).__name__ for error in (*errors, *stored["other errors"])]
     assert names[:4] == ["CompileError", "CompilerCrash", "CompileTimeout", "CompileOutOfMemory"]
     assert len(set(names)) == 10 and errors[1].signal == signal.SIGSEGV and "nonsense" in errors[0].log
+    assert not errors[0].cached and (errors[0].diagnostics[0].severity, errors[1].diagnostics) == ("error", ())
     for error in errors:
         error.save(tmp_path / "saved.zip")
         with zipfile.ZipFile(tmp_path / "saved.zip") as bundle:

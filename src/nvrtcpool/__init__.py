@@ -20,6 +20,7 @@ from ._system import per_process
 
 if TYPE_CHECKING:
     from ._cuda.cubin import Kernel
+    from ._model.diagnostics import Diagnostic
     from ._model.options import Options
     from ._model.target import Target
     from ._server.client import connect
@@ -32,6 +33,7 @@ __all__ = [
     "CompileTimeout",
     "CompilerCrash",
     "ConfigError",
+    "Diagnostic",
     "Error",
     "Job",
     "Kernel",
@@ -50,6 +52,7 @@ __all__ = [
 # A plain compile needs none of these, and start-up time counts. The names that `__all__` lacks are here for pickles.
 _LAZY = {
     "connect": "._server.client",
+    "Diagnostic": "._model.diagnostics",
     "Options": "._model.options",
     "Kernel": "._cuda.cubin",
     **dict.fromkeys(("Target", "Occupancy", "TensorCore"), "._model.target"),

@@ -104,7 +104,13 @@ class Local:
     def answer(self, future, case):
         assert future.job.tag == case.get("tag")
         if isinstance(error := future.exception(PATIENCE), nvrtcpool.CompileError):
-            return Answer((None,) * 3, error.log) if type(error) is nvrtcpool.CompileError else DIED
+            if type(error) is not nvrtcpool.CompileError:
+                assert not error.cached
+                return DIED
+            self.counts["remembered errors"] += error.cached
+            for each in (each for each in error.diagnostics if each.stage == "assembler" and each.line):
+                assert each.file == case["name"] and "bad%0" in future.job.source.split("\n")[each.line - 1]
+            return Answer((None,) * 3, error.log)
         binary = future.result()
         self.counts.update(["cached" if binary.cached else "rescued" if binary.fallback else binary.method])
         assert list(binary.lowered_names) == list(case.get("name_expressions", ()))

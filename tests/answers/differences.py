@@ -36,6 +36,7 @@ KERNEL = """
 #ifndef SHARED
 #define SHARED 0
 #endif
+#define ALL VALUE + OWN * 100 + SHARED * 1000 + MACRO * 10000
 template <int N> __global__ void t(int *o) { *o = N; }
 extern "C" __global__ void k(float *o) { o[0] = VALUE + OWN * 100 + SHARED * 1000 + MACRO / o[1]; %s }
 #ifdef CURED
@@ -47,8 +48,12 @@ BODIES = {
     "asserts": "assert(o[2]);",
     "has its name in a symbol": "}\nnamespace { __device__ int hidden; }\n__global__ void j() { hidden++;",
     "counts its path": "o[2] = sizeof __FILE__;",
+    # These two fail, each with a message that shows the values of the macros.
+    "has an error": "}\ntemplate <int> struct S; template <int N> struct U { S<N> s; };\nU<ALL> u; void j() {",
+    "has a bad asm": 'asm volatile("bad%0;" :: "n"(ALL));',
     "probes": "\n#if __has_include(<stdint.h>)\no[2] = 1;\n#endif\n",
 }
+FAILING = "has an error", "has a bad asm"
 # Half a second and 250 MiB, unless a fallback leaves it out.
 HEAVY = (
     "#define S0(n) struct s##n { int a, b; };\n"

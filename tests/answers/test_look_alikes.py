@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 from clients import DIED, Connected, Local, Run
-from differences import CURE, DIFFERENCES, EDITS, INCLUDES, NEUTRAL, SHAPES
+from differences import CURE, DIFFERENCES, EDITS, FAILING, HEADERS, INCLUDES, NEUTRAL, SHAPES
 from hypothesis import HealthCheck, Phase, assume, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -123,6 +123,25 @@ class LookAlikes(RuleBasedStateMachine):
         self.check()
         self.world.write("a/src", None)
 
+    def meanwhile_they_fail_and_a_header_is_edited(self, cases):
+        body = self.chance.choice(FAILING)
+        failing = [case | {"body": body} for case in cases]
+        self.submit(failing)
+        self.check()
+        self.edit(failing, "a/inc")
+
+    def meanwhile_a_header_is_missing_for_a_time(self, cases):
+        self.check()
+        for folder in ("a/inc", "a/common"):
+            self.world.write(folder, None)
+        for _ in ("fails", "is remembered"):
+            self.submit(cases)
+            self.check()
+        for folder in ("a/common", "a/inc"):
+            self.world.write(folder, HEADERS[folder])
+            self.submit(cases)
+            self.check()
+
     def meanwhile_one_of_two_equal_jobs_is_cancelled(self, cases):
         victim = self.chance.choice(self.submit(cases))
         self.submit([victim.case])
@@ -215,7 +234,7 @@ def test_every_job_gets_its_own_answer(kind, group, request):
         machine,
         settings=settings(
             max_examples=runs or 1,
-            stateful_step_count=1 + max(len(differences), 9),  # the shuffle, and enough for each difference and event
+            stateful_step_count=1 + max(len(differences), 11),  # the shuffle, and enough for each difference and event
             phases=[Phase.generate],  # a run depends on timing, so it cannot be shrunk
             deadline=None,
             database=None,
@@ -224,6 +243,7 @@ def test_every_job_gets_its_own_answer(kind, group, request):
     )
     print(dict(counts))
     assert counts["binaries"] > len(differences)
+    assert counts["remembered errors"] or kind is Run  # a program cannot tell
 
 
 def test_every_field_of_a_job_and_of_a_pool_has_a_difference():

@@ -303,12 +303,6 @@ def test_without_a_trace_only_jobs_without_includes_are_cached(make_pool, stand_
     assert [pool.compile(source).cached for source in ("plain", "#include <a.h>") * 2] == [False, False, True, False]
 
 
-def test_failures_are_not_cached(make_pool, cache_dir):
-    pool = make_pool()
-    assert not any(outcome.ok for outcome in pool.map(["nonsense", Job(HANG, timeout=0.1)]))
-    assert not list(cache_dir.glob("entries-v2/*/*"))
-
-
 @pytest.fixture(scope="module")
 def slow(plain):
     """A source that takes at least 0.7 s of a core where VALUE is 1."""

@@ -91,7 +91,7 @@ def test_no_message_of_the_compilers_gets_into_a_line(log, make_pool):
     with make_pool() as pool:
         list(pool.map(Job(source, defines={"A": "secret"}) for source in sources))
     places = [line["detail"].partition(" at ")[2] for line in lines_in(log)]
-    assert "secret" not in log.read_text() and places == ["kernel.cu(2)"] * 4 + [""]
+    assert "secret" not in log.read_text() and places == ["kernel.cu(2)"] * 5
 
 
 def test_a_compile_that_a_late_job_cannot_use_is_still_in_its_line(log, make_pool, tmp_path):

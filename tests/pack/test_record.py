@@ -121,11 +121,11 @@ def test_writing_the_pack_disturbs_no_job_that_probes_its_folder():
     assert output_of(*RUN, "--record", "app.pack", *command)[2] == "" and len(jobs_in("app.pack")) == 40
 
 
-def test_failures_are_not_recorded_and_what_cannot_be_kept_is_counted(needs):
+def test_an_error_is_recorded_but_no_crash_and_what_cannot_be_kept_is_counted(needs):
     needs(12, 4)
     command = program(f"for each in (tiny(0), 'nonsense', {CRASH!r}, '__device__ char t[] = __TIME__;'): show(each)")
     status, _, errors = output_of(*RUN, "--record", "app.pack", *command)
-    assert status == 0 and len(jobs_in("app.pack")) == 1
+    assert status == 0 and sorted(job["fails"] for job in jobs_in("app.pack")) == [False, True]
     assert errors.startswith("nvrtcpool: 1 compile could not be recorded: its result depends on the clock")
 
 

@@ -65,7 +65,7 @@ def server(tmp_path, monkeypatch):
     "function",
     [
         "_cache.Table.put",
-        "_pool.engine.Engine._reply_or_fallback",
+        "_pool.engine.Engine._reply_or_attempt",
         "_pool.results._binary",
         "_pool.futures.JobFuture._settle_without_callbacks",
     ],

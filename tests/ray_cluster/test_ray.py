@@ -190,6 +190,19 @@ def test_a_warning_that_is_an_error_fails_a_job_whose_copies_show(make_pool, poo
     assert errors[0].log == errors[1].log
 
 
+@pytest.mark.parametrize("more", ["", "__device__ char t[] = __TIME__;"], ids=["exact", "approximate"])
+@pytest.mark.parametrize("fault", ["nope;", 'asm volatile("nope;");'])
+def test_an_error_names_files_that_the_node_cannot_see(make_pool, pool, private, fault, more):
+    write_files({"inc/a b.h": f"__device__ void f() {{\n{fault}\n}}"})
+    source = f'#include "a b.h"\n{more}\n__global__ void k() {{ f();\n{fault} }}'
+    job, remote = Job(source, name=str(private / "k.cu"), include_dirs=["inc"]), make_pool()
+    expected = pool.submit(job).exception().diagnostics
+    assert [(Path(each.file).name, each.line) for each in expected] == [("a b.h", 2), ("k.cu", 4)]
+    for is_hit in (False, not more):
+        error = remote.submit(job).exception()
+        assert (error.diagnostics, error.cached) == (expected, is_hit)
+
+
 def test_the_submitters_variables_count_and_not_the_nodes(make_pool, pool, monkeypatch):
     remote = make_pool()
     usual = remote.compile(tiny(0))

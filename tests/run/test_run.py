@@ -93,8 +93,8 @@ def test_a_compile_that_stops_at_a_missing_header_is_cached_until_the_header_com
     server, command = serve(NVRTCPOOL_CACHE_DIR=tmp_path / "cache"), (sys.executable, "-c", script)
     assert run_twice() == ("6", 1)
     for path in ("inc/sub/stop", "other/stop", "other/stop.stdh"):
-        (tmp_path / path).write_text("#error only this failure is not kept")
-        assert run_twice() == ("6", 0)
+        (tmp_path / path).write_text(f"#error in {path}")
+        assert run_twice() == ("6", 1)
         (tmp_path / path).unlink()
         assert run_twice() == ("6", 2)
     (tmp_path / "inc/sub/a.h").write_text("")

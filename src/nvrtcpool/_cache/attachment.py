@@ -75,7 +75,7 @@ class _Claim(EntryClaim):
         return found
 
     def keep(self, job: ResolvedJob, result: wire.Result) -> None:
-        if is_worth_keeping(job, result):
+        if is_worth_keeping(result):
             self._store.keep(self.key, job, result)
 
     def still_holds(self, job: ResolvedJob, reply: Reply) -> bool:

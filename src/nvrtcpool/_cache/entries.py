@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import NamedTuple
 
-from nvrtcpool_worker.common import files, printed, wire
+from nvrtcpool_worker.common import files, messages, wire
 from nvrtcpool_worker.common.flag_table import CACHE, Facts
 from nvrtcpool_worker.common.flags import parse
 from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._resolve.resolver import ResolvedJob
-from .keys import FAILED, failure_key, fallback_key
+from .keys import failure_key, fallback_key
 from .path_uses import TextOf
 from .roots import Grouped, Pins, folders_of, grouped, pins
 
@@ -35,17 +35,19 @@ class Entry(NamedTuple):
     method: wire.Method
     explanation: str
     fallback: tuple[str, ...] | None
-    revision: int = 0  # format 2 lacks it
+    revision: int = 0  # format 2 lacks it, and what follows
+    read_all: bool = True  # False if an error ended the compile before the end of its source
 
     @classmethod
     def of(cls, key: str, job: ResolvedJob, result: wire.Result, text_of: TextOf | None = None) -> "Entry":
         """Makes the entry for a job's result. `text_of` gives the user's headers, if they do not lie at their paths."""
-        assert is_worth_keeping(job, result) and result.dependencies is not None
+        assert is_worth_keeping(result) and result.dependencies is not None
         key = failure_key(key) if result.status else fallback_key(key, job) if result.fallback else key
         folders = folders_of(job)
         groups = grouped(result.dependencies, folders)
         made = result.log, result.outputs, result.lowered_names, result.seconds, result.method, result.explanation
-        return cls(key, (), pins(job, folders, groups, result, text_of), groups, *made, result.fallback, REVISION)
+        later = result.fallback, REVISION, result.read_all or not result.status
+        return cls(key, (), pins(job, folders, groups, result, text_of), groups, *made, *later)
 
     @property
     def variant(self) -> str:
@@ -75,9 +77,10 @@ Suspicion = Callable[[Entry, ResolvedJob], str | None]
 
 
 def keys_to_try(key: str, job: ResolvedJob) -> tuple[str, ...]:
-    """The keys under which a job's result may lie: its own, and where they apply a fallback's and a failure's."""
-    keys = (key, fallback_key(key, job)) if job.fallbacks else (key,)
-    return (*keys, failure_key(key)) if _is_verbatim(job) else keys
+    """The keys under which a job's result may lie: that of a success, of any fallback's success, and of an error."""
+    if isinstance(job.request, wire.Link):
+        return (key,)
+    return (key, fallback_key(key, job), failure_key(key)) if job.fallbacks else (key, failure_key(key))
 
 
 def first_to_serve(
@@ -99,14 +102,9 @@ def first_to_serve(
     return reason
 
 
-def is_worth_keeping(job: ResolvedJob, result: wire.Result) -> bool:
-    """Whether a result may be stored: a success, or under `run` a failure for want of a header.
-
-    Jitify finds a kernel's headers by compiles that must fail in that way, and those take seconds.
-    """
-    if result.status is None:
-        return True
-    return result.status == FAILED and _is_verbatim(job) and printed.missing_header(result.log) is not None
+def is_worth_keeping(result: wire.Result) -> bool:
+    """Whether a result may be stored, if its dependencies are known: a success, or an ordinary compile error."""
+    return result.status is None or (result.status == wire.FAILED and messages.is_ordinary_failure(result.log))
 
 
 def why_uncacheable(job: ResolvedJob) -> wire.Reason:
@@ -132,17 +130,13 @@ def _first_flag(job: ResolvedJob, test: Callable[[Facts], bool]) -> str:
     return next((" ".join(flag.words) for flag in parse(job.settings.flags) if test(flag.facts)), "(unknown)")
 
 
-def _is_verbatim(job: ResolvedJob) -> bool:
-    return isinstance(job.request, wire.Compile) and job.request.verbatim
-
-
 def _result(entry: Entry, key: str, job: ResolvedJob) -> wire.Result:
     """Turns an entry into the result of a hit."""
     read = tuple(path for path, _, _ in entry.own_headers(job)) if entry.has_files else ()
     dependencies = tuple(entry.files_from(job)) if job.for_pack else None
-    status = FAILED if entry.key != key and entry.key == failure_key(key) else None
+    status = wire.FAILED if entry.key != key and entry.key == failure_key(key) else None
     made = entry.log, entry.outputs, entry.lowered_names, entry.seconds, dependencies, entry.method, entry.explanation
-    return wire.Result(status, *made, read=read, cached=True, fallback=entry.fallback)
+    return wire.Result(status, *made, read=read, read_all=entry.read_all, cached=True, fallback=entry.fallback)
 
 
 def _objection(entry: Entry, job: ResolvedJob) -> wire.Reason | None:

@@ -16,7 +16,6 @@ from .libraries import digest_of_settings, digests_of
 # Shipped packs have this in their keys, so it stays. To make old entries miss, raise `entries.REVISION`.
 RESULTS_VERSION = 2
 
-FAILED = "NVRTC_ERROR_COMPILATION"
 DEFAULT_NAME = "cuda"
 
 Digests = tuple[bytes, ...]  # of an NVRTC's files, and of any variables that change its outputs
@@ -81,7 +80,7 @@ def key_parts(job: ResolvedJob, name: str) -> dict[str, object]:
 
 def failure_key(key: str) -> str:
     """The key of a stored failure. An earlier release would take any entry under the job's own key for a success."""
-    return _derived_key(key, FAILED)
+    return _derived_key(key, wire.FAILED)
 
 
 def fallback_key(key: str, job: ResolvedJob) -> str:

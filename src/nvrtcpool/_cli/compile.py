@@ -160,8 +160,10 @@ def _save_if_died(outcome: Outcome, arch: str | None, places: Places) -> str:
 def _record(outcome: Outcome, **more: object) -> dict[str, object]:
     """The object that --json prints for an outcome."""
     record: dict[str, object] = {"file": outcome.job.name, "status": status_of(outcome.error), **more}
+    found = getattr(outcome.binary or outcome.error, "diagnostics", ())
+    record["diagnostics"] = list(map(dataclasses.asdict, found))
     if (binary := outcome.binary) is None:
-        return record | {"log": getattr(outcome.error, "log", "")}
+        return record | {"log": getattr(outcome.error, "log", ""), "cached": getattr(outcome.error, "cached", False)}
     return record | {
         "lowered_names": dict(binary.lowered_names),
         "resources": {kernel.symbol: dataclasses.asdict(kernel) for kernel in binary.kernels.values()},

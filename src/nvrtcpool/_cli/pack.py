@@ -121,7 +121,7 @@ def _list(path: Path, jobs: list[PackedJob]) -> None:
     rows = (
         (
             os.path.basename(job.request.name),
-            "(stops at a missing header)" if job.fails else plain_name(job.kernel) or None,
+            "(does not compile)" if job.fails else plain_name(job.kernel) or None,
             job.arch,
             len(job.tree.files) + len(job.request.headers),
             format_size(job.size),

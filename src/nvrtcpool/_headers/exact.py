@@ -10,7 +10,7 @@ its path turns out to matter, it is compiled again with a label.
 
 from dataclasses import replace
 
-from nvrtcpool_worker.common import files, wire
+from nvrtcpool_worker.common import files, supplement, wire
 from nvrtcpool_worker.common.paths import in_toolkit
 from nvrtcpool_worker.common.reasons import WhyMissed
 
@@ -60,7 +60,7 @@ class ExactCompile:
         result = self._without_root_in_log(result)
         if placeholder := placeholder_read_by(result):
             raise reads_another_file(self.copy.mirror.without_root(placeholder))
-        if result.dependencies is None or not is_worth_keeping(self.job, result):
+        if result.dependencies is None or not is_worth_keeping(result):
             return result
         dependencies, name = self._original_dependencies(result.dependencies), self._request.name
         read = [self.copy.mirror.without_root(path) for path in result.read or () if self._is_copy(path)]
@@ -95,7 +95,8 @@ class ExactCompile:
     def _without_root_in_log(self, result: wire.Result) -> wire.Result:
         root = self.copy.mirror.root
         logs = {"log": result.outputs["log"].replace(wire.to_c(root), b"")} if "log" in result.outputs else {}
-        return result._replace(log=result.log.replace(root, ""), outputs=result.outputs | logs)
+        result = result._replace(log=result.log.replace(root, ""), outputs=result.outputs | logs)
+        return supplement.with_files_renamed(result, self.copy.mirror.without_root)
 
     def _shows_root(self, result: wire.Result) -> bool:
         return bool(paths_in(result, [self.copy.mirror.root]))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from nvrtcpool_worker.common import files, printed, wire
+from nvrtcpool_worker.common import files, messages, wire
 
 from .._base.errors import ConfigError
 from .._cache.inputs import Inputs
@@ -50,7 +50,7 @@ class Fingerprints:
         None if the compile met headers that the fingerprint does not cover: headers that were edited since the search,
         or that the search misses.
         """
-        known, missing = error._reproducer, printed.missing_header(error.log)
+        known, missing = error._reproducer, messages.missing_header(error.log)
         if not (isinstance(known, Reproducer) and isinstance(request := known.request, wire.Compile)):
             return None
         # To search again takes a tenth of a second for CUTLASS. To look at the files that were read takes far less.

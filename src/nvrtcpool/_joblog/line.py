@@ -5,7 +5,6 @@ Nothing in a line quotes the source. NVRTC's messages do, so a line says only wh
 
 import json
 import os
-import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -21,6 +20,7 @@ from .._cache.keys import DEFAULT_NAME, key_parts
 from .._cache.libraries import digest_of_settings, digests_of, short_digest
 from .._cuda.symbols import first_kernel
 from .._cuda.toolkit import Library
+from .._model.diagnostics import diagnostics_of
 from .._pool.attachments import Ending
 from .._resolve.resolver import ResolvedJob
 from .._system.exits import describe_exit
@@ -28,7 +28,6 @@ from .._workers.account import Account, Span
 from .._workers.submission import Death
 
 _MAX_TEXT = 1000
-_FIRST_ERROR = re.compile(r"^([^\s:][^:\n]*\(\d+\)): (?:catastrophic )?error", re.MULTILINE)
 
 
 def line_of(job: ResolvedJob, ending: Ending, account: Account, table: Table | None) -> bytes:
@@ -105,7 +104,8 @@ def _status(ending: Ending) -> tuple[str, str | None]:
         return "error", str(ending).partition("\n")[0] if isinstance(ending, Error) else type(ending).__name__
     if not ending.status:
         return "ok", None
-    where = f" at {first[1]}" if (first := _FIRST_ERROR.search(ending.log)) else ""
+    found = diagnostics_of(ending.log, ending.outputs.get(wire.SUPPLEMENT, b""))
+    where = next((f" at {item.file}({item.line})" for item in found if item.severity == "error" and item.file), "")
     return "memory" if ending.status == wire.OUT_OF_MEMORY else "error", ending.status + where
 
 

@@ -13,6 +13,7 @@ from .._system import per_process
 
 if TYPE_CHECKING:
     from .._cuda.cubin import Kernel
+    from .diagnostics import Diagnostic
 
 OUTPUTS = ("cubin", "ptx", "ltoir", "optixir", "tileir")
 
@@ -41,12 +42,18 @@ class Binary:
     _headers: tuple[str, ...] | None = field(default=None, repr=False, compare=False)  # the user's, if known
     # Its flags for the stages after the front end, which a link or an assembler needs again. None if not known.
     _flags: tuple[str, ...] | None = field(default=None, repr=False, compare=False)
+    _supplement: bytes = field(default=b"", repr=False, compare=False)  # what its diagnostics need beside the log
 
     def __getstate__(self) -> dict[str, Any]:
         return _pickled_fields(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_pickled_fields(state))  # the first release pickled the kernels that it had read, too
+
+    @property
+    def diagnostics(self) -> tuple[Diagnostic, ...]:
+        """The log's warnings and remarks as records, in order."""
+        return read_diagnostics(self.log, self._supplement)
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:
@@ -99,6 +106,14 @@ class Binary:
 LinkInput = Binary | bytes | str | os.PathLike[str]
 
 
+def read_diagnostics(log: str, supplement: bytes) -> tuple[Diagnostic, ...]:
+    with per_process.importing:
+        from .diagnostics import diagnostics_of
+    return diagnostics_of(log, supplement)
+
+
 def _pickled_fields(state: Mapping[str, Any]) -> dict[str, Any]:
     """Picks the fields that a pickle keeps. The rest is of this machine, or can be read from the cubin again."""
-    return {name: value for name, value in state.items() if name == "_flags" or not name.startswith("_")}
+    return {
+        name: value for name, value in state.items() if name in ("_flags", "_supplement") or not name.startswith("_")
+    }

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from signal import Signals
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from .._base.errors import ConfigError, Error
 from .._base.records import public
+from .binary import read_diagnostics
 from .job import Job, StrPath
+
+if TYPE_CHECKING:
+    from .diagnostics import Diagnostic
 
 
 class Reproducer(Protocol):
@@ -26,8 +29,14 @@ class CompileError(Error):
         self.log = log
         self.job = job
         self.status = status
-        self._seconds = 0.0
+        self.cached = False  # whether the cache or a pack remembered it
+        self._seconds, self._supplement = 0.0, b""
         self._reproducer: Reproducer | None = None
+
+    @property
+    def diagnostics(self) -> tuple[Diagnostic, ...]:
+        """The log's errors, warnings and remarks as records, in order."""
+        return read_diagnostics(self.log, self._supplement)
 
     def __str__(self) -> str:
         return f"{self.args[0]}\n{self.log}".rstrip()
@@ -84,8 +93,3 @@ _STATUSES: dict[type, Status] = {CompilerCrash: "crash", CompileTimeout: "timeou
 def status_of(error: BaseException | None) -> Status:
     """Names an outcome with the word that reports and JSON use for it."""
     return "ok" if error is None else _STATUSES.get(type(error), "error")
-
-
-def diagnostics(log: str, severity: str = "error|fatal") -> list[str]:
-    """Extracts the text of each message of this severity from a compile's log, without its file and line."""
-    return re.findall(rf"(?:{severity})(?: #[\w-]+)?\s*: (.+)", log)

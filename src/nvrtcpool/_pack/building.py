@@ -12,7 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from nvrtcpool_worker.common import printed, wire
+from nvrtcpool_worker.common import messages, wire
 
 from .._base.errors import ConfigError, PoolClosed
 from .._base.places import Places
@@ -222,10 +222,10 @@ class _Packer:
             packed
             and not may_fail
             and isinstance(reply, wire.Result)
-            and (missing := printed.missing_header(reply.log))
+            and (missing := messages.missing_header(reply.log))
         ):
             raise reads_another_file(missing)
-        if not isinstance(reply, wire.Result) or (reply.status and not (may_fail and is_worth_keeping(job, reply))):
+        if not isinstance(reply, wire.Result) or (reply.status and not (may_fail and is_worth_keeping(reply))):
             error = to_result(work.task.job, job, reply, backend.hellos.get(job.toolkit.library))
             assert isinstance(error, Exception)
             raise error

@@ -17,7 +17,7 @@ class PackedJob:
     tree: Tree  # its headers, which many jobs may share
     nearby: Tree  # where else this job looked, such as beside its source. It has no files
     seconds: float  # that its compile took when it was recorded; 0 if it never was
-    fails: bool  # its entry is a failure, because a header was missing
+    fails: bool  # its entry is a compile error, which the recorded program met
     nvrtc: str  # this field and the rest describe its entry, for a person
     kernel: str
     size: int

@@ -58,9 +58,7 @@ class Recorder:
 
     def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
         """Adds a result to the pack. It reads the headers now, since the program may delete them once answered."""
-        if isinstance(job.request, wire.Link) or not (
-            isinstance(ending, wire.Result) and is_worth_keeping(job, ending)
-        ):
+        if isinstance(job.request, wire.Link) or not (isinstance(ending, wire.Result) and is_worth_keeping(ending)):
             return
         with self._adding:
             try:

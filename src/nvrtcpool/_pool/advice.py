@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 
+from nvrtcpool_worker.common import messages
 from nvrtcpool_worker.common.flag_table import LINKER, NVRTC
 from nvrtcpool_worker.common.flags import parse, search_path
 from nvrtcpool_worker.common.wire import Compile, Hello, Result
@@ -49,14 +51,13 @@ _HEADER_OF = {
 _STAND_INS = "std_headers=True (--std-headers)"
 _CUDA_HEADERS = ("cuda", "cub/", "crt/", "nv/", "thrust/", "mma.h", "cooperative_groups")
 _REFUSALS = "NVRTC_ERROR_INVALID_OPTION", "NVJITLINK_ERROR_UNRECOGNIZED_OPTION"
-_INNER_REFUSAL = r"(?m)^(?:ptxas fatal *: (?:Unknown option|Value .* for option)|Command-line error: invalid option)"
-_MISSING = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
+_INNER_REFUSAL = r"Unknown option|Value .* for option|invalid option"
 
 
 def misconfiguration(request: Compile, arch: str, result: Result, hello: Hello) -> str | None:
     """Explains a failure that comes from the set-up, such as an NVRTC that is too old. None for any other failure."""
     log, release = result.log, "NVRTC {}.{}".format(*hello.version)
-    if "invalid value for --gpu-architecture" in log:
+    if _first_match(log, "invalid value for --gpu-architecture"):
         has = ", ".join(f"sm_{number}" for number in hello.architectures)
         return f"{release} cannot compile for {arch}. It has {has}: choose one, or set NVRTC_PATH to another release"
     flags = parse(request.flags)
@@ -69,28 +70,31 @@ def misconfiguration(request: Compile, arch: str, result: Result, hello: Hello) 
                     f"{' '.join(flag.words)} needs NVRTC {flag.facts.since} or later, and this is {release}: drop "
                     f"the option, or set NVRTC_PATH to a newer library"
                 )
+    blamed = {error.file or "" for error in messages.errors(log)}
     for folder in (*search_path(flags), *request.toolkit_dirs):
-        if f"{folder.rstrip('/')}/" in log and (version := header_version(folder) or header_version(f"{folder}/..")):
-            blamed = re.search(rf"^{re.escape(folder.rstrip('/'))}/.*\(\d+\): (catastrophic )?error", log, re.MULTILINE)
-            if blamed and version[0] != hello.version[0]:
-                return (
-                    f"the headers in {folder} are from CUDA {version[0]}.{version[1]}, but the library is {release}: "
-                    f"use those of CUDA {hello.version[0]} (`nvrtcpool doctor` says what to install), "
-                    f"or set NVRTC_PATH to the library that they belong to\n{log}"
-                )
+        is_blamed = any(file.startswith(f"{folder.rstrip('/')}/") for file in blamed)
+        version = (header_version(folder) or header_version(f"{folder}/..")) if is_blamed else None
+        if version and version[0] != hello.version[0]:
+            return (
+                f"the headers in {folder} are from CUDA {version[0]}.{version[1]}, but the library is {release}: "
+                f"use those of CUDA {hello.version[0]} (`nvrtcpool doctor` says what to install), "
+                f"or set NVRTC_PATH to the library that they belong to\n{log}"
+            )
     return None
 
 
 def refuses_a_flag(result: Result) -> bool:
     """Whether a flag was refused. An inner tool's refusal has the status of a compile error, so the log counts too."""
-    return result.status in _REFUSALS or re.search(_INNER_REFUSAL, result.log) is not None
+    without_position = (error for error in messages.errors(result.log) if not (error.line or error.ptx_line))
+    return result.status in _REFUSALS or any(re.match(_INNER_REFUSAL, error.text) for error in without_position)
 
 
 @lru_cache(maxsize=64)
 def flag_hint(log: str, *, is_link: bool) -> str:
+    """Suggests what an unknown flag was meant to be, as a sentence to append. It is empty if nothing is near."""
     with per_process.importing:
         from difflib import get_close_matches
-    if not (unknown := re.search(r"unrecognized option:? +(.*?)(?: found)?$", log, re.MULTILINE)):
+    if not (unknown := _first_match(log, r"unrecognized option:? +(.*?)(?: found)?$")):
         return ""
     word = unknown[1]
     if " -" in word:
@@ -108,8 +112,7 @@ def hint(request: Compile, log: str) -> str:
     """Suggests a cure for an ordinary compile error, as a sentence to append. It is empty if none is known."""
     if request.std_headers and (lack := _stand_in_hint(request, log)):
         return lack
-    if missing := _MISSING.search(log):
-        header = missing[1]
+    if header := messages.missing_header(log):
         if header in os.listdir(STD_HEADERS) and not request.std_headers:
             return f". <{header}> is a standard header, and NVRTC has none: for a stand-in, pass {_STAND_INS}"
         if header in _HOST_ONLY:
@@ -120,35 +123,48 @@ def hint(request: Compile, log: str) -> str:
             return (
                 ". CUDA's headers are missing or incomplete: `nvrtcpool doctor` says what to install, or set CUDA_PATH"
             )
-    for name in re.findall(r'identifier "(\w+)" is undefined', log):
+    for name in (match[1] for match in _matches(log, r'identifier "(\w+)" is undefined')):
         if header := next((header for names, header in _HEADER_OF.items() if re.fullmatch(names, name)), None):
             also = f", and pass {_STAND_INS}" if header in os.listdir(STD_HEADERS) and not request.std_headers else ""
             return f". nvcc knows {name} without an include, and NVRTC does not: include <{header}>{also}"
-    if "is considered a host" in log:
+    if _first_match(log, ".* is considered a host"):
         return ". NVRTC refuses host code, even unused: add the flag -default-device, which makes it device code"
-    if marked := re.search(r"^(.+)\(1\): error: unrecognized token\n *(?:\ufeff|\xff\xfe|\xfe\xff)", log, re.MULTILINE):
-        return f". {marked[1]} begins with a byte-order mark, which NVRTC cannot read: save it as plain UTF-8"
+    for error in messages.errors(log):
+        if error.line == 1 and error.quote.lstrip(" ").startswith(("\ufeff", "\xff\xfe", "\xfe\xff")):
+            return f". {error.file} begins with a byte-order mark, which NVRTC cannot read: save it as plain UTF-8"
     return ""
 
 
 def _stand_in_hint(request: Compile, log: str) -> str | None:
     """The hint for an error that comes from something that our stand-ins for the standard headers lack."""
-    twin = re.search(rf'{re.escape(STD_HEADERS)}/\S+: .* open source file "(cuda/std/\w+)"', log)
-    if twin and not missing_headers(request.toolkit_dirs):
+    twin, errors = messages.missing_header(log) or "", messages.errors(log)
+    is_ours = twin.startswith("cuda/std/") and (errors[-1].file or "").startswith(f"{STD_HEADERS}/")
+    if is_ours and not missing_headers(request.toolkit_dirs):
         return (
-            f". The headers of {_release_of_headers(request)} have no <{twin[1]}>, which this stand-in is built on: "
+            f". The headers of {_release_of_headers(request)} have no <{twin}>, which this stand-in is built on: "
             "use a later release, or do without it"
         )
-    if name := re.search(r'namespace "std" has no member "(\w+)"', log):
+    if name := _first_match(log, r'namespace "std" has no member "(\w+)"'):
         return (
             f". Check the spelling and the header of std::{name[1]}. If both are right, "
             f"{_release_of_headers(request)} cannot supply that name for the device"
         )
-    if name := re.search(r'"(tuple_\w+)" is ambiguous|function "(\w+)" matches.*(?:\n .*)*cuda::std', log):
+    if name := _first_match(
+        log, r'(?s)"(tuple_\w+)" is ambiguous|more than one .*? function "(\w+)" matches.*cuda::std'
+    ):
         return f". If `using namespace std` brings in a second {name[1] or name[2]}, write std::{name[1] or name[2]}"
-    if re.search(r'::abs" matches.*(?:\n .*)*types are: .*__(?:half|nv_bfloat)', log):
+    if _first_match(log, r'(?s)[^"]*"[\w:]*::abs" matches.*types are: [^\n]*__(?:half|nv_bfloat)'):
         return ". For math on 16-bit floats, also include <cuda/std/cmath>"
     return None
+
+
+def _matches(log: str, pattern: str) -> Iterator[re.Match[str]]:
+    """Matches the pattern with the start of each error's text, which its notes follow on further lines."""
+    return filter(None, (re.match(pattern, "\n".join((error.text, *error.notes))) for error in messages.errors(log)))
+
+
+def _first_match(log: str, pattern: str) -> re.Match[str] | None:
+    return next(_matches(log, pattern), None)
 
 
 def _release_of_headers(request: Compile) -> str:

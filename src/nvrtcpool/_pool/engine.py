@@ -30,6 +30,7 @@ from .._base.loop import Loop
 from .._base.threads import GRACE_SECONDS, Helpers, survive
 from .._model.outcomes import Stats
 from .._resolve.resolver import ResolvedJob
+from .._system import per_process
 from .._workers.account import Account, Span
 from .._workers.backend import Backend
 from .._workers.submission import Cause, Death, Reply, Stored
@@ -130,7 +131,7 @@ class Engine(Loop):
     def _deliver(self, compile: SharedCompile, reply: Reply | Stored) -> None:
         """Handles the backend's reply to one attempt: submits another attempt, or concludes the compile."""
         try:
-            step = self._read_stored(compile) if isinstance(reply, Stored) else self._reply_or_fallback(compile, reply)
+            step = self._read_stored(compile) if isinstance(reply, Stored) else self._reply_or_attempt(compile, reply)
             if isinstance(step, ResolvedJob):
                 self.in_flight.submit(compile, step)
                 return
@@ -144,13 +145,22 @@ class Engine(Loop):
         else:
             self._conclude(compile, step)
 
-    def _reply_or_fallback(self, compile: SharedCompile, reply: Reply) -> Reply | ResolvedJob:
-        """Counts an attempt's reply. Returns the job's final reply, or else the next fallback to submit."""
+    def _reply_or_attempt(self, compile: SharedCompile, reply: Reply) -> Reply | ResolvedJob:
+        """Counts an attempt's reply. Returns the job's final reply, or else the next attempt to submit."""
+        if compile.line_search:
+            return compile.line_search.after(reply)
         if not (isinstance(reply, wire.Result) and reply.cached):
             self._count(reply)
         step = compile.attempts.after(reply) if compile.attempts else reply
         if compile.claim and isinstance(step, wire.Result) and not step.status and step.dependencies is None:
             compile.account.misses += (WhyMissed.NOT_KEPT(),)
+        if isinstance(step, wire.Result) and step.status == wire.FAILED and not self.backend.runs_fallbacks:
+            with per_process.importing:
+                from .compile_errors import completed
+            done = completed(compile.job, step, self.backend.hellos.get(compile.job.toolkit.library))
+            if isinstance(done, wire.Result):
+                return done
+            compile.line_search, step = done, done.attempt
         return step
 
     def _read_stored(self, compile: SharedCompile) -> Reply | ResolvedJob:
@@ -161,7 +171,7 @@ class Engine(Loop):
         if isinstance(found := compile.claim.look_again(compile.job), wire.Result):
             return found
         compile.account.misses = (*compile.account.misses[:-1], found)
-        return compile.attempts.current if compile.attempts else compile.job
+        return submission.job if submission else compile.job
 
     def _conclude(self, compile: SharedCompile, ending: Reply | Exception) -> None:
         """Stores the result, gives up the claim, and answers whoever waits."""

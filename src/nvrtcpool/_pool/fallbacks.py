@@ -47,7 +47,7 @@ class Attempts:
     """Takes a job through its fallbacks."""
 
     def __init__(self, job: ResolvedJob) -> None:
-        self._original = self.current = job
+        self._original = self._current = job
         self._first_failure: Result | Death | None = None
         self._tried: list[str] = []  # what became of each fallback so far
 
@@ -66,8 +66,8 @@ class Attempts:
         self._first_failure = self._first_failure or reply
         for flags in fallbacks[len(self._tried) :]:
             if not isinstance(fallback := with_fallback(self._original, flags), str):
-                self.current = _after_failure(fallback, self.current, reply)
-                return self.current
+                self._current = _after_failure(fallback, self._current, reply)
+                return self._current
             self._note(f"was passed over, since it {fallback}")
         return self._first_failure._replace(tried=tuple(self._tried))
 

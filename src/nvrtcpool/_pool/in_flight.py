@@ -18,6 +18,7 @@ from .._workers.submission import Reply, Stored, Submission
 from .attachments import Miss
 
 if TYPE_CHECKING:
+    from .compile_errors import LineSearch
     from .fallbacks import Attempts
 
 
@@ -43,6 +44,7 @@ class SharedCompile:
         # What a job must have to join. The key alone is equal for jobs in different folders.
         self.identity: Hashable = (miss.claim.key, job.identity) if miss.claim else None
         self.attempts: Attempts | None = None  # if the job has fallbacks
+        self.line_search: LineSearch | None = None  # if the assembler has refused the job
         self.is_answered = False  # already, though its result is not yet stored
         self.submission: Submission | None = None  # of the current attempt
         self.waiting: dict[Waiter, WaitingJob] = {}

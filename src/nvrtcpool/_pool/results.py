@@ -17,9 +17,9 @@ from .._model.binary import Binary
 from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout, FlagRefused
 from .._model.job import Job
 from .._resolve.resolver import ResolvedJob
+from .._system import per_process
 from .._system.exits import describe_exit, signal_of
 from .._workers.submission import Cause, Death, Reply
-from . import advice
 from .reproducer import Reproducer
 
 
@@ -63,10 +63,12 @@ def _is_new_fallback(outcome: object) -> bool:
 
 
 def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
-    outputs = result.outputs
+    outputs = {kind: data for kind, data in result.outputs.items() if kind != wire.SUPPLEMENT}
     if (newest := job.settings.ptx_version) and (isa := _ptx_version(outputs.get("ptx", b""))) > newest:
         outputs = {kind: data for kind, data in outputs.items() if kind != "ptx"}
         if not outputs:
+            with per_process.importing:
+                from . import advice
             return ConfigError(advice.ptx_too_new(isa, newest))
     own_headers = None
     if isinstance(request := job.request, wire.Compile) and result.read is not None:
@@ -83,6 +85,7 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
         explanation=result.explanation,
         fallback=result.fallback,
         _headers=own_headers,
+        _supplement=result.outputs.get(wire.SUPPLEMENT, b""),
         _flags=_back_end_flags(job.settings.flags, result.fallback or ()),
     )
 
@@ -99,6 +102,8 @@ def _ptx_version(ptx: bytes) -> int:
 
 def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) -> Error:
     """Chooses the error, and its wording, for a result whose status is a failure."""
+    with per_process.importing:
+        from . import advice
     request, kind = job.request, CompileError
     if result.status == wire.NO_BUILTINS:
         return NvrtcUnavailable(
@@ -126,7 +131,8 @@ def _failure(job: ResolvedJob, result: wire.Result, hello: wire.Hello | None) ->
     else:
         message = f"the link for {job.arch} failed ({result.status})"
     error = kind(message, log=result.log, status=result.status)
-    error._seconds = result.seconds
+    error.cached, error._seconds = result.cached, result.seconds
+    error._supplement = result.outputs.get(wire.SUPPLEMENT, b"")
     return error
 
 

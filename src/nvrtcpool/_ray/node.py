@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from nvrtcpool_worker.common import files, printed, wire
+from nvrtcpool_worker.common import files, printed, supplement, wire
 from nvrtcpool_worker.common.paths import library_files
 
 from .._base.errors import Error, NvrtcUnavailable
@@ -153,7 +153,7 @@ class Node:
             if reply.dependencies is None and not reply.status:
                 raise LeftOut("its result depends on the clock, or on files that cannot all be known")
             if result := exact_compile.after(reply):
-                return result if is_worth_keeping(job, result) else _without_file_lists(result)
+                return result if is_worth_keeping(result) else _without_file_lists(result)
 
     async def _compile_approximately(self, request: wire.Compile, key: str, run: Run) -> Reply:
         """Compiles among copies whose paths may show in the result, which therefore lists no dependencies.
@@ -161,13 +161,19 @@ class Node:
         A success takes two compiles: only the first has all the warnings, and only the second has the source's true
         `__FILE__`.
         """
-        moved = self._copy(key, exact=False).relocate(request)
+        moved = (copy := self._copy(key, exact=False)).relocate(request)
         reply = first = await run(moved)
         if isinstance(first, wire.Result) and not first.status:
             reply = await run(with_label(moved, request))
             if isinstance(reply, wire.Result) and not reply.status:
                 reply = reply._replace(log=first.log.replace(moved.name, request.name))
-        return _without_file_lists(reply) if isinstance(reply, wire.Result) else reply
+        if not isinstance(reply, wire.Result):
+            return reply
+
+        def as_labelled(path: str) -> str:
+            return request.name if path == moved.name else copy.label_of(copy.mirror.without_root(path)) or path
+
+        return _without_file_lists(supplement.with_files_renamed(reply, as_labelled))
 
     def _for_submitter(self, reply: Reply, request: wire.Compile, name: str) -> Reply:
         """Takes out of a failure what only makes sense on this node: the copy's name, the trace and the CPU time."""

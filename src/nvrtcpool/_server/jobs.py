@@ -73,7 +73,7 @@ def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> 
         return Error(_OWN_FAILURES[reply.status])
     if isinstance(reply, Death) or reply.status == wire.OUT_OF_MEMORY:
         log = f"{job.name}: error: {to_result(None, job, reply, hello)}\n\0".encode(errors="replace")
-        return wire.Result("NVRTC_ERROR_COMPILATION", "", {"log": log, "ptx": b"\0", "died": b"1"}, {}, reply.seconds)
+        return wire.Result(wire.FAILED, "", {"log": log, "ptx": b"\0", "died": b"1"}, {}, reply.seconds)
     if reply.fallback and not reply.cached:
         warning = f"nvrtcpool: {fallback_warning(job, reply.fallback)}\n".encode(errors="replace")
         return reply._replace(outputs=reply.outputs | {"printed": reply.outputs.get("printed", b"") + warning})

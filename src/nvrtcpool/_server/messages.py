@@ -121,7 +121,7 @@ def read_reply(message: Message) -> Reply:
         dependencies=dependencies if "dependencies" in message else None,
         status=message.text("status", "") or None,
         log=message.text("log"),
-        outputs={kind: message.one(kind) for kind in OUTPUTS if kind in message},
+        outputs={kind: message.one(kind) for kind in (*OUTPUTS, wire.SUPPLEMENT) if kind in message},
         lowered_names=dict(zip(message.texts("name_expression"), message.texts("lowered_name"), strict=True)),
         seconds=seconds,
         method=_METHODS[message.text("method")],

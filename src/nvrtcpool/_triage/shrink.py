@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from nvrtcpool_worker.common import messages
 from nvrtcpool_worker.common.flags import parse, spell
 from nvrtcpool_worker.common.wire import Compile, from_c, to_c
 
@@ -18,7 +19,7 @@ from .._base.errors import ConfigError
 from .._headers.copy import Copy, with_label
 from .._headers.tree import Tree
 from .._model.binary import Binary
-from .._model.errors import CompileError, CompileTimeout, diagnostics
+from .._model.errors import CompileError, CompileTimeout
 from .._model.job import DEFAULT_NAME
 from .._pool.local import Pool
 from .._resolve.harmless import harmless
@@ -265,5 +266,5 @@ def _symptom(error: CompileError | None) -> object:
 
     Any cut can cause some ordinary error, so such an error must also keep its first message.
     """
-    words = diagnostics(error.log)[:1] if type(error) is CompileError else None
+    words = [message.text for message in messages.errors(error.log)[:1]] if type(error) is CompileError else None
     return type(error), getattr(error, "signal", None), words

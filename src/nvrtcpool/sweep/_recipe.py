@@ -89,7 +89,7 @@ class Recipe:
             arch=str(job.arch),
             status=status_of(error),
             seconds=round(outcome.seconds, 4),
-            cached=bool(binary and binary.cached),
+            cached=binary.cached if binary else getattr(error, "cached", False),
             warnings=warnings_in(binary.log if binary else getattr(error, "log", "")),
             binary=binary,
             **self._resources(outcome, binary) if binary else {"message": cause_of(error, job)},

@@ -1,7 +1,6 @@
 """Reads what a worker has printed: NVRTC's messages, and among them the *trace* of the files that it included."""
 
 import os
-import re
 from collections.abc import Container
 from functools import cache
 from itertools import takewhile
@@ -44,14 +43,6 @@ def reports_no_memory(log: str) -> bool:
         if not quotes_the_source and line.rstrip(" .").endswith(_ALLOCATION_FAILURES):
             return True
     return False
-
-
-def missing_header(log: str) -> str | None:
-    """The name of the header that was not found, if the log shows that this ended the compile."""
-    found = re.findall(
-        r'(?m)^\S.*: catastrophic error: (?:cannot|could not) open source file "(.+?)"(?: \(no .*)?$', log
-    )
-    return found[0] if len(found) == 1 else None
 
 
 def split_trace(output: bytes, directory: str, in_memory: Container[str]) -> tuple[Trace, bool, bytes]:

@@ -166,7 +166,9 @@ Message = Request | FromWorker
 
 LINK_INPUTS = {"cubin": 1, "ptx": 2, "ltoir": 3, "fatbin": 4, "object": 5, "archive": 6}  # nvJitLink's numbers
 
-NO_BUILTINS = "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE"
+SUPPLEMENT = "supplement"  # the name of an output that `supplement.py` describes
+
+FAILED, NO_BUILTINS = "NVRTC_ERROR_COMPILATION", "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE"
 # Statuses of our own, beside the libraries' statuses.
 OUT_OF_MEMORY = "NVRTC_ERROR_OUT_OF_MEMORY"
 LINKER_UNAVAILABLE = "LINKER_UNAVAILABLE"

@@ -10,6 +10,8 @@ from ..common import capture, printed
 from ..common.wire import OUT_OF_MEMORY, Compile, Result, Trace
 from .nvrtc import LibraryError, Nvrtc
 
+_NAMES_PTX = b"ptx input, line"  # a quick test, which spares most jobs the reading of their logs
+
 
 class Attempt(NamedTuple):
     """The outcome of one call of NVRTC: its result, and the files that it read."""
@@ -18,6 +20,7 @@ class Attempt(NamedTuple):
     read: Trace
     complete: bool  # whether `read` is known to be all that was read
     parsed_at: float  # when the end of the source was reached
+    only_traced: bool = False  # whether it printed the trace and nothing else, so that `read` is true as far as it goes
 
     @property
     def trace(self) -> Trace | None:
@@ -49,7 +52,7 @@ def attempt(
         with nvrtc.program(request) as program, within(program.address):
             status = program.compile(flags)
             log = program.log()
-            if status is None or request.verbatim:
+            if status is None or request.verbatim or _NAMES_PTX in log:
                 outputs = program.outputs()
             if status is None:
                 names = {expression: program.lowered_name(expression) for expression in request.name_expressions}
@@ -59,17 +62,22 @@ def attempt(
 
     parsed_at = os.fstat(2).st_mtime  # of the trace's last line
     output, trace, complete = capture.take(2), Trace(), False
+    is_whole = output.startswith(printed.BUILTIN_HEADER.encode()) and not capture.is_cut_off(output)
     if traced:
         trace, complete, output = printed.split_trace(output, request.directory, request.headers)
     text = printed.readable(log) + printed.readable(output)
     if status and printed.reports_no_memory(text):
         status = OUT_OF_MEMORY
-    if outputs and not request.verbatim:
-        outputs["ptx"] = outputs["ptx"].removesuffix(b"\0")
+    read = printed.files_in(trace) if traced else None
     outputs = {kind: data for kind, data in outputs.items() if data}
     if request.verbatim:
         outputs |= {"log": log} | ({"printed": output} if output else {})
-    read = printed.files_in(trace) if traced else None
-    return Attempt(
-        Result(status, text, outputs, names, seconds, read=read, read_all=complete), trace, complete, parsed_at
-    )
+    else:
+        ptx = outputs.pop("ptx", b"").removesuffix(b"\0")
+        outputs = {} if status else outputs | ({"ptx": ptx} if ptx else {})
+        if _NAMES_PTX in log or not log.isascii():
+            from ..common import supplement
+
+            outputs |= supplement.of_compile(request, log, ptx, read or ()).as_output()
+    result = Result(status, text, outputs, names, seconds, read=read, read_all=complete)
+    return Attempt(result, trace, complete, parsed_at, traced and is_whole and not output)

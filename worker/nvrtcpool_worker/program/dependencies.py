@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..common import files, printed, scanner
+from ..common import files, scanner
 from ..common.flags import BUNDLED_MARKER, Flag, parse, search_path, values
 from ..common.paths import in_toolkit, tidy
-from ..common.wire import Compile, Dependency, Trace
+from ..common.wire import FAILED, Compile, Dependency, Trace
 from .attempt import Attempt
 
 _CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
@@ -50,12 +50,14 @@ def start_clock(request: Compile) -> int:
 def of_attempt(request: Compile, flags: Sequence[Flag], done: Attempt, began: int) -> tuple[Dependency, ...] | None:
     """Lists the dependencies of a finished attempt, or returns None if they cannot be known.
 
-    A compile that a missing header ended has read all that matters, unless it printed more than its trace.
+    An error can end a compile before the end of its source. Its result then depends only on what it had read so far,
+    and on the places where it looked for a header that it missed.
     """
-    result = done.result
-    only_traced = request.verbatim and result.read is not None and "printed" not in result.outputs
-    if result.status and only_traced and (missing := printed.missing_header(result.log)):
-        return record(request, flags, done.read, began, missing)
+    if done.result.status == FAILED and done.only_traced and not done.complete:
+        from ..common import messages
+
+        if messages.is_ordinary_failure(log := done.result.log):
+            return record(request, flags, done.read, began, messages.missing_header(log) or "")
     return record(request, flags, done.trace, began)
 
 

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint, c_void_p
 
-from ..common import capture, files, printed
+from ..common import capture, files, messages, printed, supplement
 from ..common.paths import identity
 from ..common.reasons import WhyPlain
 from ..common.wire import LINK_INPUTS, LINKER_UNAVAILABLE, OUT_OF_MEMORY, Link, Result, to_c
@@ -14,8 +14,6 @@ from .nvrtc import fetch, string_array
 
 # A fatbin or LTO IR is compressed, so only a link tells what it needs.
 _NEEDS_RUNTIME = r"(?:Undefined reference to|Unresolved extern function) '_*cuda"
-# Recent releases only print some errors, such as a symbol that is defined twice, and report success.
-_PRINTED_ERROR = r"(?m)^(?:@\w@)?(?:\w+ )?(?:error|fatal) *:"
 _STATUSES = (
     *("SUCCESS", "UNRECOGNIZED_OPTION", "MISSING_ARCH", "INVALID_INPUT", "PTX_COMPILE", "NVVM_COMPILE", "INTERNAL"),
     *("THREADPOOL", "UNRECOGNIZED_INPUT", "FINALIZE", "NULL_INPUT", "INCOMPATIBLE_OPTIONS", "INCORRECT_INPUT_TYPE"),
@@ -99,10 +97,15 @@ def _link(linker: _Linker, request: Link) -> Result:
             linker.call("Destroy", byref(handle))
 
     text = printed.readable(log) + printed.readable(capture.take(2))
-    if not code and re.search(_PRINTED_ERROR, text):
+    # Recent releases only print some errors, such as a symbol that is defined twice, and report success.
+    if not code and messages.errors(text):
         code, outputs = _STATUSES.index("INVALID_INPUT"), {}  # as 12.1 reports it
     status = f"NVJITLINK_ERROR_{_STATUSES[code] if code < len(_STATUSES) else code}" if code else None
     if status and printed.reports_no_memory(text):
         status = OUT_OF_MEMORY
+    if status:
+        outputs = supplement.of_link(
+            text, {f"input{n}": data for n, (kind, data) in enumerate(request.inputs) if kind == "ptx"}
+        ).as_output()
     seconds, why = time.perf_counter() - began, WhyPlain.LINK()
     return Result(status, text, outputs, {}, seconds, (), explanation=why.text, plain_code=why.code)

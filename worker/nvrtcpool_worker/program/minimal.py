@@ -58,7 +58,11 @@ class Minimal:
 
 def _passed_the_front_end(done: Attempt) -> bool:
     """Whether the C++ compiled. A failure in ptxas counts, since it comes after the front end."""
-    return not done.result.status or re.search(r"(?m)^ptxas (?:error|fatal) +:", done.result.log) is not None
+    if not done.result.status:
+        return True
+    from ..common import messages
+
+    return any(error.stage == "assembler" for error in messages.errors(done.result.log))
 
 
 def suits(request: Compile, flags: Sequence[Flag], nvrtc: Nvrtc) -> bool:

@@ -70,7 +70,7 @@ def _has_stale_linker(request: wire.Message) -> bool:
 def _may_have_counted_calls(answer: wire.Result | wire.Declined) -> bool:
     """Whether the job may have advanced an old NVRTC's count of calls, which would show in the next job's PTX.
 
-    A failure in the assembler leaves no PTX in which to look, so it counts.
+    A failure in the assembler keeps no PTX in which to look, so it counts.
     """
     if isinstance(answer, wire.Declined):
         return False

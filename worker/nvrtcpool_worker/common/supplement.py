@@ -1,0 +1,121 @@
+"""What a log leaves out, and only the worker can know. It travels among a result's outputs, so the log stays NVRTC's.
+
+- The assembler names a line of PTX, which a failure does not keep. The *supplement* has that line's text. If the PTX
+  has line tables, it also has the line of source that it came from.
+- A caret counts the bytes of a quoted line. If those were not UTF-8, the decoded log has lost their number.
+"""
+
+import codecs
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from . import messages, printed
+from .paths import in_toolkit
+from .wire import SUPPLEMENT, Compile, Result, from_c, pack, unpack
+
+_FILE = rb'(?m)^\s*\.file\s+(\d+) "((?:[^"\\\n]|\\.)*)"'
+_LOC = r"\.loc\s+(\d+ \d+ \d+)(?:, .*inlined_at (\d+ \d+ \d+))?"
+_BEGIN_ASM, _END_ASM = "// begin inline asm", "// end inline asm"
+
+Place = tuple[str, int]  # a file, and a line in it
+
+
+class PtxLine(NamedTuple):
+    """A line of PTX that the assembler has named."""
+
+    number: int
+    text: str
+    unfinished: str = ""  # the last line of an `asm` just before it, if that lacks its semicolon and so is at fault
+    place: Place | None = None  # in the source
+
+
+class Supplement(NamedTuple):
+    ptx_lines: tuple[PtxLine, ...] = ()  # in the order in which the log first names them
+    raw_lines: tuple[bytes, ...] = ()  # the log's lines that are not UTF-8
+
+    @classmethod
+    def decode(cls, data: bytes | None) -> "Supplement":
+        ptx_lines, raw_lines = unpack(data) if data else ((), ())
+        return cls(tuple(PtxLine(*fields) for fields in ptx_lines), raw_lines)
+
+    def as_output(self) -> dict[str, bytes]:
+        """What to add to a result's outputs. That is nothing if there is nothing to tell."""
+        return {SUPPLEMENT: pack(self)} if any(self) else {}
+
+
+def of_compile(request: Compile, log: bytes, ptx: bytes, read: Iterable[str]) -> Supplement:
+    """Makes the supplement to a compile's log. `read` lists the headers that were read, as NVRTC spells them."""
+    names = {os.path.normpath(os.path.join(request.directory, name)): name for name in (*read, request.name)}
+
+    def as_spelled(path: str) -> str:  # line tables make every path absolute, even that of a `#line`
+        return names.get(os.path.normpath(path)) or path.removeprefix(os.path.join(request.directory, ""))
+
+    def is_own(file: str) -> bool:
+        return file != printed.BUILTIN_HEADER and not in_toolkit(file, request.toolkit_dirs)
+
+    named = _named_lines(messages.read(printed.readable(log)), ptx, as_spelled, is_own)
+    return Supplement(named, tuple({line: None for line in log.split(b"\n") if printed.readable(line) != from_c(line)}))
+
+
+def of_link(log: str, inputs: Mapping[str, bytes]) -> Supplement:
+    """Makes the supplement to a link's log. The log tells which PTX input has errors, but not which has warnings."""
+    found = (re.search(r"JIT the PTX \((\w+)\)", message.text) for message in messages.read(log))
+    ptx = next((inputs[match[1]] for match in found if match and match[1] in inputs), b"")
+    return Supplement(_named_lines(messages.errors(log), ptx, str, bool))
+
+
+def with_files_renamed(result: Result, rename: Callable[[str], str]) -> Result:
+    """Renames the source files that a result's supplement names."""
+    found = Supplement.decode(result.outputs.get(SUPPLEMENT))
+    lines = (line._replace(place=line.place and (rename(line.place[0]), line.place[1])) for line in found.ptx_lines)
+    return result._replace(outputs=result.outputs | found._replace(ptx_lines=tuple(lines)).as_output())
+
+
+def _named_lines(
+    said: Iterable[messages.Message], ptx: bytes, as_spelled: Callable[[str], str], is_own: Callable[[str], bool]
+) -> tuple[PtxLine, ...]:
+    """Looks up the lines of PTX that these messages name. Inlined code gets its innermost place in the user's files."""
+    wanted = {message.ptx_line: message.text.startswith("Parsing error") for message in said if message.ptx_line}
+    files = {
+        number.decode(): as_spelled(from_c(codecs.escape_decode(path)[0])) for number, path in re.findall(_FILE, ptx)
+    }
+    found = {}
+    for number, text, origin in _statements(ptx) if wanted else ():
+        if number in wanted:
+            # The compiler's own PTX has no syntax errors, so there the assembler has only noticed an earlier mistake.
+            is_reliable = origin.is_asm or not wanted[number]
+            positions = (position.split() for position in origin.positions if is_reliable)
+            places = [(files[file], int(line)) for file, line, _ in positions if file in files and int(line)]
+            place = next((place for place in places if is_own(place[0])), places[0] if places else None)
+            found[number] = PtxLine(number, text, origin.unfinished, place)
+    return tuple(found[number] for number in wanted if number in found)
+
+
+class _Origin(NamedTuple):
+    """Where the line tables say that a line of PTX comes from."""
+
+    positions: tuple[str, ...] = ()  # each is "FILE LINE COLUMN": of the code, and then of the calls that inlined it
+    is_asm: bool = False
+    unfinished: str = ""
+
+
+def _statements(ptx: bytes) -> Iterator[tuple[int, str, _Origin]]:
+    """Yields each line of the PTX with its number, and the origin of the code that is at fault if the line is."""
+    origin, culprit, last = _Origin(), None, ""
+    chains: dict[str, tuple[str, ...]] = {}
+    for number, line in enumerate(map(printed.readable, ptx.split(b"\n")), 1):
+        yield number, (text := line.strip()), culprit or origin
+        if text == _BEGIN_ASM:
+            origin, last = origin._replace(is_asm=True), ""
+        elif text == _END_ASM:
+            culprit = origin._replace(unfinished=last) if last[-1:] not in ";{}:" else culprit
+            origin = origin._replace(is_asm=False)
+        elif code := text.partition("//")[0].strip():
+            culprit, last = None, code
+            if loc := re.match(_LOC, code):
+                chains[loc[1]] = loc[1], *(chains.get(loc[2], (loc[2],)) if loc[2] else ())
+                origin = origin._replace(positions=chains[loc[1]])
+            elif line == "}" and not origin.is_asm:  # the end of a function
+                origin = _Origin()
