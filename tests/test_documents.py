@@ -27,6 +27,11 @@ def python(*arguments, **options):
     [
         ("autotune.py --quick", r"(?s)killed by SIGSEGV.*[1-7] of 8 candidates"),
         ("library_backend.py", r"(?s)_Z11elementwiseIf.*does not compile.*1 served"),
+        (
+            "search.py 1000",
+            r"[1-9]\d* mended, [1-9]\d* duplicates, \d+ cancelled\nThe best has \d+ threads with \d\d out",
+        ),
+        ("search.py 0", r"^1 candidates: 0 mended, 0 duplicates, 0 cancelled\n$"),
         ("service.py", "kernel: compiled\na crash: CompilerCrash\na hang: CompileTimeout"),
     ],
 )
