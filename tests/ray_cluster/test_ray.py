@@ -193,7 +193,7 @@ def test_a_warning_that_is_an_error_fails_a_job_whose_copies_show(make_pool, poo
 @pytest.mark.parametrize("more", ["", "__device__ char t[] = __TIME__;"], ids=["exact", "approximate"])
 @pytest.mark.parametrize("fault", ["nope;", 'asm volatile("nope;");'])
 def test_an_error_names_files_that_the_node_cannot_see(make_pool, pool, private, fault, more):
-    write_files({"inc/a b.h": f"__device__ void f() {{\n{fault}\n}}"})
+    write_files(private, {"inc/a b.h": f"__device__ void f() {{\n{fault}\n}}"})
     source = f'#include "a b.h"\n{more}\n__global__ void k() {{ f();\n{fault} }}'
     job, remote = Job(source, name=str(private / "k.cu"), include_dirs=["inc"]), make_pool()
     expected = pool.submit(job).exception().diagnostics
