@@ -190,11 +190,12 @@ def test_a_linked_header_can_include_the_next_of_its_name_in_a_replay(pool, tmp_
     assert "S<21>" in error.log and error.log in invoke("replay", "error.zip").stderr
 
 
-def test_a_replay_refuses_two_files_that_would_lie_in_one_place(pool, tmp_path, monkeypatch):
+@pytest.mark.parametrize("text", ["struct A;", ""])
+def test_a_replay_refuses_two_files_that_would_lie_in_one_place(pool, tmp_path, monkeypatch, text):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other/inner").mkdir(parents=True)
     (tmp_path / "link").symlink_to("other/inner")
-    (tmp_path / "other/h.h").write_text("struct A;")
+    (tmp_path / "other/h.h").write_text(text)
     (tmp_path / "h.h").write_text("struct B;")
     pool.submit('#include "link/../h.h"\n#include "h.h"\nnonsense', include_dirs=["."]).exception().save("error.zip")
     done = invoke("replay", "error.zip")

@@ -115,7 +115,7 @@ class Copy:
         by_place = {self.mirror.path_of(path): path for path in self.tree.files}
         for path, text in self.tree.files.items():
             other = by_place[self.mirror.path_of(path)]
-            if len({text, self.tree.files[other]} - {PLACEHOLDER, b""}) > 1:
+            if len({text, self.tree.files[other]} - {PLACEHOLDER}) > 1:
                 raise OSError(f'{path} and {other} are two files only since ".." follows a link: spell them without it')
         firsts: dict[str, str] = {}
         return {path: firsts.setdefault(self.tree.same.get(path, path), path) for path in sorted(by_place.values())}
