@@ -60,7 +60,7 @@ def search(pool: nvrtcpool.BasePool, seconds: float) -> None:
             pending[pool.submit(KERNEL % candidate._asdict(), priority=priority)] = candidate, priority
 
     submit([Candidate(32, 1, STEPS[0])], priority=0)
-    while pending and (done := wait(pending, max(deadline - time.monotonic(), 0), FIRST_COMPLETED).done):
+    while (left := deadline - time.monotonic()) > 0 and (done := wait(pending, left, FIRST_COMPLETED).done):
         candidate, promise = pending.pop(future := done.pop())
         try:
             kernel = future.result().kernels["filter"]

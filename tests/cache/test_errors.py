@@ -1,6 +1,7 @@
 """Which failures the cache remembers, and when it forgets them."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -69,6 +70,18 @@ def test_a_header_that_is_only_probed_makes_it_miss_when_it_appears(make_pool):
     assert [failure(pool, source).cached for _ in range(2)] == [False, True]
     Path("v.h").touch()
     assert pool.compile(source).cubin
+
+
+@pytest.mark.parametrize("options", [[], ["--brief-diagnostics=true"]])
+@pytest.mark.parametrize(
+    ("includer", "missing"), [("INFO.h", b"v.h"), (" a.h", b"v.h"), ("  a.h", b"v.h"), ("a.h", b"caf\xe9.h")]
+)
+def test_a_missing_header_is_noticed_whatever_the_names_and_the_errors_before_it(make_pool, includer, missing, options):
+    Path(includer).write_bytes(b'__device__ int a = ;\n#include "%s"' % missing)
+    pool, job = make_pool(), Job(f'#include "{includer}"', options=options)
+    assert "open source file" in failure(pool, job).log
+    Path(os.fsdecode(missing)).touch()
+    assert "open source file" not in failure(pool, job).log
 
 
 def test_a_folder_with_a_missing_headers_name_does_not_hide_the_header_that_replaces_it(make_pool):

@@ -63,10 +63,13 @@ def test_the_other_forms_of_a_compiles_log(pool):
 
     assert forms("__global__ void k() {") == [("error", "frontend", None, 'expected a "}"')]
     assert forms("\n#error stop") == [("error", "frontend", 2, "#error directive: stop")]
+    for options in ([], [BRIEF]):  # the line that counts these two errors begins with a space
+        found = diagnostics(pool, "__device__ int a = ;\n#error stop", options=options)
+        assert [(each.message, each.notes) for each in found][1:] == [("#error directive: stop", ())]
     assert forms('#pragma message("hi")') == [("remark", "frontend", 1, '#pragma message: "hi"')]
     assert forms("", options=["--nope"]) == [("error", "frontend", None, "unrecognized option --nope found")]
-    assert forms(r'static_assert(0, "a\nb.cu(3): error: c\n\n  d");') == [
-        ("error", "frontend", 1, 'static assertion failed with "a\nb.cu(3): error: c\n\n  d"')
+    assert forms(r'static_assert(0, "a\n\nb.cu(3): error: c\n  d");') == [
+        ("error", "frontend", 1, 'static assertion failed with "a\n\nb.cu(3): error: c\n  d"')
     ]
     assert forms("__device__ int f();" + kernel("*o = f();")) == [
         ("error", "assembler", None, "Unresolved extern function '_Z1fv'")
@@ -93,11 +96,13 @@ def test_a_links_errors(pool, option):
     (missing,), (twice,) = errors(caller), errors(caller, callee, callee)
     assert (missing.stage, twice.stage) == ("assembler" if option == "-dlto" else "linker", "linker")
     assert "'_Z1fv'" in missing.message and "ultipl" in twice.message and missing.file is twice.line is None
+    linked = pool.link([caller, callee], options=["-verbose", "-time"])
+    assert {each.severity for each in linked.diagnostics} == {"remark"}
     (refused,) = errors(pool.compile(kernel("", BAD_ASM), arch="compute_90", options=["-lineinfo"]))
     assert (refused.stage, refused.line) == ("assembler", 3) and refused.notes[0].endswith(": bogus.u32 %r1;")
 
 
-NAMES = st.sampled_from(["k.cu", "my kernel.cu", "k (copy) [2].cu", "k(7).cu", "c: d.cu", "été.cu"])
+NAMES = st.sampled_from(["k.cu", " my k.cu", "k (copy) [2].cu", "k(7).cu", "c: d.cu", "été.cu", "INFO 1.cu", "ERROR.h"])
 FILLERS = st.sampled_from(["\t", " ", "/* é */", "/* 核 🙂 */", "/* ^ */", "*o += 1;", '(void)"a(1): error: b";'])
 
 
@@ -160,6 +165,18 @@ def test_the_line_of_an_asm_that_is_inlined_or_lacks_its_semicolon(pool):
     assert places(found) == [("error", "assembler", "a b.h", 3, None)]
     found = diagnostics(pool, kernel('asm volatile("membar.gl");', "", "*o = 2;"))
     assert {(each.line, each.notes[1]) for each in found} == {(2, "the asm before it lacks a semicolon: membar.gl")}
+    assert diagnostics(pool, kernel('asm volatile("membar.gl");'))[0].line == 2
+    (error,) = diagnostics(pool, kernel(r'asm volatile("membar.gl; /* a\nmark */");', 'asm volatile("bogus;");'))
+    assert (error.line, len(error.notes)) == (3, 1)
+
+
+@pytest.mark.parametrize("place", ["source", "header"])
+def test_the_file_of_an_asm_is_spelled_as_its_line_directive_has_it(pool, tmp_path, monkeypatch, place):
+    monkeypatch.chdir(tmp_path)
+    for number, name in enumerate(["gen.py", f"{tmp_path}/gen.py", "/elsewhere/gen.py"]):
+        (tmp_path / f"{number}.h").write_text(text := f'#line 40 "{name}"\n' + kernel(BAD_ASM))
+        found = diagnostics(pool, text if place == "source" else f'#include "{number}.h"')
+        assert places(found) == [("error", "assembler", name, 41, None)]
 
 
 def test_an_asm_in_a_header_of_the_toolkits_is_laid_at_the_users_call(pool):

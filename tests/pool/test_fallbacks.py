@@ -7,7 +7,7 @@ import pytest
 
 from marks import choose
 from nvrtcpool import CompileError, CompilerCrash, CompileTimeout, ConfigError, Job
-from nvrtcpool._pool.fallbacks import with_fallback
+from nvrtcpool._pool.fallbacks import with_more_flags
 from support import COSTLY, CRASH, HANG, HERE, busy_worker, case, direct, outputs, run_together, tiny
 
 CURABLE = f"#ifdef CURED\n{tiny(1)}\n#else\n%s\n#endif"
@@ -67,7 +67,7 @@ def test_auto_rescues_the_valid_kernel_that_kills_the_assembler(make_pool):
 )
 def test_a_fallback_only_adds_to_a_jobs_flags(make_pool, own, fallback, added):
     job = make_pool()._resolver.resolve(Job("", options=own.split()))
-    tried = with_fallback(job, tuple(fallback.split()))
+    tried = with_more_flags(job, tuple(fallback.split()))
     if added:
         assert tried.request.flags == (*job.request.flags, *added.split())
     else:

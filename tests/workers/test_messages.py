@@ -11,7 +11,8 @@ PIECES = [
     *("k.cu(1): error: wrong", "a (b).h(2): warning #177-D: unused", "k.cu(3): note #1-D: see", "  int x;", "      ^"),
     *("          detected during:", '            instantiation of "f"', "", " ", "ptxas info    : 0 bytes gmem"),
     *("ptxas application ptx input, line 9; error   : bad", "ptxas fatal   : Ptx assembly aborted due to errors"),
-    *("error   : Undefined", "ERROR 9: finish", '1 error detected in the compilation of "k.cu".'),
+    *("error   : Undefined", "ERROR 9: finish"),
+    *("nvJitLink time: 1.1", "INFO: made", '1 error detected in the compilation of "k.cu".'),
     *("__nv_name_map(1): error: no", f"k.cu({'9' * 5000}): error: far", "k.cu(\N{ARABIC-INDIC DIGIT ONE}): error: x"),
 ]
 ANY_LINE = st.sampled_from(PIECES) | st.text(st.characters(exclude_characters="\n"), max_size=12)

@@ -208,7 +208,7 @@ class _Packer:
         assert isinstance(job.request, wire.Compile)
         packed = work.task.origin if isinstance(work.task.origin, PackedJob) else None
         if isinstance(reply, wire.Result) and reply.fallback:
-            if backend.runs_fallbacks:
+            if backend.makes_further_attempts:
                 raise LeftOut("a fallback's result holds only under the server's limits: build the pack with a Pool")
             if job.request.accelerate and not work.accelerate:  # with a speed-up, it might have needed no fallback
                 work.accelerate = True

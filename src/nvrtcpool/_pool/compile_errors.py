@@ -14,7 +14,7 @@ from nvrtcpool_worker.common.wire import SUPPLEMENT, Compile, Hello, Result
 from .._resolve.resolver import ResolvedJob
 from .._workers.submission import Reply
 from . import advice
-from .fallbacks import with_fallback
+from .fallbacks import with_more_flags
 
 _WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 
@@ -26,14 +26,16 @@ class LineSearch:
         self._failure, self.attempt = failure, attempt
 
     def after(self, reply: Reply) -> Result:
-        """Takes the attempt's reply, and returns the failure with those of its lines on which both compiles agree."""
+        """Takes the attempt's reply, and returns the failure with its lines, as far as both compiles agree on them."""
         failure = self._failure
         if not isinstance(reply, Result) or not files.unchanged(failure.dependencies or (), self.attempt.directory):
             return failure._replace(dependencies=None)  # it is not kept, since another try may find the lines
         ours, theirs = (Supplement.decode(result.outputs.get(SUPPLEMENT)) for result in (failure, reply))
-        if list(map(_code_of, ours.ptx_lines)) != list(map(_code_of, theirs.ptx_lines)):
-            return failure
-        lines = (line._replace(place=twin.place) for line, twin in zip(ours.ptx_lines, theirs.ptx_lines, strict=True))
+        lines = list(ours.ptx_lines)
+        for index, (line, twin) in enumerate(zip(ours.ptx_lines, theirs.ptx_lines, strict=False)):
+            if _code_of(line) != _code_of(twin):
+                break
+            lines[index] = line._replace(place=twin.place)
         return failure._replace(outputs=ours._replace(ptx_lines=tuple(lines)).as_output())
 
 
@@ -47,7 +49,7 @@ def completed(job: ResolvedJob, failure: Result, hello: Hello | None) -> Result 
     lines = Supplement.decode(failure.outputs.get(SUPPLEMENT)).ptx_lines
     if not lines or any(line.place for line in lines):
         return failure
-    if isinstance(attempt := with_fallback(job, ("--generate-line-info",)), str):
+    if isinstance(attempt := with_more_flags(job, ("--generate-line-info",)), str):
         return failure
     return LineSearch(failure, replace(attempt, for_pack=False))
 

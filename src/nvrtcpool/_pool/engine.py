@@ -154,7 +154,7 @@ class Engine(Loop):
         step = compile.attempts.after(reply) if compile.attempts else reply
         if compile.claim and isinstance(step, wire.Result) and not step.status and step.dependencies is None:
             compile.account.misses += (WhyMissed.NOT_KEPT(),)
-        if isinstance(step, wire.Result) and step.status == wire.FAILED and not self.backend.runs_fallbacks:
+        if isinstance(step, wire.Result) and step.status == wire.FAILED and not self.backend.makes_further_attempts:
             with per_process.importing:
                 from .compile_errors import completed
             done = completed(compile.job, step, self.backend.hellos.get(compile.job.toolkit.library))

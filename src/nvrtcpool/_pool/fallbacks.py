@@ -65,7 +65,7 @@ class Attempts:
             self._note(_FATES[cause] if (cause := _cause(reply)) else "did not compile")
         self._first_failure = self._first_failure or reply
         for flags in fallbacks[len(self._tried) :]:
-            if not isinstance(fallback := with_fallback(self._original, flags), str):
+            if not isinstance(fallback := with_more_flags(self._original, flags), str):
                 self._current = _after_failure(fallback, self._current, reply)
                 return self._current
             self._note(f"was passed over, since it {fallback}")
@@ -76,8 +76,8 @@ class Attempts:
         self._tried.append(f"{' '.join(self._original.fallbacks[len(self._tried)])} {fate}")
 
 
-def with_fallback(job: ResolvedJob, words: tuple[str, ...]) -> ResolvedJob | str:
-    """Adds a fallback's flags to the job. Returns the new job, or the reason why the flags cannot be added."""
+def with_more_flags(job: ResolvedJob, words: tuple[str, ...]) -> ResolvedJob | str:
+    """Adds flags to the job, for another attempt. Returns the new job, or the reason why the flags cannot be added."""
     assert isinstance(job.request, Compile)
     own = parse(job.request.flags)
     existing = [single for flag in own for single in without_lists(flag)]

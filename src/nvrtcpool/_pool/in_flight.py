@@ -82,7 +82,7 @@ class InFlight:
     def join(self, waiter: Waiter, job: ResolvedJob, priority: int, miss: Miss) -> SharedCompile:
         """Adds the waiter to an equal compile, or else submits a new compile."""
         compile = SharedCompile(job, miss)
-        if job.fallbacks and not self._backend.runs_fallbacks:
+        if job.fallbacks and not self._backend.makes_further_attempts:
             from .fallbacks import Attempts  # loaded already, when the fallbacks were checked
 
             compile.attempts = Attempts(job)

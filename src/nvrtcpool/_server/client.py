@@ -84,7 +84,7 @@ class Remote(Backend):
     """
 
     name = "client"
-    runs_fallbacks = True
+    makes_further_attempts = True
 
     def __init__(self, path: str, width: int, library: str) -> None:
         super().__init__(width)

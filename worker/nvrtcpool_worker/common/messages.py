@@ -1,4 +1,4 @@
-"""Reads the messages in a log of NVRTC or nvJitLink. All that needs to know what a log says asks here. No I/O.
+"""Reads the messages in a log of NVRTC or nvJitLink, for the pool and the worker alike. No I/O.
 
 A message begins with a *head*, one line that has its severity. The front end adds more lines to its head:
 
@@ -22,21 +22,20 @@ Stage = Literal["frontend", "assembler", "linker"]
 _LABEL = r"(?P<label>(?i:(?:catastrophic |internal )?error|fatal|warning|remark|note|info))"
 _REST = rf"{_LABEL}(?: #(?P<code>\d{{1,9}})(?:-D)?)?: (?P<text>.*)"
 _PADDED_REST = rf"{_LABEL} +: (?P<text>.*)"
-# The first form that fits a line counts. A file's name can be almost anything, so the forms with one come late.
+# The first form that fits a line counts. A file's name can be almost anything, so only vaguer forms follow it.
 _HEADS: tuple[tuple[Stage, str], ...] = (
     ("assembler", rf"ptxas (?:application ptx input, line (?P<ptx_line>\d{{1,9}}); |<.*?>, line \d+; )?{_PADDED_REST}"),
     ("linker", rf"(?:@\w@)?(?:nvlink )?{_PADDED_REST}"),
     ("linker", rf"\S+: link error: {_REST}"),
-    ("linker", r"(?P<text>(?P<label>ERROR|INFO)\b.*|nvJitLink\w* time.*)"),
-    ("linker", r"(?P<text>(?P<label>unrecognized option): .*)"),
     ("frontend", rf"(?:nvrtc: |Command-line |(?P<at_end>At end of source): |Line (?P<line>\d{{1,9}}): ){_REST}"),
     ("frontend", r"(?P<label>remark): (?P<file>.+?):(?P<line>\d{1,9}):\d+: (?P<text>.*)"),
-    ("frontend", rf"(?:warning: |error: )?(?P<file>\S.*?|)\((?P<line>\d{{1,9}})\): {_REST}"),
+    ("frontend", rf"(?:warning: |error: )?(?P<file>.*?)\((?P<line>\d{{1,9}})\): {_REST}"),
+    ("linker", r"(?P<text>(?P<label>ERROR|INFO|unrecognized option|nvJitLink\w* time)[ :].*)"),
     ("frontend", rf"(?:LLVM )?{_REST}"),
 )
 # Lines that only sum up, or that lead in to a list.
 _FILLER = (
-    r'\d+ (?:catastrophic )?errors? (?:and .* )?detected in (?:the compilation of ".*"|this compilation)\.'
+    r'(?:(?: and )?\d+ (?:catastrophic )?errors?){1,2} detected in (?:the compilation of ".*"|this compilation)\.'
     r"|Compilation (?:terminated|aborted)\.|Remark: The warnings can be suppressed with .*| +detected during:"
 )
 _ABORTED = "Ptx assembly aborted due to errors"
@@ -89,6 +88,17 @@ def missing_header(log: str) -> str | None:
     return next((match[1] for message in endings if (match := re.fullmatch(_MISSING, message.text))), None)
 
 
+def why_it_stopped(log: str) -> str | None:
+    """For a compile that stopped before the end of its source: the header that it missed, or "" if it missed none.
+
+    None if the log does not end in a way that is known, for then a missing header could hide in it.
+    """
+    last = next(reversed(read(log)), None)
+    if last and (last.text == "Error limit reached." or last.text.startswith("#error directive")):
+        return ""
+    return match[1] if last and last.line and (match := re.fullmatch(_MISSING, last.text)) else None
+
+
 def is_ordinary_failure(log: str) -> bool:
     """Whether a compile failed for faults in the job's own code, and so would fail again. In doubt, it did not."""
     found = errors(log)
@@ -111,14 +121,14 @@ def _is_ordinary(error: Message) -> bool:
 def _blocks(lines: list[str]) -> Iterator[tuple[Message, list[str]]]:
     """Divides a log into messages. Yields each head, with the lines that follow it and belong to it."""
     has_quotes = any(re.fullmatch(_CARET, line) for line in lines)
-    head, rest, awaits_quote, previous = None, list[str](), False, ""
+    head, rest, awaits_quote, previous, is_assertion = None, list[str](), False, "", False
     for line in lines:
-        found = None if line.startswith(" ") else _head(line)
-        # A `static_assert` can put anything in its message, even what looks like another head.
-        if awaits_quote and has_quotes and previous and not (found and found.label == "note"):
+        found = None if line.startswith("  ") else _head(line)
+        # A `static_assert` can put anything in its message, even a blank line and what looks like another head.
+        if awaits_quote and has_quotes and (previous or is_assertion) and not (found and found.label == "note"):
             found = None
         if re.fullmatch(_FILLER, line):
-            awaits_quote = awaits_quote and line.startswith(" ")
+            awaits_quote = awaits_quote and line.startswith("  ")
         elif head and (
             found.label == "note" if found else awaits_quote or line.startswith((" ", "ptxas  ")) or not line
         ):
@@ -129,6 +139,7 @@ def _blocks(lines: list[str]) -> Iterator[tuple[Message, list[str]]]:
                 yield head, rest
             head, rest = found or Message(head.stage if head else "frontend", "", line), []
             awaits_quote = head.stage == "frontend" and bool(head.line) and head.label.islower()
+            is_assertion = head.text.startswith("static assertion failed with")
         previous = line
     if head:
         yield head, rest

@@ -8,15 +8,19 @@
 import codecs
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from . import messages, printed
 from .paths import in_toolkit
-from .wire import SUPPLEMENT, Compile, Result, from_c, pack, unpack
+from .wire import SUPPLEMENT, Compile, Result, from_c, pack, to_c, unpack
 
 _FILE = rb'(?m)^\s*\.file\s+(\d+) "((?:[^"\\\n]|\\.)*)"'
 _LOC = r"\.loc\s+(\d+ \d+ \d+)(?:, .*inlined_at (\d+ \d+ \d+))?"
+_COMMENT = rb'(?s)("(?:[^"\\\n]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)'  # a string is matched so that it is passed over
 _BEGIN_ASM, _END_ASM = "// begin inline asm", "// end inline asm"
 
 Place = tuple[str, int]  # a file, and a line in it
@@ -45,12 +49,15 @@ class Supplement(NamedTuple):
         return {SUPPLEMENT: pack(self)} if any(self) else {}
 
 
-def of_compile(request: Compile, log: bytes, ptx: bytes, read: Iterable[str]) -> Supplement:
+def of_compile(request: Compile, log: bytes, ptx: bytes, read: Sequence[str]) -> Supplement:
     """Makes the supplement to a compile's log. `read` lists the headers that were read, as NVRTC spells them."""
     names = {os.path.normpath(os.path.join(request.directory, name)): name for name in (*read, request.name)}
 
+    @cache
     def as_spelled(path: str) -> str:  # line tables make every path absolute, even that of a `#line`
-        return names.get(os.path.normpath(path)) or path.removeprefix(os.path.join(request.directory, ""))
+        if name := names.get(os.path.normpath(path)):
+            return name
+        return path if _spells(request, read, path) else path.removeprefix(os.path.join(request.directory, ""))
 
     def is_own(file: str) -> bool:
         return file != printed.BUILTIN_HEADER and not in_toolkit(file, request.toolkit_dirs)
@@ -73,21 +80,30 @@ def with_files_renamed(result: Result, rename: Callable[[str], str]) -> Result:
     return result._replace(outputs=result.outputs | found._replace(ptx_lines=tuple(lines)).as_output())
 
 
+def _spells(request: Compile, read: Iterable[str], path: str) -> bool:
+    """Whether any of the user's texts has this path in quotes, as a `#line` would."""
+    texts = [request.source, *request.headers.values()]
+    for header in (each for each in read if not in_toolkit(each, request.toolkit_dirs)):
+        with suppress(OSError):
+            texts.append(Path(request.directory, header).read_bytes())
+    return any(to_c(f'"{path}"') in text for text in texts)
+
+
 def _named_lines(
     said: Iterable[messages.Message], ptx: bytes, as_spelled: Callable[[str], str], is_own: Callable[[str], bool]
 ) -> tuple[PtxLine, ...]:
     """Looks up the lines of PTX that these messages name. Inlined code gets its innermost place in the user's files."""
     wanted = {message.ptx_line: message.text.startswith("Parsing error") for message in said if message.ptx_line}
-    files = {
-        number.decode(): as_spelled(from_c(codecs.escape_decode(path)[0])) for number, path in re.findall(_FILE, ptx)
-    }
+    files = {number.decode(): from_c(codecs.escape_decode(path)[0]) for number, path in re.findall(_FILE, ptx)}
     found = {}
     for number, text, origin in _statements(ptx) if wanted else ():
         if number in wanted:
             # The compiler's own PTX has no syntax errors, so there the assembler has only noticed an earlier mistake.
             is_reliable = origin.is_asm or not wanted[number]
             positions = (position.split() for position in origin.positions if is_reliable)
-            places = [(files[file], int(line)) for file, line, _ in positions if file in files and int(line)]
+            places = [
+                (as_spelled(files[file]), int(line)) for file, line, _ in positions if file in files and int(line)
+            ]
             place = next((place for place in places if is_own(place[0])), places[0] if places else None)
             found[number] = PtxLine(number, text, origin.unfinished, place)
     return tuple(found[number] for number in wanted if number in found)
@@ -105,14 +121,16 @@ def _statements(ptx: bytes) -> Iterator[tuple[int, str, _Origin]]:
     """Yields each line of the PTX with its number, and the origin of the code that is at fault if the line is."""
     origin, culprit, last = _Origin(), None, ""
     chains: dict[str, tuple[str, ...]] = {}
-    for number, line in enumerate(map(printed.readable, ptx.split(b"\n")), 1):
+    bare = re.sub(_COMMENT, lambda match: match[1] or b"\n" * match[0].count(b"\n"), ptx)
+    lines = zip(*(map(printed.readable, each.split(b"\n")) for each in (ptx, bare)), strict=True)
+    for number, (line, without_comments) in enumerate(lines, 1):
         yield number, (text := line.strip()), culprit or origin
         if text == _BEGIN_ASM:
             origin, last = origin._replace(is_asm=True), ""
         elif text == _END_ASM:
             culprit = origin._replace(unfinished=last) if last[-1:] not in ";{}:" else culprit
             origin = origin._replace(is_asm=False)
-        elif code := text.partition("//")[0].strip():
+        elif code := without_comments.strip():
             culprit, last = None, code
             if loc := re.match(_LOC, code):
                 chains[loc[1]] = loc[1], *(chains.get(loc[2], (loc[2],)) if loc[2] else ())

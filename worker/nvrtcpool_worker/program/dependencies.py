@@ -56,8 +56,9 @@ def of_attempt(request: Compile, flags: Sequence[Flag], done: Attempt, began: in
     if done.result.status == FAILED and done.only_traced and not done.complete:
         from ..common import messages
 
-        if messages.is_ordinary_failure(log := done.result.log):
-            return record(request, flags, done.read, began, messages.missing_header(log) or "")
+        missing = messages.why_it_stopped(done.result.log)
+        if missing is not None and missing.isascii():  # the decoded log does not tell the bytes of any other name
+            return record(request, flags, done.read, began, missing)
     return record(request, flags, done.trace, began)
 
 
