@@ -104,6 +104,13 @@ def test_nothing_else_is_remembered(make_pool, cache_dir, needs):
     assert not list(cache_dir.glob("entries-v*/*/*"))
 
 
+def test_the_log_tells_an_error_that_cannot_be_kept_from_a_first_one(make_pool, log):
+    with make_pool() as pool:
+        for source in ("nonsense", "static_assert(__TIME__[0] == 'x');"):
+            failure(pool, source)
+    assert [line["miss_code"] for line in lines_in(log)] == ["no_entry", "not_kept"]
+
+
 @pytest.mark.parametrize("text", ["nonsense", BAD_ASM])
 def test_an_error_in_a_folder_that_has_moved_names_the_new_folder(make_pool, tmp_path, text):
     Path("a").mkdir()

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nvrtcpool import Diagnostic, Job
-from support import COSTLY, direct, methods, run_host, run_together
+from support import COSTLY, direct, lines_in, methods, run_host, run_together
 
 BRIEF = "--brief-diagnostics=true"
 BAD_ASM = 'asm volatile("bogus.u32 %0;" :: "r"(*o));'
@@ -99,7 +99,7 @@ def test_a_links_errors(pool, option):
     linked = pool.link([caller, callee], options=["-verbose", "-time"])
     assert {each.severity for each in linked.diagnostics} == {"remark"}
     (refused,) = errors(pool.compile(kernel("", BAD_ASM), arch="compute_90", options=["-lineinfo"]))
-    assert (refused.stage, refused.line) == ("assembler", 3) and refused.notes[0].endswith(": bogus.u32 %r1;")
+    assert (refused.stage, refused.line) == ("assembler", None) and refused.notes[0].endswith(": bogus.u32 %r1;")
 
 
 NAMES = st.sampled_from(["k.cu", " my k.cu", "k (copy) [2].cu", "k(7).cu", "c: d.cu", "été.cu", "INFO 1.cu", "ERROR.h"])
@@ -166,8 +166,39 @@ def test_the_line_of_an_asm_that_is_inlined_or_lacks_its_semicolon(pool):
     found = diagnostics(pool, kernel('asm volatile("membar.gl");', "", "*o = 2;"))
     assert {(each.line, each.notes[1]) for each in found} == {(2, "the asm before it lacks a semicolon: membar.gl")}
     assert diagnostics(pool, kernel('asm volatile("membar.gl");'))[0].line == 2
+    assert (
+        diagnostics(pool, kernel('long r; asm volatile("mov.b64 %0, {%1,%1}" : "=l"(r) : "r"(*o));', "*o = r;"))[0].line
+        == 2
+    )
     (error,) = diagnostics(pool, kernel(r'asm volatile("membar.gl; /* a\nmark */");', 'asm volatile("bogus;");'))
     assert (error.line, len(error.notes)) == (3, 1)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("options", [[], ["-lineinfo"]])
+def test_the_line_of_an_asm_that_is_moved_out_of_a_loop(pool, options):
+    moved = [f'asm("add.u32 %0, {n};" : "=r"(r)); o[i] += r;' for n in range(3)]
+    found = diagnostics(pool, kernel("for (int r, i = 1, n = *o; i < n; i++) {", *moved, "}"), options=options)
+    assert {(each.line, each.notes[0][-2:]) for each in found} == {(3, "0;"), (4, "1;"), (5, "2;")}
+
+
+def test_equal_statements_each_get_their_own_line(pool):
+    assert [each.line for each in diagnostics(pool, kernel(BAD_ASM, "*o += 2;", BAD_ASM))] == [2, 4]
+
+
+def test_the_log_counts_the_compile_that_finds_the_lines_as_other_work(make_pool, log):
+    with make_pool() as pool:
+        pool.submit(kernel(BAD_ASM)).exception()
+    (line,) = lines_in(log)
+    (work,) = line["other_work"]
+    assert work["what"] == "lines" and work["time"] > line["time"] + line["waited"]
+
+
+@pytest.mark.parametrize(("spaces", "column"), [(65_000, 65_006), (70_000, None)])
+def test_a_caret_that_has_wrapped_round_gives_no_column(pool, spaces, column):
+    assert places(diagnostics(pool, kernel(" " * spaces + "*o = y;"))) == [
+        ("error", "frontend", "kernel.cu", 2, column)
+    ]
 
 
 @pytest.mark.parametrize("place", ["source", "header"])

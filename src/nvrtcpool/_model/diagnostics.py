@@ -9,6 +9,8 @@ from nvrtcpool_worker.common.wire import to_c
 
 from .._base.records import public
 
+_LONGEST_QUOTE = 1 << 16  # in bytes. Beyond it, NVRTC's caret starts again from the left
+
 
 @public
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +51,8 @@ def _diagnostic(message: messages.Message, ptx: PtxLine | None, raw_quote: bytes
     elif file == printed.NAME_MAP:  # NVRTC's own file, which has a line for each name expression
         expression = message.quote.removeprefix("#pragma nv_mangled_name ")
         file, line, notes = None, None, (f"in the name expression {expression}".rstrip(), *notes)
-    elif message.caret is not None:
-        before = (raw_quote or to_c(message.quote))[: message.caret].ljust(message.caret)
+    elif message.caret is not None and len(quote := raw_quote or to_c(message.quote)) < _LONGEST_QUOTE:
+        before = quote[: message.caret].ljust(message.caret)
         column = len(printed.readable(before)) + 1
     return Diagnostic(
         severity=message.severity,

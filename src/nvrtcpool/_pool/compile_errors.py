@@ -1,59 +1,78 @@
 """Completes a compile error before it is stored and delivered.
 
-The assembler names only a line of PTX, and PTX says where its lines come from only under `-lineinfo`. So a job with
-such an error is compiled once more with that flag, which fails in the same way and tells the lines. That is an attempt
-like any other, so it can use a checkpoint, and its crash or time-out costs only the lines.
+The assembler names only a line of PTX, and PTX tells reliably where its lines come from only under `LINE_FLAGS`. So a
+job with such an error is compiled once more with those flags, which fails in the same way and tells the lines. That is
+an attempt like any other, so it can use a checkpoint, and its crash or time-out costs only the lines.
 """
 
+import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from nvrtcpool_worker.common import files
-from nvrtcpool_worker.common.supplement import PtxLine, Supplement
+from nvrtcpool_worker.common.supplement import LINE_FLAGS, Place, PtxLine, Supplement
 from nvrtcpool_worker.common.wire import SUPPLEMENT, Compile, Hello, Result
 
 from .._resolve.resolver import ResolvedJob
+from .._workers.account import Account
 from .._workers.submission import Reply
 from . import advice
 from .fallbacks import with_more_flags
-
-_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 
 
 class LineSearch:
     """A failure that waits for `attempt` to tell which lines of the source the assembler has refused."""
 
-    def __init__(self, failure: Result, attempt: ResolvedJob) -> None:
-        self._failure, self.attempt = failure, attempt
+    def __init__(self, failure: Result, attempt: ResolvedJob, account: Account) -> None:
+        self._failure, self.attempt, self._account = failure, attempt, account
+        self._earlier_work = list(account.spans)
 
     def after(self, reply: Reply) -> Result:
-        """Takes the attempt's reply, and returns the failure with its lines, as far as both compiles agree on them."""
+        """Takes the attempt's reply, and returns the failure with its lines."""
+        for span in self._account.spans:
+            if span.what == "compile" and span not in self._earlier_work:
+                span.what = "lines"  # or the log would take it for the job's own compile
         failure = self._failure
         if not isinstance(reply, Result) or not files.unchanged(failure.dependencies or (), self.attempt.directory):
             return failure._replace(dependencies=None)  # it is not kept, since another try may find the lines
         ours, theirs = (Supplement.decode(result.outputs.get(SUPPLEMENT)) for result in (failure, reply))
-        lines = list(ours.ptx_lines)
-        for index, (line, twin) in enumerate(zip(ours.ptx_lines, theirs.ptx_lines, strict=False)):
-            if _code_of(line) != _code_of(twin):
-                break
-            lines[index] = line._replace(place=twin.place)
-        return failure._replace(outputs=ours._replace(ptx_lines=tuple(lines)).as_output())
+        return failure._replace(outputs=ours._replace(ptx_lines=_placed(ours.ptx_lines, theirs.ptx_lines)).as_output())
 
 
-def completed(job: ResolvedJob, failure: Result, hello: Hello | None) -> Result | LineSearch:
+def completed(job: ResolvedJob, failure: Result, hello: Hello | None, account: Account) -> Result | LineSearch:
     """Returns a new failure as it should be stored, or else the search that has to come first."""
     request = job.request
     if not isinstance(request, Compile) or request.verbatim:
         return failure
     if hello and advice.misconfiguration(request, job.arch, failure, hello):
         return failure._replace(dependencies=None)  # a hit would not know NVRTC's release, and so not this cause
-    lines = Supplement.decode(failure.outputs.get(SUPPLEMENT)).ptx_lines
-    if not lines or any(line.place for line in lines):
+    if not Supplement.decode(failure.outputs.get(SUPPLEMENT)).ptx_lines:
         return failure
-    if isinstance(attempt := with_more_flags(job, ("--generate-line-info",)), str):
+    if isinstance(attempt := with_more_flags(job, LINE_FLAGS), str):
         return failure
-    return LineSearch(failure, replace(attempt, for_pack=False))
+    return LineSearch(failure, replace(attempt, for_pack=False), account)
 
 
-def _code_of(line: PtxLine) -> str:
-    """The code at fault, without the numbers of its registers, which line tables can change."""
-    return (line.unfinished or line.text).translate(_WITHOUT_DIGITS)
+def _placed(lines: tuple[PtxLine, ...], twins: tuple[PtxLine, ...]) -> tuple[PtxLine, ...]:
+    """Gives each line the place of its twin: the line of the second compile that has the same code.
+
+    The two compiles may order and repeat code differently. Equal lines pair off in order if both have as many of them,
+    and else get a place only if all their twins have that one.
+    """
+    theirs, places = _by_code(twins), dict[PtxLine, Place | None]()
+    for code, ours in _by_code(lines).items():
+        found = [twin.place for twin in theirs.get(code, ())]
+        if len(found) == len(ours):
+            places |= zip(ours, found, strict=True)
+        elif len(set(found)) == 1:
+            places |= dict.fromkeys(ours, found[0])
+    return tuple(line._replace(place=places.get(line)) for line in lines)
+
+
+def _by_code(lines: Iterable[PtxLine]) -> dict[str, list[PtxLine]]:
+    """Groups lines by the code at fault, without the numbers in its registers and labels, which differ by compile."""
+    groups = defaultdict(list)
+    for line in lines:
+        groups[re.sub(r"([%$][A-Za-z_]+)[\d_]+", r"\1", line.unfinished or line.text)].append(line)
+    return groups

@@ -138,7 +138,10 @@ class Engine(Loop):
         except Exception as exception:
             self._conclude(compile, exception)
             return
-        if compile.job.answer_first and compile.claim and isinstance(step, wire.Result) and not step.cached:
+        fresh = step if compile.claim and isinstance(step, wire.Result) and not step.cached else None
+        if fresh and fresh.status in (None, wire.FAILED) and fresh.dependencies is None:
+            compile.account.misses += (WhyMissed.NOT_KEPT(),)
+        if fresh and compile.job.answer_first:
             self._answer_all(compile, self.in_flight.take_waiters(compile), step)
             compile.is_answered = True
             self.call_later(_STORE_DELAY_SECONDS, partial(self._conclude, compile, step))
@@ -152,12 +155,10 @@ class Engine(Loop):
         if not (isinstance(reply, wire.Result) and reply.cached):
             self._count(reply)
         step = compile.attempts.after(reply) if compile.attempts else reply
-        if compile.claim and isinstance(step, wire.Result) and not step.status and step.dependencies is None:
-            compile.account.misses += (WhyMissed.NOT_KEPT(),)
         if isinstance(step, wire.Result) and step.status == wire.FAILED and not self.backend.makes_further_attempts:
             with per_process.importing:
                 from .compile_errors import completed
-            done = completed(compile.job, step, self.backend.hellos.get(compile.job.toolkit.library))
+            done = completed(compile.job, step, self.backend.hellos.get(compile.job.toolkit.library), compile.account)
             if isinstance(done, wire.Result):
                 return done
             compile.line_search, step = done, done.attempt

@@ -22,7 +22,8 @@ Stage = Literal["frontend", "assembler", "linker"]
 _LABEL = r"(?P<label>(?i:(?:catastrophic |internal )?error|fatal|warning|remark|note|info))"
 _REST = rf"{_LABEL}(?: #(?P<code>\d{{1,9}})(?:-D)?)?: (?P<text>.*)"
 _PADDED_REST = rf"{_LABEL} +: (?P<text>.*)"
-# The first form that fits a line counts. A file's name can be almost anything, so only vaguer forms follow it.
+# The first form that fits a line counts. A file's name can be almost anything, so the forms with one come late,
+# and only those that such a name could be mistaken for come after them.
 _HEADS: tuple[tuple[Stage, str], ...] = (
     ("assembler", rf"ptxas (?:application ptx input, line (?P<ptx_line>\d{{1,9}}); |<.*?>, line \d+; )?{_PADDED_REST}"),
     ("linker", rf"(?:@\w@)?(?:nvlink )?{_PADDED_REST}"),
@@ -84,25 +85,25 @@ def errors(log: str) -> list[Message]:
 
 def missing_header(log: str) -> str | None:
     """The name of the included header that was not found, if that ended the compile."""
-    endings = (message for message in errors(log) if message.label == "catastrophic error" and message.line)
-    return next((match[1] for message in endings if (match := re.fullmatch(_MISSING, message.text))), None)
+    return next(filter(None, map(_header_missed_by, reversed(read(log)))), None)
 
 
-def why_it_stopped(log: str) -> str | None:
-    """For a compile that stopped before the end of its source: the header that it missed, or "" if it missed none.
-
-    None if the log does not end in a way that is known, for then a missing header could hide in it.
-    """
-    last = next(reversed(read(log)), None)
-    if last and (last.text == "Error limit reached." or last.text.startswith("#error directive")):
-        return ""
-    return match[1] if last and last.line and (match := re.fullmatch(_MISSING, last.text)) else None
+def has_known_ending(log: str) -> bool:
+    """Whether it is known why a compile stopped before the end of its source. If not, it may have missed a header."""
+    if not (last := next(reversed(read(log)), None)):
+        return False
+    return bool(_header_missed_by(last)) or last.text.startswith(("Error limit reached.", "#error directive"))
 
 
 def is_ordinary_failure(log: str) -> bool:
     """Whether a compile failed for faults in the job's own code, and so would fail again. In doubt, it did not."""
     found = errors(log)
     return bool(found) and all(map(_is_ordinary, found))
+
+
+def _header_missed_by(message: Message) -> str | None:
+    match = re.fullmatch(_MISSING, message.text) if message.label == "catastrophic error" and message.line else None
+    return match[1] if match else None
 
 
 def _only_sums_up(message: Message) -> bool:

@@ -1,7 +1,7 @@
 """What a log leaves out, and only the worker can know. It travels among a result's outputs, so the log stays NVRTC's.
 
-- The assembler names a line of PTX, which a failure does not keep. The *supplement* has that line's text. If the PTX
-  has line tables, it also has the line of source that it came from.
+- The assembler names a line of PTX, which a failure does not keep. The *supplement* has that line's text. After a
+  compile with `LINE_FLAGS`, it also has the line of source that it came from.
 - A caret counts the bytes of a quoted line. If those were not UTF-8, the decoded log has lost their number.
 """
 
@@ -22,6 +22,10 @@ _FILE = rb'(?m)^\s*\.file\s+(\d+) "((?:[^"\\\n]|\\.)*)"'
 _LOC = r"\.loc\s+(\d+ \d+ \d+)(?:, .*inlined_at (\d+ \d+ \d+))?"
 _COMMENT = rb'(?s)("(?:[^"\\\n]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)'  # a string is matched so that it is passed over
 _BEGIN_ASM, _END_ASM = "// begin inline asm", "// end inline asm"
+
+# Line tables alone can mislead. An `asm` that is moved out of a loop loses its entry, and so seems to belong to the
+# line before it. One that is volatile is never moved.
+LINE_FLAGS = ("--generate-line-info", "--define-macro=asm(...)=asm volatile(__VA_ARGS__)")
 
 Place = tuple[str, int]  # a file, and a line in it
 
@@ -59,10 +63,15 @@ def of_compile(request: Compile, log: bytes, ptx: bytes, read: Sequence[str]) ->
             return name
         return path if _spells(request, read, path) else path.removeprefix(os.path.join(request.directory, ""))
 
-    def is_own(file: str) -> bool:
-        return file != printed.BUILTIN_HEADER and not in_toolkit(file, request.toolkit_dirs)
+    def place_of(places: Sequence[Place]) -> Place | None:  # inlined code gets its innermost place in the user's files
+        spelled = [(as_spelled(path), line) for path, line in places if has_true_lines]
+        return min(spelled, key=lambda place: is_nvidias(place[0]), default=None)
 
-    named = _named_lines(messages.read(printed.readable(log)), ptx, as_spelled, is_own)
+    def is_nvidias(file: str) -> bool:
+        return file == printed.BUILTIN_HEADER or in_toolkit(file, request.toolkit_dirs)
+
+    has_true_lines = LINE_FLAGS[-1] in request.flags
+    named = _named_lines(messages.read(printed.readable(log)), ptx, place_of)
     return Supplement(named, tuple({line: None for line in log.split(b"\n") if printed.readable(line) != from_c(line)}))
 
 
@@ -70,7 +79,7 @@ def of_link(log: str, inputs: Mapping[str, bytes]) -> Supplement:
     """Makes the supplement to a link's log. The log tells which PTX input has errors, but not which has warnings."""
     found = (re.search(r"JIT the PTX \((\w+)\)", message.text) for message in messages.read(log))
     ptx = next((inputs[match[1]] for match in found if match and match[1] in inputs), b"")
-    return Supplement(_named_lines(messages.errors(log), ptx, str, bool))
+    return Supplement(_named_lines(messages.errors(log), ptx, lambda places: None))
 
 
 def with_files_renamed(result: Result, rename: Callable[[str], str]) -> Result:
@@ -90,9 +99,9 @@ def _spells(request: Compile, read: Iterable[str], path: str) -> bool:
 
 
 def _named_lines(
-    said: Iterable[messages.Message], ptx: bytes, as_spelled: Callable[[str], str], is_own: Callable[[str], bool]
+    said: Iterable[messages.Message], ptx: bytes, place_of: Callable[[Sequence[Place]], Place | None]
 ) -> tuple[PtxLine, ...]:
-    """Looks up the lines of PTX that these messages name. Inlined code gets its innermost place in the user's files."""
+    """Looks up the lines of PTX that these messages name. `place_of` chooses from the places that line tables give."""
     wanted = {message.ptx_line: message.text.startswith("Parsing error") for message in said if message.ptx_line}
     files = {number.decode(): from_c(codecs.escape_decode(path)[0]) for number, path in re.findall(_FILE, ptx)}
     found = {}
@@ -101,11 +110,8 @@ def _named_lines(
             # The compiler's own PTX has no syntax errors, so there the assembler has only noticed an earlier mistake.
             is_reliable = origin.is_asm or not wanted[number]
             positions = (position.split() for position in origin.positions if is_reliable)
-            places = [
-                (as_spelled(files[file]), int(line)) for file, line, _ in positions if file in files and int(line)
-            ]
-            place = next((place for place in places if is_own(place[0])), places[0] if places else None)
-            found[number] = PtxLine(number, text, origin.unfinished, place)
+            places = [(files[file], int(line)) for file, line, _ in positions if file in files and int(line)]
+            found[number] = PtxLine(number, text, origin.unfinished, place_of(places))
     return tuple(found[number] for number in wanted if number in found)
 
 
@@ -128,7 +134,8 @@ def _statements(ptx: bytes) -> Iterator[tuple[int, str, _Origin]]:
         if text == _BEGIN_ASM:
             origin, last = origin._replace(is_asm=True), ""
         elif text == _END_ASM:
-            culprit = origin._replace(unfinished=last) if last[-1:] not in ";{}:" else culprit
+            if last.rstrip("} \t")[-1:] not in ";{:":  # a brace closes a block, or else a vector of operands
+                culprit = origin._replace(unfinished=last)
             origin = origin._replace(is_asm=False)
         elif code := without_comments.strip():
             culprit, last = None, code

@@ -56,8 +56,8 @@ def of_attempt(request: Compile, flags: Sequence[Flag], done: Attempt, began: in
     if done.result.status == FAILED and done.only_traced and not done.complete:
         from ..common import messages
 
-        missing = messages.why_it_stopped(done.result.log)
-        if missing is not None and missing.isascii():  # the decoded log does not tell the bytes of any other name
+        missing = messages.missing_header(log := done.result.log) or ""
+        if messages.has_known_ending(log) and missing.isascii():  # the decoded log hides the bytes of any other name
             return record(request, flags, done.read, began, missing)
     return record(request, flags, done.trace, began)
 
