@@ -184,6 +184,15 @@ def test_the_line_of_an_asm_that_is_moved_out_of_a_loop(pool, options):
 
 def test_equal_statements_each_get_their_own_line(pool):
     assert [each.line for each in diagnostics(pool, kernel(BAD_ASM, "*o += 2;", BAD_ASM))] == [2, 4]
+    moved, stays = (f'asm("add.u32 %0, %1;" : "=r"(r) : "r"({value})); o[i] += r;' for value in ("n", "o[i]"))
+    found = diagnostics(pool, kernel("for (int r, i = 1, n = *o; i < n; i++) {", stays, moved, "}"))
+    assert {each.line for each in found} == {3, 4}
+
+
+def test_statements_that_change_places_keep_their_lines(pool):
+    stays, moved = 'asm volatile("mov.u32 %0, %%clock3;" : "=r"(r));', 'asm("mov.u32 %0, %%clock4;" : "=r"(s));'
+    loop = "#pragma unroll 1", "for (int r, s, i = 1, n = *o; i < n; i++) {", stays, moved, "o[i] = r * s; }"
+    assert {(each.line, each.notes[0][-2:]) for each in diagnostics(pool, kernel(*loop))} == {(4, "3;"), (5, "4;")}
 
 
 def test_the_log_counts_the_compile_that_finds_the_lines_as_other_work(make_pool, log):

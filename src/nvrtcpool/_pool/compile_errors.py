@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import cycle
 
 from nvrtcpool_worker.common import files
 from nvrtcpool_worker.common.supplement import LINE_FLAGS, Place, PtxLine, Supplement
@@ -19,6 +20,8 @@ from .._workers.account import Account
 from .._workers.submission import Reply
 from . import advice
 from .fallbacks import with_more_flags
+
+_NUMBERED = r"(%[a-z]{1,2}|\$L__[A-Za-z]+)[\d_]+"  # such as %rd7 and $L__BB0_3, but not %clock64
 
 
 class LineSearch:
@@ -57,22 +60,19 @@ def completed(job: ResolvedJob, failure: Result, hello: Hello | None, account: A
 def _placed(lines: tuple[PtxLine, ...], twins: tuple[PtxLine, ...]) -> tuple[PtxLine, ...]:
     """Gives each line the place of its twin: the line of the second compile that has the same code.
 
-    The two compiles may order and repeat code differently. Equal lines pair off in order if both have as many of them,
-    and else get a place only if all their twins have that one.
+    The two compiles may order and repeat code differently, so statements with equal code cannot always be told apart.
+    They have the same fault, though. Unless they pair off in order, their places are dealt out in turn.
     """
-    theirs, places = _by_code(twins), dict[PtxLine, Place | None]()
+    theirs, places = _by_code(twin for twin in twins if twin.place), dict[PtxLine, Place | None]()
     for code, ours in _by_code(lines).items():
         found = [twin.place for twin in theirs.get(code, ())]
-        if len(found) == len(ours):
-            places |= zip(ours, found, strict=True)
-        elif len(set(found)) == 1:
-            places |= dict.fromkeys(ours, found[0])
+        places |= zip(ours, found if len(found) == len(ours) else cycle(dict.fromkeys(found)), strict=False)
     return tuple(line._replace(place=places.get(line)) for line in lines)
 
 
 def _by_code(lines: Iterable[PtxLine]) -> dict[str, list[PtxLine]]:
-    """Groups lines by the code at fault, without the numbers in its registers and labels, which differ by compile."""
+    """Groups lines by the code at fault, without the numbers that the compiler gives to registers and labels."""
     groups = defaultdict(list)
     for line in lines:
-        groups[re.sub(r"([%$][A-Za-z_]+)[\d_]+", r"\1", line.unfinished or line.text)].append(line)
+        groups[re.sub(_NUMBERED, r"\1", line.unfinished or line.text)].append(line)
     return groups

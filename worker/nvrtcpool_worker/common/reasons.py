@@ -37,7 +37,10 @@ _MESSAGES, _IF_IT_RECURS = "Mend the warnings or errors in its log", "Nothing, u
 class WhyMissed(_Table):
     """Why no store had a job's result. Of a job's several reasons, the one that is listed first says the most."""
 
-    NOT_KEPT = "its result cannot be kept", f"{_NO_CLOCK}, and edit no header during a compile"
+    NOT_KEPT = (
+        "its result cannot be kept",
+        f"{_NO_CLOCK}, and edit no header during a compile. Some errors are never kept",
+    )
     PACK_NVRTC = "the binaries are of another NVRTC: {}", "Rebuild the pack with this NVRTC: `nvrtcpool pack --nvrtc`"
     PACK_ARCH = "the binaries are for {}, and not for {}", "Rebuild the pack for it: `nvrtcpool pack --arch`"
     PACK_KEY = "the jobs have another cache_key: {}", "Give the pool the cache_key with which the pack was built"
