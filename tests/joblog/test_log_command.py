@@ -7,7 +7,7 @@ import pytest
 
 import nvrtcpool
 from command import invoke
-from support import ARCH, COSTLY, HERE, methods, run_together, tiny
+from support import ARCH, COSTLY, HERE, lines_in, methods, run_together, tiny
 
 LOG = HERE / "formats/log-v1.jsonl"
 TEXT = LOG.read_text()
@@ -55,7 +55,12 @@ def test_each_reason_gets_its_own_cure_and_checkpoints_count_as_saved(
     text = shown(tmp_path, log.read_text())
     assert re.search(r"another cache_key: 'other'.* Give the pool the cache_key", text)
     assert re.search(r"the flag -w differs Only jobs with the same flags", text)
-    assert re.search(r"Saved [\d.]+ s, [\d.]+ s of it by checkpoints", text)
+    # On a busy machine the checkpoint can cost more than four forks save, so the sum is checked with fixed savings.
+    forks = [line for line in lines_in(log) if line.get("saved")]
+    assert [line["method"] for line in forks] == ["checkpoint"] * 4
+    (spent,) = (work["seconds"] for line in forks for work in line.get("other_work", ()))
+    text = shown(tmp_path, "".join(json.dumps(line | {"saved": 25 + spent / 4}) + "\n" for line in forks))
+    assert "Saved 100.0 s, 100.0 s of it by checkpoints" in text
 
 
 @pytest.mark.parametrize(
