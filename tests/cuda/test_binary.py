@@ -85,8 +85,8 @@ def test_the_other_resources(pool, arch, options):
 
 
 @pytest.mark.parametrize(
-    "flags", choose(["-arch=sm_75", "-arch=sm_90", "-arch=sm_120", "-rdc=true", "-G"], release=["-arch=sm_90"])
-)
+    "flags", choose(["-arch=sm_75", "-arch=sm_90", "-arch=sm_120", "-rdc=true", "-G"], release=["-arch=sm_75"])
+)  # cuobjdump 13 cannot read what 12.1 makes for sm_90, or under -G
 def test_code_bytes_are_the_instructions_that_cuobjdump_lists(pool, tmp_path, flags):
     binary = pool.compile(RESOURCES, options=[flags], name_expressions=["bounded<100>"])
     (tmp_path / "k.cubin").write_bytes(binary.cubin)

@@ -189,6 +189,17 @@ def test_equal_statements_each_get_their_own_line(pool):
     assert {each.line for each in found} == {3, 4}
 
 
+@pytest.mark.parametrize(
+    ("unused", "used"),
+    [(".reg .f64 t; \\n add.u32 %0, t, 1;", "add.u32 %0, t, 1;"), ("mov.u32 %0, %%t1;", "mov.u32 %0, %%t2;")],
+)
+def test_an_unused_statement_with_another_fault_is_not_named(pool, unused, used):
+    statements = (f'asm("{{\\n{code}\\n}}" : "=r"({name}));' for code, name in ((unused, "r"), (used, "s")))
+    assert {
+        each.line for each in diagnostics(pool, kernel("int r, s;", *statements, "*o = s;")) if each.severity == "error"
+    } == {4}
+
+
 def test_statements_that_change_places_keep_their_lines(pool):
     stays, moved = 'asm volatile("mov.u32 %0, %%clock3;" : "=r"(r));', 'asm("mov.u32 %0, %%clock4;" : "=r"(s));'
     loop = "#pragma unroll 1", "for (int r, s, i = 1, n = *o; i < n; i++) {", stays, moved, "o[i] = r * s; }"

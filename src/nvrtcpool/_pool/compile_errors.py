@@ -7,11 +7,10 @@ an attempt like any other, so it can use a checkpoint, and its crash or time-out
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
-from itertools import cycle
+from itertools import chain, cycle
 
-from nvrtcpool_worker.common import files
+from nvrtcpool_worker.common import files, messages
 from nvrtcpool_worker.common.supplement import LINE_FLAGS, Place, PtxLine, Supplement
 from nvrtcpool_worker.common.wire import SUPPLEMENT, Compile, Hello, Result
 
@@ -21,7 +20,9 @@ from .._workers.submission import Reply
 from . import advice
 from .fallbacks import with_more_flags
 
-_NUMBERED = r"(%[a-z]{1,2}|\$L__[A-Za-z]+)[\d_]+"  # such as %rd7 and $L__BB0_3, but not %clock64
+_NUMBERED = r"(%(?:r[sdq]?|fd?|p)|\$L__[A-Za-z]+)[\d_]+"  # the compiler's own registers and labels, such as %rd7
+
+_Faults = dict[str, dict[str, list[PtxLine]]]  # refused lines, by their code and then by what the assembler said
 
 
 class LineSearch:
@@ -39,8 +40,10 @@ class LineSearch:
         failure = self._failure
         if not isinstance(reply, Result) or not files.unchanged(failure.dependencies or (), self.attempt.directory):
             return failure._replace(dependencies=None)  # it is not kept, since another try may find the lines
-        ours, theirs = (Supplement.decode(result.outputs.get(SUPPLEMENT)) for result in (failure, reply))
-        return failure._replace(outputs=ours._replace(ptx_lines=_placed(ours.ptx_lines, theirs.ptx_lines)).as_output())
+        supplement = Supplement.decode(failure.outputs[SUPPLEMENT])
+        places = _places(_by_fault(failure), _by_fault(reply))
+        lines = tuple(line._replace(place=places.get(line)) for line in supplement.ptx_lines)
+        return failure._replace(outputs=supplement._replace(ptx_lines=lines).as_output())
 
 
 def completed(job: ResolvedJob, failure: Result, hello: Hello | None, account: Account) -> Result | LineSearch:
@@ -57,22 +60,28 @@ def completed(job: ResolvedJob, failure: Result, hello: Hello | None, account: A
     return LineSearch(failure, replace(attempt, for_pack=False), account)
 
 
-def _placed(lines: tuple[PtxLine, ...], twins: tuple[PtxLine, ...]) -> tuple[PtxLine, ...]:
-    """Gives each line the place of its twin: the line of the second compile that has the same code.
+def _places(ours: _Faults, theirs: _Faults) -> dict[PtxLine, Place]:
+    """Gives each of our lines the place of a line with the same fault in the second compile.
 
-    The two compiles may order and repeat code differently, so statements with equal code cannot always be told apart.
-    They have the same fault, though. Unless they pair off in order, their places are dealt out in turn.
+    The two compiles may order and repeat code differently, so statements with one fault cannot always be told apart.
+    Unless they pair off in order, their places are dealt out in turn.
     """
-    theirs, places = _by_code(twin for twin in twins if twin.place), dict[PtxLine, Place | None]()
-    for code, ours in _by_code(lines).items():
-        found = [twin.place for twin in theirs.get(code, ())]
-        places |= zip(ours, found if len(found) == len(ours) else cycle(dict.fromkeys(found)), strict=False)
-    return tuple(line._replace(place=places.get(line)) for line in lines)
+    places: dict[PtxLine, Place] = {}
+    for code, by_messages in ours.items():
+        alike = theirs.get(code, {})
+        for said, lines in by_messages.items():
+            # Without its semicolon, a statement gets messages about whatever follows it, and those can differ.
+            found = [twin.place for twin in alike.get(said) or chain(*alike.values()) if twin.place]
+            places |= zip(lines, found if len(found) == len(lines) else cycle(dict.fromkeys(found)), strict=False)
+    return places
 
 
-def _by_code(lines: Iterable[PtxLine]) -> dict[str, list[PtxLine]]:
-    """Groups lines by the code at fault, without the numbers that the compiler gives to registers and labels."""
-    groups = defaultdict(list)
-    for line in lines:
-        groups[re.sub(_NUMBERED, r"\1", line.unfinished or line.text)].append(line)
-    return groups
+def _by_fault(result: Result) -> _Faults:
+    """Groups the lines that a compile's assembler refused. It leaves out the numbers that differ between compiles."""
+    said, faults = defaultdict[int | None, str](str), _Faults()
+    for message in messages.read(result.log):
+        said[message.ptx_line] += message.text
+    for line in Supplement.decode(result.outputs.get(SUPPLEMENT)).ptx_lines:
+        code, words = (re.sub(_NUMBERED, r"\1", text) for text in (line.unfinished or line.text, said[line.number]))
+        faults.setdefault(code, {}).setdefault(words, []).append(line)
+    return faults
