@@ -64,14 +64,14 @@ def of_compile(request: Compile, log: bytes, ptx: bytes, read: Sequence[str]) ->
         return path if _spells(request, read, path) else path.removeprefix(os.path.join(request.directory, ""))
 
     def place_of(places: Sequence[Place]) -> Place | None:  # inlined code gets its innermost place in the user's files
-        spelled = [(as_spelled(path), line) for path, line in places if has_true_lines]
+        spelled = [(as_spelled(path), line) for path, line in places]
         return min(spelled, key=lambda place: is_nvidias(place[0]), default=None)
 
     def is_nvidias(file: str) -> bool:
         return file == printed.BUILTIN_HEADER or in_toolkit(file, request.toolkit_dirs)
 
     has_true_lines = LINE_FLAGS[-1] in request.flags
-    named = _named_lines(messages.read(printed.readable(log)), ptx, place_of)
+    named = _named_lines(messages.read(printed.readable(log)), ptx, place_of if has_true_lines else None)
     return Supplement(named, tuple({line: None for line in log.split(b"\n") if printed.readable(line) != from_c(line)}))
 
 
@@ -79,7 +79,7 @@ def of_link(log: str, inputs: Mapping[str, bytes]) -> Supplement:
     """Makes the supplement to a link's log. The log tells which PTX input has errors, but not which has warnings."""
     found = (re.search(r"JIT the PTX \((\w+)\)", message.text) for message in messages.read(log))
     ptx = next((inputs[match[1]] for match in found if match and match[1] in inputs), b"")
-    return Supplement(_named_lines(messages.errors(log), ptx, lambda places: None))
+    return Supplement(_named_lines(messages.errors(log), ptx))
 
 
 def with_files_renamed(result: Result, rename: Callable[[str], str]) -> Result:
@@ -99,19 +99,21 @@ def _spells(request: Compile, read: Iterable[str], path: str) -> bool:
 
 
 def _named_lines(
-    said: Iterable[messages.Message], ptx: bytes, place_of: Callable[[Sequence[Place]], Place | None]
+    said: Iterable[messages.Message], ptx: bytes, place_of: Callable[[Sequence[Place]], Place | None] | None = None
 ) -> tuple[PtxLine, ...]:
-    """Looks up the lines of PTX that these messages name. `place_of` chooses from the places that line tables give."""
+    """Looks up the lines of PTX that these messages name. They get places only if `place_of` chooses them."""
     wanted = {message.ptx_line: message.text.startswith("Parsing error") for message in said if message.ptx_line}
+    if not wanted:
+        return ()
     files = {number.decode(): from_c(codecs.escape_decode(path)[0]) for number, path in re.findall(_FILE, ptx)}
     found = {}
-    for number, text, origin in _statements(ptx) if wanted else ():
+    for number, text, origin in _statements(ptx):
         if number in wanted:
             # The compiler's own PTX has no syntax errors, so there the assembler has only noticed an earlier mistake.
             is_reliable = origin.is_asm or not wanted[number]
             positions = (position.split() for position in origin.positions if is_reliable)
             places = [(files[file], int(line)) for file, line, _ in positions if file in files and int(line)]
-            found[number] = PtxLine(number, text, origin.unfinished, place_of(places))
+            found[number] = PtxLine(number, text, origin.unfinished, place_of(places) if place_of else None)
     return tuple(found[number] for number in wanted if number in found)
 
 
