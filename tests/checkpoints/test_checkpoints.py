@@ -80,7 +80,7 @@ def test_each_other_method_says_why(make_pool, needs):
         (make_pool(), sweep(source=BODY), "minimal", "nothing that --minimal leaves out"),
         (make_pool(), sweep(source=BODY, options=["-G"]), "plain", "includes nothing"),
         (make_pool(accelerate=False), sweep(2), "plain", "accelerate is off"),
-        (make_pool(2, cache_key="other"), sweep(2), "plain", "with these includes"),
+        (make_pool(cache_key="other"), sweep(1), "plain", "the first job with these includes"),
         (make_pool(), sweep(2, '#include "a.h"\n', headers={"a.h": "// __DATE__"}), "plain", "depends on the clock"),
         (make_pool(), sweep(2, options=["--time=-"]), "plain", "not used with --time=-"),
     ):

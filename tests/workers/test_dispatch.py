@@ -270,7 +270,9 @@ def test_a_job_that_its_fork_declines_is_compiled_plainly(simulate):
 
 def test_jobs_that_can_all_start_at_once_get_no_checkpoint(simulate):
     pool = simulate(2)
-    assert "checkpoint" not in pool.run(pool.sweep(2), parse_seconds=1) and not pool.checkpoints
+    reasons = pool.run(pool.sweep(2), parse_seconds=1)
+    assert "checkpoint" not in reasons and not pool.checkpoints
+    assert reasons[0] == "the jobs with these includes can all start at once"
     assert pool.run(pool.sweep(3)) == ["checkpoint"] * 3 and len(pool.checkpoints) == 1
 
 
