@@ -65,8 +65,9 @@ test: $(VENV)/.has-test
 test-full:
 	$(MAKE) FULL=1 test test-versions test-conda test-lowest test-systems test-integrations test-ray
 
-# What test-versions, test-conda and test-systems would install, for CI to fetch while it does something else.
-downloads: $(VERSIONS:%=.toolkits/%/.installed) $(CONDA_PYTHONS:%=.venv-conda-%/.has-test) $(SYSTEMS)
+# What the slower targets would install, for CI to fetch while it does something else.
+downloads: $(VERSIONS:%=.toolkits/%/.installed) $(CONDA_PYTHONS:%=.venv-conda-%/.has-test) $(SYSTEMS) \
+	.toolkits/cutlass/.installed
 
 test-versions: $(VERSIONS:%=test-version-%)
 
@@ -96,7 +97,7 @@ test-systems: $(VENV)/.has-test $(SYSTEMS)
 test-aarch64: | $(UV)
 	tests/systems/on-aarch64 $(UV) $(USUAL) $(or $(ARGS),$(AARCH64_TESTS))
 
-test-integrations: $(VENV)/.has-integrations
+test-integrations: $(VENV)/.has-integrations .toolkits/13.0.88/.installed .toolkits/cutlass/.installed
 	$(BIN)/pytest tests/integrations $(USUAL) $(ARGS)
 
 test-ray: $(VENV)/.has-ray

@@ -65,6 +65,15 @@ def test_one_without_its_lto_ir_misses(make_pool, aged):
     assert pool.compile(tiny(0)).ltoir
 
 
+def test_one_that_was_free_to_move_though_it_prints_its_path_misses(make_pool, aged):
+    inc = write_files("inc", {"check.h": '#define CHECK() printf("%s", __FILE__);'})
+    pool, job = make_pool(), Job(f"#include <check.h>{STORE}", include_dirs=[inc])
+    pool.compile(job)
+    entry = aged(lambda entry: entry._replace(pins=[None] * len(entry.pins)))
+    assert fault_in(entry, pool._resolver.resolve(job)) is None  # so a pack serves on
+    assert [pool.compile(job).cached for _ in range(2)] == [False, True]
+
+
 def test_a_link_misses(make_pool, aged):
     pool = make_pool()
     pool.link([part := pool.compile(tiny(0))])

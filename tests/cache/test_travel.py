@@ -1,10 +1,14 @@
 """A cache serves in another place exactly what a compile there would give."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from direct import locate
 from nvrtcpool import Job
+from packing import write_files
 from support import outputs
 
 STORE = 'extern "C" __global__ void k(int *o) { *o = VALUE; %s }\n'
@@ -69,27 +73,60 @@ def test_a_recorded_path_never_serves_in_another_place(make_pool, plain, checkou
 STD = "#define STD(name) <cuda/std/name>\n#include STD(version)\n"
 CHECK = '#define CHECK(x) do { if (!(x)) printf("at %s:%d: %s", __FILE__, __LINE__, #x); } while (0)\n'
 CHECKED = "__device__ inline void checked(int *o) { CHECK(o[2]); }\n"
-FOR_AN_EDITOR = "#ifdef EDITOR\n__device__ void fake(const char* format, ...) {}\n#define printf fake\n#endif\n"
-TRACE = "#if 0\n#define TRACE(x) { std::cout << __FILE__ << x; }\n#else\n#define TRACE(x)\n#endif\n"
 MEASURE = "template <class F, int N> __device__ void %s(F, const char (&)[N], int, const char *) { length = N; }\n"
 LENGTH = "__device__ int length;\n"
 TEXT = "#define TEXT_(...) #__VA_ARGS__\n#define TEXT(x) TEXT_(x)\n"
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"header": STD},
-        {"header": CHECK + CHECKED},
-        {"header": FOR_AN_EDITOR + CHECK + CHECKED, "body": "CHECK(true);"},
-        {"header": f"{TRACE}__device__ void traced() {{ TRACE(1); }}"},
-    ],
-    ids=["a computed include", "a check", "a check, and a printf for editors", "a stream"],
-)
-def test_headers_that_only_print_their_path_travel(make_pool, plain, checkout, fields):
-    cached, (one, another) = make_pool(), (checkout(name, **fields) for name in ("one", "another"))
+def test_a_computed_include_that_is_relative_travels(make_pool, plain, checkout):
+    cached, (one, another) = make_pool(), (checkout(name, header=STD) for name in ("one", "another"))
     cached.compile(one)
     assert (hit := cached.compile(another)).cached and outputs(hit) == outputs(plain.compile(another))
+
+
+def test_any_mention_of_a_path_in_the_users_code_pins_it(make_pool, checkout):
+    pool, (one, another) = make_pool(), (checkout(name, header=CHECK) for name in ("one", "another"))
+    assert [pool.compile(job).cached for job in (one, another, one)] == [False, False, True]
+
+
+@pytest.fixture
+def own_cccl(tmp_path, needs):
+    """Gives jobs with a copy of libcu++ that a library has brought. Each call moves the copy to a longer path."""
+    needs(12, 4)
+    cccl = next(folder for folder in map(Path, locate()[1]) if (folder / "cuda/std").is_dir())
+    for part in ("cuda", "nv"):
+        shutil.copytree(cccl / part, tmp_path / "lib" / part)
+
+    def moved(text):
+        (folder,) = tmp_path.glob("lib*")
+        return Job(f"#include <cuda/std/cassert>\n{text}", include_dirs=[folder.rename(f"{folder}-moved")])
+
+    return moved
+
+
+@pytest.mark.release_full
+def test_a_librarys_own_libcudacxx_travels(make_pool, plain, own_cccl):
+    pool, source = make_pool(), "#include <cuda/std/limits>\n#define VALUE 1\n" + STORE % ""
+    pool.compile(own_cccl(source))
+    assert (hit := pool.compile(job := own_cccl(source))).cached and outputs(hit) == outputs(plain.compile(job))
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("cuda/mine.h", "enum { VALUE = sizeof __FILE__ };"),
+        ("mine.h", "// Copyright NVIDIA\nenum { VALUE = sizeof __FILE__ };"),
+        ("mine/cuda/mine.h", "// Copyright NVIDIA\nenum { VALUE = sizeof __FILE__ };"),
+        ("cuda/../mine.h", "// Copyright NVIDIA\nenum { VALUE = sizeof __FILE__ };"),
+        ("cuda/mine.h", "// Copyright NVIDIA\n__device__ int f(int *o) { assert(*o); return 1; }\n#define VALUE f(o)"),
+    ],
+    ids=["no notice", "no library", "a folder of the same name", "out of the library", "a path in the outputs"],
+)
+def test_a_header_that_only_resembles_nvidias_stays_pinned(make_pool, plain, own_cccl, tmp_path, path, text):
+    write_files(tmp_path / "lib", {path: text})
+    pool, source = make_pool(), f"#include <{path}>\n" + STORE % ""
+    first = pool.compile(own_cccl(source))
+    assert outputs(pool.compile(job := own_cccl(source))) == outputs(plain.compile(job)) != outputs(first)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ folders. The key holds only how they lie within each other, and an entry's paths
 to each root whose path could have got into its result.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -72,10 +72,10 @@ def grouped(dependencies: Iterable[wire.Dependency], folders: Folders) -> Groupe
 
 def pins(job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Result, text_of: TextOf | None) -> Pins:
     """For each root, its path if the result may depend on that path, or None if the entry can serve elsewhere."""
-    known = _roots_known_to(job, folders, groups, result, text_of)
-    others = [root for root in folders.roots if root not in known]
-    shown = paths_in(result, others) if others else []
-    return tuple(root if root in known or root in shown else None for root in folders.roots)
+    if not folders.roots or code_may_know_paths(job, groups, result.fallback, text_of):
+        return folders.roots
+    shown = paths_in(result, folders.roots)
+    return tuple(root if root in shown else None for root in folders.roots)
 
 
 def hidden_from_code(job: ResolvedJob, result: wire.Result) -> Callable[[str], bool]:
@@ -84,8 +84,8 @@ def hidden_from_code(job: ResolvedJob, result: wire.Result) -> Callable[[str], b
     The outputs may still hold the path.
     """
     folders = folders_of(job)
-    known = _roots_known_to(job, folders, grouped(result.dependencies or (), folders), result, None)
-    return lambda path: (found := _locate(path, folders.roots)) is not None and folders.roots[found[0]] not in known
+    is_known = code_may_know_paths(job, grouped(result.dependencies or (), folders), result.fallback)
+    return lambda path: not is_known and _locate(path, folders.roots) is not None
 
 
 def paths_in(result: wire.Result, paths: Iterable[str]) -> list[str]:
@@ -94,36 +94,31 @@ def paths_in(result: wire.Result, paths: Iterable[str]) -> list[str]:
     return [path for path in paths if any(form in made for form in _spellings(path))]
 
 
-def _roots_known_to(
-    job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Result, text_of: TextOf | None
-) -> Collection[str]:
-    """The roots whose paths the user's code could compute with.
+def code_may_know_paths(
+    job: ResolvedJob, groups: Grouped, fallback: tuple[str, ...] | None, text_of: TextOf | None = None
+) -> bool:
+    """Whether the user's code could compute with the paths of the job's roots, in a compile with these dependencies.
 
-    Toolkit headers only copy `__FILE__` into the output, where `pins` finds it.
+    NVIDIA's headers only copy `__FILE__` into the output, where `pins` finds it.
     """
     if isinstance(request := job.request, wire.Link) or job.settings.records_paths:
-        return folders.roots
+        return True
     if any(path.startswith("/") for path, _, _ in groups[-1]):  # an absolute include, or a folder spelled otherwise
-        return folders.roots
+        return True
+    folders = folders_of(job)
     of_toolkit, of_user = folders.roots[: folders.toolkit_roots], folders.roots[folders.toolkit_roots :]
-    # A path from a user's root into the toolkit holds only while the toolkit lies within that root.
-    inner = (found[1].lstrip("/") for root in of_toolkit if (found := _locate(root, of_user)))
-    paths = tuple(map(to_c, (*folders.roots, *inner)))
     own = zip((*of_user, request.directory), groups[folders.toolkit_roots :], strict=True)
-    headers = read_headers(
-        tuple(
-            (root, *dependency[:2]) for root, group in own for dependency in group if files.is_contents(dependency[1])
-        ),
-        text_of,
-    )
+    read = ((f"{root}/{path}", digest) for root, group in own for path, digest, _ in group if files.is_contents(digest))
+    headers = read_headers(tuple(read), text_of)
 
-    flags = parse((*request.flags, *(result.fallback or ())))
+    flags = parse((*request.flags, *(fallback or ())))
     words = [*request.name_expressions, *(flag.value for flag in flags if flag.name != "include-path")]
     given = spliced(b"\n".join([request.source, *request.headers.values(), *map(to_c, words)]))
     if headers is None or headers.can_expose_paths(given, (to_c(flag.macro) for flag in flags if flag.macro)):
-        return folders.roots
-    spelled_out = any(path in given or path in headers.paths for path in paths)
-    return folders.roots if spelled_out else headers.roots
+        return True
+    # A path from a user's root into the toolkit holds only while the toolkit lies within that root.
+    inner = (found[1].lstrip("/") for root in of_toolkit if (found := _locate(root, of_user)))
+    return any(path in given or path in headers.paths for path in map(to_c, (*folders.roots, *inner)))
 
 
 def _spellings(root: str) -> tuple[bytes, ...]:

@@ -13,7 +13,7 @@ from nvrtcpool_worker.common.paths import in_toolkit
 
 from .._resolve.resolver import ResolvedJob
 from .entries import Entry
-from .roots import folders_of
+from .roots import code_may_know_paths, folders_of
 
 
 def fault_in(entry: Entry, job: ResolvedJob) -> str | None:
@@ -41,6 +41,8 @@ def doubt_about(entry: Entry, job: ResolvedJob) -> str | None:
         return "did not key it by the environment"
     if entry.method == "checkpoint":
         return "left warnings out of a fork's log"
+    if not all(entry.pins) and code_may_know_paths(job, entry.dependencies, entry.fallback):
+        return "let code move that mentions __FILE__"
     own = entry.own_headers(job)
     if len({digest for _, digest, _ in own}) < len(own) and not all(signature for _, _, signature in own):
         return "did not tell a link from a copy"
