@@ -15,7 +15,7 @@ from support import ARCH, HERE
 
 pytest_plugins = ["servers"]
 
-for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE", "LOG", "SERVER"):
+for setting in ("OPTIMIZATION", "SANITIZE", "LINEINFO", "CACHE_SIZE", "LOG", "SERVER", "PACKS", "PACK_MATCH", "RECORD"):
     os.environ.pop(f"NVRTCPOOL_{setting}", None)
 for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"):
     os.environ.pop(name, None)

@@ -21,6 +21,7 @@ from ._system import per_process
 if TYPE_CHECKING:
     from ._cuda.cubin import Kernel
     from ._model.diagnostics import Diagnostic
+    from ._model.link import Link
     from ._model.options import Options
     from ._model.target import Target
     from ._server.client import connect
@@ -37,6 +38,7 @@ __all__ = [
     "Error",
     "Job",
     "Kernel",
+    "Link",
     "NvrtcUnavailable",
     "Options",
     "Outcome",
@@ -53,6 +55,7 @@ __all__ = [
 _LAZY = {
     "connect": "._server.client",
     "Diagnostic": "._model.diagnostics",
+    "Link": "._model.link",
     "Options": "._model.options",
     "Kernel": "._cuda.cubin",
     **dict.fromkeys(("Target", "Occupancy", "TensorCore"), "._model.target"),

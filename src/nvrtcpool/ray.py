@@ -14,6 +14,7 @@ from ._base.errors import WorkerStartError
 from ._model.job import AnyOptions, StrPath
 from ._pool.base import BasePool
 from ._pool.config import FallbackOptions, PoolConfig
+from ._pool.features import PackMatch
 from ._ray.cluster import Cluster
 
 __all__ = ["RayPool"]
@@ -46,10 +47,12 @@ class RayPool(BasePool):
         std_headers: bool = False,
         fallbacks: FallbackOptions = (),
         packs: Sequence[StrPath] = (),
+        pack_match: PackMatch = "exact",
     ) -> None:
         config = PoolConfig(
             *(workers, arch, options, include_dirs, headers, timeout, memory_limit),
             *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks, packs),
+            pack_match=pack_match,
         )
         config.require_nvrtc("a RayPool cannot be made")
         super().__init__(config, partial(Cluster, config))

@@ -72,8 +72,16 @@ class Entry(NamedTuple):
         return [item for item in self.files_from(job, folders_of(job).toolkit_roots) if files.is_contents(item[1])]
 
 
-# Why an entry of an earlier revision must not serve the job, or None.
-Suspicion = Callable[[Entry, ResolvedJob], str | None]
+Objection = Callable[[Entry, ResolvedJob], wire.Reason | None]
+
+
+class Rules(NamedTuple):
+    """What a store asks of an entry, beside the job's key."""
+
+    origin: wire.Origin
+    objection: Objection  # why its files or paths do not suit the job, or None
+    suspicion: Callable[[Entry, ResolvedJob], str | None]  # what fault of an earlier revision it has, or None
+    outdated: WhyMissed  # the wording for that fault
 
 
 def keys_to_try(key: str, job: ResolvedJob) -> tuple[str, ...]:
@@ -84,22 +92,35 @@ def keys_to_try(key: str, job: ResolvedJob) -> tuple[str, ...]:
 
 
 def first_to_serve(
-    entries: Iterable[Entry], key: str, job: ResolvedJob, suspicion: Suspicion, outdated: WhyMissed
+    entries: Iterable[Entry], key: str, job: ResolvedJob, rules: Rules
 ) -> wire.Result | wire.Reason | None:
     """Returns the result of the first entry that serves the job, or else what is wrong with the first entry.
 
-    Without entries it returns None. An entry of an earlier revision must also pass `suspicion`, whose answer is worded
-    as `outdated`.
+    Without entries it returns None.
     """
     reason = None
     for entry in entries:
-        objection = _objection(entry, job)
-        if objection is None and entry.revision < REVISION and (fault := suspicion(entry, job)):
-            objection = outdated(fault)
+        if entry.method != "plain" and isinstance(job.request, wire.Compile) and not job.request.accelerate:
+            objection: wire.Reason | None = WhyMissed.ACCELERATED(entry.method)
+        else:
+            objection = rules.objection(entry, job)
+        if objection is None and entry.revision < REVISION and (fault := rules.suspicion(entry, job)):
+            objection = rules.outdated(fault)
         if objection is None:
-            return _result(entry, key, job)
+            return _result(entry, key, job, rules.origin)
         reason = reason or objection
     return reason
+
+
+def why_not_exact(entry: Entry, job: ResolvedJob) -> wire.Reason | None:
+    """Why a compile here might give another result than the entry's: a path has moved, or a file has changed."""
+    folders = folders_of(job)
+    given = 0 if job.toolkit.library else folders.toolkit_roots  # without an NVRTC, a pack's toolkit is taken as given
+    for pin, root in zip(entry.pins[given:], folders.roots[given:], strict=True):
+        if pin not in (None, root):
+            return WhyMissed.MOVED(pin, root)
+    path = files.first_change(entry.files_from(job, given), job.directory) if entry.has_files else None
+    return WhyMissed.FILE_CHANGED(path) if path else None
 
 
 def is_worth_keeping(result: wire.Result) -> bool:
@@ -130,23 +151,10 @@ def _first_flag(job: ResolvedJob, test: Callable[[Facts], bool]) -> str:
     return next((" ".join(flag.words) for flag in parse(job.settings.flags) if test(flag.facts)), "(unknown)")
 
 
-def _result(entry: Entry, key: str, job: ResolvedJob) -> wire.Result:
+def _result(entry: Entry, key: str, job: ResolvedJob, origin: wire.Origin) -> wire.Result:
     """Turns an entry into the result of a hit."""
     read = tuple(path for path, _, _ in entry.own_headers(job)) if entry.has_files else ()
-    dependencies = tuple(entry.files_from(job)) if job.for_pack else None
+    dependencies = tuple(entry.files_from(job)) if job.for_pack or job.recorded else None
     status = wire.FAILED if entry.key != key and entry.key == failure_key(key) else None
     made = entry.log, entry.outputs, entry.lowered_names, entry.seconds, dependencies, entry.method, entry.explanation
-    return wire.Result(status, *made, read=read, read_all=entry.read_all, cached=True, fallback=entry.fallback)
-
-
-def _objection(entry: Entry, job: ResolvedJob) -> wire.Reason | None:
-    """Why the entry does not serve the job, if it does not."""
-    if entry.method != "plain" and isinstance(job.request, wire.Compile) and not job.request.accelerate:
-        return WhyMissed.ACCELERATED(entry.method)
-    folders = folders_of(job)
-    given = 0 if job.toolkit.library else folders.toolkit_roots  # without an NVRTC, a pack's toolkit is taken as given
-    for pin, root in zip(entry.pins[given:], folders.roots[given:], strict=True):
-        if pin not in (None, root):
-            return WhyMissed.MOVED(pin, root)
-    path = files.first_change(entry.files_from(job, given), job.directory) if entry.has_files else None
-    return WhyMissed.FILE_CHANGED(path) if path else None
+    return wire.Result(status, *made, read=read, read_all=entry.read_all, origin=origin, fallback=entry.fallback)

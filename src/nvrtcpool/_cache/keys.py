@@ -18,7 +18,7 @@ RESULTS_VERSION = 2
 
 DEFAULT_NAME = "cuda"
 
-Digests = tuple[bytes, ...]  # of an NVRTC's files, and of any variables that change its outputs
+Digests = tuple[bytes, ...]  # of a library's files, and of any variables that change its outputs
 
 
 class Keys:
@@ -45,25 +45,27 @@ class Keys:
             self._digests[nvrtc] = digests
         return self._digests[nvrtc]
 
-    def of(self, job: ResolvedJob, nvrtc: Digests = (), name: str | None = None) -> str:
-        """Computes the job's key. `nvrtc` and `name` replace the digests of its own NVRTC, and our `cache_key`."""
+    def digests_for(self, job: ResolvedJob) -> Digests:
+        """Identifies the library that would do the job: its NVRTC, or for a link its nvJitLink."""
+        if isinstance(job.request, wire.Compile):
+            return self.digests(job.toolkit.nvrtc)
+        try:
+            return (*digests_of([job.request.library], self.cache), *digest_of_settings(job.toolkit.nvrtc))
+        except OSError:  # then the link will fail, and say why
+            return ()
+
+    def of(self, job: ResolvedJob, library: Digests = (), name: str | None = None) -> str:
+        """Computes the job's key. `library` and `name` replace the digests of its own library, and our `cache_key`."""
         import hashlib
 
-        request, nvrtc = job.request, nvrtc or self.digests(job.toolkit.nvrtc)
-        digest = hashlib.sha256(wire.pack((self.name if name is None else name, nvrtc, RESULTS_VERSION)))
+        request, library = job.request, library or self.digests_for(job)
+        digest = hashlib.sha256(wire.pack((self.name if name is None else name, library, RESULTS_VERSION)))
         if isinstance(request, wire.Link):
-            digest.update(wire.pack(("link", self._linker(request.library), request.flags, request.inputs)))
+            digest.update(wire.pack(("link", request.flags, request.inputs)))
         else:
             for part in Inputs.of(job).for_key():
                 digest.update(part)
         return digest.hexdigest()
-
-    def _linker(self, library: str) -> list[bytes] | None:
-        """The digest of an nvJitLink, or None if it cannot be read."""
-        try:
-            return digests_of([library], self.cache)
-        except OSError:  # then the link will fail, and say why
-            return None
 
 
 def key_parts(job: ResolvedJob, name: str) -> dict[str, object]:

@@ -20,7 +20,7 @@ def fault_in(entry: Entry, job: ResolvedJob) -> str | None:
     """Names a fault of an earlier release that the entry shows, or returns None. Packs use this test."""
     if isinstance(request := job.request, wire.Link):
         return "kept links that had failed"
-    if job.for_pack:
+    if job.for_pack or job.recorded:
         return "did not tell the files that a compile read from those that it only found"
     if entry.explanation == "it reused a precompiled header":
         return "reused a precompiled header"

@@ -17,13 +17,14 @@ from .._base.files import cache_folder
 from .._base.numbers import parse_size
 from .._base.paths import absolute
 from .._resolve.resolver import ResolvedJob
-from .entries import Entry, first_to_serve, keys_to_try, why_no_entry
+from .entries import Entry, Rules, first_to_serve, keys_to_try, why_no_entry, why_not_exact
 from .folder import CacheFolder
 from .keys import Keys
 from .spoiled import doubt_about
 
 _DEFAULT_SIZE = 4 << 30
 _MAX_EARLIER = 32
+_RULES = Rules("cache", why_not_exact, doubt_about, WhyMissed.OUTDATED)
 
 
 class Absence(NamedTuple):
@@ -68,9 +69,7 @@ class Table:
 
     def _find(self, keys: tuple[str, ...], job: ResolvedJob) -> wire.Result | wire.Reason:
         entries = chain.from_iterable(map(self._entries, keys))
-        return first_to_serve(entries, keys[0], job, doubt_about, WhyMissed.OUTDATED) or why_no_entry(
-            job, WhyMissed.NO_ENTRY
-        )
+        return first_to_serve(entries, keys[0], job, _RULES) or why_no_entry(job, WhyMissed.NO_ENTRY)
 
     def _entries(self, key: str) -> Iterator[Entry]:
         """Yields the entries of one key, the newest first."""

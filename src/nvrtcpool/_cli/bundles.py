@@ -36,6 +36,7 @@ def _add_bundle_arguments(parser: Parser) -> None:
 
 def _load(given: Namespace) -> tuple[Bundle, dict[str, Any]]:
     """Loads the bundle. Returns it with the arguments of a pool that compiles its job afresh."""
+    shared.without_packs_of_environment()
     saved = Bundle.load(given.bundle)
     saved = saved if given.timeout is None else dataclasses.replace(saved, timeout=given.timeout)
     return saved, shared.pool_arguments(given) | {"timeout": saved.timeout, "cache": False}

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from .._base.numbers import format_size, parse_size
 from .._cache import open_folder
 from .parser import Parser
-from .terminal import say
+from .terminal import say, say_json
 
 
 def info(parser: Parser, words: Sequence[str]) -> int:
     """Prints the cache's folder, its number of entries and its size."""
-    parser.read(words)
+    parser.switch("--json", "Print one JSON object.")
+    given = parser.read(words)
     folder = open_folder()
     usage = folder.usage()
+    if given.json:
+        say_json({"folder": str(folder.path), "entries": usage.entries, "size": usage.size, "limit": folder.limit})
+        return 0
     say(f"folder:  {folder.path}\nentries: {usage.entries:,}")
     say(f"size:    {format_size(usage.size)} of {format_size(folder.limit)}")
     return 0

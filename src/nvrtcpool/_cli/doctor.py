@@ -17,6 +17,7 @@ def doctor(parser: Parser, words: Sequence[str]) -> int:
     shared.add_options(parser, "nvrtc")
     given = parser.read(words)
     os.environ.pop(LOG_VARIABLE, None)  # its deliberate crash is none of the user's jobs
+    shared.without_packs_of_environment()
     exam = Examination()
     exam.run(given.nvrtc)
     if given.json:

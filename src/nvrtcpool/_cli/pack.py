@@ -1,14 +1,11 @@
 """`nvrtcpool pack`."""
 
-import os
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import ConfigError, Job, Options
-from .._base.numbers import format_size
-from .._cuda.symbols import plain_name
 from .._pack.building import Built, Failure, build
 from .._pack.contents import is_pack
 from .._pack.format import Pack
@@ -17,10 +14,9 @@ from .._pack.rebuild import doubts
 from .._pack.tasks import Task, checked_archs, tasks_for
 from .._resolve import overrides
 from . import shared
+from .pack_list import list_packs
 from .parser import Parser
-from .terminal import JOB_FAILED, complain, count_of, duration, progress, say, show_table
-
-_COLUMNS = "job", "kernel", "arch", "headers", "size", "time", "only at"
+from .terminal import JOB_FAILED, complain, count_of, progress, say
 
 
 def _read(parser: Parser, words: Sequence[str]) -> Namespace:
@@ -29,6 +25,7 @@ def _read(parser: Parser, words: Sequence[str]) -> Namespace:
     parser.option("--arch", "A[,A]", "Default: each job's own, and for a source the first GPU's.", repeated=True)
     parser.option("-o", "FILE", "The pack to write.", type=Path, dest="output")
     parser.switch("--list", "Show what the packs hold, and compile nothing.")
+    parser.switch("--json", "With --list, print one JSON object.")
     shared.add_options(parser, *shared.SOURCE, *shared.POOL, "log", "ray")
     return parser.read(words)
 
@@ -39,11 +36,12 @@ def pack(parser: Parser, words: Sequence[str]) -> int:
     inputs, output, arch, only_list = given.inputs, given.output, given.arch, given.list
     if only_list == (output is not None) or (only_list and arch):
         raise ConfigError("give either -o FILE, to build a pack, or --list alone")
+    if given.json and not only_list:
+        raise ConfigError("--json goes with --list")
     sources = [] if only_list else [path for path in inputs if not is_pack(path)]
     packs = {path: Pack(str(path)).jobs() for path in inputs if path not in sources}
     if output is None:
-        for path, jobs in packs.items():
-            _list(path, jobs)
+        list_packs(packs, as_json=given.json)
         return 0
     places = shared.places_of(given)
     places.reads("a source", *sources)
@@ -85,12 +83,13 @@ def _jobs_of(sources: list[Path], given: Namespace) -> list[Job]:
 
 def _warn_of_misses(packs: dict[Path, list[PackedJob]], built: Built, tasks: list[Task]) -> None:
     """Says why the new pack may not serve the program for which the old packs were made."""
-    built_with = {item.compiler.name for item in built.items}
+    built_with = {item.job.made_with for item in built.items}
     for path, jobs in packs.items():
-        if built_with and (others := {job.nvrtc for job in jobs} - built_with):
+        if built_with and (others := {job.made_with for job in jobs} - built_with):
             complain(
-                f"{path} was made with NVRTC {', '.join(sorted(others))}. The new pack serves only programs that load "
-                f"NVRTC {min(built_with)}: to build for another library, give --nvrtc"
+                f"{path} was made with {', '.join(sorted(others))}. The new pack serves only programs that load "
+                f"{' and '.join(sorted(built_with))}, unless they match it as 'compatible': to build for another "
+                "library, give --nvrtc"
             )
         trees = {(job.tree, job.request.directory) for job in jobs}
         if edited := sorted({file for tree, directory in trees for file in tree.edited(directory)}):
@@ -103,7 +102,7 @@ def _warn_of_misses(packs: dict[Path, list[PackedJob]], built: Built, tasks: lis
         complain(f"{names} changed the jobs' flags for good, so the new pack serves only programs with that setting")
     tasks_by_doubt: dict[str, list[Task]] = defaultdict(list)
     for task in tasks:
-        for reason in () if isinstance(task.origin, Job) else doubts(task.origin, task.arch):
+        for reason in doubts(task.origin, task.arch) if isinstance(task.origin, PackedJob) else ():
             tasks_by_doubt[reason].append(task)
     for reason, some in tasks_by_doubt.items():
         archs = ", ".join(sorted({str(task.arch) for task in some}))
@@ -111,24 +110,3 @@ def _warn_of_misses(packs: dict[Path, list[PackedJob]], built: Built, tasks: lis
             f"{count_of(len(some), 'job')} for {archs}, such as {some[0].name}, may be of no use: {reason}. "
             "If so, they cannot hit: record the program on such a GPU"
         )
-
-
-def _list(path: Path, jobs: list[PackedJob]) -> None:
-    """Prints a pack's size, the NVRTC that made it, and a table of its jobs."""
-    made_with = ", ".join(sorted({job.nvrtc for job in jobs}))
-    size = format_size(os.path.getsize(path))
-    say(f"{path}: {count_of(len(jobs), 'job')}, {size}" + (f", made with NVRTC {made_with}" if jobs else ""))
-    rows = (
-        (
-            os.path.basename(job.request.name),
-            "(does not compile)" if job.fails else plain_name(job.kernel) or None,
-            job.arch,
-            len(job.tree.files) + len(job.request.headers),
-            format_size(job.size),
-            duration(job.seconds) if job.seconds else None,
-            ", ".join(job.pinned) or None,
-        )
-        for job in jobs
-    )
-    if jobs:
-        show_table(_COLUMNS, sorted(rows, key=lambda row: tuple(map(str, row[:3]))))

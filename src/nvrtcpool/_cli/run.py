@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from .. import ConfigError
+from .._base.paths import absolute
 from .._pool.config import PoolConfig
+from .._pool.features import MATCH_VARIABLE, PACKS_VARIABLE
 from .._run.command import CannotRun, exit_as
 from .._run.run import Finished, with_own_server, with_server
 from . import shared
@@ -28,7 +30,7 @@ def _read(parser: Parser, words: Sequence[str]) -> Namespace:
     parser.operand("command", "COMMAND", "A program, and its arguments.", type=str, nargs="+")
     parser.switch("-v --verbose", "End with the counts, as on a terminal.")
     parser.option("--record", "FILE", "Write the jobs, with their sources, to this pack.")
-    shared.add_options(parser, "packs", "server", "log", *shared.POOL)
+    shared.add_options(parser, "packs", "pack_match", "server", "log", *shared.POOL)
     return parser.read(words, options_first=True)
 
 
@@ -39,7 +41,7 @@ def run(parser: Parser, words: Sequence[str]) -> NoReturn:
         given.timeout = None
     if given.server and given.record is not None:
         raise ConfigError("--record needs a server of its own, which has no other program's jobs: leave out --server")
-    if given.server and (given.packs or shared.pool_options_in(given)):
+    if given.server and (given.packs or given.pack_match or shared.pool_options_in(given)):
         raise ConfigError("with --server, the pool's options are the server's: give them to `nvrtcpool serve`")
     if given.record and os.path.realpath(given.record) in map(os.path.realpath, given.packs):
         raise ConfigError(
@@ -53,7 +55,7 @@ def run(parser: Parser, words: Sequence[str]) -> NoReturn:
     recorder = _open_recorder(given.record, config) if config and given.record is not None else None
     try:
         if config:
-            finished = with_own_server(given.command, config, recorder, counted=counted)
+            finished = with_own_server(given.command, config, recorder, _for_pools(given), counted=counted)
         else:
             finished = with_server(given.command, given.server, counted=counted)
     except CannotRun as error:
@@ -62,9 +64,19 @@ def run(parser: Parser, words: Sequence[str]) -> NoReturn:
         complain(f"cannot run {error.filename or repr('')}: {error.strerror}")
         sys.exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE)
     if counted:
-        complain(_summary(finished))
+        complain(_summary(finished, has_packs=bool(given.packs)))
     is_recorded = not recorder or _finish_recording(recorder, quietly=not counted)
     exit_as(finished.status or (0 if is_recorded else BROKEN))
+
+
+def _for_pools(given: Namespace) -> dict[str, str]:
+    """The variables that bring --pack and --pack-match to the pools that the command makes for itself."""
+    paths = [str(absolute(path)) for path in given.packs]
+    for path in [path for path in paths if os.pathsep in path]:
+        complain(f"{path} cannot reach a Pool in the program, since {PACKS_VARIABLE} has {os.pathsep} between paths")
+        paths.remove(path)
+    listed = os.pathsep.join(filter(None, [*paths, os.environ.get(PACKS_VARIABLE)]))
+    return {PACKS_VARIABLE: listed, MATCH_VARIABLE: given.pack_match or ""}
 
 
 def _open_recorder(path: str, config: PoolConfig) -> "Recorder":
@@ -89,10 +101,10 @@ def _finish_recording(recorder: "Recorder", *, quietly: bool) -> bool:
     return True
 
 
-def _summary(finished: Finished) -> str:
+def _summary(finished: Finished, *, has_packs: bool) -> str:
     """The counts that `run` ends with. If no compile reached the server, the line suggests why."""
     counts = finished.counts
-    line = counts_text(vars(counts))
+    line = counts_text(vars(counts), has_packs=has_packs)
     if not finished.loaded_nvrtc:
         causes = "links NVRTC statically, as NVIDIA Warp does, uses a compiler other than NVRTC, or drops LD_PRELOAD"
         return f"{line}. No process loaded libnvrtc: perhaps the program {causes}"

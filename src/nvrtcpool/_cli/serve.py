@@ -15,7 +15,7 @@ def serve(parser: Parser, words: Sequence[str]) -> int:
     """Runs a server in this process, until a signal or --idle-exit ends it."""
     parser.option("--socket", "PATH", "Where to listen.", type=Path, required=True)
     parser.option("--idle-exit", "SECONDS", "End after this long unused.", type=number(float, 0))
-    shared.add_options(parser, *shared.POOL, "log", "packs")
+    shared.add_options(parser, *shared.POOL, "log", "packs", "pack_match")
     given = parser.read(words)
     shared.places_of(given).writes("the socket", given.socket)
     shared.configure_log(given)

@@ -13,7 +13,7 @@ from .._base.places import Places
 from .._joblog import writer
 from .._pool.base import BasePool
 from .._pool.config import PoolConfig
-from .._pool.features import LOG_VARIABLE
+from .._pool.features import LOG_VARIABLE, PACKS_VARIABLE, RECORD_VARIABLE
 from .macros import one_macro
 from .parser import Parser, number
 from .terminal import complain
@@ -58,6 +58,7 @@ OPTIONS = {
     "server": Option("--server", "PATH", "Use the server on this socket.", type=Path),
     "ray": Option("--ray", "ADDRESS", "Compile on a Ray cluster; 'local' starts a cluster."),
     "packs": Option("--pack", "FILE", "Take binaries from this pack. It may be repeated.", []),
+    "pack_match": Option("--pack-match", "RULE", "'exact', the default, or 'compatible'.", type=str.lower),
 }
 
 
@@ -127,10 +128,16 @@ def configure_log(given: Namespace) -> None:
         del os.environ[LOG_VARIABLE]
 
 
+def without_packs_of_environment() -> None:
+    """Keeps this command's pools from using or recording packs, for a command that examines NVRTC itself."""
+    for name in (PACKS_VARIABLE, RECORD_VARIABLE):
+        os.environ.pop(name, None)
+
+
 def server_config(given: Namespace) -> PoolConfig:
     """The configuration of the pool behind `serve` or `run`."""
     arguments: dict[str, Any] = pool_arguments(given) | {"std_headers": given.std_headers, "packs": tuple(given.packs)}
-    return PoolConfig(**arguments, clients_bring_nvrtc=True)
+    return PoolConfig(**arguments, pack_match=given.pack_match or "exact", clients_bring_nvrtc=True)
 
 
 def open_pool(given: Namespace, *, has_fallbacks: bool = True) -> BasePool:

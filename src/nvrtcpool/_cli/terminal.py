@@ -102,10 +102,15 @@ def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def counts_text(stats: Mapping[str, Any]) -> str:
+def counts_text(stats: Mapping[str, Any], *, has_packs: bool = False) -> str:
     """A pool's counts of compiles, hits, crashes and timeouts, in one line."""
     form = "{compiled:,} compiled, {cache_hits:,} from the cache, {crashes:,} crashed, {timeouts:,} timed out"
-    return form.format_map(stats)
+    return form.format_map(stats) + from_packs(stats["pack_hits"], has_packs=has_packs)
+
+
+def from_packs(pack_hits: int, *, has_packs: bool = False) -> str:
+    """The end of a line of counts, if packs served any job or were meant to."""
+    return f"; {pack_hits:,} of the hits came from packs" if pack_hits or has_packs else ""
 
 
 def tally(counts: Counter[str]) -> str:

@@ -1,6 +1,7 @@
 """Asks the driver about the GPUs, from a short-lived process: once CUDA starts in the host, the host cannot fork."""
 
 import os
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from .._system.machine import worker_python
 
 # Through ctypes, because NVIDIA's bindings refuse a driver of an older major version than their own.
 _PROBE = """
-import json
+import json, sys
 from ctypes import CDLL, byref, c_int, create_string_buffer
 def query(function, *arguments):
     value = c_int()
@@ -21,6 +22,8 @@ found = {"version": 0, "gpus": [], "problem": "the driver sees no GPU"}
 try:
     cuda = CDLL("libcuda.so.1")
     found["version"] = query(cuda.cuDriverGetVersion)
+    if sys.argv[1:] == ["version"]:
+        raise OSError("only the version was asked for")
     if status := cuda.cuInit(0):
         raise OSError(f"cuInit returned {status}")
     for index in range(query(cuda.cuDeviceGetCount)):
@@ -56,6 +59,14 @@ def driver() -> Driver:
     return _probe(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
 
 
+@cache
+def driver_version() -> tuple[int, int] | None:
+    """The release of CUDA that the driver supports, or None if that is not known. It spares the start of CUDA."""
+    with suppress(WorkerStartError):
+        return _probe(None, None, "version").version
+    return None
+
+
 def gpu(index: int) -> Gpu:
     """The visible GPU with this index. Raises ConfigError if there is none."""
     found = driver()
@@ -70,12 +81,12 @@ def gpu(index: int) -> Gpu:
 
 
 @cache
-def _probe(_visible: str | None, _order: str | None) -> Driver:
-    """Runs `_PROBE` in a child process. The arguments are only the key under which the answer is cached."""
+def _probe(_visible: str | None, _order: str | None, *arguments: str) -> Driver:
+    """Runs `_PROBE` in a child process. The first two arguments are only the key under which the answer is cached."""
     with per_process.importing:
         import json
         import subprocess
-    command = [worker_python(), "-I", "-S", "-c", _PROBE]
+    command = [worker_python(), "-I", "-S", "-c", _PROBE, *arguments]
     try:
         with per_process.lock:  # a child forked now would hold the pipe open, and we would wait for it
             helper = subprocess.Popen(

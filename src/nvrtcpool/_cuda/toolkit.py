@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nvrtcpool_worker.common.environment import OF_THE_OUTPUT, Variables, variables_in
 from nvrtcpool_worker.common.paths import identity, library_files
 
-from .._base.errors import NvrtcUnavailable, ToolUnavailable
+from .._base.errors import NvrtcUnavailable
 from .._base.paths import absolute
 from .._system import libraries
 from .._system.machine import lacks_descriptors
@@ -73,24 +73,21 @@ class Toolkit(NamedTuple):
         )
 
     def linker(self) -> str:
-        """Finds nvJitLink, preferably this NVRTC's own, since an older nvJitLink cannot read NVRTC's LTO IR."""
+        """Finds nvJitLink, preferably this NVRTC's own, which can read its LTO IR. Returns "" if there is none."""
         beside = Path(self.library).parent
-        folders = [beside, beside.parent.parent / "nvjitlink/lib", *(folder for folder, _ in _library_folders())]
-        for folder in folders:
-            if found := _newest(folder, libraries.LINKER):
-                return str(found)
-        raise ToolUnavailable(f"nvJitLink was not found: install {PACKAGES['nvJitLink']}, or set CUDA_PATH")
+        own = [beside, beside.parent.parent / "nvjitlink/lib"] if self.library else []
+        folders = chain(own, (folder for folder, _ in _library_folders()))
+        return next((str(found) for folder in folders if (found := _newest(folder, libraries.LINKER))), "")
 
     def folders(self, std_headers: bool) -> tuple[str, ...]:
         return (*self.include_dirs, STD_HEADERS) if std_headers else self.include_dirs
 
-    def device_runtime(self) -> str:
+    def device_runtime(self, linker: str) -> str:
         """Finds the device runtime's archive, which lets a kernel launch a kernel. Returns "" if there is none."""
-        beside = Path(self.library).parent
+        beside = Path(self.library or linker).parent
         homes = (Path(folder).parent / name for folder in self.include_dirs for name in ("lib", "lib64"))
-        return next(
-            (str(path) for folder in (beside, *homes) if (path := folder / libraries.DEVICE_RUNTIME).is_file()), ""
-        )
+        paths = (folder / libraries.DEVICE_RUNTIME for folder in (beside, *homes))
+        return next((str(path) for path in paths if path.is_absolute() and path.is_file()), "")
 
 
 def find_toolkit(nvrtc: str | os.PathLike[str] | None = None, *, optional: bool = False) -> Toolkit:

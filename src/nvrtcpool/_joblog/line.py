@@ -49,6 +49,7 @@ def line_of(job: ResolvedJob, ending: Ending, account: Account, table: Table | N
         "arch": job.arch,
         "status": status,
         "cached": cached,
+        "origin": result.origin if result else "compiled",
         "miss": miss and miss.text[:_MAX_TEXT],
         "method": result and result.method,
         "explanation": result.explanation[:_MAX_TEXT] if result else "",
@@ -60,6 +61,8 @@ def line_of(job: ResolvedJob, ending: Ending, account: Account, table: Table | N
     }
     if_any = {
         "miss_code": miss and miss.code,
+        "pack_miss": result and cached and result.pack_miss[:_MAX_TEXT],
+        "served_arch": result and result.arch,
         "plain_code": result and result.plain_code,
         "saved": result and round(result.saved_seconds, 6),
         "pool": own and own.pool,

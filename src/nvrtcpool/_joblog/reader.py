@@ -57,6 +57,7 @@ class Line(NamedTuple):
     miss_code: str | None = None
     plain_code: str | None = None
     saved: int | float = 0
+    origin: str | None = None
 
 
 class LogReader:

@@ -42,6 +42,7 @@ class ReasonCount(NamedTuple):
     example: str  # the commonest wording
     has_others: bool
     cure: str
+    code: str | None = None
 
 
 class Reasons:
@@ -67,9 +68,8 @@ class Reasons:
         counts = [ReasonCount(jobs, text, False, "") for text, jobs in self._unknown.counts.items()]
         for code, jobs in self._jobs.items():
             why, wordings = self._table[code], self._wordings[code].counts
-            counts.append(
-                ReasonCount(jobs, why.without_cure(wordings.most_common(1)[0][0]), len(wordings) > 1, why.cure)
-            )
+            example = why.without_cure(wordings.most_common(1)[0][0])
+            counts.append(ReasonCount(jobs, example, len(wordings) > 1, why.cure, code))
         return sorted(counts, key=lambda count: -count.jobs)
 
 
@@ -103,7 +103,7 @@ class LogSummary:
         self.first, self.last = math.inf, 0.0
         self.statuses: Counter[str] = Counter()
         self.methods: Counter[str] = Counter()  # of the jobs that had a compile of their own
-        self.hits = self.shared = self.fallbacks = 0
+        self.hits = self.pack_hits = self.shared = self.fallbacks = 0
         self.spent = self.waited = self.saved_by_cache = 0.0
         self.spent_on_checkpoints = self._skipped_by_forks = 0.0
         self.failures: Commonest[tuple[str, str, str | None]] = Commonest()  # a kernel, its status and the detail
@@ -132,6 +132,7 @@ class LogSummary:
             self.failures.add((label(line), line.status, line.detail))
         if line.cached or line.shared:
             self.hits += line.cached
+            self.pack_hits += line.origin == "pack"
             self.shared += not line.cached
             self.saved_by_cache += line.seconds
         else:

@@ -21,7 +21,7 @@ from nvrtcpool_worker.common import wire
 from .._base.paths import absolute
 from .._base.threads import Helpers, log
 from .._cache import Table
-from .._pool.attachments import Ending
+from .._pool.attachments import Ending, Observer
 from .._pool.features import LOG_VARIABLE
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
@@ -129,7 +129,7 @@ def configure_log(given: str | os.PathLike[str]) -> None:
             os.close(descriptor)
 
 
-class JobLog:
+class JobLog(Observer):
     """The observer that writes each job's line to the job's logs."""
 
     def __init__(self, table: Table | None) -> None:

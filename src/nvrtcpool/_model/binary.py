@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from .._base.errors import ConfigError, ToolUnavailable
 from .._base.records import FrozenMap, V, public
@@ -36,6 +36,7 @@ class Binary:
     lowered_names: Mapping[str, str] = field(default_factory=FrozenMap)
     seconds: float = field(default=0.0, compare=False)
     cached: bool = field(default=False, compare=False)
+    origin: Literal["compiled", "cache", "pack"] = field(default="compiled", compare=False)
     method: Literal["plain", "minimal", "checkpoint"] = field(default="plain", compare=False)
     explanation: str = field(default="", compare=False)
     fallback: tuple[str, ...] | None = field(default=None, compare=False)  # the flags added after NVRTC died
@@ -48,6 +49,7 @@ class Binary:
         return _pickled_fields(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self)["origin"] = "cache" if state["cached"] else "compiled"  # which earlier releases did not pickle
         vars(self).update(_pickled_fields(state))  # the first release pickled the kernels that it had read, too
 
     @property
@@ -103,7 +105,18 @@ class Binary:
         raise ConfigError("cuda.core takes a cubin, PTX or LTO IR, and this binary has none of them")
 
 
-LinkInput = Binary | bytes | str | os.PathLike[str]
+@runtime_checkable
+class ObjectCode(Protocol):
+    """Stands in for `cuda.core.ObjectCode`, which takes half a second to import."""
+
+    @property
+    def code(self) -> Any: ...  # its bytes, or the path of its file
+
+    @property
+    def symbol_mapping(self) -> Mapping[str, Any]: ...
+
+
+LinkInput = Binary | ObjectCode | bytes | str | os.PathLike[str]
 
 
 def read_diagnostics(log: str, supplement: bytes) -> tuple[Diagnostic, ...]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from .._base.errors import ConfigError, Error
 from .._base.records import public
 from .binary import read_diagnostics
-from .job import Job, StrPath
+from .job import Job, JobGiven, StrPath
 
 if TYPE_CHECKING:
     from .diagnostics import Diagnostic
@@ -22,12 +22,12 @@ class Reproducer(Protocol):
 
 @public
 class CompileError(Error):
-    """This job failed. `status` is NVRTC's name for the result, if it returned one; `job` is None for a link."""
+    """This job failed. `status` is NVRTC's name for the result, if it returned one."""
 
     def __init__(self, message: str, *, log: str = "", job: Job | None = None, status: str | None = None) -> None:
         super().__init__(message)
         self.log = log
-        self.job = job
+        self.job: JobGiven | None = job
         self.status = status
         self.cached = False  # whether the cache or a pack remembered it
         self._seconds, self._supplement = 0.0, b""

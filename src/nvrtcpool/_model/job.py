@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
-from typing import Any, Protocol, TypeAlias, TypedDict, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, runtime_checkable
 
 from .._base.errors import ConfigError
 from .._base.records import FrozenMap, public
@@ -30,13 +30,14 @@ class TypedOptions(Protocol):
 
 
 class ProgramOptions(Protocol):
-    """Stands in for `cuda.core.ProgramOptions` in annotations, since that takes half a second to import."""
+    """Stands in for `ProgramOptions` and `LinkerOptions` in annotations, since cuda.core is slow to import."""
 
     def as_bytes(self, backend: Any) -> list[bytes]: ...
 
 
 AnyOptions: TypeAlias = Sequence[str] | TypedOptions | ProgramOptions
 StrPath: TypeAlias = str | os.PathLike[str]
+W = TypeVar("W", bound="Work")
 
 _NOTHING: FrozenMap[str, Any] = FrozenMap()
 
@@ -56,9 +57,18 @@ class JobFields(TypedDict, total=False):
     tag: Any
 
 
+@dataclass(frozen=True)
+class Work:
+    """The base of `Job` and `Link`, by which a pool recognises a link without importing its class."""
+
+    def _lowered_names(self) -> Iterable[tuple[str, str]]:
+        """The name expressions whose symbols are known before the work is done."""
+        return ()
+
+
 @public
 @dataclass(frozen=True)
-class Job:
+class Job(Work):
     """One source, and how to compile it.
 
     A field of the wrong type is refused here. What depends on the pool or on the contents (the architecture, a NUL,
@@ -118,16 +128,18 @@ class Job:
         return as_job(decode(data, path), {"name": path, **fields})
 
 
-def as_job(source_or_job: str | bytes | Job, fields: Mapping[str, Any]) -> Job:
+JobGiven: TypeAlias = Job | Any  # a `Job` or a `Link`, so typed that a program without links need not test which
+
+
+def as_job(source_or_job: str | bytes | W, fields: Mapping[str, Any]) -> Job | W:
     """Makes a job of what a pool's method was given: a source with its fields, or a job with fields to replace."""
-    if unknown := fields.keys() - _FIELDS:
-        raise ConfigError(f"a job has no field {min(unknown)!r}; it has {', '.join(_FIELDS)}")
-    if isinstance(source_or_job, Job):
+    kind: Any = type(source_or_job) if isinstance(source_or_job, Work) else Job
+    if unknown := fields.keys() - kind.__dataclass_fields__.keys():
+        known = ", ".join(kind.__dataclass_fields__)
+        raise ConfigError(f"a {kind.__name__.lower()} has no field {min(unknown)!r}; it has {known}")
+    if isinstance(source_or_job, Work):
         return dataclasses.replace(source_or_job, **fields) if fields else source_or_job
     return Job(source_or_job, **fields)
-
-
-_FIELDS = ("source", *JobFields.__annotations__)
 
 
 def checked_options(options: Any) -> AnyOptions:

@@ -6,7 +6,7 @@ from .._base.errors import ConfigError
 from .._base.records import public
 from .binary import Binary
 from .errors import CompileError
-from .job import Job
+from .job import JobGiven
 
 
 @public
@@ -14,7 +14,7 @@ from .job import Job
 class Outcome:
     """What came of one job: a `binary`, or an `error` that is the job's own."""
 
-    job: Job
+    job: JobGiven
     binary: Binary | None = None
     error: CompileError | ConfigError | None = None
     seconds: float = 0.0
@@ -42,11 +42,12 @@ class WorkerStats:
 @public
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """`compiled` counts the jobs that a worker answered, compile errors included."""
+    """`compiled` counts the jobs that a worker answered, compile errors included. `cache_hits` includes `pack_hits`."""
 
     workers: tuple[WorkerStats, ...] = ()
     spawned: int = 0
     compiled: int = 0
     cache_hits: int = 0
+    pack_hits: int = 0
     crashes: int = 0
     timeouts: int = 0

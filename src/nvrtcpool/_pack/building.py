@@ -21,9 +21,10 @@ from .._cache import is_worth_keeping
 from .._headers.errors import LeftOut, reads_another_file
 from .._headers.exact import ExactCompile
 from .._model.errors import CompileError
-from .._model.job import Job, as_job
+from .._model.job import Work, as_job
 from .._model.outcomes import Outcome
 from .._pool.attachments import Miss
+from .._pool.base import Submittable
 from .._pool.config import PoolConfig
 from .._pool.engine import Engine
 from .._pool.futures import JobFuture
@@ -32,12 +33,12 @@ from .._resolve.resolver import ResolvedJob
 from .._workers.account import Account
 from .._workers.submission import Reply
 from . import rebuild
-from .contents import Contents, check_cacheable, is_pack
+from .contents import Contents, check_cacheable, check_writable, is_pack
 from .copies import Copies
 from .format import Item
 from .jobs import PackedJob
 from .lookup import checked_path
-from .tasks import Task, checked_archs, tasks_for
+from .tasks import Task, checked_archs, in_waves, tasks_for
 
 # How many jobs are submitted at a time. There is a limit since each may have a copy of its headers on disk.
 _MIN_SUBMITTED, _SUBMITTED_PER_WORKER = 64, 4
@@ -70,7 +71,8 @@ def build(
     config.require_nvrtc("a pack cannot be built")
     file = checked_path(path)
     contents, failures = Contents(file, config.features.keys), {}
-    with closing(_Packer(config, engine, contents).compile(tasks)) as ended:
+    check_writable(contents.path)
+    with closing(_Packer(config, engine, contents, tasks).compile()) as ended:
         for task, failure in ended:
             if failure:
                 failures[task] = failure
@@ -80,15 +82,14 @@ def build(
     if failures and (is_input or (not items and os.path.exists(file))):
         return Built(items, failures, is_written=False)
     contents.write()
-    _warn_of_recorded_paths(contents.path, items)
+    if config.arguments["pack_match"] == "exact":
+        _warn_of_recorded_paths(contents.path, items)
     return Built(items, failures, is_written=True)
 
 
-def pack(
-    config: PoolConfig, engine: Engine, jobs: Iterable[str | bytes | Job], path: object, archs: object
-) -> list[Outcome]:
+def pack(config: PoolConfig, engine: Engine, jobs: Iterable[Submittable], path: object, archs: object) -> list[Outcome]:
     """`build`, with the arguments and the result of `Pool.pack`: it returns the outcomes of the jobs that failed."""
-    if isinstance(jobs, (str, bytes, Job)):
+    if isinstance(jobs, (str, bytes, Work)):
         raise ConfigError("pack takes an iterable of jobs: put a single job in a list")
     tasks = tasks_for((as_job(job, {}) for job in jobs), checked_archs(archs))
     failures = build(config, engine, tasks, path).failures
@@ -119,7 +120,10 @@ def _warn_of_recorded_paths(path: str, items: Iterable[Item]) -> None:
     if pinned := [item.job.pinned for item in items if item.job.pinned]:
         folders = sorted({folder for of_job in pinned for folder in of_job})
         listed = ", ".join(folders if len(folders) <= 3 else [*folders[:3], "..."])
-        message = "%d of the jobs in %s may record a path, as assert and -lineinfo do, and serve only at it: %s"
+        message = (
+            "%d of the jobs in %s may record a path, as assert and -lineinfo do. Without pack_match='compatible', they "
+            "serve only at it: %s"
+        )
         log.warning(message, len(pinned), path, listed)
 
 
@@ -144,17 +148,22 @@ class _ReplyFuture(JobFuture):
 class _Packer:
     """Takes tasks through a pool's engine, and adds their results to the contents of a pack."""
 
-    def __init__(self, config: PoolConfig, engine: Engine, contents: Contents) -> None:
-        self._resolver, self._engine, self._contents = config.resolver, engine, contents
+    def __init__(self, config: PoolConfig, engine: Engine, contents: Contents, tasks: Sequence[Task]) -> None:
+        self._config, self._engine, self._contents, self._tasks = config, engine, contents, tasks
+        packed = [task.origin for task in tasks if isinstance(task.origin, PackedJob)]
+        self._copies, self._parts = Copies(packed), rebuild.Parts(packed)
         self._running: dict[JobFuture, _Work] = {}
         self._finished = new_queue()
 
-    def compile(self, tasks: Sequence[Task]) -> Generator[tuple[Task, Failure | None], None, None]:
+    def compile(self) -> Generator[tuple[Task, Failure | None], None, None]:
         """Compiles the tasks, and yields each as it ends, with its failure or None. A broken machine raises."""
-        waiting, copies = iter(tasks), Copies(task.origin for task in tasks if isinstance(task.origin, PackedJob))
+        for wave in in_waves(self._tasks):
+            yield from self._compile(iter(wave))
+
+    def _compile(self, waiting: Iterator[Task]) -> Iterator[tuple[Task, Failure | None]]:
         try:
             while True:
-                yield from self._submit_more(waiting, copies)
+                yield from self._submit_more(waiting)
                 if not self._running:
                     return
                 if self._finished.empty():
@@ -174,16 +183,17 @@ class _Packer:
             for future in reversed(self._running):
                 future.cancel()
 
-    def _submit_more(self, waiting: Iterator[Task], copies: Copies) -> Iterator[tuple[Task, Failure]]:
+    def _submit_more(self, waiting: Iterator[Task]) -> Iterator[tuple[Task, Failure]]:
         """Starts waiting tasks, up to the limit. Yields the tasks that fail before they can be submitted."""
         limit = max(_MIN_SUBMITTED, _SUBMITTED_PER_WORKER * self._engine.backend.width)
         while len(self._running) < limit and (task := next(waiting, None)):
             try:
                 if isinstance(task.origin, PackedJob):
-                    copy = copies.of(task.origin, job := rebuild.job_for(task.origin, task.arch, self._resolver))
+                    packed = self._parts.renewed(task.origin, task.arch)
+                    copy = self._copies.of(packed, job := rebuild.job_for(packed, task.arch, self._config.resolver))
                     self._start(_Work(task, job, ExactCompile(copy, job) if copy else None))
                 else:
-                    self._start(_Work(task, self._resolver.resolve(task.origin, task.arch)))
+                    self._start(_Work(task, self._config.resolve(task.origin, task.arch)))
             except (ConfigError, LeftOut) as error:
                 yield task, error.with_traceback(None)
 
@@ -191,9 +201,9 @@ class _Packer:
         """Submits one attempt at a task, unless a pack or the cache has its result."""
         check_cacheable(work.job)
         job = work.exact.job if work.exact else work.job
-        assert isinstance(job.request, wire.Compile)
-        request = job.request._replace(track=True, accelerate=work.accelerate, pch=False, submitted_ns=time.time_ns())
-        job = replace(job, request=request, for_pack=True, submitted=time.time())
+        if isinstance(request := job.request, wire.Compile):
+            request = request._replace(track=True, accelerate=work.accelerate, pch=False, submitted_ns=time.time_ns())
+        job = replace(job, request=request, for_pack=True, recorded=False, submitted=time.time())
         future = _ReplyFuture(work.task.job, self._engine)
         self._running[future] = work
         future.watch(self._finished.put)
@@ -205,10 +215,9 @@ class _Packer:
     def _finish(self, work: _Work, reply: Reply | None) -> bool:
         """Adds an attempt's result to the pack, or raises its failure. False if the task needs another attempt."""
         job, backend = work.job, self._engine.backend
-        assert isinstance(job.request, wire.Compile)
         packed = work.task.origin if isinstance(work.task.origin, PackedJob) else None
-        if isinstance(reply, wire.Result) and reply.fallback:
-            if backend.makes_further_attempts:
+        if isinstance(reply, wire.Result) and reply.fallback and isinstance(job.request, wire.Compile):
+            if backend.is_server:
                 raise LeftOut("a fallback's result holds only under the server's limits: build the pack with a Pool")
             if job.request.accelerate and not work.accelerate:  # with a speed-up, it might have needed no fallback
                 work.accelerate = True
@@ -232,8 +241,11 @@ class _Packer:
         if reply.dependencies is None and not work.has_been_repeated:  # a folder that it probed may have changed
             work.has_been_repeated = True
             return False
-        if packed and (other := next(packed.tree.other_files_in(job.request, reply.dependencies or ()), None)):
-            raise reads_another_file(other)
+        if packed and isinstance(job.request, wire.Compile):
+            for other in packed.tree.other_files_in(job.request, reply.dependencies or ()):
+                raise reads_another_file(other)
         reply = reply._replace(seconds=packed.seconds if packed else 0.0, explanation="")
         self._contents.add(job, reply, packed, work.exact.copy.tree.text_of if work.exact else None)
+        if packed:
+            self._parts.add(packed, job.arch, reply.outputs)
         return True

@@ -4,25 +4,29 @@ import os
 import re
 
 from nvrtcpool_worker.common import wire
-from nvrtcpool_worker.common.paths import library_files
 
 from .._base.errors import ConfigError
 from .._base.files import write_atomically
 from .._cache import Entry, Keys, why_uncacheable
+from .._cache.keys import Digests
 from .._cache.libraries import short_digest
 from .._cache.path_uses import TextOf
 from .._cache.roots import folders_of, with_made_up_roots
+from .._cuda import releases
 from .._cuda.symbols import first_kernel
-from .._cuda.toolkit import Toolkit
 from .._headers.collect import TreeCollector
 from .._headers.errors import LeftOut
 from .._headers.tree import Tree
 from .._model.binary import OUTPUTS
 from .._resolve.resolver import ResolvedJob
 from . import format
-from .format import Item, Pack, PackedNvrtc
-from .jobs import PackedJob
+from .format import Item, Pack, PackedCompiler
+from .jobs import LINKER, PackedJob, name_of_code
 from .lookup import checked_path
+
+Place = tuple[str, str]  # of an item: its entry's key and variant
+
+_NO_TREES = Tree({}), Tree({})
 
 
 def is_pack(path: str | os.PathLike[str]) -> bool:
@@ -41,24 +45,27 @@ def check_cacheable(job: ResolvedJob) -> None:
         raise LeftOut(why_uncacheable(job).text)
 
 
+def check_writable(path: str) -> None:
+    """Raises ConfigError if a pack cannot be written at the path, so that no work is done in vain."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ConfigError(f"cannot write the pack {path}: it is not a file")
+    try:
+        if os.path.exists(path) and os.path.getsize(path) and not is_pack(path):
+            raise ConfigError(f"{path} is no pack, and would be overwritten: choose another name")
+        write_atomically(probe := f"{path}.{os.urandom(6).hex()}.tmp", b"")
+        os.unlink(probe)
+    except OSError as error:
+        raise ConfigError(f"cannot write the pack {path}: {error.strerror}") from None
+
+
 class Contents:
     """What a pack will hold, while it is being built or recorded. Each distinct job is there once."""
 
     def __init__(self, path: object, keys: Keys, *, is_recording: bool = False) -> None:
-        """Starts an empty pack for `path`. Raises ConfigError now if it cannot be written, before any work is done."""
         self.path, self._keys = os.path.realpath(checked_path(path)), keys
-        self.items: dict[tuple[str, str], Item] = {}  # by their entries' keys and variants
+        self.items: dict[Place, Item] = {}
         self._is_recording, self._trees = is_recording, TreeCollector(with_includes=is_recording)
-        self._compilers: dict[Toolkit, PackedNvrtc] = {}
-        if os.path.exists(self.path) and not os.path.isfile(self.path):
-            raise ConfigError(f"cannot write the pack {self.path}: it is not a file")
-        try:
-            if os.path.exists(self.path) and os.path.getsize(self.path) and not is_pack(self.path):
-                raise ConfigError(f"{self.path} is no pack, and would be overwritten: choose another name")
-            write_atomically(probe := f"{self.path}.{os.urandom(6).hex()}.tmp", b"")
-            os.unlink(probe)
-        except OSError as error:
-            raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
+        self._compilers: dict[tuple[Digests, tuple[str, ...]], PackedCompiler] = {}
 
     def add(
         self,
@@ -66,30 +73,32 @@ class Contents:
         result: wire.Result,
         earlier: PackedJob | None = None,
         text_of: TextOf | None = None,
-    ) -> bool:
-        """Adds a job with its result and its headers, and returns whether the job is new. Raises LeftOut.
+    ) -> Place | None:
+        """Adds a job with its result and its headers, and returns its place if it is new. Raises LeftOut.
 
         For a job that is being rebuilt, `earlier` is the job as the old pack held it. For a job that was compiled among
         copies, `text_of` gives the headers' texts.
         """
-        assert isinstance(job.request, wire.Compile)
         check_cacheable(job)
+        if result.dependencies is None and result.origin == "pack":
+            raise LeftOut("another pack served it, with a binary that may differ from this machine's")
         if result.dependencies is None:
             raise LeftOut("its result depends on the clock, or on files that changed or cannot all be known")
-        name = earlier.cache_key if earlier else self._keys.name
+        name, request = earlier.cache_key if earlier else self._keys.name, job.request
         try:
-            trees = self._trees.of(job.request, result.dependencies, text_of)
+            trees = (
+                _NO_TREES if isinstance(request, wire.Link) else self._trees.of(request, result.dependencies, text_of)
+            )
         except (OSError, ConfigError) as error:
             raise LeftOut(str(error)) from None
         result = result._replace(dependencies=_portable(result.dependencies, trees[0]))
         entry = Entry.of(self._keys.of(job, name=name), job, result, text_of)
         if (known := self.items.get(place := (entry.key, entry.variant))) and self._is_recording:
-            return False
-        if (compiler := self._compilers.get(job.toolkit)) is None:
-            compiler = self._compilers[job.toolkit] = self._compiler(job.toolkit)
+            return None
+        compiler = self._compiler(job)
         item = Item(_packed(job, name, trees, entry, result, compiler), compiler, entry.key, format.compressed(entry))
         self.items[place] = min(item, known or item, key=_rank)
-        return not known
+        return None if known else place
 
     def adopt(self, pack: Pack) -> None:
         """Adds the jobs of a pack that another process has written. Raises ConfigError."""
@@ -112,13 +121,19 @@ class Contents:
         except OSError as error:
             raise ConfigError(f"cannot write the pack {self.path}: {error.strerror}") from None
 
-    def _compiler(self, toolkit: Toolkit) -> PackedNvrtc:
-        """Describes a toolkit's NVRTC for the manifest."""
-        nvrtc = toolkit.nvrtc
-        digests = self._keys.digests(nvrtc)
-        versions = re.findall(r"builtins\.so\.(\d+\.\d+)", " ".join(library_files(nvrtc.path, nvrtc.builtins)))
-        name = " ".join([*versions[-1:], f"({', '.join([short_digest(digests), *nvrtc.settings])})"])
-        return PackedNvrtc(name, digests, with_made_up_roots(toolkit.include_dirs))
+    def _compiler(self, job: ResolvedJob) -> PackedCompiler:
+        """Describes the job's NVRTC or nvJitLink for the manifest."""
+        request, nvrtc, digests = job.request, job.toolkit.nvrtc, self._keys.digests_for(job)
+        folders = () if isinstance(request, wire.Link) else job.toolkit.include_dirs
+        if (digests, folders) not in self._compilers:
+            if isinstance(request, wire.Link):
+                words, release = [LINKER], releases.of_linker(request.library)
+            else:
+                words, release = [], releases.of_nvrtc(nvrtc)
+            words += ["{}.{}".format(*release)] if release else []
+            name = " ".join([*words, f"({', '.join([short_digest(digests), *nvrtc.settings])})"])
+            self._compilers[digests, folders] = PackedCompiler(name, digests, with_made_up_roots(folders))
+        return self._compilers[digests, folders]
 
 
 def _portable(dependencies: tuple[wire.Dependency, ...], tree: Tree) -> tuple[wire.Dependency, ...]:
@@ -134,16 +149,21 @@ def _portable(dependencies: tuple[wire.Dependency, ...], tree: Tree) -> tuple[wi
 
 
 def _packed(
-    job: ResolvedJob, name: str, trees: tuple[Tree, Tree], entry: Entry, result: wire.Result, nvrtc: PackedNvrtc
+    job: ResolvedJob, name: str, trees: tuple[Tree, Tree], entry: Entry, result: wire.Result, nvrtc: PackedCompiler
 ) -> PackedJob:
     """The job as a pack stores it, without what only this machine or this run needs. `name` is its `cache_key`."""
     request = job.request
-    assert isinstance(request, wire.Compile)
-    needs_directory = job.settings.records_paths or any(tree.has_relative_paths for tree in trees)
+    inputs = request.inputs if isinstance(request, wire.Link) else ()
+    if isinstance(request, wire.Link):
+        request = wire.Compile(b"", job.name, {}, (), request.flags, (), "/")
+    records_directory = job.settings.records_paths and not inputs
+    needs_directory = records_directory or any(tree.has_relative_paths for tree in trees)
     directory = request.directory if needs_directory else "/"
-    pinned = [*entry.pins[folders_of(job).toolkit_roots :], directory if job.settings.records_paths else None]
+    pinned = [*entry.pins[folders_of(job).toolkit_roots :], directory if records_directory else None]
     return PackedJob(
         request=request._replace(toolkit_dirs=(), directory=directory, submitted_ns=0),
+        inputs=inputs,
+        made=tuple(name_of_code(entry.outputs[kind]) for kind in wire.LINK_INPUTS if kind in entry.outputs),
         cache_key=name,
         tree=trees[0],
         nearby=trees[1],

@@ -8,13 +8,15 @@ import io
 import json
 import math
 import os
+import re
 import struct
 import weakref
 import zipfile
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from nvrtcpool_worker.common import wire
@@ -25,30 +27,51 @@ from .._base.errors import ConfigError
 from .._base.text import MAX_TEXT_BYTES
 from .._cache import Entry
 from .._cache.keys import Digests
+from .._cuda.releases import Release
 from .._headers.tree import Tree
 from .._system.files import READ_WITHOUT_WAITING, read_at
-from .jobs import PackedJob
+from .jobs import LINKER, PackedJob
 
-_FORMAT = 2  # format 1 differs only in what its entries and its trees may hold
+_FORMAT = 2  # format 1 has no links, and differs in what its entries and its trees may hold
 _MANIFEST, _INDEX, _ENTRIES, _JOBS, _TEXTS = "pack.json", "index", "entries", "jobs.json", "texts"
 _RECORD = struct.Struct("<32sQI")  # of the index: a key, and its entry's offset and length
 # What ZIP puts before a member. A name and extra fields of these two lengths follow.
 _LOCAL_HEADER = struct.Struct("<26xHH")
+_FILE_DIGEST_BYTES = 32
 
 
-class PackedNvrtc(NamedTuple):
-    """An NVRTC that made some of a pack's entries, as the manifest describes it under "compilers"."""
+class PackedCompiler(NamedTuple):
+    """An NVRTC or an nvJitLink that made some of a pack's entries, as the manifest describes it."""
 
-    name: str
+    name: str  # its release and a short digest, after "nvJitLink" if it is one
     digests: Digests
     include_dirs: tuple[str, ...]  # its toolkit's, with made-up roots
 
+    @property
+    def kind(self) -> str:
+        return LINKER if self.name.startswith(LINKER) else "NVRTC"
+
+    @property
+    def label(self) -> str:
+        """Its name without its kind."""
+        return self.name.removeprefix(f"{LINKER} ")
+
+    @property
+    def release(self) -> Release | None:
+        found = re.match(r"(\d+)\.(\d+)", self.label)
+        return (int(found[1]), int(found[2])) if found else None
+
+    @property
+    def settings(self) -> list[bytes]:
+        """The digest of the variables that changed its outputs, if any did. It is shorter than a file's digest."""
+        return [digest for digest in self.digests if len(digest) < _FILE_DIGEST_BYTES]
+
 
 class Item(NamedTuple):
-    """All that a pack holds of one job: the job, its NVRTC, its key and its result."""
+    """All that a pack holds of one job: the job, its compiler, its key and its result."""
 
     job: PackedJob
-    compiler: PackedNvrtc
+    compiler: PackedCompiler
     key: str
     entry: bytes  # from `compressed`
 
@@ -69,6 +92,7 @@ def encode(items: Sequence[Item]) -> bytes:
         "archs": sorted({arch for item in items if (arch := item.job.arch)}),
         "verbatim": sorted({item.job.request.verbatim for item in items}),
         "cache_keys": sorted({item.job.cache_key for item in items}),
+        "directories": _directories(item.job for item in items),
     }
     index, offset = [], 0
     for item in items:
@@ -100,13 +124,23 @@ class Pack:
                 manifest = archive.manifest_of(members, _MANIFEST, _FORMAT, to_unpack)
                 self._index, self._read = members.read(_INDEX), self._reader(members)
             self.compilers = [
-                PackedNvrtc(
+                PackedCompiler(
                     str(nvrtc["name"]), tuple(map(bytes.fromhex, nvrtc["digests"])), _texts(nvrtc["include_dirs"])
                 )
                 for nvrtc in manifest["compilers"]
             ]
             self.archs, self.cache_keys = _texts(manifest["archs"]), _texts(manifest["cache_keys"])
             self.verbatim = tuple(manifest["verbatim"])
+            self._directories = _texts(manifest["directories"]) if "directories" in manifest else None
+
+    def compilers_for(self, request: wire.Compile | wire.Link) -> list[PackedCompiler]:
+        """The libraries that made the pack's entries of this kind: its compiles, or its links."""
+        return [found for found in self.compilers if (found.kind == LINKER) == isinstance(request, wire.Link)]
+
+    @cached_property
+    def directories(self) -> Sequence[str]:
+        """The working directories that the pack's binaries record. In format 1, only its jobs tell them."""
+        return _directories(self.jobs()) if self._directories is None else self._directories
 
     def reading(self) -> AbstractContextManager[None]:
         """A context in which any fault of the file becomes a ConfigError that names the pack."""
@@ -160,6 +194,10 @@ class Pack:
         return Entry(*wire.unpack(payload))
 
 
+def _directories(jobs: Iterable[PackedJob]) -> list[str]:
+    return sorted({job.request.directory for job in jobs if job.request.directory in job.pinned})
+
+
 def _describe(jobs: Sequence[PackedJob]) -> tuple[bytes, bytes]:
     """Encodes jobs as the members `jobs.json` and `texts`. Each text and each tree is there once, under a number."""
     texts: dict[bytes, int] = {}
@@ -177,7 +215,9 @@ def _describe(jobs: Sequence[PackedJob]) -> tuple[bytes, bytes]:
             "headers": numbered(job.request.headers),
             "tree": tree_numbers[job.tree.identity],
             "nearby": tree_numbers[job.nearby.identity],
-            **{name: value for name, value in vars(job).items() if name not in ("request", "tree", "nearby")},
+            "inputs": [(kind, texts.setdefault(data, len(texts))) for kind, data in job.inputs],
+            **{name: getattr(job, name) for name in ("cache_key", "seconds", "fails", "made")},
+            **{name: getattr(job, name) for name in ("nvrtc", "kernel", "size", "pinned")},
         }
 
     described = {
@@ -227,8 +267,13 @@ def _read_jobs(described: Any, all_texts: bytes) -> list[PackedJob]:
         )
         if not math.isfinite(seconds := float(fields["seconds"])):
             raise ValueError(f"a job took {seconds} seconds")
+        inputs = tuple((kind, texts[number]) for kind, number in fields.get("inputs", ()))
+        if not wire.LINK_INPUTS.keys() >= dict(inputs).keys() or sum(len(data) for _, data in inputs) > MAX_TEXT_BYTES:
+            raise ValueError("a link has an input of no known kind, or is too large")
         return PackedJob(
             request=request,
+            inputs=inputs,
+            made=_texts(fields.get("made", ())),
             cache_key=checked_text(fields["cache_key"]),
             tree=trees[fields["tree"]],
             nearby=trees[fields["nearby"]],

@@ -3,16 +3,21 @@
 from dataclasses import dataclass, replace
 
 from nvrtcpool_worker.common import wire
+from nvrtcpool_worker.common.files import digest_of
 from nvrtcpool_worker.common.flags import parse, values
 
 from .._headers.tree import Tree
+
+LINKER = "nvJitLink"
 
 
 @dataclass(frozen=True, kw_only=True)
 class PackedJob:
     """A job in a pack: its request, its headers, and a description of its result."""
 
-    request: wire.Compile  # without a toolkit
+    request: wire.Compile  # without a toolkit. For a link, only its flags count
+    inputs: tuple[tuple[str, bytes], ...]  # of a link, and empty for a compile
+    made: tuple[str, ...]  # the `name_of_code` of each output, by which a rebuild knows it among a link's inputs
     cache_key: str
     tree: Tree  # its headers, which many jobs may share
     nearby: Tree  # where else this job looked, such as beside its source. It has no files
@@ -38,9 +43,13 @@ class PackedJob:
     def with_headers_of(self, other: "PackedJob") -> "PackedJob":
         """This job, with the other job's headers as well as its own. The two must not contradict each other."""
         request = self.request._replace(directory=(other if other._needs_directory else self).request.directory)
-        return replace(
-            self, request=request, tree=self.tree.united(other.tree), nearby=self.nearby.united(other.nearby)
-        )
+        tree, nearby = self.tree.united(other.tree), self.nearby.united(other.nearby)
+        return replace(self, request=request, tree=tree, nearby=nearby, made=(*self.made, *other.made))
+
+    @property
+    def made_with(self) -> str:
+        """Names the library that made its entry."""
+        return self.nvrtc if self.inputs else f"NVRTC {self.nvrtc}"
 
     @property
     def _needs_directory(self) -> bool:
@@ -52,3 +61,8 @@ class PackedJob:
     def arch(self) -> str | None:
         """The architecture in the job's flags, or None if the program left it to NVRTC."""
         return [None, *values(parse(self.request.flags), "gpu-architecture")][-1]
+
+
+def name_of_code(code: bytes) -> str:
+    """Identifies an output of a job, or an input of a link. PTX has a final NUL only under `run`."""
+    return digest_of(code.rstrip(b"\0")).hex()

@@ -1,100 +1,153 @@
-"""Serves jobs from packs, by the cache's rules."""
+"""Serves jobs from packs: by the cache's rules, and then, where a pack allows it, by those of `compatible.py`."""
 
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import chain
+from typing import NamedTuple, get_args
 
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.reasons import WhyMissed
 
-from .._base.errors import ConfigError
+from .._base.errors import ConfigError, ToolUnavailable
 from .._base.paths import absolute
 from .._base.threads import log
 from .._cache import Keys, why_uncacheable
-from .._cache.entries import first_to_serve, keys_to_try, why_no_entry
+from .._cache.entries import Rules, first_to_serve, keys_to_try, why_no_entry, why_not_exact
+from .._cache.keys import failure_key
 from .._cache.spoiled import fault_in
 from .._pool.attachments import Found, Miss, Store
 from .._pool.config import no_nvrtc
+from .._pool.features import MATCH_VARIABLE, PACKS_VARIABLE, PackMatch
+from .._resolve.link import INSTALL_LINKER
 from .._resolve.resolver import ResolvedJob
-from .format import Pack, PackedNvrtc
+from . import compatible
+from .compatible import Candidate
+from .format import Pack
+
+_EXACT = Rules("pack", why_not_exact, fault_in, WhyMissed.PACK_OUTDATED)
+_COMPATIBLE = _EXACT._replace(objection=compatible.why_not_compatible)
+
+
+class _Opened(NamedTuple):
+    """A pack, and how the pool uses it."""
+
+    pack: Pack
+    is_compatible: bool
+    is_optional: bool = False  # the environment named it, so its faults must not stop the program
 
 
 class Packs(Store):
-    """A pool's packs, as one store that is never written."""
+    """A pool's own packs and those of NVRTCPOOL_PACKS, as one store that is never written."""
 
-    def __init__(self, paths: object, keys: Keys) -> None:
+    def __init__(self, paths: object, match: PackMatch, keys: Keys) -> None:
         if isinstance(paths, (str, bytes, os.PathLike)) or not isinstance(paths, Iterable):
             raise ConfigError(f"packs must be a sequence such as ['kernels.pack'], not {paths!r}")
-        self.paths = tuple(map(checked_path, paths))
-        self._packs, self._keys = list(map(Pack, self.paths)), keys
+        self.paths, self._keys = tuple(map(checked_path, paths)), keys
+        self._packs = [_Opened(Pack(path), match == "compatible") for path in self.paths]
+        self._packs += _of_environment(match)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._packs
 
     def look_up(self, job: ResolvedJob, *, quietly: bool) -> Found:
-        """Asks each pack in turn. A damaged pack is an error, and so is a miss if there is no NVRTC to compile with."""
+        """Asks each pack in turn. A damaged pack is an error, and so is a miss if there is no library to do the job."""
         try:
-            found = self._find_in_any(job)
+            found = self._find_in_any(job, quietly=quietly)
         except ConfigError as damage:
             return damage
         if isinstance(found, wire.Result):
             return found
         why = "; ".join(reason.text for reason in found)
-        if not job.toolkit.library:
+        if not _has_library(job):
+            if isinstance(job.request, wire.Link):
+                return ToolUnavailable(f"the link for {job.arch} has to be run, because {why}. {INSTALL_LINKER}")
             return no_nvrtc(f"{job.name} for {job.arch} needs compiling, because {why}")
         if not quietly:
             log.debug("%s misses the packs: %s", job.name, why)
-        return Miss(tuple(found))
+        return Miss(tuple(found), of_packs=why)
 
-    def _find_in_any(self, job: ResolvedJob) -> wire.Result | list[wire.Reason]:
-        """Returns the result from the first pack that serves the job, or else the reasons why none does."""
-        if isinstance(job.request, wire.Link):
-            return [WhyMissed.PACK_LINK()]
+    def _find_in_any(self, job: ResolvedJob, *, quietly: bool) -> wire.Result | list[wire.Reason]:
+        """Returns the first exact result, or else the first compatible one, or else each pack's reason for neither."""
         if not job.settings.cacheable:
             return [why_uncacheable(job)]
-        reasons = []
-        for pack in self._packs:
-            with pack.reading():
-                found = self._find(pack, job)
+        searches = [(opened, False) for opened in self._packs]
+        searches += [(opened, True) for opened in self._packs if opened.is_compatible and not job.for_pack]
+        reasons = {}
+        for opened, loosely in searches:
+            try:
+                with opened.pack.reading():
+                    found = self._find(opened, job, loosely=loosely)
+            except ConfigError as damage:
+                if not opened.is_optional:
+                    raise
+                found = WhyMissed.PACK_DAMAGED()
+                if not quietly:
+                    _warn_once(str(damage))
             if isinstance(found, wire.Result):
                 return found
-            reasons.append(found._replace(text=f"in the pack {pack.path}, {found.text}"))
-        return reasons
+            reasons[opened.pack.path] = found._replace(text=f"in the pack {opened.pack.path}, {found.text}")
+        return list(reasons.values())
 
-    def _find(self, pack: Pack, job: ResolvedJob) -> wire.Result | wire.Reason:
-        """Looks the job up in one pack. Without an NVRTC of our own, it tries each NVRTC that built the pack."""
-        if job.toolkit.library:
-            digests = self._keys.digests(job.toolkit.nvrtc)
-            jobs = [(job, digests)] if any(compiler.digests == digests for compiler in pack.compilers) else []
-        else:
-            jobs = [
-                (variant, compiler.digests)
-                for compiler in pack.compilers
-                for variant in _as_builder_resolved(compiler, job)
-            ]
-        objection = None
-        for candidate, digests in jobs:
-            keys = keys_to_try(self._keys.of(candidate, digests), candidate)
-            entries = chain.from_iterable(map(pack.entries, keys))
-            found = first_to_serve(entries, keys[0], candidate, fault_in, WhyMissed.PACK_OUTDATED)
+    def _find(self, opened: _Opened, job: ResolvedJob, *, loosely: bool) -> wire.Result | wire.Reason:
+        """Looks the job up in one pack, for an exact entry or `loosely` for a compatible one."""
+        pack, is_our_own = opened.pack, _has_library(job) and not loosely
+        if not is_our_own:  # the result is not known to be what this machine would give, so it cannot be recorded
+            job = replace(job, recorded=False)
+        is_link_as_given = isinstance(job.request, wire.Link) and not is_our_own
+        rules = _COMPATIBLE if loosely or is_link_as_given else _EXACT
+        objection, has_its_library = None, False
+        for candidate in compatible.candidates(pack, job) if loosely else self._exact_candidates(pack, job):
+            has_its_library, key = True, self._key_of(candidate)
+            # Another compiler, or another architecture, may well compile what has failed.
+            keys = [found for found in keys_to_try(key, job) if not (loosely and found == failure_key(key))]
+            found = first_to_serve(chain.from_iterable(map(pack.entries, keys)), key, candidate.job, rules)
+            if isinstance(found, wire.Result) and opened.is_compatible and not is_our_own:
+                found = compatible.usable_part(found, candidate.compiler, job)
             if isinstance(found, wire.Result):
-                return found
+                return found._replace(arch=candidate.job.arch) if candidate.job.arch != job.arch else found
             objection = objection or found
-        return objection or self._why_no_entry(pack, job, has_its_nvrtc=bool(jobs))
+        return objection or self._why_no_entry(pack, job, loosely=loosely, has_its_library=has_its_library)
 
-    def _why_no_entry(self, pack: Pack, job: ResolvedJob, *, has_its_nvrtc: bool) -> wire.Reason:
+    def _exact_candidates(self, pack: Pack, job: ResolvedJob) -> Iterator[Candidate]:
+        """Yields the job as it is, if our own library built some of the pack. Without a library, any will do."""
+        compilers = pack.compilers_for(job.request)
+        if _has_library(job):
+            ours = self._keys.digests_for(job)
+            yield from [Candidate(job, found, job.directory) for found in compilers if found.digests == ours][:1]
+            return
+        # Packs of format 1 have the working directory's real path, and not the spelling in PWD.
+        real = os.path.realpath(job.directory) if job.settings.records_paths else job.directory
+        for compiler in compilers:
+            as_built = compatible.with_toolkit_of(compiler, job)
+            yield from (Candidate(as_built, compiler, directory) for directory in dict.fromkeys((job.directory, real)))
+
+    def _key_of(self, candidate: Candidate) -> str:
+        job = candidate.job
+        if isinstance(job.request, wire.Compile) and candidate.directory != job.directory:
+            job = replace(job, request=job.request._replace(directory=candidate.directory))
+        return self._keys.of(job, candidate.compiler.digests)
+
+    def _why_no_entry(self, pack: Pack, job: ResolvedJob, *, loosely: bool, has_its_library: bool) -> wire.Reason:
         """Explains why a pack has no entry for the job, by the broadest difference between the two."""
-        if not pack.compilers:
-            return WhyMissed.PACK_EMPTY()
-        if not has_its_nvrtc:
-            theirs, ours = sorted({compiler.name for compiler in pack.compilers}), job.toolkit.nvrtc.settings
+        request, compilers = job.request, pack.compilers_for(job.request)
+        if not compilers:
+            return WhyMissed.PACK_LINK() if isinstance(request, wire.Link) else WhyMissed.PACK_EMPTY()
+        if not has_its_library and not (loosely and job.settings.records_paths and not pack.directories):
+            theirs, ours = sorted({compiler.label for compiler in compilers}), job.toolkit.nvrtc.settings
             but = f", and this one has {' and '.join(ours)} in its environment" if ours else ""
-            return WhyMissed.PACK_NVRTC(", ".join(theirs) + but)
-        if pack.archs and job.arch not in pack.archs:
+            return WhyMissed.PACK_NVRTC(compilers[0].kind, ", ".join(theirs) + but)
+        if pack.archs and {*(compatible.archs_for(pack, job.arch) if loosely else [job.arch])}.isdisjoint(pack.archs):
             return WhyMissed.PACK_ARCH(", ".join(pack.archs), job.arch)
-        if isinstance(job.request, wire.Compile) and job.request.verbatim not in pack.verbatim:
-            return WhyMissed.PACK_NOT_RECORDED() if job.request.verbatim else WhyMissed.PACK_RECORDED()
+        if isinstance(request, wire.Compile) and request.verbatim not in pack.verbatim:
+            return WhyMissed.PACK_NOT_RECORDED() if request.verbatim else WhyMissed.PACK_RECORDED()
         if self._keys.name not in pack.cache_keys:
             return WhyMissed.PACK_KEY(", ".join(map(repr, pack.cache_keys)))
-        return why_no_entry(job, WhyMissed.PACK_NO_ENTRY)
+        if isinstance(request, wire.Link):
+            return WhyMissed.PACK_LINK()
+        return WhyMissed.PACK_NO_ENTRY() if loosely else why_no_entry(job, WhyMissed.PACK_NO_ENTRY)
 
 
 def checked_path(path: object) -> str:
@@ -104,13 +157,24 @@ def checked_path(path: object) -> str:
     return str(absolute(text))
 
 
-def _as_builder_resolved(compiler: PackedNvrtc, job: ResolvedJob) -> Iterator[ResolvedJob]:
-    """Yields the job as the pack's builder would have resolved it, with the builder's toolkit.
+def _has_library(job: ResolvedJob) -> bool:
+    """Whether this machine has the library that the job needs: NVRTC, or for a link nvJitLink."""
+    return bool(job.request.library if isinstance(job.request, wire.Link) else job.toolkit.library)
 
-    If the outputs record the working directory, it also yields the job at that directory's real path.
-    """
-    assert isinstance(job.request, wire.Compile)
-    folders = job.toolkit._replace(include_dirs=compiler.include_dirs).folders(job.request.std_headers)
-    real = os.path.realpath(job.directory) if job.settings.records_paths else job.directory
-    for directory in dict.fromkeys((job.directory, real)):
-        yield replace(job, request=job.request._replace(toolkit_dirs=folders, directory=directory))
+
+def _of_environment(match: str) -> Iterator[_Opened]:
+    """Opens the packs of NVRTCPOOL_PACKS. `match` is the pool's own, which NVRTCPOOL_PACK_MATCH overrules for them."""
+    match = os.environ.get(MATCH_VARIABLE, "").strip().lower() or match
+    if match not in get_args(PackMatch):
+        _warn_once(f"{MATCH_VARIABLE} must be 'exact' or 'compatible', not {match!r}")
+        return
+    for path in dict.fromkeys(filter(None, os.environ.get(PACKS_VARIABLE, "").split(os.pathsep))):
+        try:
+            yield _Opened(Pack(checked_path(path)), match == "compatible", is_optional=True)
+        except ConfigError as error:
+            _warn_once(str(error))
+
+
+@cache
+def _warn_once(fault: str) -> None:
+    log.warning("nvrtcpool does without a pack in %s: %s", PACKS_VARIABLE, fault)

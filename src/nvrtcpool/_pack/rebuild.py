@@ -4,19 +4,24 @@ import os
 import re
 import shlex
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from itertools import starmap
 
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.environment import variables_in
 from nvrtcpool_worker.common.files import digest_of
+from nvrtcpool_worker.common.flag_table import LINK
 from nvrtcpool_worker.common.flags import parse, spell, with_arch
 from nvrtcpool_worker.common.wire import to_c
 
+from .._base.arch import real
 from .._headers.errors import LeftOut
 from .._resolve import overrides
 from .._resolve.harmless import dropped_flags
+from .._resolve.link import link_request
 from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, Resolver, check_words
-from .._resolve.settings import read_merged
-from .jobs import PackedJob
+from .._resolve.settings import lane, read_merged
+from .jobs import PackedJob, name_of_code
 
 _ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
 _DIGEST = re.compile("[0-9a-f]{32}")
@@ -39,7 +44,7 @@ def arch_for(packed: PackedJob, wanted: str | None) -> str | None:
 def identity(packed: PackedJob, arch: str | None) -> Hashable:
     """A key that is equal for packed jobs that become the same job for `arch`, apart from headers and folder."""
     request = packed.request._replace(flags=_flags_for(packed, arch), directory="/")
-    return digest_of(wire.pack(request)), packed.cache_key
+    return digest_of(wire.pack((request, packed.inputs))), packed.cache_key
 
 
 def merged(jobs: Iterable[PackedJob], arch: str | None) -> list[PackedJob]:
@@ -58,7 +63,7 @@ def merged(jobs: Iterable[PackedJob], arch: str | None) -> list[PackedJob]:
 
 
 def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> ResolvedJob:
-    """Resolves a packed job for `arch`, with this pool's toolkit, limits and overrides.
+    """Resolves a packed job or link for `arch`, with this pool's toolkit, limits and overrides.
 
     Its flags were merged when it was packed, so the pool's own options do not apply. Raises LeftOut for a flag that may
     touch a file, and ConfigError.
@@ -68,12 +73,44 @@ def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> Resolved
     if dropped := dropped_flags(request.flags):
         raise LeftOut(f"{shlex.join(dropped)} is not known to touch no file, and a pack may come from anyone")
     flags, settings = read_merged(_flags_for(packed, arch), overrides.overrides())
+    if packed.inputs:
+        link = link_request(resolver, packed.inputs, spell(flags), needs_linker=True)
+        return resolver.complete(link, arch or DEFAULT_ARCH, settings._replace(lane=lane(flags, LINK)))
     has_toolkit = request.std_headers or not request.verbatim
     folders = resolver.toolkit.folders(request.std_headers) if has_toolkit else ()
     request = request._replace(flags=spell(flags), toolkit_dirs=folders)
     # The rest of its program's environment has had its say already, in the packed request.
     environment, settings = dict(variables_in(os.environ)), settings._replace(asks_for_pch=request.pch)
     return resolver.complete(request, arch or DEFAULT_ARCH, settings, environment=environment)
+
+
+class Parts:
+    """Gives each packed link the parts that its program will now get: the new outputs of the jobs that made them."""
+
+    def __init__(self, jobs: Iterable[PackedJob]) -> None:
+        # For each input of a link, the outputs that stand for it, by their architectures.
+        self._new: dict[str, dict[str, dict[str, bytes]]] = {name: {} for job in jobs for name in needs(job)}
+
+    def add(self, packed: PackedJob, arch: str, outputs: dict[str, bytes]) -> None:
+        """Notes what a packed job has now given for `arch`."""
+        for name in self._new.keys() & packed.made:
+            self._new[name][real(arch)] = outputs
+
+    def renewed(self, packed: PackedJob, arch: str | None) -> PackedJob:
+        """The job with new inputs for `arch`. An input that no job of the pack has made stays as it is."""
+
+        def new(kind: str, old: bytes) -> tuple[str, bytes]:
+            by_arch = self._new[name_of_code(old)]
+            outputs = next(iter(by_arch.values())) if len(by_arch) == 1 else by_arch.get(real(arch or ""), {})
+            code = outputs.get(kind, old)
+            return kind, code.rstrip(b"\0") if kind == "ptx" else code
+
+        return replace(packed, inputs=tuple(starmap(new, packed.inputs)))
+
+
+def needs(packed: PackedJob) -> set[str]:
+    """The `name_of_code` of each input of a link."""
+    return {name_of_code(code) for _, code in packed.inputs}
 
 
 def doubts(packed: PackedJob, arch: str | None) -> Iterator[str]:

@@ -1,6 +1,6 @@
-"""Records a server's jobs in a pack. The file is written again from time to time, in case `run` itself is killed.
+"""Records an engine's jobs in a pack. The file is written again from time to time, in case the process is killed.
 
-A recording replaces the pack that it finds. But several recorders may run at once, as under `mpirun`. So each writes
+`run --record` replaces the pack that it finds. But several recorders may run at once, as under `mpirun`. So each writes
 under a lock, and first takes over the jobs that other recorders have written since it began.
 """
 
@@ -8,8 +8,8 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nvrtcpool_worker.common import files, scanner, wire
@@ -19,56 +19,67 @@ from .._base.errors import ConfigError
 from .._base.threads import Helpers
 from .._cache import Keys, is_worth_keeping
 from .._headers.errors import LeftOut
-from .._pool.attachments import Ending
+from .._pool.attachments import Ending, Observer
 from .._resolve.resolver import ResolvedJob
 from .._system.locks import locked
 from .._workers.account import Account
-from .contents import Contents
-from .format import Pack
+from .contents import Contents, Place, check_writable
+from .format import Item, Pack
 
 _SLEEP_FACTOR = 20  # times as long as a write took, before the next write
 _TICK_SECONDS = 0.01  # of the clock that stamps files
 
-# Waits until no job that passes the test is in flight, and keeps new jobs waiting.
-WhileNone = Callable[[Callable[[ResolvedJob], bool]], AbstractContextManager[None]]
+Note = tuple[Place, Item] | str  # a new job, or why a job was left out
 
 
-class Recorder:
-    """Adds each result of a server to a pack. It is an observer of the engine, and the server sets `while_none`."""
-
-    while_none: WhileNone
+class Recording(Observer):
+    """Turns each result of an engine into an item for the pack at `path`. A subclass gets the items into the file."""
 
     def __init__(self, path: object, keys: Keys) -> None:
         self._contents = Contents(path, keys, is_recording=True)
-        self.path = self._contents.path
+        self.path, self._adding = self._contents.path, threading.Lock()
+
+    def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
+        """Adds a result to the pack. It reads the headers now, since the program may delete them once answered."""
+        if not (job.recorded and isinstance(ending, wire.Result) and is_worth_keeping(ending)):
+            return
+        with self._adding:
+            try:
+                if place := self._contents.add(job, ending):
+                    self.take_note((place, self._contents.items[place]))
+            except Exception as exception:  # the program must get its binary all the same
+                self.take_note(str(exception) if isinstance(exception, LeftOut) else repr(exception))
+
+    def take_note(self, note: Note) -> None:
+        raise NotImplementedError
+
+
+class Recorder(Recording):
+    """Writes the pack's file. Its `close` does nothing: the last write is `finish`, whose error the command reports."""
+
+    def __init__(self, path: object, keys: Keys, *, replaces: bool = True) -> None:
+        super().__init__(path, keys)
+        check_writable(self.path)
         self.left_out: Counter[str] = Counter()  # by the reason
-        self._adding, self._writing = threading.Lock(), threading.Lock()
-        self._thread, self._written = Helpers("record", 1), 0
+        self._writing, self._thread, self._written = threading.Lock(), Helpers("record", 1), 0
         self._last_written = b""  # the file's digest
         with self._locked() as found:
-            self._earlier_pack = files.signature_of(found)
+            self._earlier_pack = files.signature_of(found) if replaces else None
             if not found.st_size:
                 self._write(self._contents.encode())
+
+    def take_note(self, note: Note) -> None:
+        if isinstance(note, str):
+            self.left_out[note] += 1
+        else:
+            self._contents.items.setdefault(*note)
+            self._thread.run(self._write_in_background)
 
     def abandon(self) -> None:
         """Removes the empty pack that was made for a command that never started."""
         with suppress(ConfigError), self._locked():
             if self._is_as_we_wrote_it():
                 os.unlink(self.path)
-
-    def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
-        """Adds a result to the pack. It reads the headers now, since the program may delete them once answered."""
-        if isinstance(job.request, wire.Link) or not (isinstance(ending, wire.Result) and is_worth_keeping(ending)):
-            return
-        with self._adding:
-            try:
-                if self._contents.add(job, ending):
-                    self._thread.run(self._write_in_background)
-            except Exception as exception:  # the program must get its binary all the same
-                self.left_out[str(exception) if isinstance(exception, LeftOut) else repr(exception)] += 1
-
-    def close(self) -> None:
-        """Does nothing: the last write is `finish`, whose error the command reports."""
 
     def finish(self) -> int:
         """Writes the pack, and counts its jobs. Without any, an earlier pack stays as it is. Raises ConfigError."""

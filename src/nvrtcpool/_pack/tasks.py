@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -10,7 +10,8 @@ from .._base.arch import NATIVE, normalise
 from .._base.errors import ConfigError
 from .._cuda import devices
 from .._cuda.symbols import plain_name
-from .._model.job import Job
+from .._model.job import Job, JobGiven
+from .._model.link import Link
 from . import rebuild
 from .jobs import PackedJob
 
@@ -19,11 +20,11 @@ from .jobs import PackedJob
 class Task:
     """One job to compile for one architecture. It comes from the user, or from an older pack."""
 
-    origin: Job | PackedJob
+    origin: Job | Link | PackedJob
     arch: str | None  # None for the job's own
 
     @property
-    def job(self) -> Job | None:
+    def job(self) -> Job | Link | None:
         """The user's job, with the task's architecture. None for a packed job."""
         if isinstance(self.origin, PackedJob):
             return None
@@ -34,6 +35,8 @@ class Task:
         """What to call the job in a message. A packed job also names its kernel, since many share a file's name."""
         if isinstance(origin := self.origin, Job):
             return origin.name
+        if isinstance(origin, Link):
+            return "the link"
         return f"{origin.request.name} ({plain_name(origin.kernel)})" if origin.kernel else origin.request.name
 
     def __str__(self) -> str:
@@ -49,7 +52,7 @@ def checked_archs(archs: object) -> Sequence[str | None]:
     return list(dict.fromkeys(devices.gpu(0).arch if arch == NATIVE else arch for arch in named))
 
 
-def tasks_for(jobs: Iterable[Job | PackedJob], archs: Sequence[str | None]) -> list[Task]:
+def tasks_for(jobs: Iterable[JobGiven | PackedJob], archs: Sequence[str | None]) -> list[Task]:
     """A task for each job and architecture, with the longest first, so that no long compile is left for the end.
 
     A job that several packs hold, or that one pack holds for several architectures, gets one task for each
@@ -67,6 +70,18 @@ def tasks_for(jobs: Iterable[Job | PackedJob], archs: Sequence[str | None]) -> l
     return sorted(tasks, key=lambda task: _expected_work(task.origin), reverse=True)
 
 
-def _expected_work(job: Job | PackedJob) -> tuple[float, int]:
+def in_waves(tasks: Sequence[Task]) -> Iterator[list[Task]]:
+    """Divides tasks into groups to run in turn, so that a packed link follows the jobs that make its parts."""
+    packed = {task: task.origin for task in tasks if isinstance(task.origin, PackedJob)}
+    needs = {task: rebuild.needs(job).difference(job.made) for task, job in packed.items() if job.inputs}
+    while tasks:
+        coming = {name for task in tasks if task in packed for name in packed[task].made}
+        waiting = {task for task in tasks if not coming.isdisjoint(needs.get(task, ()))}
+        waiting = waiting if len(waiting) < len(tasks) else set()  # only a forged pack has a cycle
+        yield [task for task in tasks if task not in waiting]
+        tasks = [task for task in tasks if task in waiting]
+
+
+def _expected_work(job: Job | Link | PackedJob) -> tuple[float, int]:
     """A key to sort jobs by how long they will take. A job that was never compiled may be the longest of all."""
     return (job.seconds, job.size) if isinstance(job, PackedJob) else (math.inf, 0)

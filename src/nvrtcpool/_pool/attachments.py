@@ -1,5 +1,7 @@
 """How features attach to an engine. A *store* may have a job's result, and an *observer* sees the job end."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
 from nvrtcpool_worker.common.reasons import WhyMissed
@@ -32,6 +34,7 @@ class Claim(Protocol):
 class Miss(NamedTuple):
     reasons: tuple[Reason, ...] = ()
     claim: Claim | None = None
+    of_packs: str = ""  # why no pack served the job, in words that go with its result or its error
 
 
 # A hit, or why the job cannot even be submitted, or a miss.
@@ -51,7 +54,13 @@ class Store:
         """Waits for the store's work in the background."""
 
 
-class Observer(Protocol):
+# Waits until no job that passes the test is in flight, and keeps new jobs waiting.
+WhileNone: TypeAlias = Callable[[Callable[[ResolvedJob], bool]], AbstractContextManager[None]]
+
+
+class Observer:
+    while_none: WhileNone  # the engine sets it
+
     def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
         """Takes note of a job's end. It is called once for each job, on any thread, before the caller is answered."""
 

@@ -9,7 +9,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from itertools import islice
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from nvrtcpool_worker.common.wire import Compile, Result
 
@@ -17,9 +17,9 @@ from .._base.errors import CLOSED, ConfigError, Error, PoolClosed
 from .._base.numbers import whole_number
 from .._base.records import public
 from .._base.threads import GRACE_SECONDS, new_queue, take
-from .._model.binary import Binary
+from .._model.binary import Binary, LinkInput
 from .._model.errors import CompileError
-from .._model.job import Job, JobFields, StrPath, Unpack, as_job
+from .._model.job import AnyOptions, Job, JobFields, StrPath, Unpack, Work, as_job
 from .._model.outcomes import Outcome, Stats
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
@@ -33,6 +33,7 @@ from .results import to_result, write_log
 if TYPE_CHECKING:
     from .._headers.fingerprints import Fingerprints
 
+Submittable: TypeAlias = str | bytes | Work  # a source, a `Job` or a `Link`
 P = TypeVar("P", bound="BasePool")
 
 # Jobs that `map` keeps ahead for each worker: enough to show when a checkpoint pays and, where the order is
@@ -47,25 +48,22 @@ class BasePool:
     def __init__(self, config: PoolConfig, make_backend: Callable[[], Backend]) -> None:
         self._config, self._resolver = config, config.resolver
         self._closed = False  # unlike the engine, this is inherited by a forked child
-        features = config.features
-        self._engines = per_process.PerProcess(lambda: Engine(make_backend(), features.stores(), features.observers()))
+        self._engines = per_process.PerProcess(lambda: config.features.engine(make_backend()))
         # There is nothing to do at exit: workers die with the process, and the pool's threads are daemons.
         weakref.finalize(self, _abandon, self._engines).atexit = False
 
-    def compile(self, source_or_job: str | bytes | Job, **fields: Unpack[JobFields]) -> Binary:
+    def compile(self, source_or_job: Submittable, **fields: Unpack[JobFields]) -> Binary:
         """Compiles one job, or raises. An exception that interrupts the wait stops the compile."""
         job = as_job(source_or_job, fields)
-        return self._wait_for(job, self._resolver.resolve(job))
+        return self._wait_for(job, self._config.resolve(job))
 
-    def submit(self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: Unpack[JobFields]) -> JobFuture:
+    def submit(self, source_or_job: Submittable, *, priority: int = 0, **fields: Unpack[JobFields]) -> JobFuture:
         """Queues one job; higher priorities start first. The future has `.job`, and `cancel()` stops a running one."""
         future = JobFuture(as_job(source_or_job, fields), self._engine())
         self._launch(future, _checked_priority(priority))
         return future
 
-    async def acompile(
-        self, source_or_job: str | bytes | Job, *, priority: int = 0, **fields: Unpack[JobFields]
-    ) -> Binary:
+    async def acompile(self, source_or_job: Submittable, *, priority: int = 0, **fields: Unpack[JobFields]) -> Binary:
         """Compiles one job without blocking the event loop. Cancelling the task cancels the job."""
         import asyncio
 
@@ -87,21 +85,34 @@ class BasePool:
         return future.result()
 
     def map(
-        self, jobs: Iterable[str | bytes | Job], *, ordered: bool = True, prefetch: int | None = None, priority: int = 0
+        self, jobs: Iterable[Submittable], *, ordered: bool = True, prefetch: int | None = None, priority: int = 0
     ) -> Generator[Outcome, None, None]:
         """Yields an `Outcome` for each job, reading at most `prefetch` jobs ahead, on the consuming thread.
 
         A job's own `CompileError` or `ConfigError` is a value; any other error raises. Raising, or closing the
         iterator, cancels the rest.
         """
-        if isinstance(jobs, (str, bytes, Job)):
+        if isinstance(jobs, (str, bytes, Work)):
             raise ConfigError("map takes an iterable of jobs: use compile for one")
         if prefetch is not None:
             prefetch = whole_number(prefetch, "prefetch", 1)
         return self._map(iter(jobs), self._engine(), ordered, prefetch, _checked_priority(priority), per_process.epoch)
 
+    def link(
+        self,
+        inputs: Iterable[LinkInput],
+        *,
+        arch: str | int | None = None,
+        options: AnyOptions = (),
+        timeout: float | None = None,
+    ) -> Binary:
+        """Links PTX, cubins, LTO IR, fatbins, objects and archives into one cubin: it compiles a `Link`."""
+        with per_process.importing:
+            from .._model.link import Link
+        return self.compile(Link(inputs, arch=arch, options=options, timeout=timeout))
+
     def pack(
-        self, jobs: Iterable[str | bytes | Job], path: StrPath, *, archs: Iterable[str | int] | None = None
+        self, jobs: Iterable[Submittable], path: StrPath, *, archs: Iterable[str | int] | None = None
     ) -> list[Outcome]:
         """Compiles each job, for its own architecture or for each of `archs`, and writes a pack for `Pool(packs=...)`.
 
@@ -175,10 +186,10 @@ class BasePool:
         self, jobs: Iterator[Any], engine: Engine, ordered: bool, prefetch: int | None, priority: int, epoch: int
     ) -> Generator[Outcome, None, None]:
         """The generator behind `map`. It keeps a window of submitted jobs full, and yields their outcomes."""
-        window: dict[Future[Binary], Job] = {}  # in the order of submission
+        window: dict[Future[Binary], Work] = {}  # in the order of submission
         finished: queue.SimpleQueue[Future[Binary]] = new_queue()
 
-        def fill(batch: Iterable[str | bytes | Job]) -> None:
+        def fill(batch: Iterable[Submittable]) -> None:
             for item in batch:
                 job = as_job(item, {})
                 future = JobFuture(job, engine)
@@ -208,7 +219,7 @@ class BasePool:
             for future in reversed(window):  # the waiting jobs first, or each would be started only to be killed
                 future.cancel()
 
-    def _wait_for(self, job: Job | None, resolved: ResolvedJob) -> Binary:
+    def _wait_for(self, job: Work, resolved: ResolvedJob) -> Binary:
         """Runs one job, and returns its binary or raises its error. A hit is answered without a future."""
         engine = self._engine()
         if not isinstance(found := engine.look_up(resolved), Miss):
@@ -227,9 +238,8 @@ class BasePool:
 
     def _launch(self, future: JobFuture, priority: int) -> None:
         """Resolves the future's job, and settles the future from a store or submits it."""
-        assert future.job is not None
         engine = self._engine()  # a closed pool says so before it finds fault with the job
-        resolved = self._resolver.resolve(future.job)
+        resolved = self._config.resolve(future.job)
         if not isinstance(found := engine.look_up(resolved), Miss):
             future.settle(_hit(future.job, resolved, found))
             return
@@ -240,7 +250,7 @@ class BasePool:
             raise
 
 
-def _hit(job: Job | None, resolved: ResolvedJob, result: Result | Error) -> Binary | Error:
+def _hit(job: Work, resolved: ResolvedJob, result: Result | Error) -> Binary | Error:
     """The outcome of a job that the stores have answered. It needs no other thread, so it is built here."""
     outcome = to_result(job, resolved, result, None)
     if resolved.settings.log_level:
@@ -248,7 +258,7 @@ def _hit(job: Job | None, resolved: ResolvedJob, result: Result | Error) -> Bina
     return outcome
 
 
-def _outcome(job: Job, future: Future[Binary]) -> Outcome:
+def _outcome(job: Work, future: Future[Binary]) -> Outcome:
     try:
         binary = future.result()
     except (CompileError, ConfigError) as error:

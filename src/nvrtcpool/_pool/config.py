@@ -7,12 +7,12 @@ from .._base.errors import NvrtcUnavailable
 from .._base.numbers import whole_number
 from .._base.room import with_room
 from .._cuda.toolkit import INSTALL_NVRTC, find_toolkit
-from .._model.job import AnyOptions, Job, StrPath
+from .._model.job import AnyOptions, Job, StrPath, Work
 from .._resolve.memory import MemoryLimit
-from .._resolve.resolver import Fallbacks, Resolver
+from .._resolve.resolver import Fallbacks, ResolvedJob, Resolver
 from .._system import per_process
 from .._system.machine import usable_cpus
-from .features import Features
+from .features import Features, PackMatch
 
 FallbackOptions: TypeAlias = Sequence[AnyOptions] | Literal["auto"]
 
@@ -37,11 +37,12 @@ class PoolConfig:
         fallbacks: FallbackOptions = (),
         packs: Sequence[StrPath] = (),
         *,
+        pack_match: PackMatch = "exact",
         clients_bring_nvrtc: bool = False,
     ) -> None:
         self.workers = None if workers is None else whole_number(workers, "workers", 1)
         self.width, limit = self.workers or usable_cpus(), MemoryLimit.parse(memory_limit)
-        self.features = features = Features(cache, cache_key, packs, accelerate)
+        self.features = features = Features(cache, cache_key, packs, pack_match, accelerate)
         toolkit = with_room(lambda: find_toolkit(nvrtc, optional=clients_bring_nvrtc or bool(features.packs)))
         if toolkit.library and not clients_bring_nvrtc:
             features.prepare(toolkit.nvrtc)
@@ -55,6 +56,7 @@ class PoolConfig:
             track=bool(features.table),
             fallbacks=checked,
             log_files=features.log_files,
+            recorded=bool(features.record),
         )
         # All but `workers`, for a like pool in another process.
         self.arguments: dict[str, Any] = {
@@ -67,7 +69,16 @@ class PoolConfig:
             "std_headers": bool(std_headers),
             "fallbacks": checked,
             "packs": features.packs.paths if features.packs else (),
+            "pack_match": pack_match,
         }
+
+    def resolve(self, job: Work, arch: str | None = None) -> ResolvedJob:
+        """Resolves a user's job or link. `arch` overrules its architecture, and the pool's."""
+        if isinstance(job, Job):
+            return self.resolver.resolve(job, arch)
+        with per_process.importing:
+            from .._resolve.link import resolve_link
+        return resolve_link(self.resolver, job, arch, needs_linker=not self.features.packs)
 
     def require_nvrtc(self, what_fails: str) -> None:
         if not self.resolver.toolkit.library:

@@ -18,7 +18,7 @@ An exception in the work for one compile fails that compile's jobs. Any other ex
 import dataclasses
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -36,9 +36,11 @@ from .._workers.backend import Backend
 from .._workers.submission import Cause, Death, Reply, Stored
 from .attachments import Ending, Found, Miss, Observer, Store
 from .in_flight import InFlight, SharedCompile, Waiter, WaitingJob
+from .results import with_pack_miss
 
-_COUNTERS = "compiled", "cache_hits", "crashes", "timeouts"
-_DEATH_COUNTERS = {Cause.CRASH: "crashes", Cause.TIMEOUT: "timeouts"}
+_COUNTERS = "compiled", "cache_hits", "pack_hits", "crashes", "timeouts"
+_DEATH_COUNTERS = {Cause.CRASH: ["crashes"], Cause.TIMEOUT: ["timeouts"]}
+_RESULT_COUNTERS = {"compiled": ["compiled"], "cache": ["cache_hits"], "pack": ["cache_hits", "pack_hits"]}
 _NOT_ASKED = Miss()
 _HIT, _REFUSED = Account(), Account((WhyMissed.REFUSED(),))  # of the jobs that end at a store
 _CALLBACK_THREADS = 16
@@ -49,10 +51,15 @@ class Engine(Loop):
     name = "delivery"
     watches_descriptors = False
 
-    def __init__(self, backend: Backend, stores: Sequence[Store], observers: Sequence[Observer]) -> None:
+    def __init__(
+        self, backend: Backend, stores: list[Store], observers: list[Observer], tally: Callable[[str], None] | None
+    ) -> None:
+        """`tally` hears of each count, except for the jobs that a server counts."""
         super().__init__()
-        self.backend, self._stores, self._observers = backend, stores, observers
+        self.backend, self._stores, self._observers, self._tally = backend, stores, observers, tally
         self.in_flight = InFlight(backend, lambda compile, reply: self.post(partial(self._deliver, compile, reply)))
+        for observer in observers:
+            observer.while_none = self.in_flight.while_none
         self.accepts_jobs = True
         self.pausing_threads: list[int] = []  # one for each open `paused()` block
         self.for_logger, self.for_callbacks = Helpers("log", 1), Helpers("callback", _CALLBACK_THREADS)
@@ -107,24 +114,26 @@ class Engine(Loop):
         miss = _NOT_ASKED
         for store in self._stores:
             if not isinstance(found := store.look_up(job, quietly=quietly), Miss):
-                return found
-            miss = Miss(miss.reasons + found.reasons, found.claim or miss.claim)
+                return with_pack_miss(found, miss.of_packs)
+            miss = Miss(miss.reasons + found.reasons, found.claim or miss.claim, found.of_packs or miss.of_packs)
         return miss
 
     def _end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
         """Tells the observers that a job has ended, and counts it if it was a hit."""
         if isinstance(ending, wire.Result) and ending.cached:
-            self._count(ending)
+            self._count(ending, is_own=account is _HIT)
         for observer in self._observers:
             observer.on_end(job, ending, account)
 
-    def _count(self, reply: Reply) -> None:
-        counter = _DEATH_COUNTERS.get(reply.cause) if isinstance(reply, Death) else None
+    def _count(self, reply: Reply, *, is_own: bool = False) -> None:
+        counters = _DEATH_COUNTERS.get(reply.cause, ()) if isinstance(reply, Death) else ()
         if isinstance(reply, wire.Result) and reply.status != wire.FILES_UNAVAILABLE:
-            counter = "cache_hits" if reply.cached else "compiled"
-        if counter:
+            counters = _RESULT_COUNTERS[reply.origin]
+        for counter in counters:
             with self.in_flight.lock:
                 self._counts[counter] += 1
+            if self._tally and (is_own or not self.backend.is_server):
+                self._tally(counter)
 
     # On the delivery thread.
 
@@ -138,6 +147,7 @@ class Engine(Loop):
         except Exception as exception:
             self._conclude(compile, exception)
             return
+        step = with_pack_miss(step, compile.pack_miss)
         fresh = step if compile.claim and isinstance(step, wire.Result) and not step.cached else None
         if fresh and fresh.status in (None, wire.FAILED) and fresh.dependencies is None:
             compile.account.misses += (WhyMissed.NOT_KEPT(),)
@@ -155,7 +165,7 @@ class Engine(Loop):
         if not (isinstance(reply, wire.Result) and reply.cached):
             self._count(reply)
         step = compile.attempts.after(reply) if compile.attempts else reply
-        if isinstance(step, wire.Result) and step.status == wire.FAILED and not self.backend.makes_further_attempts:
+        if isinstance(step, wire.Result) and step.status == wire.FAILED and not self.backend.is_server:
             with per_process.importing:
                 from .compile_errors import completed
             done = completed(compile.job, step, self.backend.hellos.get(compile.job.toolkit.library), compile.account)

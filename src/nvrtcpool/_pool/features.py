@@ -5,39 +5,54 @@
 | packs       | the engine's first store                                 |
 | the cache   | the engine's last store, and the manager's gate          |
 | the log     | an observer of the engine                                |
+| a recording | an observer of the engine                                |
 | checkpoints | the manager's router                                     |
 """
 
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, get_args
 
 from .._base.errors import ConfigError
+from .._base.paths import absolute
 from .._cuda.toolkit import Library
 from .._model.job import StrPath
 from .._system import per_process
+from .._workers.backend import Backend
 from .._workers.gate import Gate
 from .._workers.jobs import Jobs
 from .._workers.router import Parts, Router
 from .attachments import Observer, Store
+from .engine import Engine
 
 if TYPE_CHECKING:
     from .._cache import Keys, Table
     from .._pack.lookup import Packs
 
-LOG_VARIABLE = "NVRTCPOOL_LOG"
+LOG_VARIABLE, RECORD_VARIABLE = "NVRTCPOOL_LOG", "NVRTCPOOL_RECORD"
+PACKS_VARIABLE, MATCH_VARIABLE = "NVRTCPOOL_PACKS", "NVRTCPOOL_PACK_MATCH"
+RUN_VARIABLE = "NVRTCPOOL_RUN"  # the folder in which the pools of a command report to the `run` that started it
+
+PackMatch = Literal["exact", "compatible"]
 
 
 class Features:
-    def __init__(self, cache: bool | StrPath, cache_key: str, packs: Sequence[StrPath], accelerate: bool) -> None:
+    def __init__(
+        self, cache: bool | StrPath, cache_key: str, packs: Sequence[StrPath], pack_match: PackMatch, accelerate: bool
+    ) -> None:
         """Loads and opens the stores now, so that no job meets a bad argument or a failing import."""
         if not isinstance(cache_key, str):
             raise ConfigError(f"cache_key must be a string, not {cache_key!r}")
+        if pack_match not in get_args(PackMatch):
+            raise ConfigError(f"pack_match must be 'exact' or 'compatible', not {pack_match!r}")
         self._cache_key, self._accelerate = cache_key, accelerate
         self.table = None if cache is False or cache is None else _open_cache(cache, cache_key)
         self._keys = self.table.keys if self.table else None
-        self.packs = None if packs in (None, (), []) else _open_packs(packs, self.keys)
+        has_packs = packs not in (None, (), []) or os.environ.get(PACKS_VARIABLE)
+        self.packs = _open_packs(packs, pack_match, self.keys) if has_packs else None
+        self.record = os.environ.get(RECORD_VARIABLE) and str(absolute(os.environ[RECORD_VARIABLE]))
+        self._run_folder = os.environ.get(RUN_VARIABLE, "")
         self.log_files = _log_files() if os.environ.get(LOG_VARIABLE) else ()
 
     @property
@@ -57,20 +72,28 @@ class Features:
                 from .._joblog.line import nvrtc_digest
             nvrtc_digest(nvrtc, self.table)
 
-    def stores(self) -> list[Store]:
-        stores: list[Store] = [self.packs] if self.packs else []
-        if not self.table:
-            return [*stores, Store()]
-        from .._cache import CacheStore
+    def engine(self, backend: Backend, observers: Sequence[Observer] = (), *, logs: bool = False) -> Engine:
+        """Makes an engine with the features attached. With `logs`, a job may name a log though the pool has none."""
+        stores: list[Store] = [*filter(None, [self.packs]), Store()]
+        observers, tally = list(observers), None
+        with per_process.importing:
+            if self.table:
+                from .._cache import CacheStore
 
-        return [*stores, CacheStore(self.table)]
+                stores[-1] = CacheStore(self.table)
+            if self.record:
+                from .._pack.pool_recording import recorder_for
 
-    def observers(self) -> list[Observer]:
-        if not self.log_files:
-            return []
-        from .._joblog.writer import JobLog
+                observers += filter(None, [recorder_for(self.record, self.keys, self._run_folder)])
+            if self.log_files or logs:
+                from .._joblog.writer import JobLog
 
-        return [JobLog(self.table)]
+                observers.append(JobLog(self.table))
+            if self._run_folder:
+                from .._joblog.tally import add
+
+                tally = partial(add, self._run_folder)
+        return Engine(backend, stores, observers, tally)
 
     def router(self) -> Callable[[Parts], Router]:
         if not self._accelerate:
@@ -93,11 +116,11 @@ def _open_cache(cache: bool | StrPath, cache_key: str) -> "Table":
     return Table(open_folder(cache), cache_key)
 
 
-def _open_packs(paths: Sequence[StrPath], keys: "Keys") -> "Packs | None":
+def _open_packs(paths: Sequence[StrPath], match: PackMatch, keys: "Keys") -> "Packs | None":
     with per_process.importing:
         from .._pack.lookup import Packs
-    packs = Packs(paths, keys)
-    return packs if packs.paths else None
+    packs = Packs(() if paths is None else paths, match, keys)
+    return None if packs.is_empty else packs
 
 
 def _log_files() -> tuple[str, ...]:

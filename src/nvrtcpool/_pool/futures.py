@@ -17,7 +17,7 @@ from functools import partial
 from .._base.errors import Error, PoolClosed
 from .._base.threads import GRACE_SECONDS, SIGNAL_SECONDS, log
 from .._model.binary import Binary
-from .._model.job import Job
+from .._model.job import JobGiven
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
 from .._workers.account import Account
@@ -34,7 +34,7 @@ Callback = Callable[["Future[Binary]"], object]
 
 
 class JobFuture(Future[Binary]):
-    def __init__(self, job: Job | None, engine: Engine) -> None:
+    def __init__(self, job: JobGiven, engine: Engine) -> None:
         super().__init__()
         self.job = job
         self._engine = engine

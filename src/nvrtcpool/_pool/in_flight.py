@@ -40,7 +40,7 @@ class SharedCompile:
     """One compile, through all of its fallbacks, and the jobs that wait for it. It has their highest priority."""
 
     def __init__(self, job: ResolvedJob, miss: Miss) -> None:
-        self.job, self.claim, self.account = job, miss.claim, Account(miss.reasons)
+        self.job, self.claim, self.account, self.pack_miss = job, miss.claim, Account(miss.reasons), miss.of_packs
         # What a job must have to join. The key alone is equal for jobs in different folders.
         self.identity: Hashable = (miss.claim.key, job.identity) if miss.claim else None
         self.attempts: Attempts | None = None  # if the job has fallbacks
@@ -82,7 +82,7 @@ class InFlight:
     def join(self, waiter: Waiter, job: ResolvedJob, priority: int, miss: Miss) -> SharedCompile:
         """Adds the waiter to an equal compile, or else submits a new compile."""
         compile = SharedCompile(job, miss)
-        if job.fallbacks and not self._backend.makes_further_attempts:
+        if job.fallbacks and not self._backend.is_server:
             from .fallbacks import Attempts  # loaded already, when the fallbacks were checked
 
             compile.attempts = Attempts(job)

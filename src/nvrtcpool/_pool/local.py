@@ -1,24 +1,23 @@
-"""The pools whose workers are on this machine, which can also link, pause and warm."""
+"""The pools whose workers are on this machine, which can also pause and warm."""
 
-import dataclasses
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from nvrtcpool_worker.common.wire import Hello
 
-from .._base.records import FrozenMap, public
+from .._base.records import public
 from .._base.threads import log
-from .._model.binary import Binary, LinkInput
-from .._model.job import AnyOptions, Job, JobFields, StrPath, Unpack
-from .._system import per_process
+from .._model.binary import Binary
+from .._model.job import AnyOptions, JobFields, StrPath, Unpack
 from .._system.machine import process_cpus
 from .._workers.manager import Manager
 from .._workers.router import Parts, Router
-from .base import BasePool
+from .base import BasePool, Submittable
 from .config import FallbackOptions, PoolConfig
+from .features import PackMatch
 
 _has_warned_of_affinity = threading.Lock()  # the first thread to take it warns, and keeps it
 
@@ -47,15 +46,6 @@ class NvrtcInfo:
 
 class PoolWithWorkers(BasePool):
     """A pool whose workers are on this machine, in this process's care or in a server's."""
-
-    def link(self, inputs: Iterable[LinkInput], *, arch: str | int | None = None, options: AnyOptions = ()) -> Binary:
-        """Links PTX, cubins, LTO IR, fatbins, objects and archives into one cubin. One PTX input is just assembled."""
-        with per_process.importing:
-            from .._resolve.link import checked_inputs, resolve_link
-        items = checked_inputs(inputs)
-        linked = self._wait_for(None, resolve_link(self._resolver, items, arch, options))
-        names = (name for item in items if isinstance(item, Binary) for name in item.lowered_names.items())
-        return dataclasses.replace(linked, lowered_names=FrozenMap(names))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -106,6 +96,7 @@ class Pool(PoolWithWorkers):
         std_headers: Whether to supply stand-ins for the C and C++ standard headers, to jobs that do not say.
         fallbacks: Options to try in turn when NVRTC dies on a job, or "auto" for lower optimisation.
         packs: The paths of packs, which are asked before the cache. With any, NVRTC is needed only for a miss.
+        pack_match: "exact" for only the bytes that this NVRTC would give here, or "compatible" for any that can run.
     """
 
     def __init__(
@@ -125,10 +116,12 @@ class Pool(PoolWithWorkers):
         std_headers: bool = False,
         fallbacks: FallbackOptions = (),
         packs: Sequence[StrPath] = (),
+        pack_match: PackMatch = "exact",
     ) -> None:
         config = PoolConfig(
             *(workers, arch, options, include_dirs, headers, timeout, memory_limit),
             *(cache, cache_key, accelerate, nvrtc, std_headers, fallbacks, packs),
+            pack_match=pack_match,
         )
         super().__init__(config, partial(new_manager, config, config.features.router()))
 
@@ -162,6 +155,6 @@ def default_pool() -> Pool:
 
 
 @public
-def compile(source_or_job: str | bytes | Job, **fields: Unpack[JobFields]) -> Binary:
+def compile(source_or_job: Submittable, **fields: Unpack[JobFields]) -> Binary:
     """Compiles one job in a process-wide pool that is made on first use."""
     return default_pool().compile(source_or_job, **fields)

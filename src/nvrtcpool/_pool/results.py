@@ -4,6 +4,7 @@ import copy
 import logging
 import re
 from functools import lru_cache
+from typing import TypeVar, cast
 
 from nvrtcpool_worker.common import printed, wire
 from nvrtcpool_worker.common.flags import after_front_end, parse, spell
@@ -15,21 +16,25 @@ from .._base.threads import log
 from .._cuda.toolkit import INSTALL_NVRTC, PACKAGES
 from .._model.binary import Binary
 from .._model.errors import CompileError, CompileOutOfMemory, CompilerCrash, CompileTimeout, FlagRefused
-from .._model.job import Job
+from .._model.job import JobGiven, Work
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
 from .._system.exits import describe_exit, signal_of
 from .._workers.submission import Cause, Death, Reply
 from .reproducer import Reproducer
 
+E = TypeVar("E", bound=Error)
+R = TypeVar("R", bound=Reply)
 
-def to_result(job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Binary | Error:
+NO_PACK = "No pack served it"
+
+
+def to_result(job: JobGiven | None, resolved: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> Binary | Error:
     """Builds the `Binary` or the error for a reply. A `CompileError` also gets its job, and what `save` needs."""
     outcome: Binary | Error
     read, read_all = (reply.read, reply.read_all) if isinstance(reply, wire.Result) else (None, False)
     if isinstance(reply, Error):
-        outcome = copy.copy(reply)  # many jobs may share the error, and each raise adds to its traceback
-        outcome.__cause__ = reply.__cause__
+        outcome = _copy(reply)
     elif isinstance(reply, Death):
         in_memory = resolved.request.headers if isinstance(resolved.request, wire.Compile) else {}
         trace, read_all, output = printed.split_trace(reply.printed, resolved.directory, in_memory)
@@ -39,14 +44,39 @@ def to_result(job: Job | None, resolved: ResolvedJob, reply: Reply, hello: wire.
     elif reply.status:
         outcome = _failure(resolved, reply, hello)
     else:
-        outcome = _binary(resolved, reply)
-    if not isinstance(reply, Error) and isinstance(outcome, Error) and reply.tried:
-        outcome.args = (f"{outcome.args[0]}. No fallback helped: {'; '.join(reply.tried)}",)
+        outcome = _binary(job, resolved, reply)
+    if not isinstance(reply, Error) and isinstance(outcome, Error):
+        _add_to_message(outcome, "No fallback helped", "; ".join(reply.tried))
+        _add_to_message(outcome, NO_PACK, reply.pack_miss)
     if isinstance(outcome, CompileError):
         outcome.job = job
         version = hello.version if hello else None
         outcome._reproducer = Reproducer(resolved.request, resolved.timeout, version, read, read_all)
     return outcome
+
+
+def with_pack_miss(reply: R, why: str) -> R:
+    """Has a reply tell why no pack served its job. `why` is empty if no pack was asked."""
+    if not why:
+        return reply
+    if isinstance(reply, Error):
+        return _add_to_message(_copy(reply), NO_PACK, why)
+    return cast(R, reply._replace(pack_miss=f"{why}; {reply.pack_miss}" if reply.pack_miss else why))
+
+
+def _copy(error: E) -> E:
+    """Copies an error that many jobs may share, since each raise adds to its traceback."""
+    copied = copy.copy(error)
+    copied.__cause__ = error.__cause__
+    return copied
+
+
+def _add_to_message(error: E, title: str, text: str) -> E:
+    """Adds a sentence to the first line of the error's message, unless there is no `text`."""
+    if text:
+        first, newline, rest = error.args[0].partition("\n")
+        error.args = (f"{first}. {title}: {text}{newline}{rest}",)
+    return error
 
 
 def fallback_warning(job: ResolvedJob, fallback: tuple[str, ...]) -> str:
@@ -62,7 +92,7 @@ def _is_new_fallback(outcome: object) -> bool:
     return isinstance(outcome, Binary) and outcome.fallback is not None and not outcome.cached
 
 
-def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
+def _binary(given: Work | None, job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
     outputs = {kind: data for kind, data in result.outputs.items() if kind != wire.SUPPLEMENT}
     if (newest := job.settings.ptx_version) and (isa := _ptx_version(outputs.get("ptx", b""))) > newest:
         outputs = {kind: data for kind, data in outputs.items() if kind != "ptx"}
@@ -76,11 +106,12 @@ def _binary(job: ResolvedJob, result: wire.Result) -> Binary | ConfigError:
         own_headers = tuple(path for path in own if path not in request.headers)
     return Binary(
         **outputs,
-        arch=job.arch,
+        arch=result.arch or job.arch,
         log=result.log,
-        lowered_names=FrozenMap(result.lowered_names),
+        lowered_names=FrozenMap(result.lowered_names or (given._lowered_names() if given else ())),
         seconds=result.seconds,
         cached=result.cached,
+        origin=result.origin,
         method=result.method,
         explanation=result.explanation,
         fallback=result.fallback,
@@ -181,6 +212,8 @@ def write_log(job: ResolvedJob, outcome: Binary | Error) -> None:
     if isinstance(outcome, Error):
         write(logging.ERROR, str(outcome))
         return
-    write(logging.INFO, "served from the cache" if outcome.cached else f"compiled in {outcome.seconds:.3f} s")
+    write(
+        logging.INFO, f"served from the {outcome.origin}" if outcome.cached else f"compiled in {outcome.seconds:.3f} s"
+    )
     if outcome.log:
         write(logging.WARNING, outcome.log.rstrip())

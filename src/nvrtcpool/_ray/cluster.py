@@ -193,6 +193,11 @@ class Cluster(Backend):
 
     # Jobs.
 
+    def _accept(self, submission: Submission) -> None:
+        super()._accept(submission)
+        if isinstance(submission.job.request, wire.Link):
+            self.jobs.end(submission, ConfigError("a RayPool cannot run a Link: give it to a Pool, or to a server"))
+
     def _withdraw(self, submission: Submission) -> None:
         member = submission.at
         super()._withdraw(submission)

@@ -1,23 +1,29 @@
 """Resolves a link: tells its inputs apart, and settles its architecture and its flags."""
 
+import dataclasses
 import os
 import re
 import struct
-from collections.abc import Iterable
 from typing import Any
 
+from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.flag_table import LINK
 from nvrtcpool_worker.common.flags import parse
-from nvrtcpool_worker.common.wire import Link
 
-from .._base.arch import real
-from .._base.errors import ConfigError
+from .._base.arch import real, runs_on
+from .._base.errors import ConfigError, ToolUnavailable
 from .._base.text import MAX_TEXT_BYTES
-from .._model.binary import Binary, LinkInput
-from .._model.job import AnyOptions, checked_options
+from .._cuda.toolkit import PACKAGES, Toolkit
+from .._model.binary import Binary, LinkInput, ObjectCode
+from .._model.job import AnyOptions, Work
+from .._model.link import Link
 from .link_flags import Input, linker_flags
 from .resolver import ResolvedJob, Resolver, check_words, given, or_native
-from .settings import agreed_arch, lane
+from .settings import Given, agreed_arch, lane
+
+Parts = tuple[tuple[str, bytes], ...]  # each input's kind and bytes
+
+INSTALL_LINKER = f"nvJitLink was not found: install {PACKAGES['nvJitLink']}, or set CUDA_PATH"
 
 _ELF, _RELOCATABLE = b"\x7fELF", struct.pack("<H", 1)
 _FOR_A_GPU = struct.pack("<H", 190)
@@ -26,51 +32,79 @@ _LTO_IR = (b"\xed\x43\x4e\x7f", b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 _PTX = re.compile(rb"^[ \t]*\.version\s+\d", re.MULTILINE)
 
 
-def checked_inputs(inputs: Iterable[LinkInput]) -> list[LinkInput]:
-    """Lists the inputs of a link. Raises ConfigError unless they are a sequence of at least one input."""
-    if (
-        isinstance(inputs, (Binary, bytes, str, os.PathLike))
-        or not isinstance(inputs, Iterable)
-        or not (items := list(inputs))
-    ):
-        raise ConfigError("link takes a sequence of one or more inputs, each a Binary, bytes or a path")
-    return items
-
-
-def resolve_link(resolver: Resolver, items: list[LinkInput], arch: object, options: AnyOptions) -> ResolvedJob:
-    """Turns the arguments of `link` into a job for a worker. Raises ConfigError or ToolUnavailable."""
+def resolve_link(resolver: Resolver, link: Work, arch: str | None, *, needs_linker: bool) -> ResolvedJob:
+    """Turns a link into a job for a worker. `arch` overrules the link's own. Raises ConfigError or ToolUnavailable."""
+    assert isinstance(link, Link)
+    items = list(link.inputs)
     parts = tuple(_kind_and_bytes(item, index) for index, item in enumerate(items))
     if sum(len(data) for _, data in parts) > MAX_TEXT_BYTES:
         raise ConfigError(f"the inputs of the link are over the limit of {MAX_TEXT_BYTES >> 20} MiB")
 
-    options = checked_options(options)
-    settings = resolver.settings(arch, options)
-    named = agreed_arch(arch, given(options))
-    of_inputs = {real(item.arch) for item in items if isinstance(item, Binary)}
-    target = or_native(named or (of_inputs.pop() if len(of_inputs) == 1 else settings.arch))
-
+    options = _given_to_linker(link.options)
+    settings = resolver.settings(link.arch, options)
+    target = or_native(arch or agreed_arch(link.arch, options) or _arch_of(items) or settings.arch)
     compiled = [
         Input(index, kind, parse(item._flags))
         for index, (item, (kind, _)) in enumerate(zip(items, parts, strict=True))
         if isinstance(item, Binary) and item._flags is not None
     ]
-    flags = [f"-arch={target}", *linker_flags(parse(settings.flags), given(options), compiled)]
+    flags = [f"-arch={target}", *linker_flags(parse(settings.flags), options, compiled)]
     if any(kind == "ltoir" for kind, _ in parts) and "-lto" not in flags:
         flags.append("-lto")
     elif all(kind in ("ptx", "cubin") for kind, _ in parts) and "-lto" in flags:
         flags.remove("-lto")
     check_words(tuple(flags))
     settings = settings._replace(flags=tuple(flags[1:]), lane=lane(parse(flags), LINK))
-    request = Link(resolver.toolkit.linker(), parts, tuple(flags), resolver.toolkit.device_runtime())
-    return resolver.complete(request, target, settings)
+    request = link_request(resolver, parts, tuple(flags), needs_linker=needs_linker)
+    return resolver.complete(request, target, settings, timeout=link.timeout)
+
+
+def link_request(resolver: Resolver, parts: Parts, flags: tuple[str, ...], *, needs_linker: bool) -> wire.Link:
+    """The request that has the pool's nvJitLink link these parts. Without one, only a pack can answer it."""
+    linker = required_linker(resolver.toolkit) if needs_linker else resolver.toolkit.linker()
+    return wire.Link(linker, parts, flags, resolver.toolkit.device_runtime(linker))
+
+
+def required_linker(toolkit: Toolkit) -> str:
+    """Finds nvJitLink, or raises ToolUnavailable."""
+    if not (linker := toolkit.linker()):
+        raise ToolUnavailable(INSTALL_LINKER)
+    return linker
+
+
+def is_relocatable(cubin: bytes) -> bool:
+    """Whether a cubin has yet to be linked."""
+    return cubin[16:18] == _RELOCATABLE
+
+
+def _given_to_linker(options: AnyOptions) -> Given:
+    """As `given`, but it also takes cuda.core's `LinkerOptions`."""
+    if not hasattr(options, "kernels_used"):
+        return given(options)
+    typed: Any = options
+    try:  # without an architecture, cuda.core would start CUDA in this process to ask for one
+        words = dataclasses.replace(typed, arch=typed.arch or "sm_90").as_bytes("nvjitlink")
+    except Exception as error:
+        raise ConfigError(f"these LinkerOptions do not suit nvJitLink: {error}") from error
+    return tuple(os.fsdecode(word) for word in words if typed.arch or not word.startswith(b"-arch="))
+
+
+def _arch_of(items: list[LinkInput]) -> str | None:
+    """The architecture that the inputs agree on, if any. A pack may have served some of them for a lower one."""
+    binaries = [item for item in items if isinstance(item, Binary)]
+    for arch in {real(binary.arch) for binary in binaries}:
+        if all(real(item.arch) == arch or (item.origin == "pack" and runs_on(item.arch, arch)) for item in binaries):
+            return arch
+    return None
 
 
 def _kind_and_bytes(item: Any, index: int) -> tuple[str, bytes]:
     """Reads one input of a link, and tells its kind from its contents. Raises ConfigError."""
+    if isinstance(item, ObjectCode):
+        item = item.code
     if isinstance(item, Binary):
-        # A finished cubin cannot be linked again, so its PTX stands in.
-        relocatable = item.cubin if item.cubin and item.cubin[16:18] == _RELOCATABLE else None
-        item = item.ltoir or relocatable or item.ptx or item.cubin
+        # A finished cubin cannot be linked again, so its LTO IR or its PTX stands in.
+        item = item.cubin if item.cubin and is_relocatable(item.cubin) else item.ltoir or item.ptx or item.cubin
     elif isinstance(item, (str, os.PathLike)):
         try:
             with open(item, "rb") as file:

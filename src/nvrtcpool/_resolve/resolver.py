@@ -45,7 +45,10 @@ class ResolvedJob:
     memory_limit: MemoryLimit = MemoryLimit()
     client: int = 0  # in a server, whose job it is
     log_files: tuple[str, ...] = ()  # the job logs that get its line
-    for_pack: bool = False  # its result should list its dependencies, even if it is a hit or comes from a server
+    for_pack: bool = (
+        False  # it is for a pack that is being built, so its result must be exact, and list its dependencies
+    )
+    recorded: bool = False  # it is being recorded, so its result should list its dependencies if it can
     answer_first: bool = False  # its result is stored only after the answer, which its program is waiting for
     submitted: float = field(default_factory=time.time)
 
@@ -79,9 +82,10 @@ class Resolver:
         track: bool,
         fallbacks: Fallbacks,
         log_files: tuple[str, ...] = (),
+        recorded: bool = False,
     ) -> None:
         """`defaults` holds the pool's arguments that apply to every job."""
-        self.toolkit, self.limit, self.log_files = toolkit, limit, log_files
+        self.toolkit, self.limit, self.log_files, self.recorded = toolkit, limit, log_files, recorded
         self.timeout = math.inf if defaults.timeout is None else float(defaults.timeout)
         self._options = given(defaults.options)
         self._arch = agreed_arch(defaults.arch, self._options)
@@ -131,10 +135,11 @@ class Resolver:
 
         The keywords, which include the other `fields` of a `ResolvedJob`, are the pool's own unless they are given.
         """
+        fields = {"log_files": self.log_files, "recorded": self.recorded, **fields}
         if isinstance(request, Compile):
             fields.setdefault("fallbacks", self.fallbacks)
             request = request._replace(
-                track=(self.track or fields.get("for_pack", False)) and settings.cacheable,
+                track=(self.track or fields["recorded"] or fields.get("for_pack", False)) and settings.cacheable,
                 submitted_ns=time.time_ns(),
                 pch=settings.asks_for_pch and request.accelerate,
             )
@@ -144,7 +149,6 @@ class Resolver:
                 with per_process.importing:
                     from .headers import with_kept_sources
                 request = with_kept_sources(request, folder)
-        fields.setdefault("log_files", self.log_files)
         seconds, toolkit = self.timeout if timeout is None else float(timeout), toolkit or self.toolkit
         return ResolvedJob(
             request, arch, seconds, settings, toolkit.under(environment), memory_limit=self.limit, **fields
@@ -186,7 +190,7 @@ def given(options: AnyOptions) -> Given:
     try:
         return tuple(map(os.fsdecode, options.as_bytes("nvrtc")))
     except Exception as error:
-        raise ConfigError(f"these ProgramOptions do not suit NVRTC: {error}") from error
+        raise ConfigError(f"these {type(options).__name__} do not suit NVRTC: {error}") from error
 
 
 def _name(job: Job) -> str:

@@ -2,9 +2,11 @@
 
 import os
 import re
+import shutil
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,10 +17,10 @@ from .._base.errors import ToolUnavailable
 from .._base.threads import survive
 from .._cache.libraries import digests_of
 from .._cuda.toolkit import libraries_at_hand
-from .._joblog import writer
+from .._joblog import tally, writer
 from .._model.outcomes import Stats
 from .._pool.config import PoolConfig
-from .._pool.features import LOG_VARIABLE
+from .._pool.features import LOG_VARIABLE, RECORD_VARIABLE, RUN_VARIABLE
 from .._resolve.overrides import overrides
 from .._server.connection import MAX_PATH_BYTES
 from .._server.listener import listening
@@ -37,22 +39,29 @@ class Finished(NamedTuple):
 
     status: int  # the command's, negative for a signal
     counts: Stats
-    loaded_nvrtc: bool  # True unless it is known that no process did
+    loaded_nvrtc: bool  # False only if it is known that no process did, and that no pool had a job
 
 
 def with_own_server(
-    words: Sequence[str], config: PoolConfig, recorder: "Recorder | None", *, counted: bool
+    words: Sequence[str],
+    config: PoolConfig,
+    recorder: "Recorder | None",
+    for_pools: Mapping[str, str],
+    *,
+    counted: bool,
 ) -> Finished:
     """Runs a command, with a server in this process that lasts as long as the command. Raises CannotRun.
 
-    Unless `counted`, only the result's status is meaningful.
+    `for_pools` are variables for the command's own pools. Unless `counted`, only the result's status is meaningful.
     """
     with _private_folder() as folder, _watching_for_nvrtc(counted) as unloaded:
         if not folder:
             raise ToolUnavailable("`run` has no folder for its socket: set TMPDIR to a folder with a short path")
-        with listening(folder / _SOCKET) as listener:
-            status, counts = _serve(_start(words, folder / _SOCKET, unloaded), config, recorder, listener)
-        return Finished(status, counts, counts != Stats() or not (unloaded and unloaded.exists()))
+        variables = {**for_pools, RECORD_VARIABLE: recorder and recorder.path}
+        variables[RUN_VARIABLE] = str(folder) if counted or recorder else None
+        with _collecting_journals(folder, recorder), listening(folder / _SOCKET) as listener:
+            status, counts = _serve(_start(words, folder / _SOCKET, unloaded, variables), config, recorder, listener)
+        return _finished(status, counts, folder, unloaded)
 
 
 def with_server(words: Sequence[str], path: Path, *, counted: bool) -> Finished:
@@ -65,18 +74,42 @@ def with_server(words: Sequence[str], path: Path, *, counted: bool) -> Finished:
     from .._server.frames import ProtocolError
 
     overrides()  # fails before the command starts if one of their variables is bad
-    # The connection keeps the server from finding itself idle.
-    with greeted(str(path.absolute())) as (connection, _), _watching_for_nvrtc(counted) as unloaded:
+    with (
+        greeted(str(path.absolute())) as (connection, _),  # which keeps the server from finding itself idle
+        _watching_for_nvrtc(counted) as unloaded,
+        _private_folder() if counted else nullcontext() as folder,
+    ):
 
         def counts(otherwise: Stats) -> Stats:
             with suppress(OSError, ProtocolError):
                 return messages.read_stats(ask(connection, "stats")) if counted else otherwise
             return otherwise
 
-        before, status = counts(Stats()), _start(words, path.absolute(), unloaded).wait()
+        before, status = counts(Stats()), _start(words, path.absolute(), unloaded, {RUN_VARIABLE: folder}).wait()
         after = vars(counts(before))
         added = Stats(**{name: after[name] - count for name, count in vars(before).items() if name != "workers"})
-        return Finished(status, added, not (unloaded and unloaded.exists()))
+        return _finished(status, added, folder, unloaded)
+
+
+def _finished(status: int, of_server: Stats, folder: Path | None, unloaded: Path | None) -> Finished:
+    """Adds the counts of the command's own pools to the server's."""
+    of_pools = tally.read(folder) if folder else Counter()
+    counts = Stats(**{name: count + of_pools[name] for name, count in vars(of_server).items() if name != "workers"})
+    return Finished(status, counts, counts != Stats() or not (unloaded and unloaded.exists()))
+
+
+@contextmanager
+def _collecting_journals(folder: Path, recorder: "Recorder | None") -> Iterator[None]:
+    """Has the command's pools keep their journals in the folder, and hands them to the recorder at the end."""
+    if not recorder:
+        yield
+        return
+    from .._pack.pool_recording import journal_folder, read_journals
+
+    (journals := journal_folder(folder, recorder.path)).mkdir()
+    yield
+    for note in read_journals(journals):
+        recorder.take_note(note)
 
 
 def _serve(
@@ -111,15 +144,15 @@ def _hash_libraries(cache: Path | None) -> None:
             digests_of(library_files(library), cache)
 
 
-def _start(words: Sequence[str], server: Path, unloaded: Path | None) -> Command:
-    """Starts the command with the shim preloaded, and with the variables that the shim reads.
+def _start(words: Sequence[str], server: Path, unloaded: Path | None, for_pools: Mapping[str, object]) -> Command:
+    """Starts the command with the shim preloaded, and with the variables that the shim and our pools read.
 
     The shim comes last in LD_PRELOAD, since a sanitizer or an allocator that is preloaded must stay first.
     """
     library, preloaded = str(shim.install()), os.environ.get("LD_PRELOAD", "")
     if library not in re.split("[ :]", preloaded):
         preloaded = f"{preloaded}:{library}" if preloaded else library
-    variables = {"LD_PRELOAD": preloaded, "NVRTCPOOL_SERVER": server, "NVRTCPOOL_UNLOADED": unloaded}
+    variables = {"LD_PRELOAD": preloaded, "NVRTCPOOL_SERVER": server, "NVRTCPOOL_UNLOADED": unloaded, **for_pools}
     variables |= {LOG_VARIABLE: writer.configured_log(), writer.IN_OUTPUT: os.environ.get(writer.IN_OUTPUT)}
     return Command(words, {name: str(value) for name, value in variables.items() if value})
 
@@ -143,5 +176,4 @@ def _private_folder() -> Iterator[Path | None]:
     try:
         yield folder
     finally:
-        with suppress(OSError):
-            folder.rmdir()
+        shutil.rmtree(folder, ignore_errors=True)

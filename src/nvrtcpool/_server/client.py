@@ -19,7 +19,7 @@ from .._pool.config import FallbackOptions, PoolConfig
 from .._pool.local import PoolWithWorkers
 from .._system import per_process
 from .._workers.backend import Backend
-from .._workers.submission import RUNNING, Submission
+from .._workers.submission import RUNNING, Reply, Submission
 from . import frames, messages
 from .connection import Connection
 from .dial import check_release, dial, greeted
@@ -84,7 +84,7 @@ class Remote(Backend):
     """
 
     name = "client"
-    makes_further_attempts = True
+    is_server = True
 
     def __init__(self, path: str, width: int, library: str) -> None:
         super().__init__(width)
@@ -160,7 +160,7 @@ class Remote(Backend):
                     self.hellos[self._library] = hello
                 if isinstance(waiter := self._awaited.get(number := message.number("id", int)), Submission):
                     messages.read_account(message, waiter.account)
-                    self.jobs.end(waiter, messages.read_reply(message))
+                    self.jobs.end(waiter, _for_this_pool(messages.read_reply(message)))
                 elif waiter:
                     waiter(messages.read_error(message) if "error" in message else message)
                 self._awaited.pop(number, None)
@@ -184,3 +184,8 @@ class Remote(Backend):
     def _finish(self) -> None:
         self._disconnect(self.why_closed(), fail_jobs=False)
         super()._finish()
+
+
+def _for_this_pool(reply: Reply) -> Reply:
+    """Keeps a fallback's result out of a recording, which would file it under our limits and not the server's."""
+    return reply._replace(dependencies=None) if isinstance(reply, wire.Result) and reply.fallback else reply

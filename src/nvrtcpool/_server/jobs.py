@@ -1,8 +1,10 @@
 """A client's job as the server sees it. The client has merged its options, but perhaps not its overrides."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 from nvrtcpool_worker.common import wire
@@ -15,7 +17,7 @@ from .._cuda.toolkit import Library, Toolkit
 from .._pool.config import PoolConfig
 from .._pool.fallbacks import checked_fallbacks
 from .._pool.features import LOG_VARIABLE
-from .._pool.results import fallback_warning, to_result
+from .._pool.results import NO_PACK, fallback_warning, to_result
 from .._resolve import overrides
 from .._resolve.resolver import DEFAULT_ARCH, KEEP_SOURCES, ResolvedJob, check_size, check_words
 from .._resolve.settings import Settings, lane, read_merged
@@ -42,6 +44,9 @@ def resolve(message: Message, config: PoolConfig, client: int, *, is_recorded: b
     overridden = tuple(overrides.read(variables).items())
     flags, arch, settings = _read_flags(request.flags, overridden, isinstance(request, wire.Link))
     fields["log_files"] = _log_files(message, ours.log_files, variables.get(LOG_VARIABLE))
+    is_recorded_by_client = bool(message.number("recorded", int, 0))
+    fields["for_pack"] = bool(message.number("dependencies", int, 0)) and not is_recorded_by_client
+    fields["recorded"] = (is_recorded or is_recorded_by_client or ours.recorded) and not fields["for_pack"]
     if isinstance(request, wire.Link):
         check_words((_path(message, "linker"), request.device_runtime))
         return ours.complete(request, arch, settings, environment=variables, **fields)
@@ -53,7 +58,6 @@ def resolve(message: Message, config: PoolConfig, client: int, *, is_recorded: b
         variables[KEEP_SOURCES] = os.path.join(directory, os.path.expanduser(folder))
     if "fallback" in message:
         fields["fallbacks"] = checked_fallbacks(messages.read_fallbacks(message))
-    fields["for_pack"] = is_recorded or bool(message.number("dependencies", int, 0))
     return ours.complete(request, arch, settings, environment=variables, answer_first=request.verbatim, **fields)
 
 
@@ -75,9 +79,22 @@ def as_nvrtc_would(job: ResolvedJob, reply: Reply, hello: wire.Hello | None) -> 
         log = f"{job.name}: error: {to_result(None, job, reply, hello)}\n\0".encode(errors="replace")
         return wire.Result(wire.FAILED, "", {"log": log, "ptx": b"\0", "died": b"1"}, {}, reply.seconds)
     if reply.fallback and not reply.cached:
-        warning = f"nvrtcpool: {fallback_warning(job, reply.fallback)}\n".encode(errors="replace")
-        return reply._replace(outputs=reply.outputs | {"printed": reply.outputs.get("printed", b"") + warning})
+        return _with_warning(reply, fallback_warning(job, reply.fallback))
+    if reply.status and reply.pack_miss and next(_times_told(job.client, reply.pack_miss)) == 0:
+        return _with_warning(reply, f"{job.name} did not compile. {NO_PACK}: {reply.pack_miss}")
     return reply
+
+
+def _with_warning(result: wire.Result, text: str) -> wire.Result:
+    """Adds a line to what the program will print on standard error. The log stays NVRTC's own."""
+    warning = f"nvrtcpool: {text}\n".encode(errors="replace")
+    return result._replace(outputs=result.outputs | {"printed": result.outputs.get("printed", b"") + warning})
+
+
+@lru_cache(maxsize=1024)
+def _times_told(_client: int, _reason: str) -> Iterator[int]:
+    """Counts a client's failures with one reason. It hears the reason once, since a program may fail on purpose."""
+    return count()
 
 
 def _log_files(message: Message, ours: tuple[str, ...], asked_for: str | None) -> tuple[str, ...]:

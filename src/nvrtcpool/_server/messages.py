@@ -1,6 +1,7 @@
 """Requests and replies as the fields of docs/internals/protocol.md, in both directions."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from nvrtcpool_worker.common import reasons, wire
 
@@ -17,7 +18,8 @@ from .frames import Message, ProtocolError
 
 Fields = Iterator[tuple[str, object]]
 
-_METHODS: dict[str, wire.Method] = {"plain": "plain", "minimal": "minimal", "checkpoint": "checkpoint"}
+_METHODS: dict[str, wire.Method] = {name: name for name in get_args(wire.Method)}
+_ORIGINS: dict[str, wire.Origin] = {name: name for name in get_args(wire.Origin)}
 
 
 def submission_fields(submission: Submission) -> Fields:
@@ -27,6 +29,8 @@ def submission_fields(submission: Submission) -> Fields:
     yield from fallback_fields(submission.job.fallbacks or ((),))
     yield from (("flag", flag) for flag in request.flags)
     yield "account", bool(submission.job.log_files)
+    if submission.job.for_pack or submission.job.recorded:
+        yield from (("dependencies", True), ("recorded", submission.job.recorded))
     for name, value in submission.job.toolkit.nvrtc.variables:
         yield from (("variable_name", name), ("variable", value))
     if isinstance(request, wire.Link):
@@ -36,8 +40,6 @@ def submission_fields(submission: Submission) -> Fields:
         return
     if request.pch:
         yield "flag", "--pch"
-    if submission.job.for_pack:
-        yield "dependencies", True
     yield from (("source", request.source), ("name", request.name), ("directory", request.directory))
     yield "view", view_of_files()
     yield from (("name_expression", expression) for expression in request.name_expressions)
@@ -85,11 +87,13 @@ def reply_fields(reply: Reply) -> Fields:
         yield from (("error_kind", type(reply).__name__), ("error", str(reply)))
         return
     yield from (("seconds", reply.seconds), *(("tried", attempt) for attempt in reply.tried))
+    yield "pack_miss", reply.pack_miss or None
     if isinstance(reply, Death):
         yield from (("death", reply.cause.name.lower()), ("detail", reply.detail), ("exit_status", reply.exit_status))
         yield "last_output", reply.printed
         return
     yield from (("status", reply.status), ("cached", reply.cached), ("method", reply.method))
+    yield from (("origin", reply.origin), ("arch", reply.arch or None))
     yield from (("explanation", reply.explanation), *({"log": reply.log} | reply.outputs).items())
     yield from (("plain_code", reply.plain_code or None), ("saved", reply.saved_seconds or None))
     yield from (("fallback", flag) for flag in reply.fallback or ())
@@ -111,11 +115,11 @@ def dependency_fields(reply: Reply | None) -> Fields:
 def read_reply(message: Message) -> Reply:
     if "error" in message:
         return read_error(message)
-    seconds = message.number("seconds", float)
+    seconds, tried, pack_miss = message.number("seconds", float), message.texts("tried"), message.text("pack_miss", "")
     if "death" in message:
         status = message.number("exit_status", int) if "exit_status" in message else None
         cause = Cause[message.text("death").upper()]
-        return Death(cause, message.text("detail"), status, message.one("last_output"), seconds, message.texts("tried"))
+        return Death(cause, message.text("detail"), status, message.one("last_output"), seconds, tried, 0.0, pack_miss)
     dependencies = tuple((*pair, None) for pair in message.pairs("dependency_path", "dependency"))
     return wire.Result(
         dependencies=dependencies if "dependencies" in message else None,
@@ -129,8 +133,10 @@ def read_reply(message: Message) -> Reply:
         read=message.texts("read") if "read_all" in message else None,
         read_all=bool(message.number("read_all", int, 0)),
         fallback=message.texts("fallback") or None,
-        tried=message.texts("tried"),
-        cached=bool(message.number("cached", int)),
+        tried=tried,
+        origin=_ORIGINS[message.text("origin")],
+        arch=message.text("arch", ""),
+        pack_miss=pack_miss,
         plain_code=message.text("plain_code", ""),
         saved_seconds=message.number("saved", float, 0.0),
     )

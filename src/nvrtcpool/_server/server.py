@@ -24,10 +24,8 @@ from .._base.room import with_room
 from .._base.threads import survive
 from .._checkpoints.router import CheckpointRouter
 from .._cuda.toolkit import Library
-from .._joblog.writer import JobLog
-from .._pool.attachments import Miss, Observer
+from .._pool.attachments import Miss
 from .._pool.config import PoolConfig
-from .._pool.engine import Engine
 from .._pool.local import new_manager
 from .._resolve.resolver import ResolvedJob
 from .._system.process import DESCRIPTORS
@@ -127,10 +125,8 @@ class Server(Loop):
         """
         super().__init__()
         self._manager = new_manager(config, partial(CheckpointRouter, keep_seconds=math.inf))
-        observers: list[Observer] = [*filter(None, [recorder]), JobLog(config.features.table)]
-        self.engine, self._is_recording = Engine(self._manager, config.features.stores(), observers), bool(recorder)
-        if recorder:
-            recorder.while_none = self.engine.in_flight.while_none
+        self.engine = config.features.engine(self._manager, [recorder] if recorder else [], logs=True)
+        self._is_recording = bool(recorder)
         self.config, self._listener, self._idle_exit = config, listener, idle_exit
         self._clients: set[_Client] = set()
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -354,7 +350,7 @@ class Server(Loop):
         try:
             if not isinstance(found := self.engine.look_up(job), Miss):
                 self._withdraw(request)
-                _reply(request, request.fields_for(found))
+                _reply(request, request.fields_for(jobs.as_nvrtc_would(job, found, None)))
             else:
                 self.engine.submit(request, job, priority, found)
         except Error as error:

@@ -20,6 +20,7 @@ from .._cuda.toolkit import INSTALL_NVRTC, WHEELS, Toolkit, find_toolkit, header
 from .._model.errors import CompileError, CompilerCrash
 from .._pool.local import Pool
 from .._resolve import overrides
+from .._resolve.link import required_linker
 from .._server.status import status_of_server
 from .._system.machine import usable_cpus, usable_memory, worker_python
 
@@ -132,7 +133,7 @@ class Examination:
         for name, (wheel, wheel_12) in WHEELS.items():
             try:
                 if name == "nvJitLink":
-                    found[name] = toolkit.linker()
+                    found[name] = required_linker(toolkit)
                 else:
                     release = re.search(r"release ([\d.]+)", tools.run(name, "--version"))
                     found[name] = f"{tools.find_tool(name)} ({release[1] if release else 'unknown release'})"

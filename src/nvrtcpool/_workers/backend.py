@@ -14,7 +14,7 @@ from .submission import ENDED, QUEUED, Submission
 class Backend(Loop):
     """Takes submissions from any thread, and gives each its reply from a thread of its own."""
 
-    makes_further_attempts = False  # such as fallbacks. If it does, the pool must not
+    is_server = False  # a server counts its jobs and makes further attempts, such as fallbacks. Then the pool must not
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -112,8 +112,8 @@ class Manager(Backend):
         return max(min(waits), 0) if waits else None
 
     def _hear(self, worker: Worker) -> None:
-        if isinstance(message := self._monitor.hear(worker), wire.Hello):
-            self.hellos[worker.lane.library.path] = message
+        if isinstance(message := self._monitor.hear(worker), wire.Hello) and (path := worker.lane.library.path):
+            self.hellos[path] = message  # a worker without an NVRTC only links
 
     def _withdraw(self, submission: Submission) -> None:
         place = submission.at

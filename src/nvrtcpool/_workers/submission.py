@@ -51,6 +51,7 @@ class Death(NamedTuple):
     seconds: float
     tried: tuple[str, ...] = ()  # each fallback, and how it failed
     cpu_seconds: float = 0.0  # that a compile had used when it timed out, if that is known
+    pack_miss: str = ""  # why no pack served the job
 
 
 class Stored:

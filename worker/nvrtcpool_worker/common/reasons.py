@@ -41,7 +41,8 @@ class WhyMissed(_Table):
         "its result cannot be kept",
         f"{_NO_CLOCK}, and edit no header during a compile. Some errors are never kept",
     )
-    PACK_NVRTC = "the binaries are of another NVRTC: {}", "Rebuild the pack with this NVRTC: `nvrtcpool pack --nvrtc`"
+    PACK_TOO_NEW = "its {} is from CUDA {}, which is too new for {} from CUDA {}", "Build the pack with an older CUDA"
+    PACK_NVRTC = "the binaries are of another {}: {}", "Use pack_match='compatible', or `nvrtcpool pack --nvrtc`"
     PACK_ARCH = "the binaries are for {}, and not for {}", "Rebuild the pack for it: `nvrtcpool pack --arch`"
     PACK_KEY = "the jobs have another cache_key: {}", "Give the pool the cache_key with which the pack was built"
     PACK_NOT_RECORDED = (
@@ -52,6 +53,7 @@ class WhyMissed(_Table):
         "every job was recorded from a program under `run`, and such jobs serve no pool",
         "Make the pack with `Pool.pack` or `nvrtcpool pack`",
     )
+    PACK_DAMAGED = "its entry is damaged", "Build the pack again, or fetch it again"
     PACK_EMPTY = "there are no jobs", "Build the pack again, with the jobs that it should serve"
     PACK_OUTDATED = "its entry is of an earlier release, which {}", "Rebuild the pack with `nvrtcpool pack`"
     PACK_BUILD = "it is compiled among copies of a pack's files", "Nothing: the pack gets the result"
@@ -70,7 +72,7 @@ class WhyMissed(_Table):
         "no entry has this source, these flags and this NVRTC",
         "Normal the first time. Else keep the cache's folder, or raise NVRTCPOOL_CACHE_SIZE",
     )
-    PACK_LINK = "packs hold no links", "Nothing: the cache keeps links"
+    PACK_LINK = "no link has these inputs and these flags", "Add the link to the pack, with parts from that pack"
     REFUSED = "it could not be compiled", "See the job's error"
     UNANSWERED = "the server did not say", "Nothing: the job ended before the server had answered"
 

@@ -37,6 +37,7 @@ Dependency = tuple[str, bytes, Signature | None]
 # Each included file, with its depth, in the order of reading.
 Trace = tuple[tuple[int, str], ...]
 Method = Literal["plain", "minimal", "checkpoint"]
+Origin = Literal["compiled", "cache", "pack"]
 
 
 class Reason(NamedTuple):
@@ -151,13 +152,19 @@ class Result(NamedTuple):
     parse_seconds: float = 0.0  # until the end of the source was reached
     read: tuple[str, ...] | None = None  # the files that were read, if that is known
     read_all: bool = False  # whether it had reached the end of the source by then
-    cached: bool = False  # the pool sets this field and the next two
+    origin: Origin = "compiled"  # the pool sets this field and the next four
+    arch: str = ""  # if a pack served a binary for another architecture than the job's
+    pack_miss: str = ""  # why no pack served the job
     fallback: tuple[str, ...] | None = None
     tried: tuple[str, ...] = ()
     system_seconds: float = 0.0  # of a fork, most of them page faults that a worker would not have had
     saved_seconds: float = 0.0  # of a fork: the time that its checkpoint had taken
     plain_code: str = ""  # the code of the reason in `explanation`, if the job had no checkpoint
     is_of_new_library: bool = False  # the library's file was replaced after the job had named it
+
+    @property
+    def cached(self) -> bool:
+        return self.origin != "compiled"
 
 
 Request = Compile | Link | Park | Prefault

@@ -75,6 +75,11 @@ def link(request: Link) -> Result:
     return again._replace(dependencies=((request.device_runtime, files.digest_of(archive), None),))
 
 
+def _has_only_ltoir(request: Link) -> bool:
+    """Whether linked LTO IR can stand for the link. It would lack the code of an input that is PTX or a cubin."""
+    return "-lto" in request.flags and not any(kind in ("ptx", "cubin") for kind, _ in request.inputs)
+
+
 def _link(linker: _Linker, request: Link) -> Result:
     """Runs nvJitLink once, and collects its output, its log and its status."""
     began = time.perf_counter()
@@ -92,6 +97,8 @@ def _link(linker: _Linker, request: Link) -> Result:
             outputs["ptx"] = linker.get("LinkedPtx", handle).removesuffix(b"\0")
         elif not code:
             outputs["cubin"] = linker.get("LinkedCubin", handle)
+        if not code and _has_only_ltoir(request) and (ltoir := linker.get("LinkedLTOIR", handle)):  # from 13.3 on
+            outputs["ltoir"] = ltoir
     finally:
         if handle:
             linker.call("Destroy", byref(handle))

@@ -17,36 +17,39 @@ _MAX_KEPT_BYTES_IN_BURST = 512 << 20
 def main(allocation_cap: str, library: str, builtins: str, *variables: str) -> None:
     """Loads NVRTC, says hello, and answers requests until the pool closes the channel or a fresh worker is needed.
 
-    The `variables` are the names and the values of environment variables, in turn.
+    Without a `library`, it can only link. `variables` has the names and values of environment variables, in turn.
     """
     system.prepare(int(allocation_cap))
     environment.adopt(dict(zip(variables[::2], variables[1::2], strict=True)))
     try:
-        nvrtc = Nvrtc(library, builtins)
-        hello = wire.Hello(nvrtc.version, nvrtc.architectures(), nvrtc.identity)
+        nvrtc = Nvrtc(library, builtins) if library else None
+        hello = (
+            wire.Hello(nvrtc.version, nvrtc.architectures(), nvrtc.identity) if nvrtc else wire.Hello((0, 0), (), ())
+        )
     except (OSError, AttributeError, LibraryError) as error:
         channel.send(wire.Unavailable(str(error)))
         return
     capture.take(2)
     channel.send(hello)
-    compiler = Compiler(nvrtc)
+    compiler = Compiler(nvrtc) if nvrtc else None
     while (request := _next_request()) is not None and not _has_stale_linker(request):
         channel.send_started()
         answer = _answer(nvrtc, compiler, request)
         channel.send_result(answer)
-        if nvrtc.counts_calls and _may_have_counted_calls(answer):
+        if nvrtc and nvrtc.counts_calls and _may_have_counted_calls(answer):
             return
         del request, answer
         if system.holds_more_than(_MAX_KEPT_BYTES_IN_BURST) and _is_too_large_after_trim():
             return
 
 
-def _answer(nvrtc: Nvrtc, compiler: Compiler, request: wire.Message) -> wire.Result | wire.Declined:
+def _answer(nvrtc: Nvrtc | None, compiler: Compiler | None, request: wire.Message) -> wire.Result | wire.Declined:
     """Carries out one request. If a `Park` succeeds, this does not return."""
     if isinstance(request, wire.Link):
         from .linker import link
 
         return link(request)
+    assert nvrtc and compiler
     if isinstance(request, wire.Park):
         from .checkpoint.parking import PrefixCompile
 

@@ -1,0 +1,109 @@
+"""Records the jobs of a pool in the pack that NVRTCPOOL_RECORD names.
+
+A pack can only be written whole, which is too slow to do for each job, and a process may be killed at any time. So
+under `run --record`, a pool appends each job to a *journal* before it answers, and `run` puts the journals into the
+pack. Elsewhere the pool adds its jobs to the pack itself: from time to time, when it is closed, and at exit.
+"""
+
+import atexit
+import io
+import os
+import pickle
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from .._base.errors import ConfigError
+from .._base.threads import log
+from .._cache import Keys
+from .._cache.libraries import short_digest
+from .._pool.features import RECORD_VARIABLE
+from .._system import per_process
+from .recorder import Note, Recorder, Recording
+
+
+def recorder_for(path: str, keys: Keys, run_folder: str) -> Recording | None:
+    """The observer that records a pool's jobs at `path`. A pack that cannot be written costs one warning."""
+    try:
+        if run_folder and (journals := journal_folder(Path(run_folder), path)).is_dir():
+            return _Journal(path, keys, journals / os.urandom(8).hex())
+        return _AddingRecorder(path, keys)
+    except ConfigError as error:
+        _warn_once(str(error))
+        return None
+
+
+def journal_folder(run_folder: Path, pack: str) -> Path:
+    """Where `run` collects the journals for this pack. A command may name other packs, which have no such folder."""
+    return run_folder / f"record-{short_digest(os.path.realpath(pack))}"
+
+
+def read_journals(folder: Path) -> Iterator[Note]:
+    """Yields what the pools of a command have recorded. Only our own user can write to the folder."""
+    for path in sorted(folder.iterdir()):
+        with open(path, "rb") as file:
+            reader = pickle.Unpickler(file)
+            try:
+                while file.peek(1):
+                    yield reader.load()
+            except Exception:
+                yield "a pool's record is cut short, or is from another release of nvrtcpool"
+
+
+class _Journal(Recording):
+    """Appends each job to a file of its own. One pickler writes them all, so a shared header is written once."""
+
+    def __init__(self, path: str, keys: Keys, journal: Path) -> None:
+        super().__init__(path, keys)
+        self._journal, self._buffer = journal, io.BytesIO()
+        self._pickler = pickle.Pickler(self._buffer)
+
+    def take_note(self, note: Note) -> None:
+        self._pickler.dump(note)
+        try:
+            with open(self._journal, "ab") as file:
+                file.write(self._buffer.getvalue())
+        except OSError as error:
+            _warn_once(f"cannot reach the `run` that writes {self.path}: {error.strerror}")
+        self._buffer.truncate(self._buffer.seek(0))
+
+
+class _AddingRecorder(Recorder):
+    """Adds a pool's jobs to those that the pack has. No command reports for it, so it warns of what it cannot add."""
+
+    def __init__(self, path: str, keys: Keys) -> None:
+        super().__init__(path, keys, replaces=False)
+        _recorders.get().add(self)
+        _close_at_exit()
+
+    def close(self) -> None:
+        try:
+            self.finish()
+        except ConfigError as error:
+            _warn_once(str(error))
+        for reason in list(self.left_out):
+            _warn_once(reason)
+
+
+_recorders: per_process.PerProcess[weakref.WeakSet[_AddingRecorder]] = per_process.PerProcess(weakref.WeakSet)
+
+
+@cache
+def _close_at_exit() -> None:
+    """Arranges, once, that the pools which nobody closes have their last jobs written."""
+
+    def close_all() -> None:
+        for recorder in list(_recorders.get()):
+            recorder.close()
+
+    atexit.register(close_all)
+    with suppress(RuntimeError):  # the exit has begun
+        threading._register_atexit(close_all)  # type: ignore[attr-defined]  # multiprocessing's children skip atexit
+
+
+@cache
+def _warn_once(why: str) -> None:
+    log.warning("nvrtcpool cannot record every job in %s: %s", RECORD_VARIABLE, why)
