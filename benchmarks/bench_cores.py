@@ -9,10 +9,11 @@ from contextlib import ExitStack
 
 import nvrtcpool
 import workloads
-from harness import core_compile, in_process, new_pool, timed
+from harness import ARCH, core_compile, in_process, new_pool, timed
 from nvrtcpool._system.machine import usable_cpus
 
 ROUNDS = 2  # the jobs are dealt over these, and in each every contestant has its turn
+_LINKS = 128
 
 
 def throughput(figures, corpus):
@@ -59,6 +60,29 @@ def throughput(figures, corpus):
                 f"{sum(compiling) / count * 1e3:.0f} ms a compile; {seconds['serial'] / count * 1e3:.0f} ms serially"
             )
             figures.add(f"{work}, the workers' time spent in NVRTC", 100 * sum(compiling) / cores / ours, "%", detail)
+
+
+def links(figures, _):
+    """Each link joins a kernel that sorts and reduces with CUB to an operator of its own, as `cuda.compute` does."""
+    from cuda.core import Linker, LinkerOptions
+
+    with new_pool(options=["-dlto"]) as pool:
+        sources = [workloads.CUB_WITH_OPERATOR, *map(workloads.operator, range(_LINKS))]
+        kernel, *operators = (outcome.result().to_object_code() for outcome in pool.map(sources))
+    options = LinkerOptions(arch=ARCH, link_time_optimization=True, no_cache=True)
+
+    def with_cuda_core():
+        return [bytes(Linker(kernel, operator, options=options).link("cubin").code) for operator in operators]
+
+    def through_the_pool():
+        with new_pool() as pool:
+            jobs = (nvrtcpool.Link([kernel, operator], options=options) for operator in operators)
+            return [outcome.result().cubin for outcome in pool.map(jobs)]
+
+    before, (theirs, expected), after = timed(through_the_pool), timed(with_cuda_core), timed(through_the_pool)
+    ours, differing = (before[0] + after[0]) / 2, sum(map(bytes.__ne__, expected, after[1]))
+    detail = f"{theirs:.1f} s against {before[0]:.2f} s and {after[0]:.2f} s; {differing} cubins differ"
+    figures.add(f"{_LINKS} links on {usable_cpus()} cores, from cold / cuda.core.Linker", theirs / ours, "x", detail)
 
 
 def manager(figures, _):

@@ -31,6 +31,7 @@ SECTIONS = {
     "worst": bench_sweeps.worst_cases,
     "cold": bench_worker.cold,
     "throughput": bench_cores.throughput,
+    "links": bench_cores.links,
     "manager": bench_cores.manager,
     "hits": bench_cache.hits,
     "command": bench_cache.command,

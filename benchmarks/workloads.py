@@ -54,6 +54,29 @@ extern "C" __global__ void reduce(float *out, const float *in) {{
 """
 
 
+CUB_WITH_OPERATOR = """#include <cub/block/block_radix_sort.cuh>
+#include <cub/block/block_reduce.cuh>
+
+extern __device__ float combine(float a, float b);
+
+extern "C" __global__ void sort_and_reduce(float *out, const float *in) {
+  using Sort = cub::BlockRadixSort<float, 128, 4>;
+  using Reduce = cub::BlockReduce<float, 128>;
+  __shared__ typename Sort::TempStorage for_sort;
+  __shared__ typename Reduce::TempStorage for_reduce;
+  float keys[4];
+  for (int i = 0; i < 4; i++) keys[i] = in[4 * threadIdx.x + i];
+  Sort(for_sort).Sort(keys);
+  float result = Reduce(for_reduce).Reduce(keys, [](float a, float b) { return combine(a, b); });
+  if (threadIdx.x == 0) *out = result;
+}
+"""
+
+
+def operator(number):
+    return f"__device__ float combine(float a, float b) {{ return a + b * {number + 1}; }}"
+
+
 def after_prelude(number):
     """A kernel after 3,000 lines of small functions, which a generator has pasted in."""
     lines = (f"__device__ inline float h{n}(float x) {{ return x * {n}.f + sqrtf(x + {n}); }}\n" for n in range(3000))

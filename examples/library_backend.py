@@ -10,10 +10,11 @@ from pathlib import Path
 import nvrtcpool
 
 PACK = Path(__file__).with_name("kernels.pack")  # only the wheel has it
-USUAL = ("x * x + 1", "tanhf(x)", "x > 0 ? x : 0")
+USUAL = ("x * x + 1", "tanhf(x)", "isnan(x) ? cuda::std::numeric_limits<T>::max() : x")
 ARCHS = ("sm_80", "sm_90")
 
 SOURCE = """
+#include <cuda/std/limits>
 #include "expression.h"
 template <class T> __global__ void elementwise(T *out, const T *in, int n) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -29,7 +30,10 @@ class BadExpression(ValueError):
 def new_pool(packs: Sequence[Path] = ()) -> nvrtcpool.Pool:
     """A pack serves only the jobs that it was built from, so both pools get their settings here."""
     options = nvrtcpool.Options(std="c++17", fast_math=True)
-    return nvrtcpool.Pool(cache_key="example-library", options=options, timeout=30, packs=packs)
+    # "compatible" lets the pack serve beside any NVRTC, and lets its code for sm_80 serve sm_86 and sm_89.
+    return nvrtcpool.Pool(
+        cache_key="example-library", options=options, timeout=30, packs=packs, pack_match="compatible"
+    )
 
 
 @functools.cache
@@ -55,7 +59,7 @@ def elementwise(expression: str, element: str = "float", arch: str = "sm_90") ->
     try:
         binary = pool().compile(job_for(expression, element), arch=arch)
     except nvrtcpool.CompileError as error:  # a broken machine is no CompileError, and passes through
-        raise BadExpression(f"{expression!r} does not compile:\n{error.log}") from error
+        raise BadExpression(f"{expression!r} does not compile: {error}") from error
     assert binary.cubin is not None  # every architecture that begins with sm_ gives a cubin
     return binary.cubin, binary.lowered_names[f"elementwise<{element}>"]
 

@@ -47,17 +47,34 @@ def edit_pack(path, member, edit):
             archive.writestr(name, data)
 
 
-def without_nvrtc(script, *more_paths):
-    """The output of a script in a Python that has nvrtcpool and its two dependencies, and none of NVIDIA's wheels."""
+def toolkit(release):
+    """The folder with the wheels of another release of CUDA."""
+    if not (folder := ROOT / ".toolkits" / release).joinpath(".installed").exists():
+        pytest.skip(f"needs NVRTC {release}: make downloads")
+    return folder
+
+
+def nvrtc_of(release):
+    return next(toolkit(release).glob("nvidia/*/lib/libnvrtc.so.*"))
+
+
+def without_nvrtc(script, *more_paths, **variables):
+    """The output of a script in a Python that has nvrtcpool and its two dependencies, and none of NVIDIA's wheels.
+
+    Only `more_paths` can bring some.
+    """
     (site := Path("site").absolute()).mkdir(exist_ok=True)
     ours = ROOT / "src/nvrtcpool", ROOT / "worker/nvrtcpool_worker"
     for package in (*ours, *(Path(each.__file__).parent for each in (msgpack, psutil))):
         if not (site / package.name).exists():
             (site / package.name).symlink_to(package)
-    prelude = f"import sys; sys.path[:0] = {list(map(str, (site, *more_paths)))}\nimport nvrtcpool\n"
+    prelude = f"import sys; sys.path[:0] = [{str(site)!r}]\nimport nvrtcpool\n"
     prelude += "from nvrtcpool._cuda.toolkit import libraries_at_hand\nif any(libraries_at_hand()): sys.exit(77)\n"
+    prelude += f"sys.path[:0] = {list(map(str, more_paths))}\n"
     hidden = dict.fromkeys(("NVRTC_PATH", "CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH"), "")
-    status, output, errors = output_of(sys.executable, "-I", "-S", "-c", prelude + textwrap.dedent(script), **hidden)
+    status, output, errors = output_of(
+        sys.executable, "-I", "-S", "-c", prelude + textwrap.dedent(script), **hidden | variables
+    )
     if status == 77:
         pytest.skip("needs a machine with no NVRTC in its system folders")
     assert (status, errors) == (0, ""), errors

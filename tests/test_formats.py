@@ -31,6 +31,7 @@ def test_pickled_values(stored):
     binary, target = stored["binary"], Target.of("sm_89", sm_count=58)
     assert binary.kernels["k<2>"] == nvrtcpool.Binary(arch="sm_90", cubin=binary.cubin).kernels["_Z1kILi2EEvPi"]
     assert (binary.method, binary.explanation, binary.lowered_names) == ("plain", "", {"k<2>": "_Z1kILi2EEvPi"})
+    assert binary.origin == ("cache" if binary.cached else "compiled") and stored["stats"].pack_hits == 0
     assert stored["target"].sm_count == 58 and set(stored["target"].tensor_cores) <= set(target.tensor_cores)
     assert stored["target"].occupancy(binary.kernels["k<2>"], 256) == stored["occupancy"]
     assert [outcome.ok for outcome in stored["outcomes"]] == [True, False] and stored["outcomes"][0].binary == binary

@@ -26,6 +26,7 @@ _SERVERS_FLAGS = {
     "cache": lambda on: ["--no-cache"] * (not on),
     "nvrtc": lambda path: ["--nvrtc", path] * bool(path),
     "packs": lambda paths: [word for path in paths for word in ("--pack", path)],
+    "pack_match": lambda rule: ["--pack-match", rule],
 }
 _RUNS_FLAGS = _SERVERS_FLAGS | {
     "timeout": lambda seconds: ["--timeout", seconds],
@@ -113,6 +114,7 @@ class Local:
             return Answer((None,) * 3, error.log)
         binary = future.result()
         self.counts.update(["cached" if binary.cached else "rescued" if binary.fallback else binary.method])
+        self.counts["served compatibly"] += binary.origin == "pack" and "packed" in case
         assert list(binary.lowered_names) == list(case.get("name_expressions", ()))
         assert binary.method == "plain" or case.get("pool.accelerate", True)
         assert binary.ltoir or (binary.fallback is not None) == (b"cured" in binary.ptx)

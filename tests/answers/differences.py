@@ -1,7 +1,8 @@
 """The ways in which two jobs can differ, and the call of NVRTC that each job stands for.
 
 A case is a dict of settings: the fields of `Job`, those of the pool with "pool." before them, the working directory,
-and the parts of the source. "{root}" stands for a folder with two projects, `a` and `b`, whose cfg.h differ.
+and the parts of the source. "packed" is the case that a compatible pack holds.
+"{root}" stands for a folder with two projects, `a` and `b`, whose cfg.h differ.
 """
 
 from typing import NamedTuple
@@ -138,6 +139,7 @@ DIFFERENCES = {
         Difference("pool.std_headers", (False, True), {"body": "probes"}),
         Difference("pool.fallbacks", ((), (CURE,)), _CRASHES),
         Difference("pool.packs", ((), ("{root}/usual.pack",))),
+        Difference("pool.pack_match", ("exact", "compatible")),
     ],
     "places": [
         Difference("include_dirs", (("{root}/a/inc",), ("{root}/b/inc",), ("{root}/a/crashing",)), _FOLDERS),
@@ -154,9 +156,10 @@ DIFFERENCES = {
 }
 # The settings that must change no answer, unless a limit is reached.
 NEUTRAL = {"timeout", "tag", *(f"pool.{name}" for name in ("workers", "timeout", "memory_limit", "cache", "cache_key"))}
-NEUTRAL |= {"pool.accelerate", "pool.nvrtc", "pool.packs"}
+NEUTRAL |= {"pool.accelerate", "pool.nvrtc", "pool.packs", "pool.pack_match"}
+PLACES = {each.setting for each in DIFFERENCES["places"]}
 
-_NOT_OF_A_JOB = {"directory", "includes", "costly", "shape", "heavy", "body"}
+_NOT_OF_A_JOB = {"directory", "includes", "costly", "shape", "heavy", "body", "packed"}
 
 
 def placed(value, root):

@@ -24,9 +24,10 @@ from world import World
 
 import nvrtcpool
 from command import invoke
+from nvrtcpool import Link
 from nvrtcpool._cache import open_folder
 from packing import jobs_in
-from support import is_gone, wait_until
+from support import ARCH, PATIENCE, is_gone, wait_until
 
 EVERY_DIFFERENCE = [each for group in DIFFERENCES.values() for each in group]
 MAX_OPEN = 12  # pools and servers
@@ -175,6 +176,36 @@ class LookAlikes(RuleBasedStateMachine):
         self.check()
         self.edit(packed, "a/inc")
 
+    def meanwhile_a_pack_from_elsewhere_serves_compatibly(self, cases):
+        self.check()
+        packed = cases[0] | {"arch": "sm_80", "pool.nvrtc": str(self.world.root / "other_nvrtc")}
+        settings = {"pool.packs": tuple(map(str, self.clients.pack([packed]))), "pool.pack_match": "compatible"}
+        cases = [case | settings | {"arch": "sm_86", "packed": packed} for case in cases]
+        self.submit(cases)
+        self.check()
+        self.edit(cases, "a/inc")
+        self.check()
+
+    def meanwhile_their_lto_ir_is_linked_and_the_links_are_packed(self, cases):
+        answers = [
+            self.world.answer(case | {"options": ("-dlto",), "arch": ARCH, "pool.nvrtc": None}) for case in cases
+        ]
+        codes = dict.fromkeys(answer.outputs[2] for answer in answers if answer != DIED and any(answer.outputs))
+        flags = (), ("-Xptxas=-O0",)
+        links = [Link([code], arch=ARCH, options=options) for code in list(codes)[:2] for options in flags]
+        self.submit(cases)
+        pool, pack = self.clients.pool(self.world.usual, twin=False), self.world.root / f"{self.counts['jobs']}.pack"
+        with pool.paused():
+            futures = [pool.submit(link, priority=self.chance.randrange(3)) for link in links * 2]
+            futures = [future for future in futures if self.chance.random() < 0.8 or not future.cancel()]
+        assert pool.pack(links[::2], pack) == []
+        reader = self.clients.pool(self.world.usual | {"pool.packs": (str(pack),)}, twin=False)
+        for future in futures + (read := list(map(reader.submit, links))):
+            if future.result(PATIENCE).cubin != self.world.cubin_of(future.job):
+                raise AssertionError(f"{future.job} got another cubin than nvJitLink's")
+            self.counts["links"] += 1
+        assert [future.result().origin == "pack" for future in read] == [True, False] * (len(links) // 2)
+
     def edit(self, cases, folder):
         self.check(lambda job: job.saw_an_edit)  # after two edits, a job could have seen a part of each
         self.submit(cases)
@@ -234,7 +265,7 @@ def test_every_job_gets_its_own_answer(kind, group, request):
         machine,
         settings=settings(
             max_examples=runs or 1,
-            stateful_step_count=1 + max(len(differences), 11),  # the shuffle, and enough for each difference and event
+            stateful_step_count=1 + max(len(differences), 13),  # the shuffle, and enough for each difference and event
             phases=[Phase.generate],  # a run depends on timing, so it cannot be shrunk
             deadline=None,
             database=None,

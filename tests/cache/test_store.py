@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import os
 import random
 import shutil
@@ -12,7 +13,7 @@ import pytest
 import nvrtcpool
 from command import invoke
 from nvrtcpool._cache import CacheFolder, Table
-from nvrtcpool._cache.entries import first_to_serve
+from nvrtcpool._cache.entries import Rules, first_to_serve, why_not_exact
 from nvrtcpool._cache.spoiled import fault_in
 from nvrtcpool_worker.common.reasons import WhyMissed
 from support import HERE, environment, host_command, run_host, tiny, wait_until
@@ -124,7 +125,7 @@ def test_an_entry_of_each_format_opens_whole(tmp_path, version):
     job = nvrtcpool.Pool(cache=False)._resolver.resolve(nvrtcpool.Job("", arch=90))
     job = dataclasses.replace(job, request=job.request._replace(toolkit_dirs=("/cuda/include",)))
     table, key = Table(CacheFolder(tmp_path, 1 << 20), "cuda"), planted(tmp_path, version).name
-    result = first_to_serve(table._entries(key), key, job, fault_in, WhyMissed.OUTDATED)
+    result = first_to_serve(table._entries(key), key, job, Rules("cache", why_not_exact, fault_in, WhyMissed.OUTDATED))
     assert table.get(key, job) == result if version > 2 else "left warnings out" in table.get(key, job).reason.text
     assert result[1:5] == ("a log", {"cubin": b"code", "ptx": b"text"}, {"k<1>": "_Z1k"}, 1.5)
     assert (result.method, result.explanation) == ("checkpoint", "forked after line 1")
@@ -197,6 +198,8 @@ def test_the_commands_touch_only_what_the_cache_wrote(make_pool, cache_dir):
         path.write_text("mine")
         os.utime(path, (0, 0))
     assert "entries: 4\n" in invoke("cache", "info").stdout
+    shown = json.loads(invoke("cache", "info", "--json", NVRTCPOOL_CACHE_SIZE="1MiB").stdout)
+    assert shown.pop("size") > 4000 and shown == {"folder": str(cache_dir), "entries": 4, "limit": 1 << 20}
     assert "Removed 0 entries" in invoke("cache", "prune").stdout and not abandoned.exists()
     assert invoke("cache", "prune", "--size", "12KiB").returncode == 0 and 0 < len(entries(cache_dir)) - 1 < 4
     assert invoke("cache", "clear").returncode == 0 and "entries: 0\n" in invoke("cache", "info").stdout

@@ -43,6 +43,21 @@ def test_a_linked_lto_kernel_runs():
     """)
 
 
+def test_kernels_run_from_packs_that_other_nvrtcs_built():
+    """The stored packs have LTO IR from 12.1 for sm_80, and a cubin from 13.5 for sm_90."""
+    run_host(f"""{PRELUDE}
+        CALLER = 'extern __device__ int twice(int); extern "C" __global__ void k(int *o) {{ *o = twice(*o); }}'
+        CALLEE = "__device__ int twice(int x) {{ return 2 * x; }}"
+        reader = nvrtcpool.Pool(packs=list(HERE.glob("formats/*.pack")), pack_match="compatible")
+        callee = reader.compile(CALLEE, options=["-dlto"], arch=80)
+        caller = reader.compile(CALLER.replace("(*o)", "(21)"), options=["-dlto"])
+        assert callee.origin == "pack" and run(reader.link([caller, callee], arch="native"), "k")[0] == 42
+        binary = reader.compile(tiny(0))
+        assert run(binary, "k0") == run(pool.compile(tiny(0)), "k0")
+        assert binary.origin == "pack" or binary.arch != "sm_90" or ask(driver.cuDriverGetVersion) < 13000
+    """)
+
+
 @pytest.mark.parametrize("archs", ["sm_80,{},compute_80", "compute_80"])
 def test_a_fatbin_loads_and_runs(tmp_path, archs):
     """The driver takes the cubin if there is one for its GPU. Else it assembles the PTX, which must be no newer."""

@@ -96,6 +96,18 @@ def test_a_line_that_is_cut_short_or_damaged_is_passed_over(tmp_path):
     assert shown(tmp_path, "") == "The log has no jobs.\n" and PASSED_OVER in shown(tmp_path, whole[:5])
 
 
+def test_json_has_what_the_text_shows_also_for_a_log_without_origins_or_jobs(tmp_path):
+    shown = json.loads(invoke("log", HERE / "formats/log-v1.jsonl", "--json", "--trace", tmp_path / "trace").stdout)
+    counts = {name: shown[name] for name in ("jobs", "compiled", "cache_hits", "pack_hits", "shared", "passed_over")}
+    assert counts == {"jobs": 14, "compiled": 12, "cache_hits": 1, "pack_hits": 0, "shared": 1, "passed_over": 0}
+    assert shown["statuses"] == {"ok": 10, "error": 1, "crash": 1, "timeout": 1, "cancelled": 1}
+    assert {"jobs": 1, "kernel": "h.cu", "changed": "flags"} in shown["missed_again"] and len(shown["slowest"]) == 5
+    assert sum(row["jobs"] for row in shown["failures"]) == 3 and shown["misses"][0]["reason"].startswith("no entry")
+    (tmp_path / "empty").touch()
+    empty = json.loads(invoke("log", tmp_path / "empty", "--json").stdout)
+    assert empty.keys() == shown.keys() and (empty["jobs"], empty["first"]) == (0, None)
+
+
 def test_names_stay_text(tmp_path):
     text = shown(tmp_path, TEXT.replace("crash.cu", r"[red]:smile:\u001b[2J\udcff.cu"))
     assert r"[red]:smile:\x1b[2J\udcff.cu" in text and "\x1b" not in text

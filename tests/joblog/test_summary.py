@@ -97,7 +97,7 @@ def test_a_reason_is_shown_apart_from_its_cure(plain, reason, cure):
 def test_a_reason_of_another_release_keeps_its_text_and_gets_no_cure(code):
     lines = [line(miss=(code, text), plain=(code, text)) for text in ("the cache is off", "b", "b")]
     for reasons in (summed(lines).misses, summed(lines).plain):
-        assert reasons.most_common() == [(2, "b", False, ""), (1, "the cache is off", False, "")]
+        assert reasons.most_common() == [(2, "b", False, "", None), (1, "the cache is off", False, "", None)]
 
 
 def test_checkpoints_save_what_their_forks_skipped_less_what_they_cost():

@@ -3,7 +3,6 @@
 import os
 import pickle
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import nvrtcpool
 from command import invoke
 from nvrtcpool import CompilerCrash, ConfigError, Job, Options
 from packing import contents_of, jobs_in, without_nvrtc, write_files
-from running import output_of
 from support import COSTLY, CRASH, ROOT, direct, lines_in, outputs, run_host, tiny
 
 USES_VALUE = '#include <value.h>\nextern "C" __global__ void k(int *o) { *o = VALUE; }'
@@ -230,27 +228,6 @@ def test_without_nvrtc_the_packs_toolkit_is_taken_as_given_and_a_miss_says_why(m
     assert len(printed) == 7 and all("pip install" in line for line in printed)
     assert "in the pack ./k.pack, ./inc/value.h has changed" in printed[0] and "and not for sm_80" in printed[1]
     assert "no entry has this source" in printed[2]
-
-
-def test_the_example_librarys_wheel_works_without_nvrtc(tmp_path, needs):
-    needs(12, 4)
-    pytest.importorskip("hatchling")
-    os.chdir(ROOT / "examples/wheel")
-    status, _, errors = output_of(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
-    assert status == 0, errors
-    os.chdir(tmp_path)
-    shutil.unpack_archive(next(tmp_path.glob("*.whl")), "installed", "zip")
-    script = """
-        import library_backend
-        cubin, symbol = library_backend.elementwise("tanhf(x)", "double", "sm_80")
-        print(symbol, nvrtcpool.Binary(arch="sm_80", cubin=cubin).kernels[symbol].registers > 0)
-        try:
-            library_backend.elementwise("x + 2")
-        except nvrtcpool.NvrtcUnavailable as error:
-            print(error)
-    """
-    printed = without_nvrtc(script, tmp_path / "installed")
-    assert printed.startswith("_Z11elementwiseIdEvPT_PKS0_i True\n") and "kernels.pack, no entry has" in printed
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import nvrtcpool
 from contract import PoolContract
 from direct import locate
 from nvrtcpool import CompileError, ConfigError, Job, NvrtcUnavailable, WorkerStartError
@@ -121,6 +122,26 @@ def fill(pool, workers):
 
 class TestRayPool(PoolContract):
     pass
+
+
+def test_a_link_is_refused_by_name_unless_a_pack_has_it(make_pool, tmp_path):
+    link = nvrtcpool.Link([(pool := make_pool()).compile(tiny(0), options=["-dlto"])])
+    with pytest.raises(ConfigError, match="a RayPool cannot run a Link"):
+        pool.link(link.inputs)
+    assert [outcome.ok for outcome in pool.map([link, tiny(1)])] == [False, True]
+    with nvrtcpool.Pool(1, cache=False) as local:
+        assert local.pack([link], tmp_path / "k.pack") == []
+    assert make_pool(packs=[tmp_path / "k.pack"], pack_match="compatible").compile(link).origin == "pack"
+
+
+def test_its_jobs_are_recorded(make_pool, tmp_path, monkeypatch):
+    job = Job("#include <a.h>\n" + tiny(0), include_dirs=[write_files(tmp_path / "inc", {"a.h": "// a"})])
+    with monkeypatch.context() as patch:
+        patch.setenv("NVRTCPOOL_RECORD", str(tmp_path / "k.pack"))
+        with make_pool(cache=False) as pool:
+            binary = pool.compile(job)
+    with nvrtcpool.Pool(1, arch=ARCH, cache=False, packs=[tmp_path / "k.pack"]) as local:
+        assert local.compile(job) == binary and local.stats().pack_hits == 1
 
 
 def test_a_crash_kills_no_ray_process_and_is_not_retried(make_pool, cluster):

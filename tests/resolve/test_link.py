@@ -268,7 +268,7 @@ def test_a_flag_that_the_linker_refuses_is_a_config_error(pool):
 
 @pytest.mark.parametrize("option", ["-rdc=true", "-dlto"])
 def test_a_kernel_that_launches_a_kernel_gets_the_device_runtime(make_pool, option):
-    if not find_toolkit().device_runtime():
+    if not find_toolkit().device_runtime(""):
         pytest.skip("this toolkit has no libcudadevrt.a")
     pool = make_pool()
     part = pool.compile(case("launches_a_kernel.cu"), options=[option])

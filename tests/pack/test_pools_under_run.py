@@ -1,0 +1,185 @@
+"""NVRTCPOOL_PACKS and NVRTCPOOL_RECORD, by which `run` reaches a program's own pools. Also, who served a job."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import nvrtcpool
+from command import invoke
+from nvrtcpool import Link
+from packing import edit_pack, jobs_in, write_files
+from running import RUN, output_of
+from support import CRASH, cli, host_command, lines_in, run_host, tiny
+
+needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+
+
+def kernels_in(path):
+    return sorted(job["kernel"] or job["name"] for job in jobs_in(path))
+
+
+def under_run(*options, script, **variables):
+    return output_of(*RUN, "-v", *options, "--", *host_command(script), **variables)
+
+
+def test_the_origin_and_the_counts_tell_a_pack_from_the_cache(make_pool, log):
+    make_pool(cache=False).pack([tiny(0)], "k.pack")
+    log.unlink(missing_ok=True)
+    with make_pool(packs=["k.pack"]) as pool:
+        binaries = [pool.compile(tiny(n)) for n in (0, 1, 1)]
+    assert [binary.origin for binary in pickle.loads(pickle.dumps(binaries))] == ["pack", "compiled", "cache"]
+    assert (pool.stats().compiled, pool.stats().cache_hits, pool.stats().pack_hits) == (1, 2, 1)
+    lines = lines_in(log)[-3:]
+    assert [line["origin"] for line in lines] == ["pack", "compiled", "cache"]
+    assert ["no entry has" in line.get("pack_miss", "") for line in lines] == [False, False, True]
+    assert "2 from the cache; 1 of the hits came from packs" in invoke("log", log).stdout
+    summary = json.loads(invoke("log", log, "--json").stdout)
+    assert (summary["cache_hits"], summary["pack_hits"], summary["jobs"] - summary["compiled"]) == (2, 1, 2)
+
+
+def test_the_variables_packs_are_asked_after_a_pools_own(make_pool, monkeypatch):
+    for name, arch in (("own", 80), ("first", 86), ("second", 86)):
+        make_pool(cache=False).pack([tiny(0), tiny(len(name))], f"{name}.pack", archs=[arch])
+    monkeypatch.setenv("NVRTCPOOL_PACKS", os.pathsep.join(["first.pack", "", "second.pack"]))
+    pool = make_pool(packs=["own.pack"], pack_match="compatible", arch=89)
+    assert [pool.compile(tiny(n)).arch for n in (0, 3, 5, 6, 7)] == ["sm_80", "sm_80", "sm_86", "sm_86", "sm_89"]
+    assert pool.arguments["packs"] == (str(Path("own.pack").absolute()),)
+    assert [make_pool(arch=arch).compile(tiny(5)).origin for arch in (86, 89)] == ["pack", "compiled"]
+    monkeypatch.setenv("NVRTCPOOL_PACK_MATCH", "Compatible")
+    pool = make_pool(packs=["own.pack"], arch=89)
+    assert [pool.compile(tiny(n)).origin for n in (3, 6)] == ["compiled", "pack"]
+
+
+def test_a_pack_of_the_variable_that_cannot_be_used_costs_one_warning(make_pool, monkeypatch, caplog):
+    for name in ("good", "damaged"):
+        make_pool(cache=False).pack([tiny(0)], f"{name}.pack")
+    data = Path("damaged.pack").read_bytes()
+    Path("damaged.pack").write_bytes(data[: (at := data.index(b"entries") + 100)] + bytes(50) + data[at + 50 :])
+    Path("text.pack").write_text("no pack")
+    names = "absent.pack", "text.pack", "damaged.pack"
+    monkeypatch.setenv("NVRTCPOOL_PACKS", os.pathsep.join([*names, "good.pack"]))
+    assert [make_pool().compile(tiny(n)).origin for n in (0, 0, 1)] == ["pack", "pack", "compiled"]
+    assert len(caplog.messages) == 3 and all(name in said for name, said in zip(names, caplog.messages, strict=True))
+
+
+def test_every_pool_adds_its_jobs_to_the_variables_pack(make_pool, serve):
+    make_pool().pack([tiny(0)], "k.pack")
+    script = f"""
+        import multiprocessing
+        with new_pool(cache=False) as pool:
+            pool.link([pool.compile(tiny(1), options=["-rdc=true"])])
+            assert pool.submit("nonsense").exception() and pool.pack([tiny(9)], "other.pack") == []
+        nvrtcpool.connect("{serve().path}", arch=ARCH).compile(tiny(2))
+        unclosed = new_pool(cache_key="mine")
+        unclosed.compile(tiny(3))
+        child = multiprocessing.get_context("fork").Process(target=lambda: list(unclosed.map(map(tiny, (4, 5)))))
+        child.start()
+        os.chdir("/")
+        unclosed.compile(tiny(6)), child.join()
+    """
+    run_host(script, NVRTCPOOL_RECORD="k.pack")
+    assert kernels_in("k.pack") == [*(f"k{n}" for n in range(7)), "kernel.cu", "the link"]
+    pool = make_pool(packs=["k.pack"], cache=False)
+    assert pool.compile(Link([pool.compile(tiny(1), options=["-rdc=true"])])).cached and pool.compile(tiny(2)).cached
+    assert make_pool(packs=["k.pack"], cache=False, cache_key="mine").compile(tiny(5)).cached
+
+
+@pytest.mark.parametrize("path", ["absent/k.pack", "notes.txt", "later.pack"])
+def test_a_recording_that_cannot_be_written_costs_one_warning(make_pool, monkeypatch, caplog, path):
+    make_pool().pack([tiny(0)], "later.pack")
+    edit_pack("later.pack", "pack.json", lambda manifest: manifest.update(format=99))
+    before = {file: file.read_bytes() for file in write_files(".", {"notes.txt": "mine"}).iterdir()}
+    monkeypatch.setenv("NVRTCPOOL_RECORD", path)
+    for n in range(2):
+        with make_pool() as pool:
+            assert pool.compile(tiny(n)).cubin
+    assert len(caplog.messages) == 1 and "NVRTCPOOL_RECORD" in caplog.text and path in caplog.text
+    assert {file: file.read_bytes() for file in Path.cwd().iterdir()} == before
+
+
+@needs_cc
+def test_run_records_a_programs_pools_and_then_serves_them(make_pool, needs):
+    needs(12, 4)
+    make_pool().pack([tiny(9)], "app.pack")
+    script = """
+        pool = new_pool(cache_key="mylib", headers={"a.h": "// shared"})
+        linked = pool.link([pool.compile(tiny(0), options=["-dlto"])])
+        print(linked.origin, nvrtcpool.compile(tiny(1), arch=ARCH).origin)
+        with nvrtcpool.connect(arch=ARCH) as connected:
+            print(connected.compile(tiny(2)).origin, bool(pool.submit(CRASH).exception()))
+    """
+    status, output, errors = under_run("--record", "app.pack", script=script)
+    assert (status, output) == (0, "compiled compiled\ncompiled True\n")
+    assert errors.splitlines() == [
+        "nvrtcpool: 4 compiled, 0 from the cache, 1 crashed, 0 timed out",
+        f"nvrtcpool: 4 jobs recorded in {os.getcwd()}/app.pack",
+    ]
+    assert kernels_in("app.pack") == ["k1", "k2", "kernel.cu", "the link"]
+    status, output, errors = under_run("--pack", "app.pack", script=script)
+    assert (status, output) == (0, "pack pack\npack True\n")
+    assert errors == "nvrtcpool: 0 compiled, 4 from the cache, 1 crashed, 0 timed out; 4 of the hits came from packs\n"
+
+
+@needs_cc
+def test_a_killed_program_leaves_every_job_that_it_was_given():
+    script = "list(new_pool(2).map([*map(tiny, range(8)), '__device__ char t[] = __TIME__;'])); os.kill(os.getpid(), 9)"
+    status, _, errors = under_run("--record", "app.pack", script=script)
+    assert status == -signal.SIGKILL and kernels_in("app.pack") == [f"k{n}" for n in range(8)]
+    assert "1 compile could not be recorded: its result depends on the clock" in errors
+
+
+@needs_cc
+def test_recording_does_not_change_what_a_librarys_own_pack_serves(make_pool):
+    make_pool().pack([tiny(0), tiny(1)], "lib.pack", archs=[80])
+    script = """
+        pool = new_pool(packs=["lib.pack"], pack_match="compatible")
+        print(pool.compile(tiny(0), arch=86).arch, pool.compile(tiny(1), arch=80).origin)
+    """
+    _, output, errors = under_run("--record", "app.pack", script=script)
+    assert output == "sm_80 pack\n" and kernels_in("app.pack") == ["k1"]
+    assert "1 compile could not be recorded: another pack served it" in errors
+
+
+@needs_cc
+def test_pack_match_reaches_the_pools_and_a_programs_own_recording_stays_its_own(make_pool):
+    make_pool().pack([tiny(0)], "app.pack", archs=[80])
+    script = """
+        print(new_pool(arch=86).compile(tiny(0)).origin)
+        os.environ["NVRTCPOOL_RECORD"] = "own.pack"
+        new_pool().compile(tiny(1))
+    """
+    options = "--pack", "app.pack", "--pack-match", "compatible", "--record", "new.pack"
+    assert under_run(*options, script=script)[:2] == (0, "pack\n")
+    assert (kernels_in("new.pack"), kernels_in("own.pack")) == ([], ["k1"])
+
+
+@needs_cc
+def test_with_a_server_the_last_line_counts_the_programs_pools_too(serve):
+    script = "new_pool().compile(tiny(0)), nvrtcpool.connect(arch=ARCH).compile(tiny(1))"
+    errors = under_run("--server", serve().path, script=script)[2]
+    assert errors == "nvrtcpool: 2 compiled, 0 from the cache, 0 crashed, 0 timed out\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("--pack-match loose", "must be 'exact' or 'compatible'"), ("--pack-match exact --server s", "the server's")],
+)
+def test_a_bad_pack_match_is_refused(words, message):
+    done = cli("run", *words.split(), "true")
+    assert done.returncode == 2 and message in done.stderr
+    with pytest.raises(nvrtcpool.ConfigError, match="pack_match must be"):
+        nvrtcpool.Pool(pack_match=None)
+
+
+def test_the_commands_that_examine_nvrtc_neither_use_nor_record_packs(make_pool, monkeypatch, needs):
+    needs(12, 4)
+    make_pool().submit(CRASH).exception().save("crash.zip")
+    variables = {"NVRTCPOOL_PACKS": "absent.pack", "NVRTCPOOL_RECORD": "k.pack"}
+    for words in (["doctor"], ["replay", "crash.zip"]):
+        assert "NVRTCPOOL_PACKS" not in invoke(*words, **variables).stderr
+    assert os.listdir() == ["crash.zip"]
