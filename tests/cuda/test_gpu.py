@@ -43,8 +43,10 @@ def test_a_linked_lto_kernel_runs():
     """)
 
 
-def test_kernels_run_from_packs_that_other_nvrtcs_built():
+def test_kernels_run_from_packs_that_other_nvrtcs_built(tmp_path):
     """The stored packs have LTO IR from 12.1 for sm_80, and a cubin from 13.5 for sm_90."""
+    source = '#include <value.h>\nextern "C" __global__ void k(int *o) { *o = VALUE; }'
+    (tmp_path / "value.h").write_text("#define VALUE 1\n")
     run_host(f"""{PRELUDE}
         CALLER = 'extern __device__ int twice(int); extern "C" __global__ void k(int *o) {{ *o = twice(*o); }}'
         CALLEE = "__device__ int twice(int x) {{ return 2 * x; }}"
@@ -52,8 +54,8 @@ def test_kernels_run_from_packs_that_other_nvrtcs_built():
         callee = reader.compile(CALLEE, options=["-dlto"], arch=80)
         caller = reader.compile(CALLER.replace("(*o)", "(21)"), options=["-dlto"])
         assert callee.origin == "pack" and run(reader.link([caller, callee], arch="native"), "k")[0] == 42
-        binary = reader.compile(tiny(0))
-        assert run(binary, "k0") == run(pool.compile(tiny(0)), "k0")
+        binary = reader.compile({source!r}, include_dirs=["{tmp_path}"])
+        assert run(binary, "k")[0] == 1
         assert binary.origin == "pack" or binary.arch != "sm_90" or ask(driver.cuDriverGetVersion) < 13000
     """)
 
