@@ -150,6 +150,7 @@ DIFFERENCES = {
         Difference("name", ("{root}/a/src/k.cu", "{root}/a/src//k.cu", "{root}/a//src/k.cu"), {"body": "asserts"}),
         Difference("name", ("{root}/a/src/k.cu", "{root}/link/src/k.cu", "{root}/b/../a/src/k.cu"), _COUNTS),
         Difference("name", ("k1.cu", "k2.cu", "k10.cu"), {"body": "has its name in a symbol", "costly": True}),
+        Difference("name", (f"{'a' * 32}.cu", f"{'b' * 32}.cu"), {"body": "has its name in a symbol"}),
         Difference("directory", ("{root}/a", "{root}/b"), _RELATIVE),
         Difference("directory", ("{root}/a", "{root}/b"), {"options": ("-lineinfo",), "name": "k.cu"}),
     ],

@@ -9,7 +9,7 @@ import pytest
 from direct import locate
 from nvrtcpool import Job
 from packing import write_files
-from support import outputs
+from support import outputs, run_together
 
 STORE = 'extern "C" __global__ void k(int *o) { *o = VALUE; %s }\n'
 
@@ -205,3 +205,43 @@ def test_folders_that_lie_otherwise_within_each_other_miss(make_pool, tmp_path):
             (tmp_path / path).write_text(f"#define VALUE {text}")
         job = Job("#include <a.h>\n" + STORE % "", name=str(tmp_path / name / "k.cu"), include_dirs=[tmp_path / folder])
         assert pool.compile(job).cubin == pool.compile(STORE % "", defines={"VALUE": value}).cubin
+
+
+DIGESTS = "0123456789abcdef" * 2, "fedcba9876543210" * 2
+
+
+@pytest.mark.release
+def test_a_source_that_is_named_by_a_digest_hits_under_another_in_the_cache_and_in_a_pack(make_pool, plain, tmp_path):
+    source = "#include <cuda_fp16.h>\n#define VALUE 1\n" + STORE % ""
+    one, another = (Job(source, name=f"/tmp{n}/{digest}.cubin.cu") for n, digest in enumerate(DIGESTS))
+    assert make_pool().pack([one], tmp_path / "k.pack") == []
+    expected = plain.compile(another)
+    can_travel = b"_00000000_" not in expected.ptx  # 12.1 puts the name into every program
+    for pool in (make_pool(packs=[tmp_path / "k.pack"], cache=False), make_pool()):
+        assert (hit := pool.compile(another)).cached == can_travel and outputs(hit) == outputs(expected)
+        assert not pool.compile(another, name=another.name.replace(".cubin", "")).cached
+
+
+@pytest.mark.release_full
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"body": "assert(o[1]);"},
+        {"body": "o[1] = __FILE__[sizeof __FILE__ - 9];"},
+        {"body": "o[1] = LETTER;", "header": "enum { LETTER = __BASE_FILE__[sizeof __BASE_FILE__ - 9] };"},
+        {"body": "int unused;"},
+        {"body": "nonsense;"},
+        {"body": "o[1] = hidden++;", "header": "namespace { __device__ int hidden; }"},
+        {"body": "o[1] = hidden++;", "header": "static __device__ int hidden;", "options": ["-rdc=true"]},
+        {"body": f'\n#if __has_include("{DIGESTS[1]}.cu")\no[1] = 1;\n#endif\n'},
+        {"header": f'#if __has_include("{DIGESTS[1]}.cu")\n__device__ int found;\n#endif'},
+        *({"options": [flag]} for flag in ("-lineinfo", "-dlto", "-rdc=true", "-Xptxas=-lineinfo")),
+    ],
+    ids=str,
+)
+def test_a_digest_that_reaches_the_result_never_serves_under_another(make_pool, plain, checkout, fields):
+    cached, job = make_pool(), checkout("one", **fields)
+    for digest in DIGESTS:
+        named = replace(job, name=job.name.replace("k.cu", f"{digest}.cu"))
+        got, expected = (run_together(pool, [named])[0] for pool in (cached, plain))
+        assert got.log == expected.log and (isinstance(got, Exception) or outputs(got) == outputs(expected))

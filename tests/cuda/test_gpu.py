@@ -45,7 +45,7 @@ def test_a_linked_lto_kernel_runs():
 
 def test_kernels_run_from_packs_that_other_nvrtcs_built(tmp_path):
     """The stored packs have LTO IR from 12.1 for sm_80, and a cubin from 13.5 for sm_90."""
-    source = '#include <value.h>\nextern "C" __global__ void k(int *o) { *o = VALUE; }'
+    source = '#include "value.h"\nextern "C" __global__ void k(int *o) { *o = VALUE; }'
     (tmp_path / "value.h").write_text("#define VALUE 1\n")
     run_host(f"""{PRELUDE}
         CALLER = 'extern __device__ int twice(int); extern "C" __global__ void k(int *o) {{ *o = twice(*o); }}'

@@ -116,6 +116,21 @@ def test_linked_lto_ir_is_returned_where_the_linker_has_it_and_can_be_linked_aga
         assert "CALL" in pool.link([half, parts[1]]).disassemble()
 
 
+@pytest.mark.parametrize("flag", ["--use_fast_math", "--fmad=false", "--maxrregcount=32", "-G"])
+def test_linked_lto_ir_remembers_its_options_for_the_next_link(pool, flag, needs):
+    needs(13, 3)
+    first, *others = (pool.compile(text, options=["-dlto", flag]) for text in (workloads.generated(1), CALLER, CALLEE))
+    in_two_steps, at_once = pool.link([pool.link([first]), *others]), pool.link([first, *others])
+    assert in_two_steps._flags == at_once._flags and in_two_steps.kernels.keys() == at_once.kernels.keys()
+    with pytest.raises(ConfigError, match="compiled differently"):
+        pool.link([pool.link([first]), pool.compile(CALLEE, options=["-dlto"])])
+
+
+def test_a_boolean_may_be_spelled_as_older_releases_of_cuda_core_do(pool, parts):
+    pool.link(parts, options=["-fma=0", "-ftz=1"])
+    assert pool.link(parts, options=["-fma=false", "-ftz=true"]).cached
+
+
 def test_cuda_cores_types_give_cuda_cores_bytes(tmp_path):
     pytest.importorskip("cuda.core")
     run_host(f"""
@@ -128,7 +143,7 @@ def test_cuda_cores_types_give_cuda_cores_bytes(tmp_path):
         codes = [kernel.to_object_code(), ObjectCode.from_ltoir(path)]
         for fields in (
             {{}},
-            {{"max_register_count": 24, "ftz": True, "fma": False, "prec_div": False, "prec_sqrt": False}},
+            {{"max_register_count": 24, "ftz": True, "prec_div": False, "prec_sqrt": False}},
             {{"time": True, "optimization_level": 0, "lineinfo": True, "ptxas_options": ["-O1", "-v"]}},
             {{"debug": True, "kernels_used": ["k2"], "optimize_unused_variables": True, "split_compile": 1}},
         ):
@@ -136,6 +151,7 @@ def test_cuda_cores_types_give_cuda_cores_bytes(tmp_path):
             ours = pool.link(codes, options=options)
             theirs = Linker(kernel.to_object_code(), ObjectCode.from_ltoir(open(path, "rb").read()), options=options)
             assert ours.cubin == bytes(theirs.link("cubin").code), fields
+        assert pool.link(codes, options=LinkerOptions(fma=False)) == pool.link(codes, options=["-fma=0"])
         link = nvrtcpool.Link(codes, options=LinkerOptions(**lto, ptx=True))
         assert pool.compile(link).ptx and list(pool.link(codes).lowered_names) == ["t<1>"]
         assert pool.compile(pickle.loads(pickle.dumps(link))).cached and "LinkerOptions" in repr(link)

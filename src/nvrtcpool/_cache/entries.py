@@ -14,6 +14,7 @@ from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._resolve.resolver import ResolvedJob
 from .keys import failure_key, fallback_key
+from .names import is_free_of_digest
 from .path_uses import TextOf
 from .roots import Grouped, Pins, folders_of, grouped, pins
 
@@ -39,10 +40,14 @@ class Entry(NamedTuple):
     read_all: bool = True  # False if an error ended the compile before the end of its source
 
     @classmethod
-    def of(cls, key: str, job: ResolvedJob, result: wire.Result, text_of: TextOf | None = None) -> "Entry":
+    def of(
+        cls, key: str, for_any_digest: str | None, job: ResolvedJob, result: wire.Result, text_of: TextOf | None = None
+    ) -> "Entry":
         """Makes the entry for a job's result. `text_of` gives the user's headers, if they do not lie at their paths."""
         assert is_worth_keeping(result) and result.dependencies is not None
         key = failure_key(key) if result.status else fallback_key(key, job) if result.fallback else key
+        if for_any_digest and is_free_of_digest(job, result, text_of):
+            key = for_any_digest
         folders = folders_of(job)
         groups = grouped(result.dependencies, folders)
         made = result.log, result.outputs, result.lowered_names, result.seconds, result.method, result.explanation
@@ -84,11 +89,12 @@ class Rules(NamedTuple):
     outdated: WhyMissed  # the wording for that fault
 
 
-def keys_to_try(key: str, job: ResolvedJob) -> tuple[str, ...]:
-    """The keys under which a job's result may lie: that of a success, of any fallback's success, and of an error."""
+def keys_to_try(key: str, job: ResolvedJob, for_any_digest: str | None) -> tuple[str, ...]:
+    """The keys under which a job's result may lie: those of a success, of any fallback's success, and of an error."""
     if isinstance(job.request, wire.Link):
         return (key,)
-    return (key, fallback_key(key, job), failure_key(key)) if job.fallbacks else (key, failure_key(key))
+    others = for_any_digest, fallback_key(key, job) if job.fallbacks else None, failure_key(key)
+    return key, *filter(None, others)
 
 
 def first_to_serve(

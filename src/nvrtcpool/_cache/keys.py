@@ -12,6 +12,7 @@ from .._system import per_process
 from .._system.machine import inherited_limits
 from .inputs import Inputs
 from .libraries import digest_of_settings, digests_of
+from .names import without_digest
 
 # Shipped packs have this in their keys, so it stays. To make old entries miss, raise `entries.REVISION`.
 RESULTS_VERSION = 2
@@ -66,6 +67,11 @@ class Keys:
             for part in Inputs.of(job).for_key():
                 digest.update(part)
         return digest.hexdigest()
+
+    def for_any_digest(self, job: ResolvedJob, library: Digests = (), name: str | None = None) -> str | None:
+        """As `of`, but the key is the same whichever digest names the job's file. None if no digest does."""
+        nameless = without_digest(job)
+        return _derived_key(self.of(nameless, library, name), "any digest") if nameless else None
 
 
 def key_parts(job: ResolvedJob, name: str) -> dict[str, object]:

@@ -43,7 +43,7 @@ class Table:
 
     def get(self, key: str, job: ResolvedJob) -> wire.Result | Absence:
         """Returns the stored result that serves the job, or else an `Absence` that says why none does."""
-        keys = keys_to_try(key, job)
+        keys = keys_to_try(key, job, self.keys.for_any_digest(job))
         if isinstance(found := self._find(keys, job), wire.Reason):
             inodes = {name: self.folder.inode(name) for name in keys}
             # An entry that was written before we took its inode would go unnoticed by `is_stale`, so we look again.
@@ -57,7 +57,7 @@ class Table:
 
     def put(self, key: str, job: ResolvedJob, result: wire.Result) -> None:
         """Stores a result as its key's newest entry. An entry for other headers or paths is kept as an earlier one."""
-        entry = Entry.of(key, job, result)
+        entry = Entry.of(key, self.keys.for_any_digest(job), job, result)
         if (result.dependencies or any(entry.pins)) and (newest := self._read(entry.key, entry.key)):
             if newest.variant != entry.variant:
                 self.folder.write(f"{entry.key}-{newest.variant}", wire.pack(newest))

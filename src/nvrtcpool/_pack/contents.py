@@ -92,7 +92,8 @@ class Contents:
         except (OSError, ConfigError) as error:
             raise LeftOut(str(error)) from None
         result = result._replace(dependencies=_portable(result.dependencies, trees[0]))
-        entry = Entry.of(self._keys.of(job, name=name), job, result, text_of)
+        keys = self._keys.of(job, name=name), self._keys.for_any_digest(job, name=name)
+        entry = Entry.of(*keys, job, result, text_of)
         if (known := self.items.get(place := (entry.key, entry.variant))) and self._is_recording:
             return None
         compiler = self._compiler(job)

@@ -100,10 +100,10 @@ class Packs(Store):
         rules = _COMPATIBLE if loosely or is_link_as_given else _EXACT
         objection, has_its_library = None, False
         for candidate in compatible.candidates(pack, job) if loosely else self._exact_candidates(pack, job):
-            has_its_library, key = True, self._key_of(candidate)
-            # Another compiler, or another architecture, may well compile what has failed.
-            keys = [found for found in keys_to_try(key, job) if not (loosely and found == failure_key(key))]
-            found = first_to_serve(chain.from_iterable(map(pack.entries, keys)), key, candidate.job, rules)
+            has_its_library, keys = True, self._keys_of(candidate)
+            if loosely:  # another compiler, or another architecture, may well compile what has failed
+                keys = tuple(key for key in keys if key != failure_key(keys[0]))
+            found = first_to_serve(chain.from_iterable(map(pack.entries, keys)), keys[0], candidate.job, rules)
             if isinstance(found, wire.Result) and opened.is_compatible and not is_our_own:
                 found = compatible.usable_part(found, candidate.compiler, job)
             if isinstance(found, wire.Result):
@@ -124,11 +124,11 @@ class Packs(Store):
             as_built = compatible.with_toolkit_of(compiler, job)
             yield from (Candidate(as_built, compiler, directory) for directory in dict.fromkeys((job.directory, real)))
 
-    def _key_of(self, candidate: Candidate) -> str:
-        job = candidate.job
+    def _keys_of(self, candidate: Candidate) -> tuple[str, ...]:
+        job, digests = candidate.job, candidate.compiler.digests
         if isinstance(job.request, wire.Compile) and candidate.directory != job.directory:
             job = replace(job, request=job.request._replace(directory=candidate.directory))
-        return self._keys.of(job, candidate.compiler.digests)
+        return keys_to_try(self._keys.of(job, digests), job, self._keys.for_any_digest(job, digests))
 
     def _why_no_entry(self, pack: Pack, job: ResolvedJob, *, loosely: bool, has_its_library: bool) -> wire.Reason:
         """Explains why a pack has no entry for the job, by the broadest difference between the two."""

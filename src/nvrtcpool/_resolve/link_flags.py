@@ -76,7 +76,7 @@ def _affected_inputs(choices: Choices) -> Choices:
 def _settings(flags: list[Flag]) -> dict[str, list[Flag]]:
     """The flags that a link takes from an input, by what they set. Of a flag that is repeated, the last counts."""
     settings = defaultdict(list)
-    for flag in {flag.name: flag for flag in _spelled_out(flags)}.values():
+    for flag in {flag.name: flag for flag in map(_as_for_nvrtc, _spelled_out(flags))}.values():
         if _translate(flag) and not flag.facts.local:
             settings[flag.setting].append(flag)
     return settings
@@ -89,6 +89,12 @@ def _disagree(choices: Choices) -> bool:
 def _meaning(flags: list[Flag]) -> frozenset[tuple[str, str]]:
     """Reduces flags to a value that is equal for two spellings of one choice, and for a default that is spelled out."""
     return frozenset((flag.name.removeprefix("ptxas:"), flag.value) for flag in flags) - _DEFAULTS
+
+
+def _as_for_nvrtc(flag: Flag) -> Flag:
+    """Gives a flag that nvJitLink spells otherwise NVRTC's name and value. An input that was itself linked has such."""
+    value = {"1": "true", "0": "false"}.get(flag.value, flag.value) if flag.facts.value == "bool" else flag.value
+    return flag._replace(name={"fma": "fmad", "g": "device-debug"}.get(flag.name, flag.name), value=value)
 
 
 def _describe(name: str, choices: Choices) -> str:

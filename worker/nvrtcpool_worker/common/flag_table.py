@@ -180,8 +180,8 @@ _LINKER = """
 ...K.R -     verbose
 ...KLR -     lto                               pipeline
 ...K.R -     ptx
-...K.R -     g                                 sets=optimization
-...KLR word  fma                               sets=fmad
+...K.R -     g                                 sets=optimization link=-g
+...KLR bool  fma                               sets=fmad link=-fma={}
 ...K.R word  kernels-used
 ...K.R word  variables-used
 ...K.R -     optimize-unused-variables
