@@ -114,6 +114,22 @@ def test_recorded_paths_travel_but_own_headers_must_match(make_pool, reader, opt
         (moved / path).unlink()
 
 
+@pytest.mark.parametrize("header", ["value.h", "mylib/value.h"])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_header_of_the_users_among_the_toolkits_must_match(make_pool, reader, header, is_named):
+    prefix = write_files("conda", {f"include/{header}": "#define VALUE 1", "include/cuda_fp16.h": "// NVIDIA"})
+    (prefix / "lib").mkdir()
+    for library in Path(locate()[0]).parent.glob("libnvrtc*.so.*"):
+        (prefix / "lib" / library.name).symlink_to(library)
+    nvrtc, source = prefix / "lib" / Path(locate()[0]).name, USES_VALUE.replace("value.h", header)
+    job = Job(f"#include <cuda_fp16.h>\n{source}", include_dirs=[prefix / "include"] * is_named)
+    assert make_pool(nvrtc=nvrtc).pack([job], "k.pack") == []
+    write_files(prefix, {"include/cuda_fp16.h": "// NVIDIA, a later release"})
+    served = reader(nvrtc=nvrtc).compile(job)
+    write_files(prefix, {f"include/{header}": "#define VALUE 2"})
+    assert served.origin == "pack" and reader(nvrtc=nvrtc).compile(job).cubin != served.cubin
+
+
 def test_source_options_and_variables_must_match(make_pool, reader, monkeypatch):
     make_pool().pack([Job(tiny(0), headers={"a.h": ""})], "k.pack", archs=[80])
     pool, job = reader(arch=86, cache=False), Job(tiny(0), headers={"a.h": ""})
@@ -192,10 +208,31 @@ def test_without_nvrtc_the_builder_that_suits_the_driver_serves(make_pool, old_d
     assert "its cubin is from CUDA {}.{}, which is too new for a driver from CUDA 12.9".format(*needs.version) in error
 
 
-@pytest.mark.parametrize("option", ["-dlto", "-rdc=true"])
-def test_a_part_is_served_only_if_the_linker_can_read_it(make_pool, reader, option, needs):
+def test_a_binary_that_lost_its_ptx_gets_into_no_other_pack(make_pool, old_driver, needs):
     needs(13, 1)
-    job, old = Job(tiny(0), options=[option]), nvrtc_of("13.0.88")
+    make_pool().pack([tiny(0)], "k.pack")
+    script = """
+        import logging
+        logging.disable()
+        with new_pool(packs=["k.pack"], pack_match="compatible") as pool:
+            assert pool.compile(tiny(0)).ptx is None and pool.pack([tiny(0)], "built.pack") == []
+    """
+    run_host(script, NVRTCPOOL_RECORD="recorded.pack", **old_driver(13000))
+    assert jobs_in("recorded.pack") == [] and Path("built.pack").read_bytes() == Path("k.pack").read_bytes()
+
+
+def test_an_exact_entry_that_the_driver_cannot_load_gives_way(make_pool, old_driver, needs):
+    needs(13, 0)
+    make_pool().pack([tiny(0)], "new.pack")
+    (old := make_pool(nvrtc=nvrtc_of("12.9"))).pack([tiny(0)], "old.pack")
+    script = "print(new_pool(packs=['new.pack', 'old.pack'], pack_match='compatible').compile(tiny(0)).cubin)"
+    assert run_host(script, **old_driver(12090)) == str(old.compile(tiny(0)).cubin)
+
+
+@pytest.mark.parametrize(("option", "arch"), [("-dlto", 90), ("-rdc=true", 90), ("-rdc=true", "compute_90")])
+def test_a_part_is_served_only_if_the_linker_can_read_it(make_pool, reader, option, arch, needs):
+    needs(13, 1)
+    job, old = Job(tiny(0), options=[option], arch=arch), nvrtc_of("13.0.88")
     make_pool().pack([job], "new.pack")
     make_pool(nvrtc=old).pack([job], "old.pack")
     for pool, origin in ((reader("new.pack", nvrtc=old, cache=False), "compiled"), (reader("old.pack"), "pack")):

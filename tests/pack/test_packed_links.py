@@ -41,6 +41,12 @@ def test_a_packed_link_serves_with_no_worker(make_pool, option):
     assert other.origin == "compiled"
 
 
+def test_archs_warns_of_a_link_that_the_program_will_not_ask_for(make_pool, caplog):
+    pool = make_pool(arch=80, pack_match="compatible")
+    assert pool.pack([Link([pool.compile(job) for job in parts()])], "k.pack", archs=[80, 90]) == []
+    assert [message.partition(" is packed")[0] for message in caplog.messages] == ["a link for sm_90"]
+
+
 def test_a_link_that_fails_is_returned_and_left_out(make_pool):
     pool = make_pool()
     good, bad = Link(both := [pool.compile(job) for job in parts()]), Link(both[:1], tag="half")
@@ -56,6 +62,7 @@ def test_it_serves_compatibly_beside_a_newer_linker_on_a_later_gpu(make_pool):
     assert pool.link(both, arch=86).origin == "pack"
     mixed = pool.link([both[0], pool.compile(CALLEE.replace("2", "3"), options=["-dlto"], arch=86)])
     assert (mixed.arch, mixed.origin, list(mixed.kernels)) == ("sm_86", "compiled", ["k"])
+    assert pool.link(both, options=["-maxrregcount=32"]).arch == "sm_86"  # as it would be without the pack
     assert make_pool(packs=["k.pack"]).link(both).origin == "compiled"
 
 

@@ -11,8 +11,9 @@ import pytest
 
 import nvrtcpool
 from command import invoke
+from direct import locate
 from nvrtcpool import Link
-from packing import edit_pack, jobs_in, write_files
+from packing import edit_pack, jobs_in, nvrtc_of, without_nvrtc, write_files
 from running import RUN, output_of
 from support import CRASH, cli, host_command, lines_in, run_host, tiny
 
@@ -87,6 +88,61 @@ def test_every_pool_adds_its_jobs_to_the_variables_pack(make_pool, serve):
     pool = make_pool(packs=["k.pack"], cache=False)
     assert pool.compile(Link([pool.compile(tiny(1), options=["-rdc=true"])])).cached and pool.compile(tiny(2)).cached
     assert make_pool(packs=["k.pack"], cache=False, cache_key="mine").compile(tiny(5)).cached
+
+
+def test_workers_that_multiprocessing_terminates_lose_no_job():
+    script = """
+        import multiprocessing
+        def work(n):
+            nvrtcpool.compile(tiny(n), arch=ARCH)
+        with multiprocessing.get_context("fork").Pool(2) as processes:
+            processes.map(work, range(10))
+    """
+    for _ in ("compiles", "hits"):
+        run_host(script, NVRTCPOOL_RECORD="k.pack")
+        assert kernels_in("k.pack") == [f"k{n}" for n in range(10)] and os.listdir() == ["k.pack"]
+        os.unlink("k.pack")
+
+
+def test_a_pack_that_is_slow_to_write_gets_its_last_jobs_at_exit():
+    script = """
+        pool = new_pool(headers={"large.h": os.urandom(2 << 20).hex()})
+        list(pool.map(map(tiny, range(6))))
+    """
+    run_host(script, NVRTCPOOL_RECORD="k.pack")
+    assert kernels_in("k.pack") == [f"k{n}" for n in range(6)] and os.listdir() == ["k.pack"]
+
+
+def test_a_pack_is_never_built_from_the_variables_binaries(make_pool, monkeypatch):
+    make_pool(cache=False).pack([tiny(0)], "strangers.pack")
+    monkeypatch.setenv("NVRTCPOOL_PACKS", "strangers.pack")
+    pool = make_pool(cache=False)
+    assert pool.pack([tiny(0)], "k.pack") == [] and (pool.stats().compiled, pool.stats().pack_hits) == (1, 0)
+
+
+def test_merged_recordings_keep_the_layouts_of_two_toolkits(make_pool, monkeypatch):
+    prefix = write_files(
+        "conda", {"include/cuda_fp16.h": "", "include/crt/a.h": "", "include/cub/a.h": "", "lib/a": ""}
+    )
+    (other := prefix / "lib/libnvrtc.so").symlink_to(locate()[0])
+    with monkeypatch.context() as patch:
+        patch.setenv("NVRTCPOOL_RECORD", "k.pack")
+        for n, nvrtc in enumerate((None, other, nvrtc_of("12.9"))):
+            with make_pool(nvrtc=nvrtc) as pool:
+                pool.compile(tiny(n))
+    script = f"""
+        pool = nvrtcpool.Pool(arch=90, packs=["k.pack"])
+        print([outcome.binary.origin for outcome in pool.map({[*map(tiny, range(3))]})])
+    """
+    assert without_nvrtc(script) == f"{['pack'] * 3}\n"
+
+
+@needs_cc
+def test_an_inner_run_hides_no_pool_from_an_outer_one():
+    inner = *RUN, "-v", *host_command("new_pool().compile(tiny(0)); os._exit(0)")
+    errors = output_of(*RUN, "-v", "--record", "app.pack", *inner)[2]
+    assert errors.count("nvrtcpool: 1 compiled, 0 from the cache, 0 crashed, 0 timed out\n") == 2
+    assert "1 job recorded" in errors and kernels_in("app.pack") == ["k0"]
 
 
 @pytest.mark.parametrize("path", ["absent/k.pack", "notes.txt", "later.pack"])

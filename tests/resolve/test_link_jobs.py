@@ -126,6 +126,17 @@ def test_linked_lto_ir_remembers_its_options_for_the_next_link(pool, flag, needs
         pool.link([pool.link([first]), pool.compile(CALLEE, options=["-dlto"])])
 
 
+@pytest.mark.release
+def test_a_finished_cubin_is_refused_since_the_linker_would_drop_it(pool, parts):
+    with pytest.raises(ConfigError, match="input 2 of the link is a finished cubin"):
+        pool.link([*parts, pool.compile(tiny(0)).cubin])
+
+
+def test_linked_ptx_is_linked_again_without_fusing_what_its_options_forbid(pool):
+    part = pool.compile("__global__ void k(float *x) { *x = x[1] * x[2] + x[3]; }", options=["-dlto", "--fmad=false"])
+    assert "FFMA" not in pool.link([pool.link([part], options=["-ptx"])]).disassemble()
+
+
 def test_a_boolean_may_be_spelled_as_older_releases_of_cuda_core_do(pool, parts):
     pool.link(parts, options=["-fma=0", "-ftz=1"])
     assert pool.link(parts, options=["-fma=false", "-ftz=true"]).cached

@@ -22,12 +22,12 @@ _DEFINITION = rb"#[ \t]*define[ \t]+(\w+)(.*)"
 
 # A header is NVIDIA's if it opens with NVIDIA's notice, and lies in a library's folder. The notice alone is also in
 # code that began as a sample, and a project may have a folder named `cuda`. So each library's folder is recognised by a
-# header that a compile reads with any other of its headers. Of the toolkit, only `crt` has a use of a path.
+# header that a compile reads whenever it reads one that uses a path. In the toolkit, only `crt` has such a use.
 _LANDMARKS = (
     *("cuda/std/detail/__config", "cub/config.cuh", "thrust/detail/config.h"),
-    *("cute/config.hpp", "cutlass/cutlass.h", "crt/common_functions.h"),
+    *("cute/config.hpp", "cutlass/cutlass.h", "cutlass/trace.h", "crt/common_functions.h"),
 )
-_NOTICE, _NOTICE_BYTES = rb"NVIDIA|libcu\+\+|LLVM", 2048
+NOTICE_BYTES = 2048
 
 
 class Headers(NamedTuple):
@@ -56,12 +56,17 @@ def read_headers(headers: tuple[tuple[str, bytes], ...], text_of: TextOf | None)
             return None
         if files.digest_of(text) != digest:
             return None
-        if not (normpath(path).startswith(of_nvidia) and re.search(_NOTICE, text[:_NOTICE_BYTES])):
+        if not (normpath(path).startswith(of_nvidia) and has_nvidias_notice(text)):
             texts.append(spliced(text))
     if _names_a_path(everything := b"\n".join(texts)):
         return None
     include_words = _include_words(set().union(*map(computed_includes, texts)), re.findall(_DEFINITION, everything))
     return None if include_words is None else Headers(b"\n".join(set(quoted_paths(everything))), include_words)
+
+
+def has_nvidias_notice(text: bytes) -> bool:
+    """Whether a header opens with NVIDIA's copyright, or with that of libcu++, which began as LLVM's library."""
+    return re.search(rb"NVIDIA|libcu\+\+|LLVM", text[:NOTICE_BYTES]) is not None
 
 
 def _library_folders(paths: Iterable[str]) -> tuple[str, ...]:

@@ -93,7 +93,8 @@ def _finish_recording(recorder: "Recorder", *, quietly: bool) -> bool:
         complain(str(error))
         return False
     if not count:
-        complain(f"no job was recorded in {recorder.path}. If the program has a cache of its own, empty that first")
+        advice = "" if recorder.left_out else ". If the program has a cache of its own, empty that first"
+        complain(f"no job was recorded in {recorder.path}{advice}")
     elif not quietly:
         complain(f"{count_of(count, 'job')} recorded in {recorder.path}")
     for reason, number in recorder.left_out.most_common(_MAX_REASONS):

@@ -18,19 +18,20 @@ def query(function, *arguments):
     if status := function(byref(value), *arguments):
         raise OSError(f"{function.__name__} returned {status}")
     return value.value
-found = {"version": 0, "gpus": [], "problem": "the driver sees no GPU"}
-try:
-    cuda = CDLL("libcuda.so.1")
-    found["version"] = query(cuda.cuDriverGetVersion)
-    if sys.argv[1:] == ["version"]:
-        raise OSError("only the version was asked for")
+def gpus(cuda):
     if status := cuda.cuInit(0):
         raise OSError(f"cuInit returned {status}")
     for index in range(query(cuda.cuDeviceGetCount)):
         device, name = query(cuda.cuDeviceGet, index), create_string_buffer(256)
         cuda.cuDeviceGetName(name, 256, device)
         major, minor, count = (query(cuda.cuDeviceGetAttribute, attribute, device) for attribute in (75, 76, 16))
-        found["gpus"].append({"name": name.value.decode(), "arch": f"sm_{major}{minor}", "sm_count": count})
+        yield {"name": name.value.decode(), "arch": f"sm_{major}{minor}", "sm_count": count}
+found = {"version": 0, "gpus": [], "problem": "the driver sees no GPU"}
+try:
+    cuda = CDLL("libcuda.so.1")
+    found["version"] = query(cuda.cuDriverGetVersion)
+    if sys.argv[1:] != ["version"]:
+        found["gpus"] = list(gpus(cuda))
 except OSError as error:
     found["problem"] = str(error)
 print(json.dumps(found))

@@ -43,6 +43,7 @@ class Binary:
     _headers: tuple[str, ...] | None = field(default=None, repr=False, compare=False)  # the user's, if known
     # Its flags for the stages after the front end, which a link or an assembler needs again. None if not known.
     _flags: tuple[str, ...] | None = field(default=None, repr=False, compare=False)
+    _wanted_arch: str = field(default="", repr=False, compare=False)  # its job's, if a pack served a lower one
     _supplement: bytes = field(default=b"", repr=False, compare=False)  # what its diagnostics need beside the log
 
     def __getstate__(self) -> dict[str, Any]:
@@ -127,6 +128,5 @@ def read_diagnostics(log: str, supplement: bytes) -> tuple[Diagnostic, ...]:
 
 def _pickled_fields(state: Mapping[str, Any]) -> dict[str, Any]:
     """Picks the fields that a pickle keeps. The rest is of this machine, or can be read from the cubin again."""
-    return {
-        name: value for name, value in state.items() if name in ("_flags", "_supplement") or not name.startswith("_")
-    }
+    kept = "_flags", "_supplement", "_wanted_arch"
+    return {name: value for name, value in state.items() if name in kept or not name.startswith("_")}

@@ -20,8 +20,10 @@ from .._base.threads import log, new_queue, take
 from .._cache import is_worth_keeping
 from .._headers.errors import LeftOut, reads_another_file
 from .._headers.exact import ExactCompile
+from .._model.binary import Binary
 from .._model.errors import CompileError
 from .._model.job import Work, as_job
+from .._model.link import Link
 from .._model.outcomes import Outcome
 from .._pool.attachments import Miss
 from .._pool.base import Submittable
@@ -92,8 +94,23 @@ def pack(config: PoolConfig, engine: Engine, jobs: Iterable[Submittable], path: 
     if isinstance(jobs, (str, bytes, Work)):
         raise ConfigError("pack takes an iterable of jobs: put a single job in a list")
     tasks = tasks_for((as_job(job, {}) for job in jobs), checked_archs(archs))
+    _warn_of_other_parts(tasks)
     failures = build(config, engine, tasks, path).failures
     return [_outcome(task, failures[task]) for task in tasks if task in failures]
+
+
+def _warn_of_other_parts(tasks: Iterable[Task]) -> None:
+    """Warns if `archs` has a link made for an architecture on which its program will have other parts to link."""
+    archs = {
+        task.arch
+        for task in tasks
+        if task.arch and isinstance(task.origin, Link)
+        for part in task.origin.inputs
+        if isinstance(part, Binary) and not part.arch.startswith("compute_") and part.arch != task.arch
+    }
+    if archs:
+        message = "a link for %s is packed with parts for another architecture: make a Link for each, without archs"
+        log.warning(message, " and ".join(sorted(archs)))
 
 
 def _outcome(task: Task, error: Failure) -> Outcome:
@@ -151,7 +168,7 @@ class _Packer:
     def __init__(self, config: PoolConfig, engine: Engine, contents: Contents, tasks: Sequence[Task]) -> None:
         self._config, self._engine, self._contents, self._tasks = config, engine, contents, tasks
         packed = [task.origin for task in tasks if isinstance(task.origin, PackedJob)]
-        self._copies, self._parts = Copies(packed), rebuild.Parts(packed)
+        self._copies, self._new_inputs = Copies(packed), rebuild.NewInputs(packed)
         self._running: dict[JobFuture, _Work] = {}
         self._finished = new_queue()
 
@@ -189,7 +206,7 @@ class _Packer:
         while len(self._running) < limit and (task := next(waiting, None)):
             try:
                 if isinstance(task.origin, PackedJob):
-                    packed = self._parts.renewed(task.origin, task.arch)
+                    packed = self._new_inputs.renewed(task.origin, task.arch)
                     copy = self._copies.of(packed, job := rebuild.job_for(packed, task.arch, self._config.resolver))
                     self._start(_Work(task, job, ExactCompile(copy, job) if copy else None))
                 else:
@@ -242,10 +259,11 @@ class _Packer:
             work.has_been_repeated = True
             return False
         if packed and isinstance(job.request, wire.Compile):
-            for other in packed.tree.other_files_in(job.request, reply.dependencies or ()):
-                raise reads_another_file(other)
+            others = list(packed.tree.other_files_in(job.request, reply.dependencies or ()))
+            if others:
+                raise reads_another_file(others[0])
         reply = reply._replace(seconds=packed.seconds if packed else 0.0, explanation="")
         self._contents.add(job, reply, packed, work.exact.copy.tree.text_of if work.exact else None)
         if packed:
-            self._parts.add(packed, job.arch, reply.outputs)
+            self._new_inputs.add(packed, job.arch, reply.outputs)
         return True

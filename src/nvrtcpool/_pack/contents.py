@@ -66,6 +66,7 @@ class Contents:
         self.items: dict[Place, Item] = {}
         self._is_recording, self._trees = is_recording, TreeCollector(with_includes=is_recording)
         self._compilers: dict[tuple[Digests, tuple[str, ...]], PackedCompiler] = {}
+        self._adopted_compilers: set[PackedCompiler] = set()
 
     def add(
         self,
@@ -103,12 +104,13 @@ class Contents:
 
     def adopt(self, pack: Pack) -> None:
         """Adds the jobs of a pack that another process has written. Raises ConfigError."""
+        self._adopted_compilers = self._adopted_compilers.union(pack.compilers)
         for variant, item in pack.items():
             self.items.setdefault((item.key, variant), item)
 
     def encode(self) -> bytes:
         """The bytes of the pack's file. Other threads may add jobs meanwhile."""
-        return format.encode([item for _, item in sorted(self.items.copy().items())])
+        return format.encode([item for _, item in sorted(self.items.copy().items())], self._adopted_compilers)
 
     def write(self, data: bytes | None = None) -> None:
         """Writes the pack's file, from `data` if that has been encoded already. Raises ConfigError.

@@ -81,13 +81,16 @@ def compressed(entry: Entry) -> bytes:
     return zlib.compress(wire.pack(entry))
 
 
-def encode(items: Sequence[Item]) -> bytes:
-    """The bytes of a pack with these items, which must be sorted by key. Raises ConfigError if it is too large."""
+def encode(items: Sequence[Item], compilers: Iterable[PackedCompiler]) -> bytes:
+    """The bytes of a pack with these items, which must be sorted by key. Raises ConfigError if it is too large.
+
+    `compilers` are any beside the items' own: an item that was read from a pack knows its NVRTC, but not which toolkit.
+    """
     manifest = {
         "format": _FORMAT,
         "compilers": [
             {"name": name, "digests": [digest.hex() for digest in digests], "include_dirs": folders}
-            for name, digests, folders in sorted({item.compiler for item in items})
+            for name, digests, folders in sorted({*compilers, *(item.compiler for item in items)})
         ],
         "archs": sorted({arch for item in items if (arch := item.job.arch)}),
         "verbatim": sorted({item.job.request.verbatim for item in items}),

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple, get_args
 
 from nvrtcpool_worker.common import wire
@@ -24,10 +24,11 @@ from .._resolve.link import INSTALL_LINKER
 from .._resolve.resolver import ResolvedJob
 from . import compatible
 from .compatible import Candidate
-from .format import Pack
+from .format import Pack, PackedCompiler
+from .own_headers import why_not_compatible
 
 _EXACT = Rules("pack", why_not_exact, fault_in, WhyMissed.PACK_OUTDATED)
-_COMPATIBLE = _EXACT._replace(objection=compatible.why_not_compatible)
+_COMPATIBLE = _EXACT._replace(objection=why_not_compatible)
 
 
 class _Opened(NamedTuple):
@@ -65,7 +66,7 @@ class Packs(Store):
             if isinstance(job.request, wire.Link):
                 return ToolUnavailable(f"the link for {job.arch} has to be run, because {why}. {INSTALL_LINKER}")
             return no_nvrtc(f"{job.name} for {job.arch} needs compiling, because {why}")
-        if not quietly:
+        if not quietly and found:
             log.debug("%s misses the packs: %s", job.name, why)
         return Miss(tuple(found), of_packs=why)
 
@@ -73,13 +74,15 @@ class Packs(Store):
         """Returns the first exact result, or else the first compatible one, or else each pack's reason for neither."""
         if not job.settings.cacheable:
             return [why_uncacheable(job)]
-        searches = [(opened, False) for opened in self._packs]
-        searches += [(opened, True) for opened in self._packs if opened.is_compatible and not job.for_pack]
+        # A pack that is being built takes only exact entries, and only from packs that its builder has chosen.
+        packs = [opened for opened in self._packs if not (job.for_pack and opened.is_optional)]
+        searches = [(opened, self._find_exact) for opened in packs]
+        searches += [(opened, self._find_compatible) for opened in packs if opened.is_compatible and not job.for_pack]
         reasons = {}
-        for opened, loosely in searches:
+        for opened, find in searches:
             try:
                 with opened.pack.reading():
-                    found = self._find(opened, job, loosely=loosely)
+                    found = find(opened, job)
             except ConfigError as damage:
                 if not opened.is_optional:
                     raise
@@ -91,38 +94,46 @@ class Packs(Store):
             reasons[opened.pack.path] = found._replace(text=f"in the pack {opened.pack.path}, {found.text}")
         return list(reasons.values())
 
-    def _find(self, opened: _Opened, job: ResolvedJob, *, loosely: bool) -> wire.Result | wire.Reason:
-        """Looks the job up in one pack, for an exact entry or `loosely` for a compatible one."""
-        pack, is_our_own = opened.pack, _has_library(job) and not loosely
-        if not is_our_own:  # the result is not known to be what this machine would give, so it cannot be recorded
-            job = replace(job, recorded=False)
-        is_link_as_given = isinstance(job.request, wire.Link) and not is_our_own
-        rules = _COMPATIBLE if loosely or is_link_as_given else _EXACT
-        objection, has_its_library = None, False
-        for candidate in compatible.candidates(pack, job) if loosely else self._exact_candidates(pack, job):
-            has_its_library, keys = True, self._keys_of(candidate)
-            if loosely:  # another compiler, or another architecture, may well compile what has failed
-                keys = tuple(key for key in keys if key != failure_key(keys[0]))
-            found = first_to_serve(chain.from_iterable(map(pack.entries, keys)), keys[0], candidate.job, rules)
-            if isinstance(found, wire.Result) and opened.is_compatible and not is_our_own:
-                found = compatible.usable_part(found, candidate.compiler, job)
-            if isinstance(found, wire.Result):
-                return found._replace(arch=candidate.job.arch) if candidate.job.arch != job.arch else found
-            objection = objection or found
-        return objection or self._why_no_entry(pack, job, loosely=loosely, has_its_library=has_its_library)
-
-    def _exact_candidates(self, pack: Pack, job: ResolvedJob) -> Iterator[Candidate]:
-        """Yields the job as it is, if our own library built some of the pack. Without a library, any will do."""
-        compilers = pack.compilers_for(job.request)
+    def _find_exact(self, opened: _Opened, job: ResolvedJob) -> wire.Result | wire.Reason:
+        """Looks for what this machine's own library would give. Without a library, any builder's result will do."""
+        pack, rules, compilers = opened.pack, _EXACT, opened.pack.compilers_for(job.request)
         if _has_library(job):
-            ours = self._keys.digests_for(job)
-            yield from [Candidate(job, found, job.directory) for found in compilers if found.digests == ours][:1]
-            return
-        # Packs of format 1 have the working directory's real path, and not the spelling in PWD.
-        real = os.path.realpath(job.directory) if job.settings.records_paths else job.directory
-        for compiler in compilers:
-            as_built = compatible.with_toolkit_of(compiler, job)
-            yield from (Candidate(as_built, compiler, directory) for directory in dict.fromkeys((job.directory, real)))
+            compilers = [compiler for compiler in compilers if compiler.digests == self._keys.digests_for(job)]
+            candidates = [Candidate(job, compiler, job.directory) for compiler in compilers[:1]]
+        else:
+            job, rules = _unrecorded(job), _COMPATIBLE if isinstance(job.request, wire.Link) else _EXACT
+            # Packs of format 1 have the working directory's real path, and not the spelling in PWD.
+            real = os.path.realpath(job.directory) if job.settings.records_paths else job.directory
+            candidates = [
+                Candidate(compatible.with_toolkit_of(compiler, job), compiler, directory)
+                for compiler, directory in product(compilers, dict.fromkeys((job.directory, real)))
+            ]
+        found = self._first_usable(opened, candidates, rules, with_errors=True)
+        return found or self._why_absent(pack, job, compilers, [job.arch]) or why_no_entry(job, WhyMissed.PACK_NO_ENTRY)
+
+    def _find_compatible(self, opened: _Opened, job: ResolvedJob) -> wire.Result | wire.Reason:
+        """Looks for any binary of the job that can run here. No error serves, since this machine might not have it."""
+        pack, compilers = opened.pack, compatible.compilers_for(opened.pack, job)
+        archs = compatible.archs_for(pack, job.arch)
+        candidates = compatible.candidates(pack, _unrecorded(job), archs, compilers)
+        found = self._first_usable(opened, candidates, _COMPATIBLE, with_errors=False)
+        return found or self._why_absent(pack, job, compilers, archs) or WhyMissed.PACK_NO_ENTRY()
+
+    def _first_usable(
+        self, opened: _Opened, candidates: Iterable[Candidate], rules: Rules, *, with_errors: bool
+    ) -> wire.Result | wire.Reason | None:
+        """Returns the first candidate's result that serves, or else what is wrong with the first entry, if any."""
+        objection = None
+        for candidate in candidates:
+            key, *others = self._keys_of(candidate)
+            keys = [key, *(other for other in others if with_errors or other != failure_key(key))]
+            found = first_to_serve(chain.from_iterable(map(opened.pack.entries, keys)), key, candidate.job, rules)
+            if isinstance(found, wire.Result) and opened.is_compatible:
+                found = compatible.usable_part(found, candidate.compiler, candidate.job)
+            if isinstance(found, wire.Result):
+                return found._replace(arch=candidate.served_arch)
+            objection = objection or found
+        return objection
 
     def _keys_of(self, candidate: Candidate) -> tuple[str, ...]:
         job, digests = candidate.job, candidate.compiler.digests
@@ -130,24 +141,24 @@ class Packs(Store):
             job = replace(job, request=job.request._replace(directory=candidate.directory))
         return keys_to_try(self._keys.of(job, digests), job, self._keys.for_any_digest(job, digests))
 
-    def _why_no_entry(self, pack: Pack, job: ResolvedJob, *, loosely: bool, has_its_library: bool) -> wire.Reason:
-        """Explains why a pack has no entry for the job, by the broadest difference between the two."""
-        request, compilers = job.request, pack.compilers_for(job.request)
-        if not compilers:
+    def _why_absent(
+        self, pack: Pack, job: ResolvedJob, compilers: list[PackedCompiler], archs: list[str]
+    ) -> wire.Reason | None:
+        """Names the broadest difference between a pack and a job, which these compilers and architectures suit."""
+        request, of_its_kind = job.request, pack.compilers_for(job.request)
+        if not of_its_kind:
             return WhyMissed.PACK_LINK() if isinstance(request, wire.Link) else WhyMissed.PACK_EMPTY()
-        if not has_its_library and not (loosely and job.settings.records_paths and not pack.directories):
-            theirs, ours = sorted({compiler.label for compiler in compilers}), job.toolkit.nvrtc.settings
+        if not compilers:
+            theirs, ours = sorted({compiler.label for compiler in of_its_kind}), job.toolkit.nvrtc.settings
             but = f", and this one has {' and '.join(ours)} in its environment" if ours else ""
-            return WhyMissed.PACK_NVRTC(compilers[0].kind, ", ".join(theirs) + but)
-        if pack.archs and {*(compatible.archs_for(pack, job.arch) if loosely else [job.arch])}.isdisjoint(pack.archs):
+            return WhyMissed.PACK_NVRTC(of_its_kind[0].kind, ", ".join(theirs) + but)
+        if pack.archs and set(archs).isdisjoint(pack.archs):
             return WhyMissed.PACK_ARCH(", ".join(pack.archs), job.arch)
         if isinstance(request, wire.Compile) and request.verbatim not in pack.verbatim:
             return WhyMissed.PACK_NOT_RECORDED() if request.verbatim else WhyMissed.PACK_RECORDED()
         if self._keys.name not in pack.cache_keys:
             return WhyMissed.PACK_KEY(", ".join(map(repr, pack.cache_keys)))
-        if isinstance(request, wire.Link):
-            return WhyMissed.PACK_LINK()
-        return WhyMissed.PACK_NO_ENTRY() if loosely else why_no_entry(job, WhyMissed.PACK_NO_ENTRY)
+        return WhyMissed.PACK_LINK() if isinstance(request, wire.Link) else None
 
 
 def checked_path(path: object) -> str:
@@ -160,6 +171,11 @@ def checked_path(path: object) -> str:
 def _has_library(job: ResolvedJob) -> bool:
     """Whether this machine has the library that the job needs: NVRTC, or for a link nvJitLink."""
     return bool(job.request.library if isinstance(job.request, wire.Link) else job.toolkit.library)
+
+
+def _unrecorded(job: ResolvedJob) -> ResolvedJob:
+    """The job, for a result that this machine might not give. That lists no dependencies, so no recording takes it."""
+    return replace(job, recorded=False)
 
 
 def _of_environment(match: str) -> Iterator[_Opened]:

@@ -2,16 +2,18 @@
 
 A pack can only be written whole, which is too slow to do for each job, and a process may be killed at any time. So
 under `run --record`, a pool appends each job to a *journal* before it answers, and `run` puts the journals into the
-pack. Elsewhere the pool adds its jobs to the pack itself: from time to time, when it is closed, and at exit.
+pack. Elsewhere the pool adds its jobs to the pack itself, before it answers unless that has become too slow.
 """
 
 import atexit
 import io
+import multiprocessing
 import os
 import pickle
 import threading
+import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -22,14 +24,17 @@ from .._cache import Keys
 from .._cache.libraries import short_digest
 from .._pool.features import RECORD_VARIABLE
 from .._system import per_process
-from .recorder import Note, Recorder, Recording
+from .recorder import BaseRecorder, Note, Recorder
+
+_QUICK_SECONDS = 0.05
 
 
-def recorder_for(path: str, keys: Keys, run_folder: str) -> Recording | None:
+def recorder_for(path: str, keys: Keys, run_folders: Iterable[str]) -> BaseRecorder | None:
     """The observer that records a pool's jobs at `path`. A pack that cannot be written costs one warning."""
     try:
-        if run_folder and (journals := journal_folder(Path(run_folder), path)).is_dir():
-            return _Journal(path, keys, journals / os.urandom(8).hex())
+        for folder in run_folders:
+            if (journals := journal_folder(Path(folder), path)).is_dir():
+                return _Journal(path, keys, journals / os.urandom(8).hex())
         return _AddingRecorder(path, keys)
     except ConfigError as error:
         _warn_once(str(error))
@@ -53,7 +58,7 @@ def read_journals(folder: Path) -> Iterator[Note]:
                 yield "a pool's record is cut short, or is from another release of nvrtcpool"
 
 
-class _Journal(Recording):
+class _Journal(BaseRecorder):
     """Appends each job to a file of its own. One pickler writes them all, so a shared header is written once."""
 
     def __init__(self, path: str, keys: Keys, journal: Path) -> None:
@@ -78,6 +83,16 @@ class _AddingRecorder(Recorder):
         super().__init__(path, keys, replaces=False)
         _recorders.get().add(self)
         _close_at_exit()
+        self._write_seconds = 0.0
+
+    def _write_soon(self) -> None:
+        """Writes now if that is quick, or in a worker of a `multiprocessing.Pool`, which ends by being killed."""
+        if self._write_seconds > _QUICK_SECONDS and not multiprocessing.current_process().daemon:
+            super()._write_soon()
+            return
+        began = time.thread_time()
+        self.close()
+        self._write_seconds = time.thread_time() - began
 
     def close(self) -> None:
         try:

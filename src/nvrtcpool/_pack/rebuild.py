@@ -84,7 +84,7 @@ def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> Resolved
     return resolver.complete(request, arch or DEFAULT_ARCH, settings, environment=environment)
 
 
-class Parts:
+class NewInputs:
     """Gives each packed link the parts that its program will now get: the new outputs of the jobs that made them."""
 
     def __init__(self, jobs: Iterable[PackedJob]) -> None:

@@ -32,7 +32,7 @@ _TICK_SECONDS = 0.01  # of the clock that stamps files
 Note = tuple[Place, Item] | str  # a new job, or why a job was left out
 
 
-class Recording(Observer):
+class BaseRecorder(Observer):
     """Turns each result of an engine into an item for the pack at `path`. A subclass gets the items into the file."""
 
     def __init__(self, path: object, keys: Keys) -> None:
@@ -54,7 +54,7 @@ class Recording(Observer):
         raise NotImplementedError
 
 
-class Recorder(Recording):
+class Recorder(BaseRecorder):
     """Writes the pack's file. Its `close` does nothing: the last write is `finish`, whose error the command reports."""
 
     def __init__(self, path: object, keys: Keys, *, replaces: bool = True) -> None:
@@ -73,7 +73,7 @@ class Recorder(Recording):
             self.left_out[note] += 1
         else:
             self._contents.items.setdefault(*note)
-            self._thread.run(self._write_in_background)
+            self._write_soon()
 
     def abandon(self) -> None:
         """Removes the empty pack that was made for a command that never started."""
@@ -87,6 +87,9 @@ class Recorder(Recording):
             if self._contents.items:  # even if all are written: a recorder that began since would replace that pack
                 self._merge_and_write(len(self._contents.items), self._contents.encode())
             return len(self._contents.items)
+
+    def _write_soon(self) -> None:
+        self._thread.run(self._write_in_background)
 
     def _write_in_background(self) -> None:
         """Writes the jobs so far, on the helper thread, and then sleeps so that writing takes little of the CPU."""

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 LOG_VARIABLE, RECORD_VARIABLE = "NVRTCPOOL_LOG", "NVRTCPOOL_RECORD"
 PACKS_VARIABLE, MATCH_VARIABLE = "NVRTCPOOL_PACKS", "NVRTCPOOL_PACK_MATCH"
-RUN_VARIABLE = "NVRTCPOOL_RUN"  # the folder in which the pools of a command report to the `run` that started it
+RUN_VARIABLE = "NVRTCPOOL_RUN"  # the folders in which a pool reports to each `run` that it is under
 
 PackMatch = Literal["exact", "compatible"]
 
@@ -52,7 +52,7 @@ class Features:
         has_packs = packs not in (None, (), []) or os.environ.get(PACKS_VARIABLE)
         self.packs = _open_packs(packs, pack_match, self.keys) if has_packs else None
         self.record = os.environ.get(RECORD_VARIABLE) and str(absolute(os.environ[RECORD_VARIABLE]))
-        self._run_folder = os.environ.get(RUN_VARIABLE, "")
+        self._run_folders = [*filter(None, os.environ.get(RUN_VARIABLE, "").split(os.pathsep))]
         self.log_files = _log_files() if os.environ.get(LOG_VARIABLE) else ()
 
     @property
@@ -74,26 +74,25 @@ class Features:
 
     def engine(self, backend: Backend, observers: Sequence[Observer] = (), *, logs: bool = False) -> Engine:
         """Makes an engine with the features attached. With `logs`, a job may name a log though the pool has none."""
-        stores: list[Store] = [*filter(None, [self.packs]), Store()]
-        observers, tally = list(observers), None
+        cache, observers, tally = Store(), list(observers), None
         with per_process.importing:
             if self.table:
                 from .._cache import CacheStore
 
-                stores[-1] = CacheStore(self.table)
+                cache = CacheStore(self.table)
             if self.record:
                 from .._pack.pool_recording import recorder_for
 
-                observers += filter(None, [recorder_for(self.record, self.keys, self._run_folder)])
+                observers += filter(None, [recorder_for(self.record, self.keys, self._run_folders)])
             if self.log_files or logs:
                 from .._joblog.writer import JobLog
 
                 observers.append(JobLog(self.table))
-            if self._run_folder:
+            if self._run_folders:
                 from .._joblog.tally import add
 
-                tally = partial(add, self._run_folder)
-        return Engine(backend, stores, observers, tally)
+                tally = partial(add, self._run_folders)
+        return Engine(backend, [self.packs, cache] if self.packs else [cache], observers, tally)
 
     def router(self) -> Callable[[Parts], Router]:
         if not self._accelerate:

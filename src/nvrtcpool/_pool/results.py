@@ -116,6 +116,7 @@ def _binary(given: Work | None, job: ResolvedJob, result: wire.Result) -> Binary
         explanation=result.explanation,
         fallback=result.fallback,
         _headers=own_headers,
+        _wanted_arch=result.arch and job.arch,
         _supplement=result.outputs.get(wire.SUPPLEMENT, b""),
         _flags=_back_end_flags(job.settings.flags, result.fallback or ()),
     )

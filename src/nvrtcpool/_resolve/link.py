@@ -10,7 +10,7 @@ from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.flag_table import LINK
 from nvrtcpool_worker.common.flags import parse
 
-from .._base.arch import real, runs_on
+from .._base.arch import real
 from .._base.errors import ConfigError, ToolUnavailable
 from .._base.text import MAX_TEXT_BYTES
 from .._cuda.toolkit import PACKAGES, Toolkit
@@ -21,7 +21,7 @@ from .link_flags import Input, linker_flags
 from .resolver import ResolvedJob, Resolver, check_words, given, or_native
 from .settings import Given, agreed_arch, lane
 
-Parts = tuple[tuple[str, bytes], ...]  # each input's kind and bytes
+Inputs = tuple[tuple[str, bytes], ...]  # each input's kind and bytes
 
 INSTALL_LINKER = f"nvJitLink was not found: install {PACKAGES['nvJitLink']}, or set CUDA_PATH"
 
@@ -59,7 +59,7 @@ def resolve_link(resolver: Resolver, link: Work, arch: str | None, *, needs_link
     return resolver.complete(request, target, settings, timeout=link.timeout)
 
 
-def link_request(resolver: Resolver, parts: Parts, flags: tuple[str, ...], *, needs_linker: bool) -> wire.Link:
+def link_request(resolver: Resolver, parts: Inputs, flags: tuple[str, ...], *, needs_linker: bool) -> wire.Link:
     """The request that has the pool's nvJitLink link these parts. Without one, only a pack can answer it."""
     linker = required_linker(resolver.toolkit) if needs_linker else resolver.toolkit.linker()
     return wire.Link(linker, parts, flags, resolver.toolkit.device_runtime(linker))
@@ -90,12 +90,9 @@ def _given_to_linker(options: AnyOptions) -> Given:
 
 
 def _arch_of(items: list[LinkInput]) -> str | None:
-    """The architecture that the inputs agree on, if any. A pack may have served some of them for a lower one."""
-    binaries = [item for item in items if isinstance(item, Binary)]
-    for arch in {real(binary.arch) for binary in binaries}:
-        if all(real(item.arch) == arch or (item.origin == "pack" and runs_on(item.arch, arch)) for item in binaries):
-            return arch
-    return None
+    """The architecture for which all inputs were wanted, if they agree. A pack may have served some for a lower one."""
+    wanted = {real(item._wanted_arch or item.arch) for item in items if isinstance(item, Binary)}
+    return wanted.pop() if len(wanted) == 1 else None
 
 
 def _kind_and_bytes(item: Any, index: int) -> tuple[str, bytes]:
@@ -103,8 +100,8 @@ def _kind_and_bytes(item: Any, index: int) -> tuple[str, bytes]:
     if isinstance(item, ObjectCode):
         item = item.code
     if isinstance(item, Binary):
-        # A finished cubin cannot be linked again, so its LTO IR or its PTX stands in.
-        item = item.cubin if item.cubin and is_relocatable(item.cubin) else item.ltoir or item.ptx or item.cubin
+        # A finished cubin cannot be linked again, so its PTX or its LTO IR stands in.
+        item = item.cubin if item.cubin and is_relocatable(item.cubin) else item.ptx or item.ltoir or item.cubin
     elif isinstance(item, (str, os.PathLike)):
         try:
             with open(item, "rb") as file:
@@ -116,8 +113,14 @@ def _kind_and_bytes(item: Any, index: int) -> tuple[str, bytes]:
             ) from None
     if isinstance(item, (bytes, bytearray, memoryview)):
         data = bytes(item)
+        if data.startswith(_ELF) and data[18:20] != _FOR_A_GPU:
+            return "object", data
+        if data.startswith(_ELF) and not is_relocatable(data):  # nvJitLink would leave its code out, and say nothing
+            raise ConfigError(
+                f"input {index} of the link is a finished cubin: compile it with -rdc=true or -dlto, or link it with -r"
+            )
         if data.startswith(_ELF):
-            return "cubin" if data[18:20] == _FOR_A_GPU else "object", data
+            return "cubin", data
         if kind := next((kind for magic, kind in _CONTAINERS.items() if data.startswith(magic)), None):
             return kind, data
         if data.startswith(_LTO_IR):

@@ -45,9 +45,7 @@ class ResolvedJob:
     memory_limit: MemoryLimit = MemoryLimit()
     client: int = 0  # in a server, whose job it is
     log_files: tuple[str, ...] = ()  # the job logs that get its line
-    for_pack: bool = (
-        False  # it is for a pack that is being built, so its result must be exact, and list its dependencies
-    )
+    for_pack: bool = False  # a pack is being built of it, so its result must be exact, and list its dependencies
     recorded: bool = False  # it is being recorded, so its result should list its dependencies if it can
     answer_first: bool = False  # its result is stored only after the answer, which its program is waiting for
     submitted: float = field(default_factory=time.time)

@@ -58,7 +58,7 @@ def with_own_server(
         if not folder:
             raise ToolUnavailable("`run` has no folder for its socket: set TMPDIR to a folder with a short path")
         variables = {**for_pools, RECORD_VARIABLE: recorder and recorder.path}
-        variables[RUN_VARIABLE] = str(folder) if counted or recorder else None
+        variables[RUN_VARIABLE] = _with_outer_folders(folder if counted or recorder else None)
         with _collecting_journals(folder, recorder), listening(folder / _SOCKET) as listener:
             status, counts = _serve(_start(words, folder / _SOCKET, unloaded, variables), config, recorder, listener)
         return _finished(status, counts, folder, unloaded)
@@ -85,10 +85,16 @@ def with_server(words: Sequence[str], path: Path, *, counted: bool) -> Finished:
                 return messages.read_stats(ask(connection, "stats")) if counted else otherwise
             return otherwise
 
-        before, status = counts(Stats()), _start(words, path.absolute(), unloaded, {RUN_VARIABLE: folder}).wait()
+        before, variables = counts(Stats()), {RUN_VARIABLE: _with_outer_folders(folder)}
+        status = _start(words, path.absolute(), unloaded, variables).wait()
         after = vars(counts(before))
         added = Stats(**{name: after[name] - count for name, count in vars(before).items() if name != "workers"})
         return _finished(status, added, folder, unloaded)
+
+
+def _with_outer_folders(folder: Path | None) -> str:
+    """The value of NVRTCPOOL_RUN for the command. This `run` may itself be under another."""
+    return os.pathsep.join(str(path) for path in (folder, os.environ.get(RUN_VARIABLE)) if path)
 
 
 def _finished(status: int, of_server: Stats, folder: Path | None, unloaded: Path | None) -> Finished:
@@ -164,9 +170,10 @@ def _watching_for_nvrtc(wanted: bool) -> AbstractContextManager[Path | None]:
 
 @contextmanager
 def _private_folder() -> Iterator[Path | None]:
-    """Makes a temporary folder that only we can enter, with a path short enough for a socket. None if that fails."""
+    """Makes a temporary folder that only we can enter, whose path suits a socket and a list. None if that fails."""
     for parent in (temporary_folder(), "/tmp", "/var/tmp", "/dev/shm"):
-        if len(os.fsencode((folder := Path(parent, f"nvrtcpool-{os.urandom(6).hex()}")) / _SOCKET)) <= MAX_PATH_BYTES:
+        folder = Path(parent, f"nvrtcpool-{os.urandom(6).hex()}")
+        if len(os.fsencode(folder / _SOCKET)) <= MAX_PATH_BYTES and os.pathsep not in parent:
             with suppress(OSError):
                 folder.mkdir(0o700)
                 break
