@@ -187,9 +187,9 @@ class LookAlikes(RuleBasedStateMachine):
         self.check()
 
     def meanwhile_their_lto_ir_is_linked_and_the_links_are_packed(self, cases):
-        answers = [
-            self.world.answer(case | {"options": ("-dlto",), "arch": ARCH, "pool.nvrtc": None}) for case in cases
-        ]
+        usual = [case | {"options": (), "arch": ARCH, "pool.nvrtc": None} for case in cases]
+        sound = [case for case in usual if self.world.answer(case) != DIED]  # the linker has the same assembler
+        answers = [self.world.answer(case | {"options": ("-dlto",)}) for case in sound]
         codes = dict.fromkeys(answer.outputs[2] for answer in answers if answer != DIED and any(answer.outputs))
         flags = (), ("-Xptxas=-O0",)
         links = [Link([code], arch=ARCH, options=options) for code in list(codes)[:2] for options in flags]

@@ -154,7 +154,7 @@ def test_cuda_cores_types_give_cuda_cores_bytes(tmp_path):
         codes = [kernel.to_object_code(), ObjectCode.from_ltoir(path)]
         for fields in (
             {{}},
-            {{"max_register_count": 24, "ftz": True, "prec_div": False, "prec_sqrt": False}},
+            {{"max_register_count": 24}},
             {{"time": True, "optimization_level": 0, "lineinfo": True, "ptxas_options": ["-O1", "-v"]}},
             {{"debug": True, "kernels_used": ["k2"], "optimize_unused_variables": True, "split_compile": 1}},
         ):
@@ -162,7 +162,10 @@ def test_cuda_cores_types_give_cuda_cores_bytes(tmp_path):
             ours = pool.link(codes, options=options)
             theirs = Linker(kernel.to_object_code(), ObjectCode.from_ltoir(open(path, "rb").read()), options=options)
             assert ours.cubin == bytes(theirs.link("cubin").code), fields
-        assert pool.link(codes, options=LinkerOptions(fma=False)) == pool.link(codes, options=["-fma=0"])
+        # cuda.core 1.2 spells these in a way that its own linker refuses.
+        math = LinkerOptions(ftz=True, prec_div=False, prec_sqrt=False, fma=False)
+        pool.link(codes, options=["-ftz=1", "-prec-div=0", "-prec-sqrt=0", "-fma=0"])
+        assert pool.link(codes, options=math).cached
         link = nvrtcpool.Link(codes, options=LinkerOptions(**lto, ptx=True))
         assert pool.compile(link).ptx and list(pool.link(codes).lowered_names) == ["t<1>"]
         assert pool.compile(pickle.loads(pickle.dumps(link))).cached and "LinkerOptions" in repr(link)
