@@ -115,10 +115,13 @@ def test_a_librarys_own_libcudacxx_travels(make_pool, plain, own_cccl):
     ("path", "text"),
     [
         ("cuda/mine.h", "enum { VALUE = sizeof __FILE__ };"),
-        ("mine.h", "// Copyright NVIDIA\nenum { VALUE = sizeof __FILE__ };"),
-        ("mine/cuda/mine.h", "// Copyright NVIDIA\nenum { VALUE = sizeof __FILE__ };"),
-        ("cuda/../mine.h", "// Copyright NVIDIA\nenum { VALUE = sizeof __FILE__ };"),
-        ("cuda/mine.h", "// Copyright NVIDIA\n__device__ int f(int *o) { assert(*o); return 1; }\n#define VALUE f(o)"),
+        ("mine.h", "// Copyright NVIDIA Corporation\nenum { VALUE = sizeof __FILE__ };"),
+        ("mine/cuda/mine.h", "// Copyright NVIDIA Corporation\nenum { VALUE = sizeof __FILE__ };"),
+        ("cuda/../mine.h", "// Copyright NVIDIA Corporation\nenum { VALUE = sizeof __FILE__ };"),
+        (
+            "cuda/mine.h",
+            "// Copyright NVIDIA Corporation\n__device__ int f(int *o) { assert(*o); return 1; }\n#define VALUE f(o)",
+        ),
     ],
     ids=["no notice", "no library", "a folder of the same name", "out of the library", "a path in the outputs"],
 )
@@ -229,6 +232,8 @@ def test_a_source_that_is_named_by_a_digest_hits_under_another_in_the_cache_and_
         {"body": "assert(o[1]);"},
         {"body": "o[1] = __FILE__[sizeof __FILE__ - 9];"},
         {"body": "o[1] = LETTER;", "header": "enum { LETTER = __BASE_FILE__[sizeof __BASE_FILE__ - 9] };"},
+        {"body": "o[1] = __builtin_FILE_NAME()[0];"},
+        {"body": "o[1] = __builtin_FILE()[sizeof __builtin_FILE()];"},
         {"body": "int unused;"},
         {"body": "nonsense;"},
         {"body": "o[1] = hidden++;", "header": "namespace { __device__ int hidden; }"},

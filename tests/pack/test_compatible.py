@@ -117,16 +117,17 @@ def test_recorded_paths_travel_but_own_headers_must_match(make_pool, reader, opt
 @pytest.mark.parametrize("header", ["value.h", "mylib/value.h"])
 @pytest.mark.parametrize("is_named", [False, True])
 def test_a_header_of_the_users_among_the_toolkits_must_match(make_pool, reader, header, is_named):
-    prefix = write_files("conda", {f"include/{header}": "#define VALUE 1", "include/cuda_fp16.h": "// NVIDIA"})
+    own, theirs = "// Tuned for NVIDIA's GPUs\n#define VALUE %d", "// Copyright %d NVIDIA Corporation"
+    prefix = write_files("conda", {f"include/{header}": own % 1, "include/cuda_fp16.h": theirs % 2025})
     (prefix / "lib").mkdir()
     for library in Path(locate()[0]).parent.glob("libnvrtc*.so.*"):
         (prefix / "lib" / library.name).symlink_to(library)
     nvrtc, source = prefix / "lib" / Path(locate()[0]).name, USES_VALUE.replace("value.h", header)
     job = Job(f"#include <cuda_fp16.h>\n{source}", include_dirs=[prefix / "include"] * is_named)
     assert make_pool(nvrtc=nvrtc).pack([job], "k.pack") == []
-    write_files(prefix, {"include/cuda_fp16.h": "// NVIDIA, a later release"})
+    write_files(prefix, {"include/cuda_fp16.h": theirs % 2026})
     served = reader(nvrtc=nvrtc).compile(job)
-    write_files(prefix, {f"include/{header}": "#define VALUE 2"})
+    write_files(prefix, {f"include/{header}": own % 2})
     assert served.origin == "pack" and reader(nvrtc=nvrtc).compile(job).cubin != served.cubin
 
 
@@ -208,17 +209,15 @@ def test_without_nvrtc_the_builder_that_suits_the_driver_serves(make_pool, old_d
     assert "its cubin is from CUDA {}.{}, which is too new for a driver from CUDA 12.9".format(*needs.version) in error
 
 
-def test_a_binary_that_lost_its_ptx_gets_into_no_other_pack(make_pool, old_driver, needs):
+def test_our_own_nvrtcs_cubin_keeps_its_ptx_as_a_compile_would(make_pool, old_driver, needs):
     needs(13, 1)
-    make_pool().pack([tiny(0)], "k.pack")
+    make_pool().pack([tiny(0)], "k.pack", archs=[80])
     script = """
-        import logging
-        logging.disable()
-        with new_pool(packs=["k.pack"], pack_match="compatible") as pool:
-            assert pool.compile(tiny(0)).ptx is None and pool.pack([tiny(0)], "built.pack") == []
+        pool = new_pool(packs=["k.pack"], pack_match="compatible")
+        for binary in (pool.compile(tiny(0), arch=arch) for arch in (80, 86)):
+            print(binary.origin, *pool.link([binary]).kernels)
     """
-    run_host(script, NVRTCPOOL_RECORD="recorded.pack", **old_driver(13000))
-    assert jobs_in("recorded.pack") == [] and Path("built.pack").read_bytes() == Path("k.pack").read_bytes()
+    assert run_host(script, **old_driver(13000)) == "pack k0\npack k0"
 
 
 def test_an_exact_entry_that_the_driver_cannot_load_gives_way(make_pool, old_driver, needs):

@@ -104,6 +104,32 @@ def test_workers_that_multiprocessing_terminates_lose_no_job():
         os.unlink("k.pack")
 
 
+def test_a_write_disturbs_no_job_that_probes_the_packs_folder(make_pool, monkeypatch):
+    monkeypatch.setenv("NVRTCPOOL_RECORD", "k.pack")
+    with make_pool(2) as pool:
+        sources = [f'#if __has_include("config.h")\n#endif\n{tiny(n)}' for n in range(9)]
+        assert all(outcome.ok for outcome in (*pool.map(sources[:6]), *pool.map(sources[6:], prefetch=1)))
+    assert kernels_in("k.pack") == [f"k{n}" for n in range(9)]
+
+
+def test_a_logging_handler_may_compile_when_it_hears_of_a_recordings_trouble():
+    script = """
+        import logging, shutil
+        class Compiling(logging.Handler):
+            def emit(self, record):
+                if "clock" in record.getMessage():
+                    heard.append(pool.compile(tiny(1)))
+        logging.getLogger("nvrtcpool").addHandler(Compiling())
+        os.mkdir("out")
+        with new_pool() as pool:
+            heard = [pool.compile(tiny(0))]
+            shutil.rmtree("out")
+            pool.compile("__device__ char t[] = __TIME__;"), pool.compile(tiny(2))
+            wait_until(lambda: len(heard) == 2)
+    """
+    run_host(script, NVRTCPOOL_RECORD="out/k.pack")
+
+
 def test_a_pack_that_is_slow_to_write_gets_its_last_jobs_at_exit():
     script = """
         pool = new_pool(headers={"large.h": os.urandom(2 << 20).hex()})

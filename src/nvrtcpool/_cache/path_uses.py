@@ -17,7 +17,8 @@ from nvrtcpool_worker.common.scanner import computed_includes, mentions, quoted_
 
 TextOf = Callable[[bytes], bytes]  # a header's contents, by their digest
 
-_PATH_NAMES = b"__FILE__", b"__BASE_FILE__", b"__builtin_FILE", b"_CCCL_BUILTIN_FILE", b"source_location"
+# Parts of names, so that `__builtin_FILE_NAME`, `__builtin_source_location` and CCCL's macros count too.
+_PATH_NAMES = b"__FILE__", b"__FILE_NAME__", b"__BASE_FILE__", b"__builtin_FILE", b"BUILTIN_FILE", b"source_location"
 _DEFINITION = rb"#[ \t]*define[ \t]+(\w+)(.*)"
 
 # A header is NVIDIA's if it opens with NVIDIA's notice, and lies in a library's folder. The notice alone is also in
@@ -28,6 +29,7 @@ _LANDMARKS = (
     *("cute/config.hpp", "cutlass/cutlass.h", "cutlass/trace.h", "crt/common_functions.h"),
 )
 NOTICE_BYTES = 2048
+_NOTICE = rb"(?i)copyright.*NVIDIA Corporation|Part of (?:the )?(?:libcu\+\+|LLVM)"
 
 
 class Headers(NamedTuple):
@@ -66,7 +68,7 @@ def read_headers(headers: tuple[tuple[str, bytes], ...], text_of: TextOf | None)
 
 def has_nvidias_notice(text: bytes) -> bool:
     """Whether a header opens with NVIDIA's copyright, or with that of libcu++, which began as LLVM's library."""
-    return re.search(rb"NVIDIA|libcu\+\+|LLVM", text[:NOTICE_BYTES]) is not None
+    return re.search(_NOTICE, text[:NOTICE_BYTES]) is not None
 
 
 def _library_folders(paths: Iterable[str]) -> tuple[str, ...]:
@@ -76,7 +78,7 @@ def _library_folders(paths: Iterable[str]) -> tuple[str, ...]:
 
 
 def _names_a_path(text: bytes) -> bool:
-    return any(name in text and mentions(text, name.decode()) for name in _PATH_NAMES)
+    return any(name in text for name in _PATH_NAMES)
 
 
 def _include_words(used: set[bytes], macros: list[tuple[bytes, bytes]]) -> frozenset[bytes] | None:

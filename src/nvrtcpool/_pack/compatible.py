@@ -72,20 +72,21 @@ def with_toolkit_of(compiler: PackedCompiler, job: ResolvedJob) -> ResolvedJob:
     return replace(job, request=request._replace(toolkit_dirs=folders))
 
 
-def usable_part(result: wire.Result, compiler: PackedCompiler, job: ResolvedJob) -> wire.Result | wire.Reason:
+def usable_part(result: wire.Result, candidate: Candidate, *, is_own: bool) -> wire.Result | wire.Reason:
     """Holds a result to this machine's driver and linker. Returns what they can use, or why that is not enough.
 
     A cubin can do without the PTX or the LTO IR beside it. But under `run`, nobody knows which the program will read.
+    If the compiler `is_own`, only the first output counts, since a compile here would give the same beside it.
     """
-    if result.status or job.for_pack or not (release := compiler.release):
+    if result.status or not (release := candidate.compiler.release):
         return result
+    job = candidate.job
     kinds = [kind for kind in _NAMES if len(result.outputs.get(kind, b"")) > 1]  # under `run`, no output is one NUL
-    too_new = {kind: why for kind in kinds if (why := _why_too_new(kind, release, job))}
+    too_new = {kind: why for kind in kinds[: 1 if is_own else None] if (why := _why_too_new(kind, release, job))}
     is_verbatim = isinstance(job.request, wire.Compile) and job.request.verbatim
     if needed := too_new.keys() & (kinds if is_verbatim else kinds[:1]):
         return too_new[min(needed)]
-    outputs = {kind: data for kind, data in result.outputs.items() if kind not in too_new}
-    return result._replace(outputs=outputs, dependencies=None) if too_new else result  # a part must not be recorded
+    return result._replace(outputs={kind: data for kind, data in result.outputs.items() if kind not in too_new})
 
 
 def _why_too_new(kind: str, release: Release, job: ResolvedJob) -> wire.Reason | None:

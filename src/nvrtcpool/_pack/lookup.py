@@ -98,7 +98,7 @@ class Packs(Store):
         """Looks for what this machine's own library would give. Without a library, any builder's result will do."""
         pack, rules, compilers = opened.pack, _EXACT, opened.pack.compilers_for(job.request)
         if _has_library(job):
-            compilers = [compiler for compiler in compilers if compiler.digests == self._keys.digests_for(job)]
+            compilers = [compiler for compiler in compilers if self._is_own(compiler, job)]
             candidates = [Candidate(job, compiler, job.directory) for compiler in compilers[:1]]
         else:
             job, rules = _unrecorded(job), _COMPATIBLE if isinstance(job.request, wire.Link) else _EXACT
@@ -129,11 +129,15 @@ class Packs(Store):
             keys = [key, *(other for other in others if with_errors or other != failure_key(key))]
             found = first_to_serve(chain.from_iterable(map(opened.pack.entries, keys)), key, candidate.job, rules)
             if isinstance(found, wire.Result) and opened.is_compatible:
-                found = compatible.usable_part(found, candidate.compiler, candidate.job)
+                found = compatible.usable_part(found, candidate, is_own=self._is_own(candidate.compiler, candidate.job))
             if isinstance(found, wire.Result):
                 return found._replace(arch=candidate.served_arch)
             objection = objection or found
         return objection
+
+    def _is_own(self, compiler: PackedCompiler, job: ResolvedJob) -> bool:
+        """Whether this is the very library that would do the job here."""
+        return _has_library(job) and compiler.digests == self._keys.digests_for(job)
 
     def _keys_of(self, candidate: Candidate) -> tuple[str, ...]:
         job, digests = candidate.job, candidate.compiler.digests

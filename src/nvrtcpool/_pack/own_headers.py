@@ -32,7 +32,7 @@ def why_not_compatible(entry: Entry, job: ResolvedJob) -> wire.Reason | None:
         if not (deeper := _within_new_folder(path, own, listed, toolkit, job.directory)):
             return WhyMissed.FILE_CHANGED(path)
         own = deeper
-    path = next(_changed_guests(listed, toolkit, (*named, *job.toolkit.include_dirs)), None)
+    path = next(_changed_among_toolkit(listed, toolkit, (*named, *job.toolkit.include_dirs)), None)
     return WhyMissed.FILE_CHANGED(path) if path else None
 
 
@@ -47,7 +47,9 @@ def _installed_headers(library: str) -> tuple[str, ...]:
     return tuple(map(os.path.realpath, find_toolkit(library).include_dirs)) if library else ()
 
 
-def _changed_guests(listed: list[wire.Dependency], toolkit: tuple[str, ...], here: tuple[str, ...]) -> Iterator[str]:
+def _changed_among_toolkit(
+    listed: list[wire.Dependency], toolkit: tuple[str, ...], here: tuple[str, ...]
+) -> Iterator[str]:
     """Yields the headers of other libraries that lie among the toolkit's, as under conda, and that differ here.
 
     `toolkit` has the folders under which the entry lists them, and `here` the folders of the installed toolkit.
@@ -59,6 +61,7 @@ def _changed_guests(listed: list[wire.Dependency], toolkit: tuple[str, ...], her
         if (name := path.removeprefix(start)).partition("/")[0] in _TOOLKITS_OWN_FOLDERS:
             continue
         found = next(filter(os.path.isfile, (path, *(f"{folder}/{name}" for folder in here))), None)
+        # The toolkit's other headers lie at its top, and have NVIDIA's notice.
         if found and files.look(found)[0] != digest and ("/" in name or not _is_nvidias(found)):
             yield found
 

@@ -15,11 +15,11 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from .._base.errors import ConfigError
-from .._base.threads import log
+from .._base.threads import GRACE_SECONDS, Helpers, log
 from .._cache import Keys
 from .._cache.libraries import short_digest
 from .._pool.features import RECORD_VARIABLE
@@ -72,7 +72,7 @@ class _Journal(BaseRecorder):
             with open(self._journal, "ab") as file:
                 file.write(self._buffer.getvalue())
         except OSError as error:
-            _warn_once(f"cannot reach the `run` that writes {self.path}: {error.strerror}")
+            _warn(f"cannot reach the `run` that writes {self.path}: {error.strerror}")
         self._buffer.truncate(self._buffer.seek(0))
 
 
@@ -85,25 +85,33 @@ class _AddingRecorder(Recorder):
         _close_at_exit()
         self._write_seconds = 0.0
 
-    def _write_soon(self) -> None:
-        """Writes now if that is quick, or in a worker of a `multiprocessing.Pool`, which ends by being killed."""
-        if self._write_seconds > _QUICK_SECONDS and not multiprocessing.current_process().daemon:
-            super()._write_soon()
-            return
-        began = time.thread_time()
-        self.close()
-        self._write_seconds = time.thread_time() - began
+    def take_note(self, note: Note) -> None:
+        super().take_note(note)
+        if isinstance(note, str):
+            _warn(note)
 
     def close(self) -> None:
         try:
             self.finish()
         except ConfigError as error:
-            _warn_once(str(error))
-        for reason in list(self.left_out):
-            _warn_once(reason)
+            _warn(str(error))
+        _for_logger.get().join(GRACE_SECONDS)
+
+    def _write_soon(self) -> None:
+        """Writes now if that is quick, or in a worker of a `multiprocessing.Pool`, which ends by being killed.
+
+        It leaves the write to the background if that would disturb a job, or fails.
+        """
+        began, is_written = time.thread_time(), False
+        if self._write_seconds < _QUICK_SECONDS or multiprocessing.current_process().daemon:
+            is_written = self._write_so_far(wait=False)
+            self._write_seconds = time.thread_time() - began
+        if not is_written:
+            super()._write_soon()
 
 
 _recorders: per_process.PerProcess[weakref.WeakSet[_AddingRecorder]] = per_process.PerProcess(weakref.WeakSet)
+_for_logger = per_process.PerProcess(lambda: Helpers("log", 1))
 
 
 @cache
@@ -117,6 +125,11 @@ def _close_at_exit() -> None:
     atexit.register(close_all)
     with suppress(RuntimeError):  # the exit has begun
         threading._register_atexit(close_all)  # type: ignore[attr-defined]  # multiprocessing's children skip atexit
+
+
+def _warn(why: str) -> None:
+    """Warns on a helper thread, since the delivery thread must not run the user's logging handlers."""
+    _for_logger.get().run(partial(_warn_once, why))
 
 
 @cache

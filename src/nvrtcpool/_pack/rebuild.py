@@ -121,7 +121,7 @@ def doubts(packed: PackedJob, arch: str | None) -> Iterator[str]:
     if not (own and new) or own[2] == new[2]:
         return
     if _DIGEST.search(request.name.rpartition("/")[2]):
-        yield "the name is a digest. If that covers the architecture, as CuPy's does, a binary with it cannot serve"
+        yield "the name is a digest, which may cover the architecture as CuPy's does, and the binary may hold the name"
     mention = re.compile(rb"(?i)(?:sm|compute|arch|cc)_?%s(?!\d)" % own[2].encode())
     macros = to_c(" ".join(flag.value for flag in parse(request.flags) if flag.macro))
     if mention.search(to_c(request.name.rpartition("/")[2])):

@@ -93,16 +93,22 @@ class Recorder(BaseRecorder):
 
     def _write_in_background(self) -> None:
         """Writes the jobs so far, on the helper thread, and then sleeps so that writing takes little of the CPU."""
-        if (count := len(self._contents.items)) <= self._written:
-            return
-        began = time.thread_time()
+        if len(self._contents.items) > self._written:
+            began = time.thread_time()
+            self._write_so_far(wait=True)
+            time.sleep(_SLEEP_FACTOR * (time.thread_time() - began + _TICK_SECONDS))
+
+    def _write_so_far(self, *, wait: bool) -> bool:
+        """Writes the jobs so far, and says whether it could. It can `wait` for the jobs that a write would disturb."""
+        count = len(self._contents.items)
         with suppress(ConfigError):  # `finish` tries again
             data = self._contents.encode()
-            with self.while_none(self._may_probe_our_folder), self._writing:
-                if count > self._written:
+            with self.while_none(self._may_probe_our_folder, wait) as is_clear, self._writing:
+                if is_clear and count > self._written:
                     self._merge_and_write(count, data)
                     time.sleep(_TICK_SECONDS)
-        time.sleep(_SLEEP_FACTOR * (time.thread_time() - began + _TICK_SECONDS))
+                return is_clear
+        return False
 
     def _merge_and_write(self, count: int, data: bytes) -> None:
         """Writes the pack, after taking over any jobs that another recorder has written there.

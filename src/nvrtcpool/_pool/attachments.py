@@ -54,12 +54,11 @@ class Store:
         """Waits for the store's work in the background."""
 
 
-# Waits until no job that passes the test is in flight, and keeps new jobs waiting.
-WhileNone: TypeAlias = Callable[[Callable[[ResolvedJob], bool]], AbstractContextManager[None]]
+WhileNone: TypeAlias = Callable[[Callable[[ResolvedJob], bool], bool], AbstractContextManager[bool]]
 
 
 class Observer:
-    while_none: WhileNone  # the engine sets it
+    while_none: WhileNone  # `InFlight.while_none`, which the engine sets
 
     def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
         """Takes note of a job's end. It is called once for each job, on any thread, before the caller is answered."""

@@ -165,12 +165,13 @@ class InFlight:
         take(done)
 
     @contextmanager
-    def while_none(self, test: Callable[[ResolvedJob], bool]) -> Iterator[None]:
-        """Waits until no job that passes the test is in flight. No job can join inside the block."""
+    def while_none(self, test: Callable[[ResolvedJob], bool], wait: bool) -> Iterator[bool]:
+        """Yields whether no job that passes the test is in flight, and can `wait` for that. No job joins meanwhile."""
         while True:
             with self.lock:
-                if not any(compile and test(compile.job) for compile in self.waiters.values()):
-                    yield
+                is_clear = not any(compile and test(compile.job) for compile in self.waiters.values())
+                if is_clear or not wait:
+                    yield is_clear
                     return
                 self._awaiting_any.append(withdrawn := new_queue())
             take(withdrawn)
