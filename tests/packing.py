@@ -11,6 +11,7 @@ import msgpack
 import psutil
 import pytest
 
+from direct import locate
 from running import output_of
 from support import ROOT
 
@@ -56,6 +57,15 @@ def toolkit(release):
 
 def nvrtc_of(release):
     return next(toolkit(release).glob("nvidia/*/lib/libnvrtc.so.*"))
+
+
+def conda_prefix(folder, headers):
+    """Lays out NVRTC as conda does, with these headers among the toolkit's. Returns the library's path."""
+    prefix = write_files(folder, {f"include/{name}": text for name, text in headers.items()})
+    (prefix / "lib").mkdir()
+    for library in Path(locate()[0]).parent.glob("libnvrtc*.so.*"):
+        (prefix / "lib" / library.name).symlink_to(library)
+    return prefix / "lib" / Path(locate()[0]).name
 
 
 def without_nvrtc(script, *more_paths, **variables):

@@ -8,7 +8,7 @@ import pytest
 
 from direct import locate
 from nvrtcpool import Job
-from packing import write_files
+from packing import conda_prefix, write_files
 from support import outputs, run_together
 
 STORE = 'extern "C" __global__ void k(int *o) { *o = VALUE; %s }\n'
@@ -250,3 +250,11 @@ def test_a_digest_that_reaches_the_result_never_serves_under_another(make_pool, 
         named = replace(job, name=job.name.replace("k.cu", f"{digest}.cu"))
         got, expected = (run_together(pool, [named])[0] for pool in (cached, plain))
         assert got.log == expected.log and (isinstance(got, Exception) or outputs(got) == outputs(expected))
+
+
+@pytest.mark.parametrize("header", ["letter.h", "mylib/letter.h"])
+def test_another_librarys_header_among_the_toolkits_is_not_trusted(make_pool, tmp_path, header):
+    headers = {header: "#define VALUE __FILE__[0]", "cuda_fp16.h": "// Copyright NVIDIA Corporation"}
+    pool = make_pool(nvrtc=conda_prefix(tmp_path, headers))
+    first, second = (pool.compile(f"#include <{header}>\n" + STORE % "", name=f"{digest}.cu") for digest in DIGESTS)
+    assert first.cubin != second.cubin

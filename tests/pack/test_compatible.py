@@ -12,7 +12,7 @@ from nvrtcpool import CompileError, CompilerCrash, ConfigError, Job, Link, Nvrtc
 from nvrtcpool._base.arch import runs_on
 from nvrtcpool._cuda import releases
 from nvrtcpool._cuda.toolkit import find_toolkit
-from packing import jobs_in, nvrtc_of, without_nvrtc, write_files
+from packing import conda_prefix, jobs_in, nvrtc_of, without_nvrtc, write_files
 from running import RUN, build, calling_nvrtc, output_of
 from support import CRASH, HERE, direct, lines_in, outputs, run_host, tiny
 
@@ -118,11 +118,8 @@ def test_recorded_paths_travel_but_own_headers_must_match(make_pool, reader, opt
 @pytest.mark.parametrize("is_named", [False, True])
 def test_a_header_of_the_users_among_the_toolkits_must_match(make_pool, reader, header, is_named):
     own, theirs = "// Tuned for NVIDIA's GPUs\n#define VALUE %d", "// Copyright %d NVIDIA Corporation"
-    prefix = write_files("conda", {f"include/{header}": own % 1, "include/cuda_fp16.h": theirs % 2025})
-    (prefix / "lib").mkdir()
-    for library in Path(locate()[0]).parent.glob("libnvrtc*.so.*"):
-        (prefix / "lib" / library.name).symlink_to(library)
-    nvrtc, source = prefix / "lib" / Path(locate()[0]).name, USES_VALUE.replace("value.h", header)
+    nvrtc = conda_prefix("conda", {header: own % 1, "cuda_fp16.h": theirs % 2025})
+    prefix, source = nvrtc.parent.parent, USES_VALUE.replace("value.h", header)
     job = Job(f"#include <cuda_fp16.h>\n{source}", include_dirs=[prefix / "include"] * is_named)
     assert make_pool(nvrtc=nvrtc).pack([job], "k.pack") == []
     write_files(prefix, {"include/cuda_fp16.h": theirs % 2026})

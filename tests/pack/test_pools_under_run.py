@@ -94,7 +94,11 @@ def test_workers_that_multiprocessing_terminates_lose_no_job():
     script = """
         import multiprocessing
         def work(n):
-            nvrtcpool.compile(tiny(n), arch=ARCH)
+            if n == 0:  # it is still running at the end, and might be looking for headers in the pack's folder
+                unfinished.append((pool := new_pool(2)).submit('#include "cuda_fp16.h"\\n' + HANG))
+                unfinished.append(pool)
+            (unfinished[-1].compile if unfinished else nvrtcpool.compile)(tiny(n), arch=ARCH)
+        unfinished = []
         with multiprocessing.get_context("fork").Pool(2) as processes:
             processes.map(work, range(10))
     """

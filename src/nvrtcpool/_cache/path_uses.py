@@ -7,6 +7,7 @@ a message, so the path is in the outputs if it matters.
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache
 from os.path import normpath
 from pathlib import Path
@@ -16,6 +17,7 @@ from nvrtcpool_worker.common import files
 from nvrtcpool_worker.common.scanner import computed_includes, mentions, quoted_paths, spliced
 
 TextOf = Callable[[bytes], bytes]  # a header's contents, by their digest
+Files = tuple[tuple[str, bytes], ...]  # each file's path and digest
 
 # Parts of names, so that `__builtin_FILE_NAME`, `__builtin_source_location` and CCCL's macros count too.
 _PATH_NAMES = b"__FILE__", b"__FILE_NAME__", b"__BASE_FILE__", b"__builtin_FILE", b"BUILTIN_FILE", b"source_location"
@@ -28,7 +30,8 @@ _LANDMARKS = (
     *("cuda/std/detail/__config", "cub/config.cuh", "thrust/detail/config.h"),
     *("cute/config.hpp", "cutlass/cutlass.h", "cutlass/trace.h", "crt/common_functions.h"),
 )
-NOTICE_BYTES = 2048
+_TOOLKITS_SUBFOLDERS = {"cccl", "cooperative_groups", "crt", "cub", "cuda", "nv", "thrust"}
+_NOTICE_BYTES = 2048
 _NOTICE = rb"(?i)copyright.*NVIDIA Corporation|Part of (?:the )?(?:libcu\+\+|LLVM)"
 
 
@@ -45,20 +48,21 @@ class Headers(NamedTuple):
 
 
 @lru_cache(maxsize=32)
-def read_headers(headers: tuple[tuple[str, bytes], ...], text_of: TextOf | None) -> Headers | None:
-    """Scans the headers that a compile read outside the toolkit for uses of paths. Each is a path and a digest.
+def read_headers(own: Files, among_toolkit: Files, text_of: TextOf | None) -> Headers | None:
+    """Scans the headers that are not the toolkit's for uses of paths. `text_of` knows only the user's `own`.
 
     Returns None if their code could learn a path, or if a header cannot be read or has changed.
     """
-    of_nvidia, texts = _library_folders(normpath(path) for path, _ in headers), []
-    for path, digest in headers:
+    headers = [(*header, text_of) for header in own] + [(*header, None) for header in among_toolkit]
+    of_nvidia, texts = _library_folders(normpath(path) for path, _, _ in headers), []
+    for path, digest, reader in headers:
         try:
-            text = text_of(digest) if text_of else Path(path).read_bytes()
+            text = reader(digest) if reader else Path(path).read_bytes()
         except OSError:
             return None
         if files.digest_of(text) != digest:
             return None
-        if not (normpath(path).startswith(of_nvidia) and has_nvidias_notice(text)):
+        if not (normpath(path).startswith(of_nvidia) and _has_nvidias_notice(text)):
             texts.append(spliced(text))
     if _names_a_path(everything := b"\n".join(texts)):
         return None
@@ -66,9 +70,25 @@ def read_headers(headers: tuple[tuple[str, bytes], ...], text_of: TextOf | None)
     return None if include_words is None else Headers(b"\n".join(set(quoted_paths(everything))), include_words)
 
 
-def has_nvidias_notice(text: bytes) -> bool:
+def is_foreign(name: str, path: str) -> bool:
+    """Whether a header that lies among the toolkit's is another library's, as it may be under conda or in /usr/include.
+
+    `name` is its path from the toolkit's folder. The toolkit's own are in known subfolders, or on top with a notice.
+    """
+    if "/" in name:
+        return not in_toolkits_subfolder(name)
+    with suppress(OSError), open(path, "rb") as file:
+        return not _has_nvidias_notice(file.read(_NOTICE_BYTES))
+    return True
+
+
+def in_toolkits_subfolder(name: str) -> bool:
+    return name.partition("/")[0] in _TOOLKITS_SUBFOLDERS
+
+
+def _has_nvidias_notice(text: bytes) -> bool:
     """Whether a header opens with NVIDIA's copyright, or with that of libcu++, which began as LLVM's library."""
-    return re.search(_NOTICE, text[:NOTICE_BYTES]) is not None
+    return re.search(_NOTICE, text[:_NOTICE_BYTES]) is not None
 
 
 def _library_folders(paths: Iterable[str]) -> tuple[str, ...]:

@@ -15,8 +15,9 @@ from nvrtcpool_worker.common.paths import in_toolkit, tidy
 from nvrtcpool_worker.common.scanner import spliced
 from nvrtcpool_worker.common.wire import to_c
 
+from .._cuda.toolkit import STD_HEADERS
 from .._resolve.resolver import ResolvedJob
-from .path_uses import TextOf, read_headers
+from .path_uses import TextOf, is_foreign, read_headers
 
 Pins = tuple[str | None, ...]
 Grouped = tuple[tuple[wire.Dependency, ...], ...]  # for each root, and last for the working directory
@@ -109,7 +110,13 @@ def code_may_know_paths(
     of_toolkit, of_user = folders.roots[: folders.toolkit_roots], folders.roots[folders.toolkit_roots :]
     own = zip((*of_user, request.directory), groups[folders.toolkit_roots :], strict=True)
     read = ((f"{root}/{path}", digest) for root, group in own for path, digest, _ in group if files.is_contents(digest))
-    headers = read_headers(tuple(read), text_of)
+    foreign = (
+        (f"{root}/{name}", digest)
+        for root, group in zip(of_toolkit, groups, strict=False)
+        for name, digest, _ in group
+        if root != STD_HEADERS and files.is_contents(digest) and is_foreign(name, f"{root}/{name}")
+    )
+    headers = read_headers(tuple(read), tuple(foreign), text_of)
 
     flags = parse((*request.flags, *(fallback or ())))
     words = [*request.name_expressions, *(flag.value for flag in flags if flag.name != "include-path")]

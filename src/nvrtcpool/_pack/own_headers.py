@@ -5,7 +5,6 @@ An entry's dependencies are the toolkit's and the user's. Only the user's must b
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 
 from nvrtcpool_worker.common import files, wire
@@ -13,12 +12,10 @@ from nvrtcpool_worker.common.paths import in_toolkit
 from nvrtcpool_worker.common.reasons import WhyMissed
 
 from .._cache import Entry
-from .._cache.path_uses import NOTICE_BYTES, has_nvidias_notice
+from .._cache.path_uses import in_toolkits_subfolder, is_foreign
 from .._cache.roots import folders_of
 from .._cuda.toolkit import STD_HEADERS, find_toolkit
 from .._resolve.resolver import ResolvedJob
-
-_TOOLKITS_OWN_FOLDERS = {"cccl", "cooperative_groups", "crt", "cub", "cuda", "nv", "thrust"}
 
 
 def why_not_compatible(entry: Entry, job: ResolvedJob) -> wire.Reason | None:
@@ -58,18 +55,12 @@ def _changed_among_toolkit(
     for path, digest, _ in listed:
         if not files.is_contents(digest) or not (start := next(filter(path.startswith, starts), None)):
             continue
-        if (name := path.removeprefix(start)).partition("/")[0] in _TOOLKITS_OWN_FOLDERS:
+        name = path.removeprefix(start)
+        if in_toolkits_subfolder(name):
             continue
         found = next(filter(os.path.isfile, (path, *(f"{folder}/{name}" for folder in here))), None)
-        # The toolkit's other headers lie at its top, and have NVIDIA's notice.
-        if found and files.look(found)[0] != digest and ("/" in name or not _is_nvidias(found)):
+        if found and is_foreign(name, found) and files.look(found)[0] != digest:
             yield found
-
-
-def _is_nvidias(path: str) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        return has_nvidias_notice(file.read(NOTICE_BYTES))
-    return False
 
 
 def _within_new_folder(

@@ -91,23 +91,29 @@ class _AddingRecorder(Recorder):
             _warn(note)
 
     def close(self) -> None:
-        try:
-            self.finish()
-        except ConfigError as error:
-            _warn(str(error))
+        self._finish_or_warn()
         _for_logger.get().join(GRACE_SECONDS)
 
     def _write_soon(self) -> None:
-        """Writes now if that is quick, or in a worker of a `multiprocessing.Pool`, which ends by being killed.
+        """Writes now if that is quick and disturbs no job, and else in the background.
 
-        It leaves the write to the background if that would disturb a job, or fails.
+        A worker of a `multiprocessing.Pool` ends by being killed, so it has no later chance, and always writes now.
         """
+        if multiprocessing.current_process().daemon:
+            self._finish_or_warn()
+            return
         began, is_written = time.thread_time(), False
-        if self._write_seconds < _QUICK_SECONDS or multiprocessing.current_process().daemon:
+        if self._write_seconds < _QUICK_SECONDS:
             is_written = self._write_so_far(wait=False)
             self._write_seconds = time.thread_time() - began
         if not is_written:
             super()._write_soon()
+
+    def _finish_or_warn(self) -> None:
+        try:
+            self.finish()
+        except ConfigError as error:
+            _warn(str(error))
 
 
 _recorders: per_process.PerProcess[weakref.WeakSet[_AddingRecorder]] = per_process.PerProcess(weakref.WeakSet)
