@@ -108,11 +108,17 @@ def test_workers_that_multiprocessing_terminates_lose_no_job():
         os.unlink("k.pack")
 
 
-def test_a_write_disturbs_no_job_that_probes_the_packs_folder(make_pool, monkeypatch):
-    monkeypatch.setenv("NVRTCPOOL_RECORD", "k.pack")
-    with make_pool(2) as pool:
-        sources = [f'#if __has_include("config.h")\n#endif\n{tiny(n)}' for n in range(9)]
-        assert all(outcome.ok for outcome in (*pool.map(sources[:6]), *pool.map(sources[6:], prefetch=1)))
+@pytest.mark.parametrize("how", ["work()", "multiprocessing.get_context('fork').Pool(1).apply(work)"])
+def test_a_write_disturbs_no_job_that_probes_the_packs_folder(how):
+    sources = [f'#if __has_include("config.h")\n#endif\n{tiny(n)}' for n in range(9)]
+    script = f"""
+        import multiprocessing
+        def work():
+            pool = new_pool(2)
+            assert all(outcome.ok for outcome in (*pool.map({sources[:6]}), *pool.map({sources[6:]}, prefetch=1)))
+        {how}
+    """
+    run_host(script, NVRTCPOOL_RECORD="k.pack")
     assert kernels_in("k.pack") == [f"k{n}" for n in range(9)]
 
 

@@ -18,11 +18,14 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
+from nvrtcpool_worker.common import scanner, wire
+
 from .._base.errors import ConfigError
 from .._base.threads import GRACE_SECONDS, Helpers, log
 from .._cache import Keys
 from .._cache.libraries import short_digest
 from .._pool.features import RECORD_VARIABLE
+from .._resolve.resolver import ResolvedJob
 from .._system import per_process
 from .recorder import BaseRecorder, Note, Recorder
 
@@ -84,6 +87,7 @@ class _AddingRecorder(Recorder):
         _recorders.get().add(self)
         _close_at_exit()
         self._write_seconds = 0.0
+        self._will_be_killed = multiprocessing.current_process().daemon  # as the workers of `multiprocessing.Pool` are
 
     def take_note(self, note: Note) -> None:
         super().take_note(note)
@@ -91,29 +95,29 @@ class _AddingRecorder(Recorder):
             _warn(note)
 
     def close(self) -> None:
-        self._finish_or_warn()
+        try:
+            self.finish()
+        except ConfigError as error:
+            self._on_failed_write(error)
         _for_logger.get().join(GRACE_SECONDS)
 
     def _write_soon(self) -> None:
-        """Writes now if that is quick and disturbs no job, and else in the background.
-
-        A worker of a `multiprocessing.Pool` ends by being killed, so it has no later chance, and always writes now.
-        """
-        if multiprocessing.current_process().daemon:
-            self._finish_or_warn()
-            return
+        """Writes now if that is quick and disturbs no job, and else in the background."""
         began, is_written = time.thread_time(), False
-        if self._write_seconds < _QUICK_SECONDS:
+        if self._write_seconds < _QUICK_SECONDS or self._will_be_killed:
             is_written = self._write_so_far(wait=False)
             self._write_seconds = time.thread_time() - began
         if not is_written:
             super()._write_soon()
 
-    def _finish_or_warn(self) -> None:
-        try:
-            self.finish()
-        except ConfigError as error:
-            _warn(str(error))
+    def _may_probe_our_folder(self, job: ResolvedJob) -> bool:
+        """A process that will be killed holds a write back only for a job whose own text tests for a header."""
+        if self._will_be_killed and isinstance(request := job.request, wire.Compile):
+            return scanner.mentions_probe(scanner.text_of(request)) and super()._may_probe_our_folder(job)
+        return super()._may_probe_our_folder(job)
+
+    def _on_failed_write(self, error: ConfigError) -> None:
+        _warn(str(error))
 
 
 _recorders: per_process.PerProcess[weakref.WeakSet[_AddingRecorder]] = per_process.PerProcess(weakref.WeakSet)

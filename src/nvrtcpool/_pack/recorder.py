@@ -101,14 +101,19 @@ class Recorder(BaseRecorder):
     def _write_so_far(self, *, wait: bool) -> bool:
         """Writes the jobs so far, and says whether it could. It can `wait` for the jobs that a write would disturb."""
         count = len(self._contents.items)
-        with suppress(ConfigError):  # `finish` tries again
+        try:
             data = self._contents.encode()
             with self.while_none(self._may_probe_our_folder, wait) as is_clear, self._writing:
                 if is_clear and count > self._written:
                     self._merge_and_write(count, data)
                     time.sleep(_TICK_SECONDS)
                 return is_clear
-        return False
+        except ConfigError as error:
+            self._on_failed_write(error)
+            return False
+
+    def _on_failed_write(self, error: ConfigError) -> None:
+        """Does nothing, since `finish` tries again."""
 
     def _merge_and_write(self, count: int, data: bytes) -> None:
         """Writes the pack, after taking over any jobs that another recorder has written there.
