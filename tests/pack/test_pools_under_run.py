@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -138,6 +139,24 @@ def test_a_logging_handler_may_compile_when_it_hears_of_a_recordings_trouble():
             wait_until(lambda: len(heard) == 2)
     """
     run_host(script, NVRTCPOOL_RECORD="out/k.pack")
+
+
+def test_a_spawned_worker_writes_what_a_job_that_gave_no_result_held_back():
+    Path("main.py").write_text("""if True:
+        import multiprocessing, nvrtcpool
+        from support import HANG, tiny
+        pool = nvrtcpool.Pool(2, arch=90)
+        pool.stats()  # which starts the recording before the process knows that it is a worker
+        def work():
+            probing = pool.submit('#if __has_include("config.h")\\n#endif\\n' + HANG)
+            list(pool.map(map(tiny, range(3))))
+            probing.cancel()
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as processes:
+                processes.apply(work)
+    """)
+    assert output_of(sys.executable, "main.py", NVRTCPOOL_RECORD="k.pack")[0] == 0
+    assert kernels_in("k.pack") == ["k0", "k1", "k2"]
 
 
 def test_a_pack_that_is_slow_to_write_gets_its_last_jobs_at_exit():

@@ -24,9 +24,11 @@ from .._base.errors import ConfigError
 from .._base.threads import GRACE_SECONDS, Helpers, log
 from .._cache import Keys
 from .._cache.libraries import short_digest
+from .._pool.attachments import Ending
 from .._pool.features import RECORD_VARIABLE
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
+from .._workers.account import Account
 from .recorder import BaseRecorder, Note, Recorder
 
 _QUICK_SECONDS = 0.05
@@ -87,7 +89,12 @@ class _AddingRecorder(Recorder):
         _recorders.get().add(self)
         _close_at_exit()
         self._write_seconds = 0.0
-        self._will_be_killed = multiprocessing.current_process().daemon  # as the workers of `multiprocessing.Pool` are
+
+    def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
+        """In a process that will be killed, it also makes the write that this job may have held back."""
+        super().on_end(job, ending, account)
+        if _will_be_killed() and len(self._contents.items) > self._written:
+            self._write_so_far(wait=False)
 
     def take_note(self, note: Note) -> None:
         super().take_note(note)
@@ -104,7 +111,7 @@ class _AddingRecorder(Recorder):
     def _write_soon(self) -> None:
         """Writes now if that is quick and disturbs no job, and else in the background."""
         began, is_written = time.thread_time(), False
-        if self._write_seconds < _QUICK_SECONDS or self._will_be_killed:
+        if self._write_seconds < _QUICK_SECONDS or _will_be_killed():
             is_written = self._write_so_far(wait=False)
             self._write_seconds = time.thread_time() - began
         if not is_written:
@@ -112,7 +119,7 @@ class _AddingRecorder(Recorder):
 
     def _may_probe_our_folder(self, job: ResolvedJob) -> bool:
         """A process that will be killed holds a write back only for a job whose own text tests for a header."""
-        if self._will_be_killed and isinstance(request := job.request, wire.Compile):
+        if _will_be_killed() and isinstance(request := job.request, wire.Compile):
             return scanner.mentions_probe(scanner.text_of(request)) and super()._may_probe_our_folder(job)
         return super()._may_probe_our_folder(job)
 
@@ -122,6 +129,11 @@ class _AddingRecorder(Recorder):
 
 _recorders: per_process.PerProcess[weakref.WeakSet[_AddingRecorder]] = per_process.PerProcess(weakref.WeakSet)
 _for_logger = per_process.PerProcess(lambda: Helpers("log", 1))
+
+
+def _will_be_killed() -> bool:
+    """Whether this is a process of a `multiprocessing.Pool`. Under `spawn` it becomes one only after its imports."""
+    return multiprocessing.current_process().daemon
 
 
 @cache
