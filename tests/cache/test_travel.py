@@ -8,6 +8,7 @@ import pytest
 
 from direct import locate
 from nvrtcpool import Job
+from nvrtcpool._cache.names import digest_in
 from packing import conda_prefix, write_files
 from support import outputs, run_together
 
@@ -211,6 +212,13 @@ def test_folders_that_lie_otherwise_within_each_other_miss(make_pool, tmp_path):
 
 
 DIGESTS = "0123456789abcdef" * 2, "fedcba9876543210" * 2
+
+
+def test_only_the_files_own_name_is_searched_for_a_digest():
+    folder = "a" * 100_000
+    assert digest_in(f"/{folder}/k.cu") is None
+    assert digest_in(f"/{folder}/k_{DIGESTS[0]}.{DIGESTS[1]}.cu")[0] == DIGESTS[0]
+    assert digest_in(DIGESTS[0][1:]) is None
 
 
 @pytest.mark.release

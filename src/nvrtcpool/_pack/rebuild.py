@@ -15,6 +15,7 @@ from nvrtcpool_worker.common.flags import parse, spell, with_arch
 from nvrtcpool_worker.common.wire import to_c
 
 from .._base.arch import real
+from .._cache.names import digest_in
 from .._headers.errors import LeftOut
 from .._resolve import overrides
 from .._resolve.harmless import dropped_flags
@@ -24,7 +25,6 @@ from .._resolve.settings import lane, read_merged
 from .jobs import PackedJob, name_of_code
 
 _ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
-_DIGEST = re.compile("[0-9a-f]{32}")
 
 
 def arch_for(packed: PackedJob, wanted: str | None) -> str | None:
@@ -120,7 +120,7 @@ def doubts(packed: PackedJob, arch: str | None) -> Iterator[str]:
         yield f"the program asked for {packed.arch}, so it may never ask for PTX alone"
     if not (own and new) or own[2] == new[2]:
         return
-    if _DIGEST.search(request.name.rpartition("/")[2]):
+    if digest_in(request.name):
         yield "the name is a digest, which may cover the architecture as CuPy's does, and the binary may hold the name"
     mention = re.compile(rb"(?i)(?:sm|compute|arch|cc)_?%s(?!\d)" % own[2].encode())
     macros = to_c(" ".join(flag.value for flag in parse(request.flags) if flag.macro))
