@@ -16,7 +16,7 @@ from .._resolve.resolver import ResolvedJob
 from .keys import failure_key, fallback_key
 from .names import is_free_of_digest
 from .path_uses import TextOf
-from .roots import Grouped, Pins, folders_of, grouped, pins
+from .roots import Grouped, Pins, code_may_know_paths, folders_of, grouped, pins
 
 # Raise this when a fault is mended that may have spoiled entries, and let `spoiled.py` tell which of the earlier ones.
 REVISION = 1
@@ -46,13 +46,16 @@ class Entry(NamedTuple):
         """Makes the entry for a job's result. `text_of` gives the user's headers, if they do not lie at their paths."""
         assert is_worth_keeping(result) and result.dependencies is not None
         key = failure_key(key) if result.status else fallback_key(key, job) if result.fallback else key
-        if for_any_digest and is_free_of_digest(job, result, text_of):
-            key = for_any_digest
         folders = folders_of(job)
         groups = grouped(result.dependencies, folders)
+        pinned: Pins = folders.roots
+        if (folders.roots or for_any_digest) and not code_may_know_paths(job, groups, result.fallback, text_of):
+            pinned = pins(folders.roots, result)
+            if for_any_digest and is_free_of_digest(job, result):
+                key = for_any_digest
         made = result.log, result.outputs, result.lowered_names, result.seconds, result.method, result.explanation
         later = result.fallback, REVISION, result.read_all or not result.status
-        return cls(key, (), pins(job, folders, groups, result, text_of), groups, *made, *later)
+        return cls(key, (), pinned, groups, *made, *later)
 
     @property
     def variant(self) -> str:

@@ -12,8 +12,7 @@ from nvrtcpool_worker.common import scanner, wire
 from nvrtcpool_worker.common.wire import to_c
 
 from .._resolve.resolver import ResolvedJob
-from .path_uses import TextOf
-from .roots import code_may_know_paths, folders_of, grouped, paths_in
+from .roots import paths_in
 
 _DIGEST = re.compile("[0-9a-f]{32,}")
 _TELLING_LENGTH = 8  # so much of a digest in an output is taken for the name
@@ -36,12 +35,10 @@ def without_digest(job: ResolvedJob) -> ResolvedJob | None:
     return replace(job, request=request._replace(name=name))
 
 
-def is_free_of_digest(job: ResolvedJob, result: wire.Result, text_of: TextOf | None) -> bool:
-    """Whether the job would have had this result under any other digest of the same length."""
+def is_free_of_digest(job: ResolvedJob, result: wire.Result) -> bool:
+    """Whether a job whose code knows no paths would have had this result under any other digest of the same length."""
     digest, dependencies = digest_in(job.name), result.dependencies or ()
     if not digest or result.status or result.fallback or paths_in(result, [digest[0][:_TELLING_LENGTH]]):
         return False
     # An include finds the source itself by its name, so no header may have asked for a file that could be a source.
-    if any(digest_in(path) for path, _, _ in dependencies):
-        return False
-    return not code_may_know_paths(job, grouped(dependencies, folders_of(job)), None, text_of)
+    return not any(digest_in(path) for path, _, _ in dependencies)

@@ -19,7 +19,7 @@ from .._cuda.toolkit import STD_HEADERS
 from .._resolve.resolver import ResolvedJob
 from .path_uses import TextOf, is_foreign, read_headers
 
-Pins = tuple[str | None, ...]
+Pins = tuple[str | None, ...]  # for each root its path, or None if the entry can serve elsewhere
 Grouped = tuple[tuple[wire.Dependency, ...], ...]  # for each root, and last for the working directory
 
 
@@ -71,12 +71,10 @@ def grouped(dependencies: Iterable[wire.Dependency], folders: Folders) -> Groupe
     return tuple(map(tuple, groups))
 
 
-def pins(job: ResolvedJob, folders: Folders, groups: Grouped, result: wire.Result, text_of: TextOf | None) -> Pins:
-    """For each root, its path if the result may depend on that path, or None if the entry can serve elsewhere."""
-    if not folders.roots or code_may_know_paths(job, groups, result.fallback, text_of):
-        return folders.roots
-    shown = paths_in(result, folders.roots)
-    return tuple(root if root in shown else None for root in folders.roots)
+def pins(roots: tuple[str, ...], result: wire.Result) -> Pins:
+    """For each root, its path if the result holds that path, or else None. It is for code that knows no paths."""
+    shown = paths_in(result, roots)
+    return tuple(root if root in shown else None for root in roots)
 
 
 def hidden_from_code(job: ResolvedJob, result: wire.Result) -> Callable[[str], bool]:

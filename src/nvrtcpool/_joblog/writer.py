@@ -3,18 +3,16 @@
 A file is opened anew for each batch of lines. So it can be moved or deleted at any time, and a fork inherits nothing.
 """
 
-import atexit
 import errno
 import os
 import re
 import stat
-import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from nvrtcpool_worker.common import wire
 
@@ -28,6 +26,7 @@ from .._system import per_process
 from .._system.files import always_append, path_of_descriptor, read_at
 from .._system.greenlets import unpatched
 from .._system.locks import locked
+from .._system.shutdown import at_exit
 from .._workers.account import Account
 
 IN_OUTPUT = "NVRTCPOOL_LOG_IN_OUTPUT"  # tells a command's children of a log that also holds the command's other output
@@ -163,16 +162,8 @@ def flush() -> None:
 @lru_cache(maxsize=64)  # which keeps a file that has warned from warning again
 def _file_at(path: str, _epoch: int) -> _LogFile:
     """This process's writer for a log. `_epoch` keeps a forked child from getting its parent's writer."""
-    _flush_at_exit()
+    at_exit(flush)
     return _files.get().setdefault(path, _LogFile(path))
-
-
-@cache
-def _flush_at_exit() -> None:
-    """Arranges, once, that the waiting lines are written when the process exits."""
-    atexit.register(flush)
-    with suppress(RuntimeError):  # the exit has begun
-        threading._register_atexit(flush)  # type: ignore[attr-defined]  # multiprocessing's children skip atexit
 
 
 def _inputs_of(job: ResolvedJob, ending: object) -> Iterator[str]:

@@ -32,9 +32,8 @@ class Link(Work):
     tag: Any = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        inputs = (
-            tuple(self.inputs) if isinstance(self.inputs, Iterable) and not isinstance(self.inputs, _SINGLE) else ()
-        )
+        is_sequence = isinstance(self.inputs, Iterable) and not isinstance(self.inputs, _SINGLE)
+        inputs = tuple(self.inputs) if is_sequence else ()
         wanted = "a link takes a sequence of one or more inputs, each a Binary, an ObjectCode, bytes or a path"
         if not inputs:
             raise ConfigError(wanted)

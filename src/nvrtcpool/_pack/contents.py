@@ -86,10 +86,10 @@ class Contents:
         if result.dependencies is None:
             raise LeftOut("its result depends on the clock, or on files that changed or cannot all be known")
         name, request = earlier.cache_key if earlier else self._keys.name, job.request
+        trees = _NO_TREES
         try:
-            trees = (
-                _NO_TREES if isinstance(request, wire.Link) else self._trees.of(request, result.dependencies, text_of)
-            )
+            if isinstance(request, wire.Compile):
+                trees = self._trees.of(request, result.dependencies, text_of)
         except (OSError, ConfigError) as error:
             raise LeftOut(str(error)) from None
         result = result._replace(dependencies=_portable(result.dependencies, trees[0]))

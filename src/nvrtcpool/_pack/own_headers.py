@@ -59,7 +59,7 @@ def _changed_among_toolkit(
         if in_toolkits_subfolder(name):
             continue
         found = next(filter(os.path.isfile, (path, *(f"{folder}/{name}" for folder in here))), None)
-        if found and is_foreign(name, found) and files.look(found)[0] != digest:
+        if found and files.look(found)[0] != digest and is_foreign(name, found):
             yield found
 
 

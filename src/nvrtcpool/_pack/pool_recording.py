@@ -5,16 +5,13 @@ under `run --record`, a pool appends each job to a *journal* before it answers, 
 pack. Elsewhere the pool adds its jobs to the pack itself, before it answers unless that has become too slow.
 """
 
-import atexit
 import io
 import multiprocessing
 import os
 import pickle
-import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -28,6 +25,7 @@ from .._pool.attachments import Ending
 from .._pool.features import RECORD_VARIABLE
 from .._resolve.resolver import ResolvedJob
 from .._system import per_process
+from .._system.shutdown import at_exit
 from .._workers.account import Account
 from .recorder import BaseRecorder, Note, Recorder
 
@@ -87,7 +85,7 @@ class _AddingRecorder(Recorder):
     def __init__(self, path: str, keys: Keys) -> None:
         super().__init__(path, keys, replaces=False)
         _recorders.get().add(self)
-        _close_at_exit()
+        at_exit(_close_all)
         self._write_seconds = 0.0
 
     def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
@@ -136,17 +134,10 @@ def _will_be_killed() -> bool:
     return multiprocessing.current_process().daemon
 
 
-@cache
-def _close_at_exit() -> None:
-    """Arranges, once, that the pools which nobody closes have their last jobs written."""
-
-    def close_all() -> None:
-        for recorder in list(_recorders.get()):
-            recorder.close()
-
-    atexit.register(close_all)
-    with suppress(RuntimeError):  # the exit has begun
-        threading._register_atexit(close_all)  # type: ignore[attr-defined]  # multiprocessing's children skip atexit
+def _close_all() -> None:
+    """Writes the last jobs of the pools that nobody has closed."""
+    for recorder in list(_recorders.get()):
+        recorder.close()
 
 
 def _warn(why: str) -> None:

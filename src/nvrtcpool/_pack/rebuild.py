@@ -10,7 +10,6 @@ from itertools import starmap
 from nvrtcpool_worker.common import wire
 from nvrtcpool_worker.common.environment import variables_in
 from nvrtcpool_worker.common.files import digest_of
-from nvrtcpool_worker.common.flag_table import LINK
 from nvrtcpool_worker.common.flags import parse, spell, with_arch
 from nvrtcpool_worker.common.wire import to_c
 
@@ -21,7 +20,7 @@ from .._resolve import overrides
 from .._resolve.harmless import dropped_flags
 from .._resolve.link import link_request
 from .._resolve.resolver import DEFAULT_ARCH, ResolvedJob, Resolver, check_words
-from .._resolve.settings import lane, read_merged
+from .._resolve.settings import read_merged
 from .jobs import PackedJob, name_of_code
 
 _ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
@@ -72,10 +71,10 @@ def job_for(packed: PackedJob, arch: str | None, resolver: Resolver) -> Resolved
     check_words((request.name, *request.flags, *request.name_expressions, *request.headers))
     if dropped := dropped_flags(request.flags):
         raise LeftOut(f"{shlex.join(dropped)} is not known to touch no file, and a pack may come from anyone")
-    flags, settings = read_merged(_flags_for(packed, arch), overrides.overrides())
+    flags, settings = read_merged(_flags_for(packed, arch), overrides.overrides(), is_link=bool(packed.inputs))
     if packed.inputs:
         link = link_request(resolver, packed.inputs, spell(flags), needs_linker=True)
-        return resolver.complete(link, arch or DEFAULT_ARCH, settings._replace(lane=lane(flags, LINK)))
+        return resolver.complete(link, arch or DEFAULT_ARCH, settings)
     has_toolkit = request.std_headers or not request.verbatim
     folders = resolver.toolkit.folders(request.std_headers) if has_toolkit else ()
     request = request._replace(flags=spell(flags), toolkit_dirs=folders)

@@ -75,15 +75,15 @@ class Features:
     def engine(self, backend: Backend, observers: Sequence[Observer] = (), *, logs: bool = False) -> Engine:
         """Makes an engine with the features attached. With `logs`, a job may name a log though the pool has none."""
         cache, observers, tally = Store(), list(observers), None
+        if self.record:
+            with per_process.importing:
+                from .._pack.pool_recording import recorder_for
+            observers += filter(None, [recorder_for(self.record, self.keys, self._run_folders)])
         with per_process.importing:
             if self.table:
                 from .._cache import CacheStore
 
                 cache = CacheStore(self.table)
-            if self.record:
-                from .._pack.pool_recording import recorder_for
-
-                observers += filter(None, [recorder_for(self.record, self.keys, self._run_folders)])
             if self.log_files or logs:
                 from .._joblog.writer import JobLog
 

@@ -72,7 +72,7 @@ def required_linker(toolkit: Toolkit) -> str:
     return linker
 
 
-def is_relocatable(cubin: bytes) -> bool:
+def _is_relocatable(cubin: bytes) -> bool:
     """Whether a cubin has yet to be linked."""
     return cubin[16:18] == _RELOCATABLE
 
@@ -101,7 +101,7 @@ def _kind_and_bytes(item: Any, index: int) -> tuple[str, bytes]:
         item = item.code
     if isinstance(item, Binary):
         # A finished cubin cannot be linked again, so its PTX or its LTO IR stands in.
-        item = item.cubin if item.cubin and is_relocatable(item.cubin) else item.ptx or item.ltoir or item.cubin
+        item = item.cubin if item.cubin and _is_relocatable(item.cubin) else item.ptx or item.ltoir or item.cubin
     elif isinstance(item, (str, os.PathLike)):
         try:
             with open(item, "rb") as file:
@@ -115,7 +115,7 @@ def _kind_and_bytes(item: Any, index: int) -> tuple[str, bytes]:
         data = bytes(item)
         if data.startswith(_ELF) and data[18:20] != _FOR_A_GPU:
             return "object", data
-        if data.startswith(_ELF) and not is_relocatable(data):  # nvJitLink would leave its code out, and say nothing
+        if data.startswith(_ELF) and not _is_relocatable(data):  # nvJitLink would leave its code out, and say nothing
             raise ConfigError(
                 f"input {index} of the link is a finished cubin: compile it with -rdc=true or -dlto, or link it with -r"
             )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from nvrtcpool_worker.common.flag_table import CACHE, LEVEL_OF_OFAST, WORKER
+from nvrtcpool_worker.common.flag_table import CACHE, LEVEL_OF_OFAST, LINK, WORKER
 from nvrtcpool_worker.common.flags import Flag, parse, spell, values
 from nvrtcpool_worker.common.wire import Reason
 
@@ -54,11 +54,13 @@ def merge(
     )
 
 
-def read_merged(words: Iterable[str], overridden: Mapping[str, Any]) -> tuple[list[Flag], Settings]:
+def read_merged(words: Iterable[str], overridden: Mapping[str, Any], *, is_link: bool) -> tuple[list[Flag], Settings]:
     """Reads flags that a server's client or a pack's builder has merged. The flags keep their architecture."""
     flags, asks_for_pch = without_automatic_pch(parse(words))
     flags = overrides.apply(flags, overridden)
     settings = settings_of([flag for flag in flags if flag.name != "gpu-architecture"])
+    if is_link:
+        settings = settings._replace(lane=lane(flags, LINK))
     return flags, settings._replace(asks_for_pch=asks_for_pch)
 
 

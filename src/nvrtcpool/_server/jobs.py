@@ -8,7 +8,6 @@ from itertools import count
 from typing import Any
 
 from nvrtcpool_worker.common import wire
-from nvrtcpool_worker.common.flag_table import LINK
 from nvrtcpool_worker.common.flags import spell, values
 from nvrtcpool_worker.common.paths import identity
 
@@ -20,7 +19,7 @@ from .._pool.features import LOG_VARIABLE
 from .._pool.results import NO_PACK, fallback_warning, to_result
 from .._resolve import overrides
 from .._resolve.resolver import DEFAULT_ARCH, KEEP_SOURCES, ResolvedJob, check_size, check_words
-from .._resolve.settings import Settings, lane, read_merged
+from .._resolve.settings import Settings, read_merged
 from .._workers.submission import Death, Reply
 from . import messages
 from .elsewhere import check_same_here
@@ -154,6 +153,6 @@ def _read_flags(
 ) -> tuple[tuple[str, ...], str, Settings]:
     """Applies the client's overrides to its flags. Returns the flags, the architecture and the settings."""
     check_words(words)
-    flags, settings = read_merged(words, dict(overridden))
+    flags, settings = read_merged(words, dict(overridden), is_link=is_link)
     arch = [DEFAULT_ARCH, *values(flags, "gpu-architecture")][-1]
-    return spell(flags), arch, settings._replace(lane=lane(flags, LINK)) if is_link else settings
+    return spell(flags), arch, settings

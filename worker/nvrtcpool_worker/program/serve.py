@@ -12,6 +12,7 @@ _BURST_GAP_SECONDS = 0.25
 _MAX_KEPT_BYTES = 160 << 20
 # Between the jobs of a burst, it is trimmed only above this.
 _MAX_KEPT_BYTES_IN_BURST = 512 << 20
+_WITHOUT_NVRTC = wire.Hello((0, 0), (), ())
 
 
 def main(allocation_cap: str, library: str, builtins: str, *variables: str) -> None:
@@ -23,9 +24,7 @@ def main(allocation_cap: str, library: str, builtins: str, *variables: str) -> N
     environment.adopt(dict(zip(variables[::2], variables[1::2], strict=True)))
     try:
         nvrtc = Nvrtc(library, builtins) if library else None
-        hello = (
-            wire.Hello(nvrtc.version, nvrtc.architectures(), nvrtc.identity) if nvrtc else wire.Hello((0, 0), (), ())
-        )
+        hello = wire.Hello(nvrtc.version, nvrtc.architectures(), nvrtc.identity) if nvrtc else _WITHOUT_NVRTC
     except (OSError, AttributeError, LibraryError) as error:
         channel.send(wire.Unavailable(str(error)))
         return
