@@ -159,6 +159,44 @@ def test_a_spawned_worker_writes_what_a_job_that_gave_no_result_held_back():
     assert kernels_in("k.pack") == ["k0", "k1", "k2"]
 
 
+def test_a_finalizer_may_cancel_jobs_of_any_pool_in_the_middle_of_a_write():
+    """An audit hook stands for the garbage collector, which may run on any thread and at any time."""
+    script = """
+        import multiprocessing
+        def work():
+            pool, other = new_pool(2), new_pool(2)
+            unwanted = [pool.submit(HANG), other.submit('#if __has_include("config.h")\\n#endif\\n' + HANG)]
+            other.compile(tiny(0))  # whose write is held back
+            def at_rename(event, arguments):
+                while event == "os.rename" and str(arguments[1]).endswith("k.pack") and unwanted:
+                    assert unwanted.pop().cancel()
+            sys.addaudithook(at_rename)
+            pool.compile(tiny(1)), other.compile(tiny(2))
+            return unwanted
+        with multiprocessing.get_context("fork").Pool(1) as processes:
+            print(processes.apply(work))
+    """
+    assert run_host(script, NVRTCPOOL_RECORD="k.pack") == "[]"
+    assert kernels_in("k.pack") == ["k0", "k1", "k2"]
+
+
+def test_a_signal_handler_may_close_the_pool_while_a_hit_is_being_recorded(make_pool):
+    make_pool().compile(tiny(0))
+    script = """
+        pool, handled = new_pool(), threading.Event()
+        slow = pool.submit(HANG)
+        def at_rename(event, arguments):
+            if event == "os.rename" and str(arguments[1]).endswith("k.pack") and not handled.is_set():
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+                handled.wait()
+        signal.signal(signal.SIGTERM, lambda *_: (handled.set(), pool.close(cancel=True)))
+        sys.addaudithook(at_rename)
+        print(pool.compile(tiny(0)).origin, slow.cancelled())
+    """
+    assert run_host(script, NVRTCPOOL_RECORD="k.pack") == "cache True"
+    assert kernels_in("k.pack") == ["k0"]
+
+
 def test_a_pack_that_is_slow_to_write_gets_its_last_jobs_at_exit():
     script = """
         pool = new_pool(headers={"large.h": os.urandom(2 << 20).hex()})

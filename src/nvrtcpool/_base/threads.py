@@ -49,10 +49,10 @@ class Helpers:
     def __init__(self, name: str, limit: int, *, daemon: bool = True) -> None:
         self._name, self._limit, self._daemon = name, limit, daemon
         self._lock = threading.RLock()
-        self._calls: deque[Callable[[], None]] = deque()
+        self._calls: deque[Callable[[], object]] = deque()
         self._threads: set[threading.Thread] = set()
 
-    def run(self, call: Callable[[], None]) -> None:
+    def run(self, call: Callable[[], object]) -> None:
         """Queues the call. If the system refuses even one thread, the caller's thread makes the call."""
         with self._lock:
             self._calls.append(call)
@@ -80,7 +80,7 @@ class Helpers:
         while call := self._next():
             survive(call)
 
-    def _next(self) -> Callable[[], None] | None:
+    def _next(self) -> Callable[[], object] | None:
         with self._lock:
             if self._calls:
                 return self._calls.popleft()

@@ -11,7 +11,7 @@ import os
 import pickle
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
@@ -89,10 +89,14 @@ class _AddingRecorder(Recorder):
         self._write_seconds = 0.0
 
     def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
-        """In a process that will be killed, it also makes the write that this job may have held back."""
-        super().on_end(job, ending, account)
-        if _will_be_killed() and len(self._contents.items) > self._written:
-            self._write_so_far(wait=False)
+        """Records a result. In a process that will be killed, it also makes the write that this job held back."""
+        has_result = isinstance(ending, wire.Result)
+        if has_result:
+            _on_own_thread(partial(super().on_end, job, ending, account))
+        is_behind = _will_be_killed() and len(self._contents.items) > self._written
+        if is_behind and self._may_probe_our_folder(job) and self._is_clear(wait=False):
+            # A finalizer may have cancelled the job while this thread holds a lock that the write needs.
+            _on_own_thread(partial(self._write_so_far, wait=False), None if has_result else GRACE_SECONDS)
 
     def take_note(self, note: Note) -> None:
         super().take_note(note)
@@ -100,11 +104,14 @@ class _AddingRecorder(Recorder):
             _warn(note)
 
     def close(self) -> None:
+        _on_own_thread(self._finish_or_warn)
+        _for_logger.get().join(GRACE_SECONDS)
+
+    def _finish_or_warn(self) -> None:
         try:
             self.finish()
         except ConfigError as error:
             self._on_failed_write(error)
-        _for_logger.get().join(GRACE_SECONDS)
 
     def _write_soon(self) -> None:
         """Writes now if that is quick and disturbs no job, and else in the background."""
@@ -127,6 +134,16 @@ class _AddingRecorder(Recorder):
 
 _recorders: per_process.PerProcess[weakref.WeakSet[_AddingRecorder]] = per_process.PerProcess(weakref.WeakSet)
 _for_logger = per_process.PerProcess(lambda: Helpers("log", 1))
+
+
+def _on_own_thread(call: Callable[[], object], patience: float | None = None) -> None:
+    """Makes a call that takes a recorder's locks on a new thread, and waits for it, for at most `patience` seconds.
+
+    The caller's thread must not hold those locks, since a signal handler may cancel a job or close the pool on it.
+    """
+    thread = Helpers("record", 1)
+    thread.run(call)
+    thread.join(patience)
 
 
 def _will_be_killed() -> bool:

@@ -21,6 +21,7 @@ from .._cache import Keys, is_worth_keeping
 from .._headers.errors import LeftOut
 from .._pool.attachments import Ending, Observer
 from .._resolve.resolver import ResolvedJob
+from .._system import per_process
 from .._system.locks import locked
 from .._workers.account import Account
 from .contents import Contents, Place, check_writable
@@ -30,6 +31,10 @@ _SLEEP_FACTOR = 20  # times as long as a write took, before the next write
 _TICK_SECONDS = 0.01  # of the clock that stamps files
 
 Note = tuple[Place, Item] | str  # a new job, or why a job was left out
+
+# One recorder of a process writes at a time, and it takes this lock before its engine's. A finalizer may cancel a job
+# of any pool in the middle of a write, so no thread may hold an engine's lock while it waits for that write.
+_writing = per_process.PerProcess(threading.Lock)
 
 
 class BaseRecorder(Observer):
@@ -61,7 +66,7 @@ class Recorder(BaseRecorder):
         super().__init__(path, keys)
         check_writable(self.path)
         self.left_out: Counter[str] = Counter()  # by the reason
-        self._writing, self._thread, self._written = threading.Lock(), Helpers("record", 1), 0
+        self._thread, self._written = Helpers("record", 1), 0
         self._last_written = b""  # the file's digest
         with self._locked() as found:
             self._earlier_pack = files.signature_of(found) if replaces else None
@@ -83,7 +88,7 @@ class Recorder(BaseRecorder):
 
     def finish(self) -> int:
         """Writes the pack, and counts its jobs. Without any, an earlier pack stays as it is. Raises ConfigError."""
-        with self._writing:
+        with _writing.get():
             if self._contents.items:  # even if all are written: a recorder that began since would replace that pack
                 self._merge_and_write(len(self._contents.items), self._contents.encode())
             return len(self._contents.items)
@@ -100,17 +105,24 @@ class Recorder(BaseRecorder):
 
     def _write_so_far(self, *, wait: bool) -> bool:
         """Writes the jobs so far, and says whether it could. It can `wait` for the jobs that a write would disturb."""
-        count = len(self._contents.items)
+        count, data = len(self._contents.items), b""
         try:
-            data = self._contents.encode()
-            with self.while_none(self._may_probe_our_folder, wait) as is_clear, self._writing:
-                if is_clear and count > self._written:
-                    self._merge_and_write(count, data)
-                    time.sleep(_TICK_SECONDS)
-                return is_clear
+            while self._is_clear(wait):
+                data = data or self._contents.encode()
+                with _writing.get(), self.while_none(self._may_probe_our_folder, False) as is_still_clear:
+                    if is_still_clear:
+                        if count > self._written:
+                            self._merge_and_write(count, data)
+                            time.sleep(_TICK_SECONDS)
+                        return True
         except ConfigError as error:
             self._on_failed_write(error)
-            return False
+        return False
+
+    def _is_clear(self, wait: bool) -> bool:
+        """Whether a write would disturb no job now."""
+        with self.while_none(self._may_probe_our_folder, wait) as is_clear:
+            return is_clear
 
     def _on_failed_write(self, error: ConfigError) -> None:
         """Does nothing, since `finish` tries again."""
