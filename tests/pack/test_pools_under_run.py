@@ -180,6 +180,31 @@ def test_a_finalizer_may_cancel_jobs_of_any_pool_in_the_middle_of_a_write():
     assert kernels_in("k.pack") == ["k0", "k1", "k2"]
 
 
+def test_a_finalizer_may_close_another_pool_in_the_middle_of_a_write():
+    script = """
+        pool, unwanted = new_pool(), [new_pool()]
+        unwanted[0].compile(tiny(0))
+        def at_rename(event, arguments):
+            if event == "os.rename" and str(arguments[1]).endswith("k.pack") and unwanted:
+                unwanted.pop().close()
+        sys.addaudithook(at_rename)
+        print(pool.compile(tiny(1)).origin, unwanted)
+    """
+    assert run_host(script, NVRTCPOOL_RECORD="k.pack") == "compiled []"
+    assert kernels_in("k.pack") == ["k0", "k1"]
+
+
+def test_a_pool_may_be_closed_while_the_interpreter_is_torn_down():
+    script = """
+        def outcomes():
+            with new_pool() as pool:
+                yield pool.compile(tiny(0))
+        next(unfinished := outcomes())
+    """
+    run_host(script, NVRTCPOOL_RECORD="k.pack")
+    assert kernels_in("k.pack") == ["k0"]
+
+
 def test_a_signal_handler_may_close_the_pool_while_a_hit_is_being_recorded(make_pool):
     make_pool().compile(tiny(0))
     script = """

@@ -9,6 +9,8 @@ import io
 import multiprocessing
 import os
 import pickle
+import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +32,7 @@ from .._workers.account import Account
 from .recorder import BaseRecorder, Note, Recorder
 
 _QUICK_SECONDS = 0.05
+_CANCEL_SECONDS = 10.0  # that a cancel waits for a write. A finalizer may cancel while its thread has the engine locked
 
 
 def recorder_for(path: str, keys: Keys, run_folders: Iterable[str]) -> BaseRecorder | None:
@@ -90,13 +93,11 @@ class _AddingRecorder(Recorder):
 
     def on_end(self, job: ResolvedJob, ending: Ending, account: Account) -> None:
         """Records a result. In a process that will be killed, it also makes the write that this job held back."""
-        has_result = isinstance(ending, wire.Result)
-        if has_result:
+        if isinstance(ending, wire.Result):
             _on_own_thread(partial(super().on_end, job, ending, account))
         is_behind = _will_be_killed() and len(self._contents.items) > self._written
         if is_behind and self._may_probe_our_folder(job) and self._is_clear(wait=False):
-            # A finalizer may have cancelled the job while this thread holds a lock that the write needs.
-            _on_own_thread(partial(self._write_so_far, wait=False), None if has_result else GRACE_SECONDS)
+            _on_own_thread(partial(self._write_so_far, wait=False), _CANCEL_SECONDS if ending is None else None)
 
     def take_note(self, note: Note) -> None:
         super().take_note(note)
@@ -140,10 +141,14 @@ def _on_own_thread(call: Callable[[], object], patience: float | None = None) ->
     """Makes a call that takes a recorder's locks on a new thread, and waits for it, for at most `patience` seconds.
 
     The caller's thread must not hold those locks, since a signal handler may cancel a job or close the pool on it.
+    A finalizer may do so even on a recorder's thread, which therefore does not wait.
     """
+    if sys.is_finalizing():  # no thread runs any more, and `_close_all` has written the pack
+        return
     thread = Helpers("record", 1)
     thread.run(call)
-    thread.join(patience)
+    if threading.current_thread().name != "nvrtcpool-record":
+        thread.join(patience)
 
 
 def _will_be_killed() -> bool:
