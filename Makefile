@@ -38,6 +38,7 @@ CORE_TESTS := tests/system tests/test_formats.py tests/pool/test_pool.py tests/p
 	tests/pool/test_hosts.py::test_workers_die_with_a_killed_host_though_its_forked_child_lives \
 	tests/pool/test_hosts.py::test_exit_with_work_in_flight_is_prompt_and_silent \
 	tests/pool/test_hosts.py::test_an_exit_handler_can_still_compile \
+	tests/pool/test_hosts.py::test_closing_a_busy_pool_at_teardown_does_not_hold_the_exit_up \
 	tests/pool/test_stalls.py::test_a_future_whose_lock_is_held_at_a_fork_works_in_the_child \
 	tests/run/test_run.py::test_a_crash_and_a_hang_are_failed_compiles \
 	tests/run/test_wrapper.py \

@@ -231,6 +231,17 @@ def test_a_pack_that_is_slow_to_write_gets_its_last_jobs_at_exit():
     assert kernels_in("k.pack") == [f"k{n}" for n in range(6)] and os.listdir() == ["k.pack"]
 
 
+def test_an_exit_handler_that_runs_after_ours_loses_no_job():
+    script = """
+        import atexit
+        atexit.register(lambda: [pool.compile(tiny(n)) for n in range(1, 4)])
+        pool = new_pool(headers={"large.h": os.urandom(2 << 20).hex()})
+        pool.compile(tiny(0))
+    """
+    run_host(script, NVRTCPOOL_RECORD="k.pack")
+    assert kernels_in("k.pack") == [f"k{n}" for n in range(4)]
+
+
 def test_a_pack_is_never_built_from_the_variables_binaries(make_pool, monkeypatch):
     make_pool(cache=False).pack([tiny(0)], "strangers.pack")
     monkeypatch.setenv("NVRTCPOOL_PACKS", "strangers.pack")

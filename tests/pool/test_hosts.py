@@ -238,6 +238,19 @@ def test_an_exit_handler_can_still_compile():
     )
 
 
+def test_closing_a_busy_pool_at_teardown_does_not_hold_the_exit_up():
+    worker = run_host("""
+        def futures():
+            pool = new_pool()
+            try:
+                yield pool.submit(HANG), print(busy_worker(pool))
+            finally:
+                pool.close()
+        next(unfinished := futures())
+    """)
+    wait_until(lambda: is_gone(int(worker)))
+
+
 def test_a_ctrl_c_that_does_not_interrupt_the_wait_still_ends_it():
     """A signal to another thread stands for a signal that comes just before the wait."""
     run_host("""

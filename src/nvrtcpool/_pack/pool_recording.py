@@ -117,7 +117,8 @@ class _AddingRecorder(Recorder):
     def _write_soon(self) -> None:
         """Writes now if that is quick and disturbs no job, and else in the background."""
         began, is_written = time.thread_time(), False
-        if self._write_seconds < _QUICK_SECONDS or _will_be_killed():
+        is_exiting = not threading.main_thread().is_alive()  # so `_close_all` may have run already
+        if self._write_seconds < _QUICK_SECONDS or is_exiting or _will_be_killed():
             is_written = self._write_so_far(wait=False)
             self._write_seconds = time.thread_time() - began
         if not is_written:
@@ -143,7 +144,7 @@ def _on_own_thread(call: Callable[[], object], patience: float | None = None) ->
     The caller's thread must not hold those locks, since a signal handler may cancel a job or close the pool on it.
     A finalizer may do so even on a recorder's thread, which therefore does not wait.
     """
-    if sys.is_finalizing():  # no thread runs any more, and `_close_all` has written the pack
+    if sys.is_finalizing():  # no thread runs any more
         return
     thread = Helpers("record", 1)
     thread.run(call)

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import sys
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -134,6 +135,8 @@ class BasePool:
     def close(self, cancel: bool = False) -> None:
         """Waits for the submitted jobs, or cancels them, and ends the workers."""
         self._closed = True
+        if sys.is_finalizing():  # our threads have stopped for good, and the workers die with this process
+            return
         engine = self._engines.get()
         with engine.in_flight.lock:
             engine.accepts_jobs = False
