@@ -64,7 +64,9 @@ class Process:
                     *((os.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in numbers.items()),
                 ],
                 setpgroup=0,  # Ctrl-C goes to the terminal's process group, and is for the host to act on
-                setsigmask={signal.SIGINT},  # for one that comes before the child has left that group
+                # A SIGINT may come before the child has left that group. And a process that is being forked gets its
+                # group's SIGSTOP, but gets the SIGCONT that follows only if that is blocked. It continues all the same.
+                setsigmask={signal.SIGINT, signal.SIGCONT},
                 setsigdef=_CATCHABLE,  # ignored signals would stay ignored across exec
             )
         if threads_are_greenlets():  # then the manager has no thread of its own to unpin
